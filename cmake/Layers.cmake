@@ -1,0 +1,22 @@
+# Each layer is a static library, isb_<name>, that names the layers below it. Tests link the layers
+# they need. The shared library holds them all and exports only the public header.
+function(isb_add_layer name)
+    cmake_parse_arguments(layer "" "" "SOURCES;USES" ${ARGN})
+    add_library(isb_${name} STATIC ${layer_SOURCES})
+    target_include_directories(isb_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include
+                                                  ${PROJECT_SOURCE_DIR}/src)
+    target_link_libraries(isb_${name} PUBLIC ${layer_USES})
+    set_property(GLOBAL APPEND PROPERTY isb_layers isb_${name})
+endfunction()
+
+function(isb_add_public_library)
+    get_property(layers GLOBAL PROPERTY isb_layers)
+    add_library(isobatch SHARED)
+    foreach(layer ${layers})
+        target_sources(isobatch PRIVATE $<TARGET_OBJECTS:${layer}>)
+    endforeach()
+    target_link_libraries(isobatch PRIVATE ${layers})
+    target_include_directories(isobatch PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                               $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+    set_target_properties(isobatch PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+endfunction()

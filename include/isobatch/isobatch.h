@@ -1,0 +1,387 @@
+/* isobatch: inference in which every sequence gets the bits it would get alone.
+ *
+ *     #include <isobatch/isobatch.h>
+ *     #include <stdio.h>
+ *     #include <string.h>
+ *
+ *     int main(int argc, char **argv)
+ *     {
+ *         const char *prompt = "The capital of France is";
+ *         isb_error err = {ISB_INVALID, "give a model folder"};
+ *         isb_model *model = NULL;
+ *         isb_engine *engine = NULL;
+ *         int32_t *ids = NULL;
+ *         isb_request request = {.size = sizeof request};
+ *
+ *         bool failed = argc < 2 || isb_model_open(argv[1], NULL, &model, &err) ||
+ *                       isb_engine_create(model, NULL, &engine, &err);
+ *         if (!failed) {
+ *             isb_request_init(&request, model);
+ *             request.max_tokens = 16;
+ *             request.temperature = 0;
+ *             failed = isb_tokenizer_encode(isb_model_tokenizer(model), prompt, strlen(prompt), 0,
+ *                                           &ids, &request.n_prompt_tokens, &err);
+ *             request.prompt = ids;
+ *         }
+ *         failed = failed || isb_engine_submit(engine, &request, NULL, &err);
+ *         while (!failed && isb_engine_busy(engine)) {
+ *             failed = isb_engine_step(engine, &err);
+ *             for (const isb_result *result; (result = isb_engine_next_result(engine));)
+ *                 if (result->finish != ISB_UNFINISHED)
+ *                     puts(result->text);
+ *         }
+ *         if (failed)
+ *             fprintf(stderr, "%s\n", err.message);
+ *         isb_free(ids);
+ *         isb_engine_destroy(engine);
+ *         isb_model_destroy(model);
+ *         return failed;
+ *     }
+ *
+ * Conventions
+ *
+ * - A call that can fail returns an isb_status and, unless `err` is NULL, says why in `err`. It
+ *   then sets its outputs to NULL or 0. The library never prints, exits or aborts.
+ * - A struct that the caller fills begins with `size`: zero the struct and set that to its sizeof.
+ *   Later releases add fields at the end. An options pointer may be NULL, and a zero field means
+ *   the default. A struct that the library hands out grows at the end too: never copy arrays of it.
+ * - Arguments are read during the call and not kept, unless their comment says otherwise.
+ * - Every _destroy function accepts NULL.
+ * - Text is UTF-8. Where it comes with a length it may hold NUL; text handed out also ends in one.
+ * - Tokenizers and models do not change once open, and any number of threads may share them. An
+ *   engine takes one call at a time. */
+#ifndef ISOBATCH_ISOBATCH_H
+#define ISOBATCH_ISOBATCH_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define ISB_API __attribute__((visibility("default")))
+
+/* ---- Basics ---------------------------------------------------------------------------------- */
+
+typedef enum isb_status {
+    ISB_OK = 0,
+    ISB_INVALID,     /* a wrong argument or request */
+    ISB_NOT_FOUND,   /* no such file, model or device */
+    ISB_DAMAGED,     /* a file is not what its format says */
+    ISB_UNSUPPORTED, /* a well-formed input needs something that isobatch does not implement */
+    ISB_NO_MEMORY,   /* on the host or the device */
+    ISB_IO,          /* the disk or the network failed */
+    ISB_DEVICE,      /* the GPU or its driver failed */
+    ISB_INTERRUPTED, /* a progress callback returned false */
+} isb_status;
+
+typedef struct isb_error {
+    isb_status status;
+    char message[1024]; /* names the file, tensor or field, and the cause */
+} isb_error;
+
+/* The release, such as "0.1.0". */
+ISB_API const char *isb_version(void);
+
+/* Rises whenever a release changes any bit of any result. */
+ISB_API int32_t isb_numerics_version(void);
+
+/* Frees what a function here says the caller must free. Accepts NULL. */
+ISB_API void isb_free(void *memory);
+
+/* Reports, on the calling thread, that `done` of the `total` bytes of `what` are finished. `total`
+ * is 0 when it is not known. Return false to give up with ISB_INTERRUPTED. */
+typedef bool (*isb_progress_fn)(void *user, const char *what, uint64_t done, uint64_t total);
+
+/* ---- Finding a model ------------------------------------------------------------------------- */
+
+typedef struct isb_locate_options {
+    size_t size;
+    bool skip_weights; /* download only the config and the tokenizer */
+    isb_progress_fn progress;
+    void *progress_user;
+} isb_locate_options;
+
+/* Turns `name`, a folder or a Hugging Face id with an optional "@revision", into a folder, which
+ * the caller frees. An id is downloaded into the hub's standard cache, unless it is there already.
+ * Honours HF_TOKEN, HF_HOME, HF_HUB_CACHE, HF_ENDPOINT and HF_HUB_OFFLINE. No other function uses
+ * the network. */
+ISB_API isb_status isb_model_locate(const char *name, const isb_locate_options *options,
+                                    char **folder, isb_error *err);
+
+/* ---- Text ------------------------------------------------------------------------------------ */
+
+typedef struct isb_tokenizer isb_tokenizer;
+
+/* Reads tokenizer.json and the chat template from a model's folder, and no weights. Fails with
+ * ISB_NOT_FOUND if the folder has no tokenizer. */
+ISB_API isb_status isb_tokenizer_open(const char *folder, isb_tokenizer **out, isb_error *err);
+ISB_API void isb_tokenizer_destroy(isb_tokenizer *tokenizer);
+
+enum {
+    ISB_ENCODE_BARE = 1, /* add no token around the text, such as BOS: for a continuation */
+};
+
+/* Gives the ids that the `tokenizers` library gives, so a special token spelled out in `text`
+ * becomes that token. The caller frees `*ids`. Invalid UTF-8 and a NULL tokenizer are refused. */
+ISB_API isb_status isb_tokenizer_encode(const isb_tokenizer *tokenizer, const char *text,
+                                        size_t text_bytes, uint32_t flags, int32_t **ids,
+                                        size_t *n_ids, isb_error *err);
+
+typedef struct isb_chat {
+    size_t size;
+    const char *messages_json;  /* [{"role": "user", "content": "Hello"}, ...] */
+    const char *variables_json; /* NULL, or an object of more variables for the template */
+    const char *date;           /* "YYYY-MM-DD" for templates that print it; NULL is today */
+    /* Special tokens spelled out in a message stay text, so that a user cannot forge a turn. Set
+     * this to turn them into tokens, as transformers does. */
+    bool parse_special;
+} isb_chat;
+
+/* Renders the model's chat template and encodes the result. The prompt ends by opening the
+ * assistant's turn, unless the variable add_generation_prompt is false. The caller frees `*ids`. */
+ISB_API isb_status isb_tokenizer_encode_chat(const isb_tokenizer *tokenizer, const isb_chat *chat,
+                                             int32_t **ids, size_t *n_ids, isb_error *err);
+
+enum {
+    ISB_DECODE_SKIP_SPECIAL = 1,
+};
+
+/* Ids that the tokenizer does not know decode to nothing, and bytes that are no UTF-8 to U+FFFD.
+ * The caller frees `*text`. */
+ISB_API isb_status isb_tokenizer_decode(const isb_tokenizer *tokenizer, const int32_t *ids,
+                                        size_t n_ids, uint32_t flags, char **text,
+                                        size_t *text_bytes, isb_error *err);
+
+/* ---- Models ---------------------------------------------------------------------------------- */
+
+/* Weights on a device. Any number of engines may run one model. */
+typedef struct isb_model isb_model;
+
+typedef struct isb_model_options {
+    size_t size;
+
+    /* These change results, and so the fingerprint. */
+    const char *device;  /* "auto" (a GPU if one can run the model), "cpu", "cuda" or "cuda:N" */
+    const char *dtype;   /* "auto", "bf16" or "f32" (CPU only) */
+    bool random_weights; /* seeded weights made on the device: only config.json is needed */
+    /* "KEY=VALUE" replaces a key of config.json. VALUE is JSON, or failing that a string. */
+    const char *const *config_overrides;
+    size_t n_config_overrides;
+
+    /* These never do. */
+    const char *isa; /* one of isb_cpu_isa; default: $ISOBATCH_ISA, else the fastest */
+    isb_progress_fn progress;
+    void *progress_user;
+} isb_model_options;
+
+/* The instruction sets that this CPU can run, from index 0, "scalar", until NULL. */
+ISB_API const char *isb_cpu_isa(size_t index);
+
+/* Loads a folder in Hugging Face layout. A config feature that is not implemented is refused by
+ * name with ISB_UNSUPPORTED, and a model too big for the device with ISB_NO_MEMORY. */
+ISB_API isb_status isb_model_open(const char *folder, const isb_model_options *options,
+                                  isb_model **out, isb_error *err);
+
+/* Destroy the model's engines first. */
+ISB_API void isb_model_destroy(isb_model *model);
+
+typedef struct isb_model_info {
+    /* A hash of the weights, the config, the dtype, the kind of device and the numerics version.
+     * Under equal fingerprints, equal token ids and settings give equal results. */
+    const char *fingerprint;
+    const char *family;      /* config.json's model_type */
+    const char *device;      /* "cpu" or "cuda:N" */
+    const char *device_name; /* the instruction set, or the GPU's name */
+    const char *dtype;       /* "bf16" or "f32" */
+    const char *notice;      /* NULL, or a choice made for the user that they should hear of */
+    int32_t vocab_size;      /* token ids run from 0 to below this */
+    int32_t context_tokens;  /* the longest sequence, prompt and completion together */
+    uint64_t n_parameters;
+    uint64_t weight_bytes;          /* as held on the device */
+    uint64_t step_weight_bytes;     /* of those, what a step of one token must read */
+    uint64_t cache_bytes_per_token; /* of the attention cache */
+} isb_model_info;
+
+/* Both live as long as the model. The tokenizer is NULL if the folder has none. */
+ISB_API const isb_model_info *isb_model_describe(const isb_model *model);
+ISB_API const isb_tokenizer *isb_model_tokenizer(const isb_model *model);
+
+/* ---- Requests -------------------------------------------------------------------------------- */
+
+#define ISB_MAX_TOP_LOGPROBS 128
+
+typedef struct isb_token_value {
+    int32_t token;
+    float value;
+} isb_token_value;
+
+typedef struct isb_string {
+    const char *text;
+    size_t n_bytes;
+} isb_string;
+
+/* One sequence to continue, to score, or both. Zero is not the default here: start from
+ * isb_request_init. */
+typedef struct isb_request {
+    size_t size;
+    void *user; /* comes back in each result */
+
+    const int32_t *prompt;
+    size_t n_prompt_tokens;
+    /* Report the log-probabilities of the prompt's tokens from this index on. Token 0 has none, so
+     * 1 scores the whole prompt; 0 scores nothing. */
+    size_t score_from;
+    /* 0 only scores. The end of the model's context also ends a completion, with ISB_LENGTH. */
+    int32_t max_tokens;
+
+    /* The sampler applies these in the order they stand. Ties go to the lowest token id. */
+    float repetition_penalty; /* 1 is off; once per distinct token of prompt and completion */
+    float presence_penalty;   /* subtracted once per distinct token of the completion */
+    float frequency_penalty;  /* subtracted per occurrence in the completion */
+    const isb_token_value *logit_bias; /* added; -INFINITY bans a token */
+    size_t n_logit_bias;
+    float temperature; /* 0 is greedy */
+    int32_t top_k;     /* 0 is off */
+    float top_p;       /* 1 is off */
+    float min_p;       /* 0 is off */
+
+    /* Each draw depends on the seed, the sample's index and the tokens so far, and nothing else.
+     * For n distinct samples of a prompt, submit it with indices 0 to n - 1. */
+    int64_t seed; /* negative: take a fresh one below 2^53, which the results report */
+    int32_t sample_index;
+
+    const isb_string *stop; /* the text ends before the first of these to appear */
+    size_t n_stop;
+    const int32_t *stop_token_ids; /* these end the completion as the model's end tokens do */
+    size_t n_stop_token_ids;
+    bool ignore_eos; /* the model's own end tokens do not end it */
+
+    int32_t top_logprobs;    /* how many of the likeliest tokens to report at each position */
+    bool processed_logprobs; /* report the sampler's distribution instead of the model's own */
+    bool digests;            /* report a hash of all the logits at each position */
+} isb_request;
+
+/* Fills a request whose `size` is set: first from the model's generation_config.json, then with
+ * temperature 1, max_tokens 256, a fresh seed and everything else off. */
+ISB_API void isb_request_init(isb_request *request, const isb_model *model);
+
+typedef enum isb_finish {
+    ISB_UNFINISHED = 0,
+    ISB_STOP,      /* an end token or a stop string */
+    ISB_LENGTH,    /* max_tokens or the end of the context; also a finished scoring */
+    ISB_CANCELLED, /* by isb_engine_cancel */
+    ISB_FAILED,    /* see `error` */
+} isb_finish;
+
+/* All that a request has produced so far. Successive results of a request only append. */
+typedef struct isb_result {
+    uint64_t id;
+    void *user;
+    isb_finish finish;
+    const isb_error *error; /* NULL unless the request failed */
+    int64_t seed;
+
+    size_t n_prompt_tokens;
+    size_t n_cached_tokens; /* of the prompt, how many came from the prefix cache */
+    size_t n_tokens;
+    const int32_t *token_ids; /* [n_tokens]: the prompt, then the completion with its end token */
+
+    /* The next three describe token_ids[first_reported] onwards, so each has n_reported entries.
+     * first_reported is score_from, or without scoring n_prompt_tokens. */
+    size_t first_reported;
+    size_t n_reported;
+    const float *logprobs;
+    const uint64_t *digests; /* XXH3 of the fp32 logits behind each token; NULL unless asked for */
+    /* [n_reported][n_top], likeliest first. Where fewer tokens are possible, the rest are -1. */
+    const isb_token_value *top_logprobs;
+    int32_t n_top;
+
+    /* The completion, without special tokens or its end token; empty without a tokenizer. It never
+     * ends inside a character, or in what may yet become a stop string. */
+    const char *text;
+    size_t text_bytes;
+} isb_result;
+
+/* ---- Engines --------------------------------------------------------------------------------- */
+
+/* A queue of requests, a cache and the threads or stream that run them. */
+typedef struct isb_engine isb_engine;
+
+/* None of these changes one bit of a result. */
+typedef struct isb_engine_options {
+    size_t size;
+    int32_t threads;         /* default: the cores this process may use */
+    int32_t max_batch;       /* sequences in a step */
+    int32_t max_step_tokens; /* tokens in a step; longer prompts are chunked */
+    int32_t pad_to;          /* round each step up to a multiple of this many tokens */
+    int64_t cache_tokens;    /* room in the cache, rounded up to whole pages */
+    bool no_prefix_cache;
+    bool poison; /* for checks: fill padding and every page with NaN before it is used */
+} isb_engine_options;
+
+/* The engine keeps `model`, which must outlive it. */
+ISB_API isb_status isb_engine_create(const isb_model *model, const isb_engine_options *options,
+                                     isb_engine **out, isb_error *err);
+
+/* Drops any requests still in the engine. */
+ISB_API void isb_engine_destroy(isb_engine *engine);
+
+/* Checks and queues a request, and gives its id unless `id` is NULL. Refuses an empty prompt, one
+ * too long for the model or the cache, a token id out of range and settings out of range, with
+ * ISB_INVALID. A refused request leaves the engine as it was. */
+ISB_API isb_status isb_engine_submit(isb_engine *engine, const isb_request *request, uint64_t *id,
+                                     isb_error *err);
+
+/* Ends a request. The next step reports it as ISB_CANCELLED. Returns false if it had finished. */
+ISB_API bool isb_engine_cancel(isb_engine *engine, uint64_t id);
+
+/* Whether any request has yet to be reported as finished by a step. */
+ISB_API bool isb_engine_busy(const isb_engine *engine);
+
+/* Runs the model once, over as many tokens of as many requests as the limits allow. A request that
+ * goes wrong fails alone, in its result. The call itself fails only if the device does, and then
+ * every request in the engine fails with it. */
+ISB_API isb_status isb_engine_step(isb_engine *engine, isb_error *err);
+
+/* Gives, one per call and then NULL, the requests that gained a token or finished in the last
+ * step. A result and what it points to last until the next step; what was not read by then is
+ * dropped. */
+ISB_API const isb_result *isb_engine_next_result(isb_engine *engine);
+
+typedef struct isb_engine_stats {
+    /* The limits in force, with defaults resolved. */
+    int32_t threads;
+    int32_t max_batch;
+    int32_t max_step_tokens;
+    int32_t page_tokens;
+    int64_t cache_tokens;
+
+    /* Now. */
+    uint64_t n_waiting;
+    uint64_t n_running;
+    uint64_t cache_tokens_held; /* in pages of running requests or of the prefix cache */
+
+    /* Since the engine was created. */
+    uint64_t n_steps;
+    uint64_t n_computed_tokens; /* run through the model */
+    uint64_t n_generated_tokens;
+    uint64_t n_padding_tokens;
+    uint64_t n_mixed_steps; /* held both prefill and decode */
+    uint64_t n_prompt_cuts; /* times a prompt went on in a later step */
+    uint64_t n_page_crossings;
+    uint64_t n_preemptions;
+    uint64_t n_prefix_hit_tokens;
+    uint64_t n_graph_replays; /* GPU only */
+} isb_engine_stats;
+
+/* Lives as long as the engine, and is brought up to date by each call of this function. */
+ISB_API const isb_engine_stats *isb_engine_describe(isb_engine *engine);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

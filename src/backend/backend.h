@@ -1,0 +1,215 @@
+/* The table of operations that a model is written against, and that each back end fills in.
+ *
+ * A device holds weights and does not change once they are written. A runner holds what one engine
+ * needs to compute: threads or a stream, scratch memory, graphs and the current step.
+ *
+ * Memory called "device" comes from `allocate`, and only the back end may read it. Rows of it are
+ * dense. "fp32" rows are floats. "Activation" rows are `activation_bytes` a value, in a form that
+ * the back end chooses.
+ *
+ * The contract of every operation: a row's bits depend on that row, its position and the earlier
+ * rows of its own sequence, and on nothing else. Rows of padding may hold anything, NaN included,
+ * and may be left in any state. */
+#ifndef ISB_BACKEND_BACKEND_H
+#define ISB_BACKEND_BACKEND_H
+
+#include "backend/sampling.h"
+#include "base/error.h"
+#include "base/floats.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct isb_backend isb_backend;
+
+/* Each back end's device and runner begin with these. */
+typedef struct isb_device {
+    const isb_backend *ops;
+    char id[16];       /* "cpu", "cuda:0" */
+    char name[128];    /* for people: the instruction set or the GPU */
+    char kind[32];     /* devices of one kind agree in bits: "cpu", "cuda-sm90" */
+    isb_element dtype; /* ISB_BF16 or ISB_F32 */
+    int32_t activation_bytes;
+    int32_t page_tokens;
+    int32_t size_multiple; /* what a matrix's inputs must be a multiple of */
+
+    /* Defaults that suit the device. */
+    int32_t max_batch;
+    int32_t max_step_tokens;
+    int32_t max_logit_rows;
+    bool commits_lazily; /* allocated memory costs nothing until it is written */
+} isb_device;
+
+typedef struct isb_runner {
+    const isb_device *device;
+    int32_t threads;
+    uint64_t n_graph_replays;
+} isb_runner;
+
+/* ---- Weights --------------------------------------------------------------------------------- */
+
+typedef struct isb_matrix_shape {
+    int32_t n_rows; /* one per output; in a gated matrix all the gates, then as many values */
+    int32_t n_inputs;
+    isb_element element; /* of the checkpoint. An f32 device keeps it; a bf16 one rounds to bf16 */
+    bool gated;
+} isb_matrix_shape;
+
+/* Packed in the back end's own layout. */
+typedef struct isb_matrix {
+    isb_matrix_shape shape;
+    void *data; /* device, of `matrix_bytes` */
+} isb_matrix;
+
+/* ---- Operations ------------------------------------------------------------------------------ */
+
+/* x * (1 / sqrt(mean(x^2) + epsilon)) * weight */
+typedef struct isb_norm {
+    const float *weight; /* device; NULL: no norm */
+    float epsilon;
+} isb_norm;
+
+typedef enum isb_epilogue {
+    ISB_STORE,     /* activations = y */
+    ISB_STORE_F32, /* fp32 = y */
+    ISB_ADD_F32,   /* fp32 += y */
+    ISB_SWIGLU,    /* activations = silu(y of the gates) * y of the values; the matrix is gated */
+} isb_epilogue;
+
+/* y = norm(input) matrix^T + bias, then the epilogue. */
+typedef struct isb_projection {
+    const void *input; /* fp32 with a norm, activations without */
+    isb_norm norm;
+    /* NULL: all the step's rows. Else, only with a norm and outside `forward`, output row i is made
+     * from input row picked_rows[i] (host). */
+    const int32_t *picked_rows;
+    int32_t n_picked;
+    const isb_matrix *matrix;
+    const float *bias; /* device, one per row of the matrix; or NULL */
+    isb_epilogue epilogue;
+    void *output;
+} isb_projection;
+
+/* Fills `table` with, for each of the step's rows, n_pairs cosines and then n_pairs sines:
+ * (float)isb_sincos((float)position * frequency, rounded to float) * scale. */
+typedef struct isb_rotary {
+    const float *frequencies; /* device, [n_pairs] */
+    int32_t n_pairs;
+    float scale;
+    float *table; /* device */
+} isb_rotary;
+
+typedef struct isb_heads {
+    int32_t n_query;
+    int32_t n_kv;  /* divides n_query; query head h reads head h / (n_query / n_kv) */
+    int32_t width; /* even */
+} isb_heads;
+
+/* Norms each query and key head, rotates the pairs (i, i + width / 2), appends keys and values to
+ * the pages, and attends causally. All of the step is appended before any of it is attended to:
+ * a sequence may read pages that another fills in the same step. Slots of a page beyond a
+ * sequence's length may hold anything. */
+typedef struct isb_attention {
+    isb_heads heads;
+    void *qkv; /* activations: a row's query heads, key heads, value heads. May be overwritten */
+    isb_norm query_norm;
+    isb_norm key_norm;
+    const float *rotary_table; /* NULL: no rotation */
+    float scale;
+    void *pages;  /* device: this layer's pool, each page `page_bytes` long */
+    void *output; /* activations, [n_query * width] a row */
+} isb_attention;
+
+/* ---- Steps ----------------------------------------------------------------------------------- */
+
+/* One flat run of tokens. All of it is host memory, and lasts until the runner's next step. */
+typedef struct isb_step {
+    int32_t n_rows; /* cu_seqlens[n_seqs] tokens, then padding */
+    int32_t n_seqs;
+    const int32_t *tokens;          /* [cu_seqlens[n_seqs]] */
+    const int32_t *cu_seqlens;      /* [n_seqs + 1]; no sequence is empty */
+    const int32_t *start_positions; /* [n_seqs]: of each sequence's first token in this step */
+    /* [n_seqs]: position p of sequence s is in page page_tables[s][p / page_tokens]. */
+    const int32_t *const *page_tables;
+} isb_step;
+
+/* The most that a runner will be asked for, so that it can allocate once. */
+typedef struct isb_runner_limits {
+    int32_t threads; /* 0: the cores this process may use */
+    int32_t max_rows;
+    int32_t max_seqs;
+    int32_t max_context;     /* tokens in a sequence */
+    int32_t max_inputs;      /* of any matrix */
+    int32_t max_logit_rows;  /* in a call of `sample`, or picked by a projection */
+    int32_t max_adjustments; /* in a call of `sample` */
+    int32_t vocab_size;
+    isb_heads heads;
+} isb_runner_limits;
+
+/* Issues the same operations on the same buffers whenever it is called with one runner, so that a
+ * back end may record it once and replay it. */
+typedef void (*isb_forward_fn)(void *context);
+
+struct isb_backend {
+    void (*close)(isb_device *device);
+
+    /* What could still be allocated and written. */
+    uint64_t (*free_bytes)(const isb_device *device);
+    /* Zeroed and aligned to 64 bytes or more. `release` accepts NULL. */
+    isb_status (*allocate)(const isb_device *device, size_t n_bytes, void **out, isb_error *err);
+    void (*release)(const isb_device *device, void *memory, size_t n_bytes);
+    isb_status (*upload)(const isb_device *device, void *to, const void *from, size_t n_bytes,
+                         isb_error *err);
+
+    size_t (*matrix_bytes)(const isb_device *device, const isb_matrix_shape *shape);
+    /* Packs any run of rows, given row-major on the host. `element` is the shape's, unless the
+     * shape's is ISB_F32. */
+    isb_status (*matrix_write)(const isb_device *device, const isb_matrix *matrix,
+                               int32_t first_row, int32_t n_rows, isb_element element,
+                               const void *rows, isb_error *err);
+    /* Sets [row][input] to isb_random_weight(seed, row * n_inputs + input, bound). The shape's
+     * element is ISB_BF16. */
+    isb_status (*matrix_randomize)(const isb_device *device, const isb_matrix *matrix,
+                                   uint64_t seed, float bound, isb_error *err);
+
+    /* One layer's keys and values for page_tokens positions. 0 if such heads are not supported. */
+    size_t (*page_bytes)(const isb_device *device, const isb_heads *heads);
+
+    isb_status (*runner_create)(const isb_device *device, const isb_runner_limits *limits,
+                                isb_runner **out, isb_error *err);
+    void (*runner_destroy)(isb_runner *runner);
+
+    /* From here on, calls take effect in order but may return early. A failure is kept, and
+     * reported by the next call that returns a status. */
+
+    /* Sets every byte to 0xFF, which is NaN in every format. */
+    void (*poison)(isb_runner *runner, void *memory, size_t n_bytes);
+
+    /* Makes `step` current and runs `forward`, which calls the four operations below. */
+    isb_status (*run_step)(isb_runner *runner, const isb_step *step, isb_forward_fn forward,
+                           void *context, isb_error *err);
+    /* fp32 output = the matrix's row for each token. */
+    void (*embed)(isb_runner *runner, const isb_matrix *table, float *output);
+    void (*rotary)(isb_runner *runner, const isb_rotary *rotary);
+    void (*project)(isb_runner *runner, const isb_projection *projection);
+    void (*attend)(isb_runner *runner, const isb_attention *attention);
+
+    /* These three wait for all earlier work. */
+    isb_status (*sample)(isb_runner *runner, const isb_sampling *sampling, isb_error *err);
+    isb_status (*download)(isb_runner *runner, void *to, const void *from, size_t n_bytes,
+                           isb_error *err);
+    isb_status (*wait)(isb_runner *runner, isb_error *err);
+};
+
+/* `isa` is one of isb_cpu_isa, or NULL for the fastest. */
+isb_status isb_cpu_open(const char *isa, isb_element dtype, isb_device **out, isb_error *err);
+
+/* Loads the CUDA library on first use. ISB_NOT_FOUND if it, a driver or that GPU is absent. */
+isb_status isb_cuda_open(int32_t index, isb_device **out, isb_error *err);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

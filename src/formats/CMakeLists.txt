@@ -1,0 +1,1 @@
+isb_add_layer(formats SOURCES json.c USES isb_base PkgConfig::jansson)

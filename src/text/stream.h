@@ -1,0 +1,26 @@
+/* A completion's text, grown token by token. */
+#ifndef ISB_TEXT_STREAM_H
+#define ISB_TEXT_STREAM_H
+
+#include "base/error.h"
+
+typedef struct isb_text_stream isb_text_stream;
+
+/* Copies `stop`, and refuses one that is empty or no UTF-8. Keeps `tokenizer`. */
+isb_status isb_text_stream_create(const isb_tokenizer *tokenizer, const isb_string *stop,
+                                  size_t n_stop, isb_text_stream **out, isb_error *err);
+void isb_text_stream_destroy(isb_text_stream *stream);
+
+/* Appends a token; special and unknown ones add nothing. `*stopped` says that a stop string has
+ * appeared: the text then ends before it, and nothing more may be pushed. */
+isb_status isb_text_stream_push(isb_text_stream *stream, int32_t token, bool *stopped,
+                                isb_error *err);
+
+/* Releases what was held back. An unfinished character becomes U+FFFD. */
+isb_status isb_text_stream_finish(isb_text_stream *stream, isb_error *err);
+
+/* The text that is safe to show, followed by a NUL: it only grows, and never ends inside a
+ * character or in what may yet become a stop string. Lasts until the next push or finish. */
+isb_string isb_text_stream_text(const isb_text_stream *stream);
+
+#endif
