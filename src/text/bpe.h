@@ -1,0 +1,39 @@
+/* Byte-pair encoding of one word. */
+#ifndef ISB_TEXT_BPE_H
+#define ISB_TEXT_BPE_H
+
+#include "text/vocabulary.h"
+
+typedef struct isb_ids {
+    int32_t *items;
+    size_t n, capacity;
+} isb_ids;
+
+isb_status isb_ids_append(isb_ids *ids, const int32_t *items, size_t n, isb_error *err);
+
+typedef struct isb_bpe {
+    isb_vocabulary vocabulary;
+    int32_t byte_ids[256];        /* -1 for a byte that has no token: it is dropped */
+    struct isb_bpe_merge *merges; /* a hash table, by pair of ids */
+    size_t merge_mask;
+    bool ignore_merges; /* a word that is a token is taken whole */
+} isb_bpe;
+
+/* Reads tokenizer.json's model into a zeroed `bpe`. */
+isb_status isb_bpe_read(isb_bpe *bpe, const json_t *model, isb_error *err);
+void isb_bpe_release(isb_bpe *bpe);
+
+/* Memory that one thread reuses from word to word. Starts zeroed. */
+typedef struct isb_bpe_scratch {
+    struct isb_bpe_symbol *symbols;
+    uint64_t *heap;
+    size_t symbol_capacity, heap_capacity, n_queued;
+} isb_bpe_scratch;
+
+void isb_bpe_scratch_release(isb_bpe_scratch *scratch);
+
+/* Appends the ids of a word of fewer than 2^31 bytes, in O(n log n) time. */
+isb_status isb_bpe_encode(const isb_bpe *bpe, isb_bpe_scratch *scratch, const char *word,
+                          size_t n_bytes, isb_ids *ids, isb_error *err);
+
+#endif

@@ -1,0 +1,127 @@
+/* Text to ids, and back. */
+#include "base/utf8.h"
+#include "text/tokenizer.h"
+
+#include <stdlib.h>
+
+enum {
+    MAX_TEXT_BYTES = 1 << 29 /* NFC can triple it, and a word must stay below 2^31 */
+};
+
+typedef struct encoder {
+    const isb_tokenizer *tokenizer;
+    isb_ids ids;
+    isb_bpe_scratch scratch;
+    isb_buffer composed, composed_typed;
+} encoder;
+
+typedef isb_status (*encode_fn)(encoder *job, isb_span text, isb_error *err);
+
+static isb_status encode_word(void *user, const char *word, size_t n_bytes, isb_error *err)
+{
+    encoder *job = user;
+    return isb_bpe_encode(&job->tokenizer->bpe, &job->scratch, word, n_bytes, &job->ids, err);
+}
+
+static isb_status encode_words(encoder *job, isb_span text, isb_error *err)
+{
+    return isb_splitter_run(job->tokenizer->splitter, text.bytes, text.n_bytes, encode_word, job,
+                            err);
+}
+
+static isb_status encode_around(encoder *job, const isb_added_tokens *tokens, isb_span text,
+                                encode_fn encode_gap, isb_error *err)
+{
+    for (size_t at = 0; at < text.n_bytes;) {
+        isb_added_match match = isb_added_tokens_find(tokens, text, at);
+        if (match.start > at)
+            ISB_TRY(encode_gap(job, isb_span_part(text, at, match.start), err));
+        if (match.id >= 0)
+            ISB_TRY(isb_ids_append(&job->ids, &match.id, 1, err));
+        at = match.end;
+    }
+    return ISB_OK;
+}
+
+static isb_status normalize_and_encode(encoder *job, isb_span text, isb_error *err)
+{
+    if (job->tokenizer->nfc) {
+        job->composed.n_bytes = job->composed_typed.n_bytes = 0;
+        ISB_TRY(isb_append_nfc(&job->composed, &job->composed_typed, text, err));
+        text = (isb_span){job->composed.bytes, job->composed_typed.bytes, job->composed.n_bytes};
+    }
+    return encode_around(job, &job->tokenizer->normalized_tokens, text, encode_words, err);
+}
+
+static isb_status encode_all(encoder *job, isb_span text, bool bare, isb_error *err)
+{
+    const isb_ids *prefix = &job->tokenizer->prefix;
+    const isb_ids *suffix = &job->tokenizer->suffix;
+    ISB_TRY(isb_ids_append(&job->ids, prefix->items, bare ? 0 : prefix->n, err));
+    ISB_TRY(encode_around(job, &job->tokenizer->raw_tokens, text, normalize_and_encode, err));
+    return isb_ids_append(&job->ids, suffix->items, bare ? 0 : suffix->n, err);
+}
+
+isb_status isb_tokenizer_encode_span(const isb_tokenizer *tokenizer, isb_span text, uint32_t flags,
+                                     int32_t **ids, size_t *n_ids, isb_error *err)
+{
+    encoder job = {.tokenizer = tokenizer};
+    isb_status status = encode_all(&job, text, flags & ISB_ENCODE_BARE, err);
+    isb_bpe_scratch_release(&job.scratch);
+    free(job.composed.bytes);
+    free(job.composed_typed.bytes);
+    if (status != ISB_OK) {
+        free(job.ids.items);
+        return status;
+    }
+    *ids = job.ids.items;
+    *n_ids = job.ids.n;
+    return ISB_OK;
+}
+
+isb_status isb_tokenizer_encode(const isb_tokenizer *tokenizer, const char *text, size_t text_bytes,
+                                uint32_t flags, int32_t **ids, size_t *n_ids, isb_error *err)
+{
+    *ids = NULL;
+    *n_ids = 0;
+    ISB_TRY(isb_tokenizer_require(tokenizer, err));
+    if (flags & ~(uint32_t)ISB_ENCODE_BARE)
+        return isb_fail(err, ISB_INVALID, "unknown encoding flags %#x", flags);
+    if (text_bytes > MAX_TEXT_BYTES)
+        return isb_fail(err, ISB_INVALID, "a text of %zu bytes is over the limit of %d", text_bytes,
+                        MAX_TEXT_BYTES);
+    size_t n_valid = isb_utf8_valid_bytes(text, text_bytes);
+    if (n_valid < text_bytes)
+        return isb_fail(err, ISB_INVALID, "the text is not valid UTF-8 at byte %zu", n_valid);
+    return isb_tokenizer_encode_span(tokenizer, (isb_span){text, NULL, text_bytes}, flags, ids,
+                                     n_ids, err);
+}
+
+isb_status isb_tokenizer_decode(const isb_tokenizer *tokenizer, const int32_t *ids, size_t n_ids,
+                                uint32_t flags, char **text, size_t *text_bytes, isb_error *err)
+{
+    *text = NULL;
+    *text_bytes = 0;
+    ISB_TRY(isb_tokenizer_require(tokenizer, err));
+    if (flags & ~(uint32_t)ISB_DECODE_SKIP_SPECIAL)
+        return isb_fail(err, ISB_INVALID, "unknown decoding flags %#x", flags);
+
+    isb_buffer raw = {0};
+    isb_buffer repaired = {0};
+    isb_buffer_append(&raw, "", 0);
+    for (size_t i = 0; i < n_ids; i++) {
+        isb_string token = isb_vocabulary_bytes(&tokenizer->bpe.vocabulary, ids[i],
+                                                flags & ISB_DECODE_SKIP_SPECIAL);
+        isb_buffer_append(&raw, token.text, token.n_bytes);
+    }
+    if (!raw.failed)
+        isb_append_repaired(&repaired, raw.bytes, raw.n_bytes, false);
+    free(raw.bytes);
+    if (raw.failed || repaired.failed) {
+        free(repaired.bytes);
+        return isb_fail_memory(err);
+    }
+    *text = repaired.bytes;
+    *text_bytes = repaired.n_bytes;
+    return ISB_OK;
+}

@@ -1,0 +1,18 @@
+/* tokenizer.json's pre_tokenizer: cutting text into the words that BPE encodes one by one. */
+#ifndef ISB_TEXT_SPLITTER_H
+#define ISB_TEXT_SPLITTER_H
+
+#include "formats/json.h"
+
+typedef struct isb_splitter isb_splitter;
+
+isb_status isb_splitter_read(const json_t *pre_tokenizer, isb_splitter **out, isb_error *err);
+void isb_splitter_destroy(isb_splitter *splitter);
+
+typedef isb_status (*isb_word_fn)(void *user, const char *word, size_t n_bytes, isb_error *err);
+
+/* Calls `on_word` for each word of `text`, which is valid UTF-8. No word is empty. */
+isb_status isb_splitter_run(const isb_splitter *splitter, const char *text, size_t n_bytes,
+                            isb_word_fn on_word, void *user, isb_error *err);
+
+#endif

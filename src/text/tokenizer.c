@@ -1,0 +1,169 @@
+/* Opening a tokenizer: everything in tokenizer.json is implemented or refused by name. */
+#include "text/tokenizer.h"
+
+#include <stdlib.h>
+
+static const char *type_of(const json_t *config)
+{
+    const char *type = json_string_value(json_object_get(config, "type"));
+    return type ? type : "(none)";
+}
+
+static isb_status read_normalizer(isb_tokenizer *tokenizer, const json_t *config, isb_error *err)
+{
+    if (!config)
+        return ISB_OK;
+    if (strcmp(type_of(config), "NFC") == 0) {
+        tokenizer->nfc = true;
+        return ISB_OK;
+    }
+    if (strcmp(type_of(config), "Sequence") != 0)
+        return isb_fail(err, ISB_UNSUPPORTED, "normalizer %s is not supported", type_of(config));
+    const json_t *parts = json_object_get(config, "normalizers");
+    for (size_t i = 0; i < json_array_size(parts); i++)
+        ISB_TRY(read_normalizer(tokenizer, json_array_get(parts, i), err));
+    return ISB_OK;
+}
+
+static isb_status append_special_ids(isb_ids *side, const json_t *processor, const json_t *piece,
+                                     isb_error *err)
+{
+    const char *name = json_string_value(json_object_get(piece, "id"));
+    const json_t *token = json_object_get(json_object_get(processor, "special_tokens"), name);
+    const json_t *ids = json_object_get(token, "ids");
+    if (!json_is_array(ids))
+        return isb_fail(err, ISB_DAMAGED, "post_processor uses a token that it gives no ids");
+    for (size_t i = 0; i < json_array_size(ids); i++) {
+        const json_t *id = json_array_get(ids, i);
+        if (!json_is_integer(id) || (uint64_t)json_integer_value(id) > INT32_MAX)
+            return isb_fail(err, ISB_DAMAGED, "post_processor: %s has a wrong id", name);
+        ISB_TRY(isb_ids_append(side, &(int32_t){(int32_t)json_integer_value(id)}, 1, err));
+    }
+    return ISB_OK;
+}
+
+static isb_status read_post_processor(isb_tokenizer *tokenizer, const json_t *config,
+                                      isb_error *err)
+{
+    const char *type = type_of(config);
+    if (!config || strcmp(type, "ByteLevel") == 0)
+        return ISB_OK;
+    if (strcmp(type, "Sequence") == 0) {
+        const json_t *parts = json_object_get(config, "processors");
+        for (size_t i = 0; i < json_array_size(parts); i++)
+            ISB_TRY(read_post_processor(tokenizer, json_array_get(parts, i), err));
+        return ISB_OK;
+    }
+    if (strcmp(type, "TemplateProcessing") != 0)
+        return isb_fail(err, ISB_UNSUPPORTED, "post_processor %s is not supported", type);
+    if (tokenizer->prefix.n || tokenizer->suffix.n)
+        return isb_fail(err, ISB_UNSUPPORTED, "a second TemplateProcessing is not supported");
+
+    const json_t *pieces = json_object_get(config, "single");
+    size_t n_sequences = 0;
+    for (size_t i = 0; i < json_array_size(pieces); i++) {
+        const json_t *special = json_object_get(json_array_get(pieces, i), "SpecialToken");
+        isb_ids *side = n_sequences ? &tokenizer->suffix : &tokenizer->prefix;
+        if (special)
+            ISB_TRY(append_special_ids(side, config, special, err));
+        else
+            n_sequences++;
+    }
+    if (n_sequences != 1)
+        return isb_fail(err, ISB_UNSUPPORTED, "post_processor must hold the text exactly once");
+    return ISB_OK;
+}
+
+static isb_status read_added_token(isb_tokenizer *tokenizer, const json_t *config, isb_error *err)
+{
+    const json_t *id = json_object_get(config, "id");
+    const json_t *content = json_object_get(config, "content");
+    if (!json_is_string(content))
+        return isb_fail(err, ISB_DAMAGED, "an added token has no content");
+    isb_string text = {json_string_value(content), json_string_length(content)};
+    if (text.n_bytes == 0)
+        return ISB_OK;
+    isb_added_token token = {
+        .id = (int32_t)json_integer_value(id),
+        .special = json_is_true(json_object_get(config, "special")),
+        .single_word = json_is_true(json_object_get(config, "single_word")),
+        .lstrip = json_is_true(json_object_get(config, "lstrip")),
+        .rstrip = json_is_true(json_object_get(config, "rstrip")),
+    };
+    ISB_TRY(isb_vocabulary_define(&tokenizer->bpe.vocabulary, id, text, token.special, err));
+
+    bool normalized = json_is_true(json_object_get(config, "normalized"));
+    isb_added_tokens *tokens = normalized ? &tokenizer->normalized_tokens : &tokenizer->raw_tokens;
+    if (!normalized || !tokenizer->nfc)
+        return isb_added_tokens_insert(tokens, text.text, text.n_bytes, token, err);
+    isb_buffer composed = {0};
+    isb_status status =
+        isb_append_nfc(&composed, NULL, (isb_span){text.text, NULL, text.n_bytes}, err);
+    if (status == ISB_OK)
+        status = isb_added_tokens_insert(tokens, composed.bytes, composed.n_bytes, token, err);
+    free(composed.bytes);
+    return status;
+}
+
+/* "truncation" and "padding" are not read: transformers turns both off, too. */
+static isb_status read_parts(isb_tokenizer *tokenizer, const json_t *file, isb_error *err)
+{
+    ISB_TRY(isb_bpe_read(&tokenizer->bpe, json_object_get(file, "model"), err));
+    ISB_TRY(read_normalizer(tokenizer, isb_json_member(file, "normalizer"), err));
+    ISB_TRY(isb_splitter_read(json_object_get(file, "pre_tokenizer"), &tokenizer->splitter, err));
+    ISB_TRY(read_post_processor(tokenizer, isb_json_member(file, "post_processor"), err));
+    const json_t *decoder = isb_json_member(file, "decoder");
+    if (decoder && strcmp(type_of(decoder), "ByteLevel") != 0)
+        return isb_fail(err, ISB_UNSUPPORTED, "decoder %s is not supported", type_of(decoder));
+    const json_t *added = json_object_get(file, "added_tokens");
+    for (size_t i = 0; i < json_array_size(added); i++)
+        ISB_TRY(read_added_token(tokenizer, json_array_get(added, i), err));
+    return ISB_OK;
+}
+
+static isb_status read_folder(isb_tokenizer *tokenizer, const char *folder, isb_error *err)
+{
+    json_t *file = NULL;
+    ISB_TRY(isb_json_read(folder, "tokenizer.json", &file, err));
+    isb_status status = read_parts(tokenizer, file, err);
+    json_decref(file);
+    if (status != ISB_OK)
+        isb_error_prefix(err, "%s/tokenizer.json", folder);
+    return status;
+}
+
+isb_status isb_tokenizer_open(const char *folder, isb_tokenizer **out, isb_error *err)
+{
+    *out = NULL;
+    if (!folder)
+        return isb_fail(err, ISB_INVALID, "no folder was given");
+    isb_tokenizer *tokenizer = calloc(1, sizeof *tokenizer);
+    if (!tokenizer)
+        return isb_fail_memory(err);
+    isb_status status = read_folder(tokenizer, folder, err);
+    if (status == ISB_OK)
+        *out = tokenizer;
+    else
+        isb_tokenizer_destroy(tokenizer);
+    return status;
+}
+
+void isb_tokenizer_destroy(isb_tokenizer *tokenizer)
+{
+    if (!tokenizer)
+        return;
+    isb_added_tokens_release(&tokenizer->raw_tokens);
+    isb_added_tokens_release(&tokenizer->normalized_tokens);
+    isb_splitter_destroy(tokenizer->splitter);
+    isb_bpe_release(&tokenizer->bpe);
+    free(tokenizer->prefix.items);
+    free(tokenizer->suffix.items);
+    free(tokenizer);
+}
+
+isb_status isb_tokenizer_require(const isb_tokenizer *tokenizer, isb_error *err)
+{
+    if (!tokenizer)
+        return isb_fail(err, ISB_INVALID, "the model has no tokenizer.json: give token ids");
+    return ISB_OK;
+}

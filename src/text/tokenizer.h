@@ -1,0 +1,26 @@
+/* What an isb_tokenizer holds. */
+#ifndef ISB_TEXT_TOKENIZER_H
+#define ISB_TEXT_TOKENIZER_H
+
+#include "text/added_tokens.h"
+#include "text/bpe.h"
+#include "text/splitter.h"
+
+/* The fields stand in the order in which text passes them. */
+struct isb_tokenizer {
+    isb_added_tokens raw_tokens;
+    bool nfc;
+    isb_added_tokens normalized_tokens;
+    isb_splitter *splitter;
+    isb_bpe bpe;
+    isb_ids prefix, suffix;
+};
+
+/* isb_tokenizer_encode, for text that is known to be UTF-8 and may have marks. */
+isb_status isb_tokenizer_encode_span(const isb_tokenizer *tokenizer, isb_span text, uint32_t flags,
+                                     int32_t **ids, size_t *n_ids, isb_error *err);
+
+/* Fails if `tokenizer` is NULL, as isb_model_tokenizer's is for a folder without one. */
+isb_status isb_tokenizer_require(const isb_tokenizer *tokenizer, isb_error *err);
+
+#endif

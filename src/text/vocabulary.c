@@ -1,0 +1,136 @@
+#include "text/vocabulary.h"
+
+#include "text/unicode.h"
+
+#include <stdlib.h>
+#include <xxhash.h>
+
+enum {
+    MAX_TOKEN_ID = (1 << 24) - 1
+};
+
+typedef struct isb_vocabulary_slot {
+    uint32_t offset, n_bytes; /* a free slot has no bytes */
+    int32_t id;
+} slot;
+
+size_t isb_table_mask(size_t n_items)
+{
+    size_t mask = 1;
+    while (mask < 2 * n_items)
+        mask = 2 * mask + 1;
+    return mask;
+}
+
+/* GPT-2's alphabet: printable Latin-1 stands for itself, and U+0100 onwards for the other bytes. */
+static int byte_of(int32_t character)
+{
+    if (character < 0x100)
+        return character > 0x20 && (character < 0x7F || character > 0xA0) && character != 0xAD
+                   ? character
+                   : -1;
+    int index = character - 0x100;
+    return index <= 0x20 ? index : index <= 0x42 ? index - 0x21 + 0x7F : index == 0x43 ? 0xAD : -1;
+}
+
+bool isb_append_token_bytes(isb_buffer *out, const char *spelling, size_t n_bytes)
+{
+    char *bytes = isb_buffer_extend(out, n_bytes);
+    if (!bytes)
+        return false;
+    isb_span span = {spelling, NULL, n_bytes};
+    size_t n_written = 0;
+    int byte = 0;
+    for (size_t at = 0; at < n_bytes && byte >= 0;) {
+        byte = byte_of(isb_char_next(span, &at));
+        bytes[n_written++] = (char)byte;
+    }
+    out->n_bytes -= byte < 0 ? n_bytes : n_bytes - n_written;
+    out->bytes[out->n_bytes] = '\0';
+    return byte >= 0;
+}
+
+static slot *find_slot(const isb_vocabulary *vocabulary, const char *bytes, size_t n_bytes)
+{
+    for (size_t index = XXH3_64bits(bytes, n_bytes);; index++) {
+        slot *found = &vocabulary->slots[index & vocabulary->slot_mask];
+        if (found->n_bytes == 0 ||
+            (found->n_bytes == n_bytes &&
+             memcmp(vocabulary->bytes.bytes + found->offset, bytes, n_bytes) == 0))
+            return found;
+    }
+}
+
+int32_t isb_vocabulary_find(const isb_vocabulary *vocabulary, const char *bytes, size_t n_bytes)
+{
+    const slot *found = find_slot(vocabulary, bytes, n_bytes);
+    return found->n_bytes ? found->id : -1;
+}
+
+/* Gives `id` the bytes from `offset` to the end of the store. */
+static isb_status set_entry(isb_vocabulary *vocabulary, const json_t *id, size_t offset,
+                            bool special, isb_error *err)
+{
+    json_int_t index = json_is_integer(id) ? json_integer_value(id) : -1;
+    if (index < 0 || index > MAX_TOKEN_ID)
+        return isb_fail(err, ISB_DAMAGED, "a token's id is not an integer from 0 to %d",
+                        MAX_TOKEN_ID);
+    if (vocabulary->bytes.failed ||
+        !ISB_GROW(vocabulary->entries, vocabulary->capacity, (size_t)index + 1))
+        return isb_fail_memory(err);
+    while (vocabulary->n_entries <= (size_t)index)
+        vocabulary->entries[vocabulary->n_entries++] = (isb_vocabulary_entry){0};
+    vocabulary->entries[index] = (isb_vocabulary_entry){
+        (uint32_t)offset, (uint32_t)(vocabulary->bytes.n_bytes - offset), special};
+    return ISB_OK;
+}
+
+isb_status isb_vocabulary_define(isb_vocabulary *vocabulary, const json_t *id, isb_string text,
+                                 bool special, isb_error *err)
+{
+    size_t offset = vocabulary->bytes.n_bytes;
+    isb_buffer_append(&vocabulary->bytes, text.text, text.n_bytes);
+    return set_entry(vocabulary, id, offset, special, err);
+}
+
+isb_status isb_vocabulary_read(isb_vocabulary *vocabulary, json_t *vocab, isb_error *err)
+{
+    if (json_object_size(vocab) == 0)
+        return isb_fail(err, ISB_DAMAGED, "model.vocab is missing or empty");
+    vocabulary->slot_mask = isb_table_mask(json_object_size(vocab));
+    vocabulary->slots = calloc(vocabulary->slot_mask + 1, sizeof(slot));
+    if (!vocabulary->slots)
+        return isb_fail_memory(err);
+
+    for (void *item = json_object_iter(vocab); item; item = json_object_iter_next(vocab, item)) {
+        const char *spelling = json_object_iter_key(item);
+        const json_t *id = json_object_iter_value(item);
+        size_t offset = vocabulary->bytes.n_bytes;
+        if (!isb_append_token_bytes(&vocabulary->bytes, spelling, strlen(spelling))) {
+            isb_string literal = {spelling, strlen(spelling)};
+            ISB_TRY(isb_vocabulary_define(vocabulary, id, literal, false, err));
+            continue;
+        }
+        ISB_TRY(set_entry(vocabulary, id, offset, false, err));
+        size_t n_bytes = vocabulary->bytes.n_bytes - offset;
+        *find_slot(vocabulary, vocabulary->bytes.bytes + offset, n_bytes) =
+            (slot){(uint32_t)offset, (uint32_t)n_bytes, (int32_t)json_integer_value(id)};
+    }
+    return ISB_OK;
+}
+
+void isb_vocabulary_release(isb_vocabulary *vocabulary)
+{
+    free(vocabulary->bytes.bytes);
+    free(vocabulary->entries);
+    free(vocabulary->slots);
+}
+
+isb_string isb_vocabulary_bytes(const isb_vocabulary *vocabulary, int32_t id, bool skip_special)
+{
+    if (id < 0 || (size_t)id >= vocabulary->n_entries ||
+        (skip_special && vocabulary->entries[id].special))
+        return (isb_string){"", 0};
+    isb_vocabulary_entry entry = vocabulary->entries[id];
+    return (isb_string){vocabulary->bytes.bytes + entry.offset, entry.n_bytes};
+}

@@ -1,0 +1,42 @@
+/* Token ids and the bytes that they stand for. */
+#ifndef ISB_TEXT_VOCABULARY_H
+#define ISB_TEXT_VOCABULARY_H
+
+#include "base/buffer.h"
+#include "formats/json.h"
+
+typedef struct isb_vocabulary_entry {
+    uint32_t offset, n_bytes;
+    bool special;
+} isb_vocabulary_entry;
+
+typedef struct isb_vocabulary {
+    isb_buffer bytes;
+    isb_vocabulary_entry *entries; /* by id; an unused id has no bytes */
+    size_t n_entries, capacity;
+    struct isb_vocabulary_slot *slots; /* a hash table of the tokens that merges can reach */
+    size_t slot_mask;
+} isb_vocabulary;
+
+/* Reads tokenizer.json's model.vocab into a zeroed vocabulary. */
+isb_status isb_vocabulary_read(isb_vocabulary *vocabulary, json_t *vocab, isb_error *err);
+void isb_vocabulary_release(isb_vocabulary *vocabulary);
+
+/* Says what an added token decodes to. isb_vocabulary_find does not change. */
+isb_status isb_vocabulary_define(isb_vocabulary *vocabulary, const json_t *id, isb_string text,
+                                 bool special, isb_error *err);
+
+/* The id of these bytes, or -1. */
+int32_t isb_vocabulary_find(const isb_vocabulary *vocabulary, const char *bytes, size_t n_bytes);
+
+/* Empty for an unknown id. */
+isb_string isb_vocabulary_bytes(const isb_vocabulary *vocabulary, int32_t id, bool skip_special);
+
+/* Appends the bytes behind a token as tokenizer.json spells it, one printable character a byte.
+ * Returns false, having appended nothing, if it is not spelled in that alphabet. */
+bool isb_append_token_bytes(isb_buffer *out, const char *spelling, size_t n_bytes);
+
+/* The smallest power of two, less one, that leaves a table of `n_items` at most half full. */
+size_t isb_table_mask(size_t n_items);
+
+#endif

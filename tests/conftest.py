@@ -1,0 +1,59 @@
+"""Fixtures for every Python test. ISOBATCH_BUILD names the build folder (default: build/)."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Command:
+    """Runs the isobatch binary."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def run(self, *arguments, stdin=b"", env=None, status=0):
+        """The finished process, with its output as text. Its exit status must be `status`."""
+        done = subprocess.run(
+            [self.path, *map(str, arguments)],
+            input=stdin.encode() if isinstance(stdin, str) else stdin,
+            capture_output=True,
+            env=os.environ | (env or {}),
+            timeout=900,
+            check=False,
+        )
+        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode(errors="replace")
+        assert done.returncode == status, done.stderr + done.stdout[-2000:]
+        return done
+
+    def answer(self, command, model, requests, *flags, **options):
+        """The results of `command` for a list of request objects."""
+        lines = "".join(json.dumps(request) + "\n" for request in requests)
+        done = self.run(command, "--model", model, "--input", "-", *flags, stdin=lines, **options)
+        return [json.loads(line) for line in done.stdout.split("\n") if line]
+
+
+@pytest.fixture(scope="session")
+def build_folder():
+    return (ROOT / os.environ.get("ISOBATCH_BUILD", "build")).resolve()
+
+
+@pytest.fixture(scope="session")
+def isobatch(build_folder):
+    path = build_folder / "isobatch"
+    assert path.exists(), f"{path} is missing: run make"
+    return Command(path)
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of SmolLM2-135M-Instruct, downloaded into the hub's cache on first use."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*config.json", "tokenizer.json", "special_tokens_map.json", "model.safetensors"]
+    return Path(snapshot_download(REAL_MODEL, allow_patterns=patterns))
