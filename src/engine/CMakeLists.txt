@@ -1,0 +1,3 @@
+isb_add_layer(engine
+    SOURCES engine.c pages.c penalties.c readout.c request.c scheduler.c sequence.c sizing.c
+    USES isb_model)

@@ -1,1 +1,1 @@
-isb_add_layer(formats SOURCES json.c USES isb_base PkgConfig::jansson)
+isb_add_layer(formats SOURCES checkpoint.c json.c safetensors.c USES isb_base PkgConfig::jansson)

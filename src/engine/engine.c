@@ -1,0 +1,289 @@
+/* The public engine: takes requests, runs steps and hands out results. */
+#include "base/memory.h"
+#include "engine/readout.h"
+#include "engine/request.h"
+#include "engine/sizing.h"
+
+#include <stdlib.h>
+
+struct isb_engine {
+    const isb_model *model;
+    isb_engine_options options;
+    isb_engine_stats stats;
+    isb_forward forward;
+    isb_scheduler scheduler;
+    isb_readout readout;
+    uint64_t last_id;
+
+    /* The step being run. */
+    isb_piece *pieces;
+    int32_t *tokens;
+    int32_t *cu_seqlens;
+    int32_t *start_positions;
+    const int32_t **page_tables;
+
+    /* Sequences that left the scheduler since the last step, for the next one to report. */
+    struct isb_job_queue leaving;
+    /* What the last step reports. It owns the finished sequences in it. */
+    isb_sequence *news;
+    isb_sequence **news_end;
+    const isb_sequence *unread;
+};
+
+static isb_status fill_engine(isb_engine *engine, isb_error *err)
+{
+    const isb_device *device = engine->model->device;
+    isb_engine_options *options = &engine->options;
+    ISB_TRY(isb_size_steps(options, device, err));
+    isb_runner_limits limits = {
+        .threads = options->threads,
+        .max_rows = ISB_ROUND_UP(options->max_step_tokens, options->pad_to),
+        .max_seqs = options->max_batch,
+    };
+    ISB_TRY(isb_forward_init(&engine->forward, engine->model, limits, err));
+    ISB_TRY(isb_readout_init(&engine->readout, &engine->forward, err));
+
+    isb_cache_size cache = isb_size_cache(options, engine->model);
+    ISB_TRY(isb_forward_allocate_cache(&engine->forward, cache.n_pages, err));
+    ISB_TRY(isb_pages_init(&engine->scheduler.pool, cache.n_pages, device->page_tokens,
+                           cache.max_idle_pages, err));
+    engine->stats = (isb_engine_stats){
+        .threads = engine->forward.runner->threads,
+        .max_batch = options->max_batch,
+        .max_step_tokens = options->max_step_tokens,
+        .page_tokens = device->page_tokens,
+        .cache_tokens = (int64_t)cache.n_pages * device->page_tokens,
+    };
+
+    size_t n_seqs = (size_t)options->max_batch;
+    engine->pieces = calloc(n_seqs, sizeof *engine->pieces);
+    engine->tokens = calloc((size_t)options->max_step_tokens, sizeof *engine->tokens);
+    engine->cu_seqlens = calloc(n_seqs + 1, sizeof *engine->cu_seqlens);
+    engine->start_positions = calloc(n_seqs, sizeof *engine->start_positions);
+    engine->page_tables = calloc(n_seqs, sizeof *engine->page_tables);
+    bool complete = engine->pieces && engine->tokens && engine->cu_seqlens &&
+                    engine->start_positions && engine->page_tables;
+    return complete ? ISB_OK : isb_fail_memory(err);
+}
+
+isb_status isb_engine_create(const isb_model *model, const isb_engine_options *options,
+                             isb_engine **out, isb_error *err)
+{
+    *out = NULL;
+    if (!model)
+        return isb_fail(err, ISB_INVALID, "no model was given");
+    isb_engine_options chosen = {0};
+    ISB_TRY(isb_read_sized(&chosen, sizeof chosen, options, "isb_engine_options", err));
+    isb_engine *engine = calloc(1, sizeof *engine);
+    if (!engine)
+        return isb_fail_memory(err);
+    engine->model = model;
+    engine->options = chosen;
+    TAILQ_INIT(&engine->leaving);
+    isb_scheduler_init(&engine->scheduler, !chosen.no_prefix_cache, &engine->stats);
+
+    isb_status status = fill_engine(engine, err);
+    if (status == ISB_OK)
+        *out = engine;
+    else
+        isb_engine_destroy(engine);
+    return status;
+}
+
+static void drop_news(isb_engine *engine)
+{
+    while (engine->news) {
+        isb_sequence *sequence = engine->news;
+        engine->news = sequence->next_news;
+        if (sequence->result.finish != ISB_UNFINISHED)
+            isb_sequence_destroy(sequence);
+    }
+    engine->news_end = &engine->news;
+}
+
+static void destroy_queue(struct isb_job_queue *queue)
+{
+    for (isb_job *job = TAILQ_FIRST(queue), *next = NULL; job; job = next) {
+        next = TAILQ_NEXT(job, link);
+        isb_sequence_destroy((isb_sequence *)job);
+    }
+}
+
+void isb_engine_destroy(isb_engine *engine)
+{
+    if (!engine)
+        return;
+    drop_news(engine);
+    destroy_queue(&engine->leaving);
+    destroy_queue(&engine->scheduler.running);
+    destroy_queue(&engine->scheduler.waiting);
+    isb_pages_release(&engine->scheduler.pool);
+    isb_readout_release(&engine->readout);
+    isb_forward_release(&engine->forward);
+    free(engine->pieces);
+    free(engine->tokens);
+    free(engine->cu_seqlens);
+    free(engine->start_positions);
+    free((void *)engine->page_tables);
+    free(engine);
+}
+
+isb_status isb_engine_submit(isb_engine *engine, const isb_request *request, uint64_t *id,
+                             isb_error *err)
+{
+    if (id)
+        *id = 0;
+    isb_request whole = engine->model->generation.defaults;
+    ISB_TRY(isb_read_sized(&whole, sizeof whole, request, "isb_request", err));
+    ISB_TRY(isb_request_check(&whole, engine->model, engine->stats.cache_tokens, err));
+    isb_sequence *sequence = NULL;
+    ISB_TRY(isb_sequence_create(&whole, engine->model, &engine->scheduler.pool, &sequence, err));
+
+    sequence->result.id = ++engine->last_id;
+    if (id)
+        *id = sequence->result.id;
+    if (sequence->job.first_logit < sequence->job.n_tokens) {
+        isb_scheduler_add(&engine->scheduler, &sequence->job);
+    } else {
+        sequence->leaves_as = ISB_LENGTH;
+        TAILQ_INSERT_TAIL(&engine->leaving, &sequence->job, link);
+    }
+    return ISB_OK;
+}
+
+static isb_job *find_job(const struct isb_job_queue *queue, uint64_t id)
+{
+    isb_job *job = TAILQ_FIRST(queue);
+    while (job && ((isb_sequence *)job)->result.id != id)
+        job = TAILQ_NEXT(job, link);
+    return job;
+}
+
+bool isb_engine_cancel(isb_engine *engine, uint64_t id)
+{
+    isb_job *job = find_job(&engine->scheduler.running, id);
+    if (!job)
+        job = find_job(&engine->scheduler.waiting, id);
+    if (!job)
+        return false;
+    isb_scheduler_remove(&engine->scheduler, job);
+    ((isb_sequence *)job)->leaves_as = ISB_CANCELLED;
+    TAILQ_INSERT_TAIL(&engine->leaving, job, link);
+    return true;
+}
+
+bool isb_engine_busy(const isb_engine *engine)
+{
+    return engine->stats.n_running + engine->stats.n_waiting > 0 || !TAILQ_EMPTY(&engine->leaving);
+}
+
+static void report(isb_engine *engine, isb_sequence *sequence)
+{
+    sequence->result.n_cached_tokens = (size_t)sequence->job.n_cached;
+    sequence->has_new_token = false;
+    sequence->next_news = NULL;
+    *engine->news_end = sequence;
+    engine->news_end = &sequence->next_news;
+}
+
+static isb_step pack_step(isb_engine *engine, int32_t n_pieces)
+{
+    int32_t n_tokens = 0;
+    int32_t n_decoding = 0;
+    for (int32_t i = 0; i < n_pieces; i++) {
+        const isb_piece *piece = &engine->pieces[i];
+        memcpy(engine->tokens + n_tokens, piece->job->tokens + piece->start,
+               (size_t)piece->n_tokens * sizeof *engine->tokens);
+        n_tokens += piece->n_tokens;
+        engine->cu_seqlens[i + 1] = n_tokens;
+        engine->start_positions[i] = piece->start;
+        engine->page_tables[i] = piece->job->pages;
+        n_decoding += (size_t)piece->start >= ((isb_sequence *)piece->job)->result.n_prompt_tokens;
+    }
+    int32_t n_rows = ISB_ROUND_UP(n_tokens, engine->options.pad_to);
+    engine->stats.n_steps++;
+    engine->stats.n_padding_tokens += (uint64_t)(n_rows - n_tokens);
+    engine->stats.n_mixed_steps += n_decoding > 0 && n_decoding < n_pieces;
+    return (isb_step){
+        .n_rows = n_rows,
+        .n_seqs = n_pieces,
+        .tokens = engine->tokens,
+        .cu_seqlens = engine->cu_seqlens,
+        .start_positions = engine->start_positions,
+        .page_tables = engine->page_tables,
+    };
+}
+
+static isb_status run_pieces(isb_engine *engine, int32_t n_pieces, isb_error *err)
+{
+    isb_step step = pack_step(engine, n_pieces);
+    if (engine->options.poison)
+        isb_forward_poison(&engine->forward, &step);
+    ISB_TRY(isb_forward_step(&engine->forward, &step, err));
+    ISB_TRY(isb_readout_step(&engine->readout, engine->pieces, n_pieces, err));
+
+    for (const isb_piece *piece = engine->pieces; piece < engine->pieces + n_pieces; piece++) {
+        isb_sequence *sequence = (isb_sequence *)piece->job;
+        bool sampled = sequence->has_new_token;
+        bool finished = sequence->result.finish != ISB_UNFINISHED;
+        engine->stats.n_generated_tokens += sampled;
+        if (finished)
+            isb_scheduler_remove(&engine->scheduler, piece->job);
+        if (sampled || finished)
+            report(engine, sequence);
+    }
+    return ISB_OK;
+}
+
+static void fail_queue(isb_engine *engine, struct isb_job_queue *queue, const isb_error *cause)
+{
+    while (!TAILQ_EMPTY(queue)) {
+        isb_sequence *sequence = (isb_sequence *)TAILQ_FIRST(queue);
+        isb_scheduler_remove(&engine->scheduler, &sequence->job);
+        if (sequence->result.finish == ISB_UNFINISHED)
+            isb_sequence_fail(sequence, cause);
+        report(engine, sequence);
+    }
+}
+
+isb_status isb_engine_step(isb_engine *engine, isb_error *err)
+{
+    drop_news(engine);
+    for (isb_job *job = TAILQ_FIRST(&engine->leaving); job; job = TAILQ_NEXT(job, link)) {
+        isb_sequence *sequence = (isb_sequence *)job;
+        isb_sequence_finish(sequence, sequence->leaves_as);
+        report(engine, sequence);
+    }
+    TAILQ_INIT(&engine->leaving);
+
+    isb_error cause;
+    int32_t n_pieces = isb_scheduler_plan(&engine->scheduler, engine->pieces);
+    isb_status status = n_pieces > 0 ? run_pieces(engine, n_pieces, &cause) : ISB_OK;
+    if (status != ISB_OK) {
+        fail_queue(engine, &engine->scheduler.running, &cause);
+        fail_queue(engine, &engine->scheduler.waiting, &cause);
+        /* The step's pages were remembered before they were written. */
+        isb_pages_forget_all(&engine->scheduler.pool);
+        isb_error_set(err, status, "%s", cause.message);
+    }
+    engine->unread = engine->news;
+    return status;
+}
+
+const isb_result *isb_engine_next_result(isb_engine *engine)
+{
+    const isb_sequence *sequence = engine->unread;
+    if (!sequence)
+        return NULL;
+    engine->unread = sequence->next_news;
+    return &sequence->result;
+}
+
+const isb_engine_stats *isb_engine_describe(isb_engine *engine)
+{
+    const isb_page_pool *pool = &engine->scheduler.pool;
+    engine->stats.cache_tokens_held =
+        (uint64_t)(pool->n_held + pool->n_idle) * (uint64_t)pool->page_tokens;
+    engine->stats.n_graph_replays = engine->forward.runner->n_graph_replays;
+    return &engine->stats;
+}

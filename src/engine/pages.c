@@ -1,0 +1,157 @@
+#include "engine/pages.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+struct isb_page {
+    isb_prefix before;
+    isb_prefix through; /* ISB_EMPTY_PREFIX: not remembered */
+    int32_t n_holders;
+    int32_t next_in_bucket;
+    int32_t older, newer; /* among idle pages; `older` also links the free ones */
+};
+
+void isb_pages_forget_all(isb_page_pool *pool)
+{
+    assert(pool->n_held == 0);
+    memset(pool->buckets, 0xFF, ((size_t)pool->bucket_mask + 1) * sizeof *pool->buckets);
+    pool->n_touched = pool->n_idle = 0;
+    pool->first_free = pool->oldest_idle = pool->newest_idle = ISB_NO_PAGE;
+}
+
+isb_status isb_pages_init(isb_page_pool *pool, int32_t n_pages, int32_t page_tokens,
+                          int32_t max_idle, isb_error *err)
+{
+    uint32_t n_buckets = 1;
+    while (n_buckets < (uint32_t)n_pages)
+        n_buckets *= 2;
+    *pool = (isb_page_pool){
+        .n_pages = n_pages,
+        .page_tokens = page_tokens,
+        .max_idle = max_idle,
+        .pages = calloc((size_t)n_pages, sizeof *pool->pages),
+        .tokens = calloc((size_t)n_pages * (size_t)page_tokens, sizeof *pool->tokens),
+        .buckets = calloc(n_buckets, sizeof *pool->buckets),
+        .bucket_mask = n_buckets - 1,
+    };
+    if (!pool->pages || !pool->tokens || !pool->buckets)
+        return isb_fail_memory(err);
+    isb_pages_forget_all(pool);
+    return ISB_OK;
+}
+
+void isb_pages_release(isb_page_pool *pool)
+{
+    free(pool->pages);
+    free(pool->tokens);
+    free(pool->buckets);
+}
+
+static size_t token_bytes(const isb_page_pool *pool)
+{
+    return (size_t)pool->page_tokens * sizeof *pool->tokens;
+}
+
+static int32_t *tokens_of(const isb_page_pool *pool, int32_t page)
+{
+    return pool->tokens + (size_t)page * (size_t)pool->page_tokens;
+}
+
+static int32_t *bucket_of(const isb_page_pool *pool, isb_prefix before, const int32_t *tokens)
+{
+    uint64_t hash = XXH3_64bits_withSeed(tokens, token_bytes(pool), before);
+    return &pool->buckets[hash & pool->bucket_mask];
+}
+
+static void leave_idle(isb_page_pool *pool, int32_t page)
+{
+    int32_t older = pool->pages[page].older;
+    int32_t newer = pool->pages[page].newer;
+    *(older == ISB_NO_PAGE ? &pool->oldest_idle : &pool->pages[older].newer) = newer;
+    *(newer == ISB_NO_PAGE ? &pool->newest_idle : &pool->pages[newer].older) = older;
+    pool->n_idle--;
+}
+
+static int32_t evict_oldest(isb_page_pool *pool)
+{
+    int32_t page = pool->oldest_idle;
+    leave_idle(pool, page);
+    int32_t *link = bucket_of(pool, pool->pages[page].before, tokens_of(pool, page));
+    while (*link != page)
+        link = &pool->pages[*link].next_in_bucket;
+    *link = pool->pages[page].next_in_bucket;
+    return page;
+}
+
+int32_t isb_pages_take(isb_page_pool *pool)
+{
+    assert(isb_pages_available(pool) > 0);
+    int32_t page = pool->first_free;
+    if (page != ISB_NO_PAGE)
+        pool->first_free = pool->pages[page].older;
+    else if (pool->n_touched < pool->n_pages && pool->n_idle < pool->max_idle)
+        page = pool->n_touched++;
+    else
+        page = evict_oldest(pool);
+    pool->pages[page] = (isb_page){.n_holders = 1};
+    pool->n_held++;
+    return page;
+}
+
+void isb_pages_hold(isb_page_pool *pool, int32_t page)
+{
+    if (pool->pages[page].n_holders++ > 0)
+        return;
+    leave_idle(pool, page);
+    pool->n_held++;
+}
+
+void isb_pages_drop(isb_page_pool *pool, int32_t page)
+{
+    isb_page *entry = &pool->pages[page];
+    if (--entry->n_holders > 0)
+        return;
+    pool->n_held--;
+    if (entry->through == ISB_EMPTY_PREFIX) {
+        entry->older = pool->first_free;
+        pool->first_free = page;
+        return;
+    }
+    entry->older = pool->newest_idle;
+    entry->newer = ISB_NO_PAGE;
+    *(entry->older == ISB_NO_PAGE ? &pool->oldest_idle : &pool->pages[entry->older].newer) = page;
+    pool->newest_idle = page;
+    pool->n_idle++;
+}
+
+bool isb_pages_is_held(const isb_page_pool *pool, int32_t page)
+{
+    return pool->pages[page].n_holders > 0;
+}
+
+int32_t isb_pages_find(const isb_page_pool *pool, isb_prefix *prefix, const int32_t *tokens)
+{
+    int32_t page = *bucket_of(pool, *prefix, tokens);
+    while (page != ISB_NO_PAGE && (pool->pages[page].before != *prefix ||
+                                   memcmp(tokens_of(pool, page), tokens, token_bytes(pool)) != 0))
+        page = pool->pages[page].next_in_bucket;
+    if (page != ISB_NO_PAGE)
+        *prefix = pool->pages[page].through;
+    return page;
+}
+
+void isb_pages_remember(isb_page_pool *pool, int32_t page, isb_prefix *prefix,
+                        const int32_t *tokens)
+{
+    if (isb_pages_find(pool, prefix, tokens) != ISB_NO_PAGE)
+        return;
+    isb_page *entry = &pool->pages[page];
+    int32_t *bucket = bucket_of(pool, *prefix, tokens);
+    memcpy(tokens_of(pool, page), tokens, token_bytes(pool));
+    entry->before = *prefix;
+    entry->through = *prefix = ++pool->last_prefix;
+    entry->next_in_bucket = *bucket;
+    *bucket = page;
+}

@@ -1,0 +1,77 @@
+#include "engine/penalties.h"
+
+#include <stdlib.h>
+
+struct isb_tally {
+    int32_t token;
+    int32_t n_generated;
+    float bias;
+    bool in_prompt;
+};
+
+static bool counts_tokens(const isb_penalties *penalties)
+{
+    return penalties->repetition != 1 || penalties->presence != 0 || penalties->frequency != 0;
+}
+
+static isb_tally *tally_of(isb_penalties *penalties, int32_t token)
+{
+    int32_t low = 0;
+    for (int32_t high = penalties->n_tallies; low < high;) {
+        int32_t middle = (low + high) / 2;
+        if (penalties->tallies[middle].token < token)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    isb_tally *tally = &penalties->tallies[low];
+    if (low == penalties->n_tallies || tally->token != token) {
+        memmove(tally + 1, tally, (size_t)(penalties->n_tallies++ - low) * sizeof *tally);
+        *tally = (isb_tally){.token = token};
+    }
+    return tally;
+}
+
+isb_status isb_penalties_init(isb_penalties *penalties, const isb_request *request,
+                              int32_t max_new_tokens, isb_error *err)
+{
+    *penalties = (isb_penalties){request->repetition_penalty, request->presence_penalty,
+                                 request->frequency_penalty, NULL, 0};
+    size_t n_from_prompt = penalties->repetition != 1 ? request->n_prompt_tokens : 0;
+    size_t n_from_output = counts_tokens(penalties) ? (size_t)max_new_tokens : 0;
+    penalties->tallies =
+        calloc(request->n_logit_bias + n_from_prompt + n_from_output + 1, sizeof(isb_tally));
+    if (!penalties->tallies)
+        return isb_fail_memory(err);
+    for (size_t i = 0; i < request->n_logit_bias; i++)
+        tally_of(penalties, request->logit_bias[i].token)->bias += request->logit_bias[i].value;
+    for (size_t i = 0; i < n_from_prompt; i++)
+        tally_of(penalties, request->prompt[i])->in_prompt = true;
+    return ISB_OK;
+}
+
+void isb_penalties_release(isb_penalties *penalties)
+{
+    free(penalties->tallies);
+}
+
+void isb_penalties_count(isb_penalties *penalties, int32_t generated_token)
+{
+    if (counts_tokens(penalties))
+        tally_of(penalties, generated_token)->n_generated++;
+}
+
+void isb_penalties_write(const isb_penalties *penalties, isb_adjustment *out)
+{
+    for (int32_t i = 0; i < penalties->n_tallies; i++) {
+        const isb_tally *tally = &penalties->tallies[i];
+        bool generated = tally->n_generated > 0;
+        float subtracted =
+            generated ? penalties->presence + penalties->frequency * (float)tally->n_generated : 0;
+        out[i] = (isb_adjustment){
+            .token = tally->token,
+            .penalty = generated || tally->in_prompt ? penalties->repetition : 1,
+            .offset = tally->bias - subtracted,
+        };
+    }
+}

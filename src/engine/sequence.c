@@ -1,0 +1,241 @@
+#include "engine/sequence.h"
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/random.h"
+#include "model/model.h"
+
+#include <float.h>
+#include <stdlib.h>
+#include <sys/random.h>
+
+/* JSON readers hold integers up to here exactly. */
+#define FRESH_SEED_MASK ((INT64_C(1) << 53) - 1)
+
+static uint64_t extend_history(uint64_t history, int32_t token)
+{
+    return isb_mix(history + 0x9E3779B97F4A7C15U * ((uint64_t)token + 1));
+}
+
+static isb_status choose_seed(int64_t requested, int64_t *seed, isb_error *err)
+{
+    *seed = requested;
+    if (requested >= 0)
+        return ISB_OK;
+    if (getrandom(seed, sizeof *seed, 0) != (ssize_t)sizeof *seed)
+        return isb_fail_errno(err, "drawing a seed");
+    *seed &= FRESH_SEED_MASK;
+    return ISB_OK;
+}
+
+static isb_status allocate_arrays(isb_sequence *sequence, const isb_request *request,
+                                  size_t capacity, int32_t page_tokens, isb_error *err)
+{
+    /* One spare entry each, so that none is empty. */
+    size_t n_reports = capacity - sequence->result.first_reported + 1;
+    size_t n_top = (size_t)request->top_logprobs;
+    sequence->tokens = calloc(capacity, sizeof *sequence->tokens);
+    sequence->job.pages = calloc(capacity / (size_t)page_tokens + 1, sizeof *sequence->job.pages);
+    sequence->logprobs = calloc(n_reports, sizeof *sequence->logprobs);
+    sequence->digests = request->digests ? calloc(n_reports, sizeof *sequence->digests) : NULL;
+    sequence->top = n_top ? calloc(n_reports * n_top, sizeof *sequence->top) : NULL;
+    if (!sequence->tokens || !sequence->job.pages || !sequence->logprobs ||
+        (request->digests && !sequence->digests) || (n_top && !sequence->top))
+        return isb_fail_memory(err);
+    sequence->job.tokens = sequence->result.token_ids = sequence->tokens;
+    sequence->result.logprobs = sequence->logprobs;
+    sequence->result.digests = sequence->digests;
+    sequence->result.top_logprobs = sequence->top;
+    return ISB_OK;
+}
+
+static isb_status take_stop_rules(isb_sequence *sequence, const isb_request *request,
+                                  const isb_model *model, isb_error *err)
+{
+    size_t n_own = request->ignore_eos ? 0 : model->generation.n_end_tokens;
+    sequence->end_tokens = calloc(n_own + request->n_stop_token_ids + 1, sizeof(int32_t));
+    if (!sequence->end_tokens)
+        return isb_fail_memory(err);
+    for (size_t i = 0; i < n_own; i++)
+        sequence->end_tokens[sequence->n_end_tokens++] = model->generation.end_tokens[i];
+    for (size_t i = 0; i < request->n_stop_token_ids; i++)
+        sequence->end_tokens[sequence->n_end_tokens++] = request->stop_token_ids[i];
+    if (!model->tokenizer)
+        return ISB_OK;
+    return isb_text_stream_create(model->tokenizer, request->stop, request->n_stop, &sequence->text,
+                                  err);
+}
+
+static isb_status fill_sequence(isb_sequence *sequence, const isb_request *request,
+                                const isb_model *model, const isb_page_pool *pool, isb_error *err)
+{
+    int32_t n_prompt = (int32_t)request->n_prompt_tokens;
+    sequence->max_length =
+        n_prompt + ISB_MIN(request->max_tokens, model->info.context_tokens - n_prompt);
+    sequence->cache_tokens = pool->n_pages * pool->page_tokens;
+    sequence->sample_index = request->sample_index;
+    sequence->sampler = (isb_sample_row){
+        .forced_token = -1,
+        /* The kernels flush smaller values to zero, and would then divide by it. */
+        .temperature = request->temperature < FLT_MIN ? 0 : request->temperature,
+        .top_k = request->top_k < model->info.vocab_size ? request->top_k : 0,
+        .top_p = request->top_p,
+        .min_p = request->min_p,
+        .n_top = request->top_logprobs,
+        .processed = request->processed_logprobs,
+    };
+    sequence->result = (isb_result){
+        .user = request->user,
+        .n_prompt_tokens = request->n_prompt_tokens,
+        .n_tokens = request->n_prompt_tokens,
+        .first_reported = request->score_from ? request->score_from : request->n_prompt_tokens,
+        .n_top = request->top_logprobs,
+        .text = "",
+    };
+
+    int32_t capacity = ISB_MIN(sequence->max_length, sequence->cache_tokens + 1);
+    ISB_TRY(allocate_arrays(sequence, request, (size_t)capacity, pool->page_tokens, err));
+    ISB_TRY(choose_seed(request->seed, &sequence->result.seed, err));
+    ISB_TRY(isb_penalties_init(&sequence->penalties, request, capacity - n_prompt, err));
+    ISB_TRY(take_stop_rules(sequence, request, model, err));
+    for (int32_t i = 0; i < n_prompt; i++) {
+        sequence->tokens[i] = request->prompt[i];
+        sequence->history = extend_history(sequence->history, request->prompt[i]);
+    }
+    sequence->job.n_tokens = ISB_MIN(n_prompt, sequence->max_length - 1);
+    sequence->job.first_logit = (int32_t)sequence->result.first_reported - 1;
+    return ISB_OK;
+}
+
+isb_status isb_sequence_create(const isb_request *request, const isb_model *model,
+                               const isb_page_pool *pool, isb_sequence **out, isb_error *err)
+{
+    *out = NULL;
+    isb_sequence *sequence = calloc(1, sizeof *sequence);
+    if (!sequence)
+        return isb_fail_memory(err);
+    isb_status status = fill_sequence(sequence, request, model, pool, err);
+    if (status == ISB_OK)
+        *out = sequence;
+    else
+        isb_sequence_destroy(sequence);
+    return status;
+}
+
+void isb_sequence_destroy(isb_sequence *sequence)
+{
+    if (!sequence)
+        return;
+    isb_text_stream_destroy(sequence->text);
+    isb_penalties_release(&sequence->penalties);
+    free(sequence->end_tokens);
+    free(sequence->top);
+    free(sequence->digests);
+    free(sequence->logprobs);
+    free(sequence->job.pages);
+    free(sequence->tokens);
+    free(sequence);
+}
+
+isb_sample_row isb_sequence_sample_row(const isb_sequence *sequence, int32_t position)
+{
+    isb_sample_row row = sequence->sampler;
+    if ((size_t)position + 1 < sequence->result.n_tokens)
+        return (isb_sample_row){
+            .forced_token = sequence->tokens[position + 1], .top_p = 1, .n_top = row.n_top};
+    uint32_t counter[4] = {(uint32_t)sequence->history, (uint32_t)(sequence->history >> 32),
+                           (uint32_t)sequence->sample_index, 0};
+    isb_philox((uint64_t)sequence->result.seed, counter);
+    row.random = (uint64_t)counter[1] << 32 | counter[0];
+    return row;
+}
+
+static void show_text(isb_sequence *sequence)
+{
+    if (!sequence->text)
+        return;
+    isb_string text = isb_text_stream_text(sequence->text);
+    sequence->result.text = text.text;
+    sequence->result.text_bytes = text.n_bytes;
+}
+
+void isb_sequence_finish(isb_sequence *sequence, isb_finish finish)
+{
+    if (finish != ISB_FAILED && sequence->text &&
+        isb_text_stream_finish(sequence->text, &sequence->error) != ISB_OK)
+        finish = ISB_FAILED;
+    show_text(sequence);
+    sequence->result.finish = finish;
+    sequence->result.error = finish == ISB_FAILED ? &sequence->error : NULL;
+}
+
+void isb_sequence_fail(isb_sequence *sequence, const isb_error *cause)
+{
+    sequence->error = *cause;
+    isb_sequence_finish(sequence, ISB_FAILED);
+}
+
+static bool is_end_token(const isb_sequence *sequence, int32_t token)
+{
+    for (size_t i = 0; i < sequence->n_end_tokens; i++)
+        if (sequence->end_tokens[i] == token)
+            return true;
+    return false;
+}
+
+/* Returns how the sequence ends with this token, if it does. */
+static isb_finish append(isb_sequence *sequence, int32_t token)
+{
+    sequence->tokens[sequence->result.n_tokens++] = token;
+    sequence->has_new_token = true;
+    bool stopped = is_end_token(sequence, token);
+    if (!stopped && sequence->text &&
+        isb_text_stream_push(sequence->text, token, &stopped, &sequence->error) != ISB_OK)
+        return ISB_FAILED;
+    show_text(sequence);
+    if (stopped)
+        return ISB_STOP;
+    if (sequence->result.n_tokens == (size_t)sequence->max_length)
+        return ISB_LENGTH;
+    if (sequence->result.n_tokens > (size_t)sequence->cache_tokens) {
+        isb_error_set(&sequence->error, ISB_NO_MEMORY,
+                      "the sequence grew to %zu tokens, and the cache holds %d: raise cache_tokens",
+                      sequence->result.n_tokens, sequence->cache_tokens);
+        return ISB_FAILED;
+    }
+    sequence->job.n_tokens++;
+    sequence->history = extend_history(sequence->history, token);
+    isb_penalties_count(&sequence->penalties, token);
+    return ISB_UNFINISHED;
+}
+
+void isb_sequence_accept(isb_sequence *sequence, isb_token_value chosen, const isb_token_value *top,
+                         uint64_t digest)
+{
+    isb_result *result = &sequence->result;
+    int32_t position = sequence->job.first_logit++;
+    if (chosen.token < 0) {
+        isb_error_set(&sequence->error, ISB_INVALID, "position %d: %s", position,
+                      chosen.token == ISB_LOGITS_NOT_FINITE
+                          ? "the model's logits are not finite"
+                          : "logit_bias and the penalties leave no token with a finite logit");
+        isb_sequence_finish(sequence, ISB_FAILED);
+        return;
+    }
+
+    size_t index = result->n_reported++;
+    sequence->logprobs[index] = chosen.value;
+    if (sequence->digests)
+        sequence->digests[index] = digest;
+    if (sequence->top)
+        memcpy(sequence->top + index * (size_t)result->n_top, top,
+               (size_t)result->n_top * sizeof *top);
+
+    isb_finish finish = ISB_UNFINISHED;
+    if ((size_t)position + 1 == result->n_tokens)
+        finish = append(sequence, chosen.token);
+    else if (position + 2 == sequence->max_length)
+        finish = ISB_LENGTH;
+    if (finish != ISB_UNFINISHED)
+        isb_sequence_finish(sequence, finish);
+}

@@ -1,0 +1,50 @@
+/* A request inside the engine: its tokens, what it reports and when it ends. */
+#ifndef ISB_ENGINE_SEQUENCE_H
+#define ISB_ENGINE_SEQUENCE_H
+
+#include "engine/penalties.h"
+#include "engine/scheduler.h"
+#include "text/stream.h"
+
+typedef struct isb_sequence {
+    isb_job job; /* first, so that a job's address is its sequence's */
+    struct isb_sequence *next_news;
+    bool has_new_token;   /* that no result has reported */
+    isb_finish leaves_as; /* how the next step will end it, if it left the scheduler early */
+    isb_result result;    /* points at the arrays below */
+    isb_error error;
+
+    int32_t max_length; /* prompt and completion */
+    int32_t cache_tokens;
+    int32_t *tokens;
+    float *logprobs;
+    uint64_t *digests;
+    isb_token_value *top;
+
+    isb_sample_row sampler;
+    isb_penalties penalties;
+    int32_t sample_index;
+    uint64_t history; /* a hash of all its tokens */
+
+    int32_t *end_tokens;
+    size_t n_end_tokens;
+    isb_text_stream *text; /* NULL without a tokenizer */
+} isb_sequence;
+
+/* `request` has been checked. Allocates all that the sequence will need, but for its text. If
+ * it asks for nothing, its job has no logits to compute and must not be scheduled. */
+isb_status isb_sequence_create(const isb_request *request, const isb_model *model,
+                               const isb_page_pool *pool, isb_sequence **out, isb_error *err);
+void isb_sequence_destroy(isb_sequence *sequence);
+
+/* How to sample or score the token after `position`. Adjustments are left to the caller. */
+isb_sample_row isb_sequence_sample_row(const isb_sequence *sequence, int32_t position);
+
+/* Takes the outcome for the position job.first_logit. This may finish the sequence. */
+void isb_sequence_accept(isb_sequence *sequence, isb_token_value chosen, const isb_token_value *top,
+                         uint64_t digest);
+
+void isb_sequence_finish(isb_sequence *sequence, isb_finish finish);
+void isb_sequence_fail(isb_sequence *sequence, const isb_error *cause);
+
+#endif

@@ -1,0 +1,156 @@
+#include "formats/checkpoint.h"
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "formats/json.h"
+#include "formats/safetensors.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+static const char single_name[] = "model.safetensors";
+static const char index_name[] = "model.safetensors.index.json";
+
+/* `checkpoint->files` has room, and never moves: tensors point into it. */
+static isb_status add_file(isb_checkpoint *checkpoint, const char *folder, const char *name,
+                           isb_error *err)
+{
+    isb_path path;
+    ISB_TRY(isb_path_format(&path, err, "%s/%s", folder, name));
+    for (size_t i = 0; i < checkpoint->n_files; i++)
+        if (strcmp(checkpoint->files[i].path, path.text) == 0)
+            return ISB_OK;
+
+    isb_tensor_file *file = &checkpoint->files[checkpoint->n_files++];
+    *file = (isb_tensor_file){.path = strdup(path.text), .descriptor = -1};
+    if (!file->path)
+        return isb_fail_memory(err);
+    ISB_TRY(isb_file_open(file->path, &file->descriptor, &file->n_bytes, err));
+    return isb_safetensors_list(file, checkpoint, err);
+}
+
+static isb_status add_shards(isb_checkpoint *checkpoint, const char *folder, json_t *weight_map,
+                             isb_error *err)
+{
+    if (json_object_size(weight_map) == 0)
+        return isb_fail(err, ISB_DAMAGED, "%s: no weight_map", checkpoint->path);
+    checkpoint->files = calloc(json_object_size(weight_map), sizeof *checkpoint->files);
+    if (!checkpoint->files)
+        return isb_fail_memory(err);
+
+    const char *tensor = NULL;
+    json_t *shard = NULL;
+    json_object_foreach(weight_map, tensor, shard)
+    {
+        if (!json_is_string(shard) || !isb_path_stays_inside(json_string_value(shard)))
+            return isb_fail(err, ISB_DAMAGED, "%s: tensor %s is not in a file of this folder",
+                            checkpoint->path, tensor);
+        ISB_TRY(add_file(checkpoint, folder, json_string_value(shard), err));
+    }
+    return ISB_OK;
+}
+
+/* As in transformers, a single file wins over an index. */
+static isb_status add_files(isb_checkpoint *checkpoint, const char *folder, isb_error *err)
+{
+    isb_path path;
+    ISB_TRY(isb_path_format(&path, err, "%s/%s", folder, single_name));
+    bool sharded = !isb_path_exists(path.text);
+    if (sharded)
+        ISB_TRY(isb_path_format(&path, err, "%s/%s", folder, index_name));
+    if (!isb_path_exists(path.text))
+        return isb_fail(err, ISB_NOT_FOUND, "%s: no weights: neither %s nor %s is there", folder,
+                        single_name, index_name);
+    checkpoint->path = strdup(path.text);
+    if (!checkpoint->path)
+        return isb_fail_memory(err);
+
+    if (!sharded) {
+        checkpoint->files = calloc(1, sizeof *checkpoint->files);
+        return checkpoint->files ? add_file(checkpoint, folder, single_name, err)
+                                 : isb_fail_memory(err);
+    }
+    json_t *index = NULL;
+    ISB_TRY(isb_json_read(folder, index_name, &index, err));
+    isb_status status = add_shards(checkpoint, folder, json_object_get(index, "weight_map"), err);
+    json_decref(index);
+    return status;
+}
+
+static int compare_names(const void *left, const void *right)
+{
+    return strcmp(((const isb_tensor *)left)->name, ((const isb_tensor *)right)->name);
+}
+
+static isb_status sort_tensors(isb_checkpoint *checkpoint, isb_error *err)
+{
+    isb_tensor *tensors = checkpoint->tensors;
+    if (checkpoint->n_tensors == 0)
+        return isb_fail(err, ISB_DAMAGED, "%s: holds no tensors", checkpoint->path);
+    qsort(tensors, checkpoint->n_tensors, sizeof *tensors, compare_names);
+    for (size_t i = 1; i < checkpoint->n_tensors; i++)
+        if (compare_names(&tensors[i - 1], &tensors[i]) == 0)
+            return isb_fail(err, ISB_DAMAGED, "tensor %s is in both %s and %s", tensors[i].name,
+                            tensors[i - 1].file->path, tensors[i].file->path);
+    return ISB_OK;
+}
+
+isb_status isb_checkpoint_open(const char *folder, isb_checkpoint **out, isb_error *err)
+{
+    *out = NULL;
+    isb_checkpoint *checkpoint = calloc(1, sizeof *checkpoint);
+    if (!checkpoint)
+        return isb_fail_memory(err);
+    isb_status status = add_files(checkpoint, folder, err);
+    if (status == ISB_OK)
+        status = sort_tensors(checkpoint, err);
+    if (status == ISB_OK)
+        *out = checkpoint;
+    else
+        isb_checkpoint_destroy(checkpoint);
+    return status;
+}
+
+void isb_checkpoint_destroy(isb_checkpoint *checkpoint)
+{
+    if (!checkpoint)
+        return;
+    for (size_t i = 0; i < checkpoint->n_tensors; i++)
+        free(checkpoint->tensors[i].name);
+    for (size_t i = 0; i < checkpoint->n_files; i++) {
+        if (checkpoint->files[i].descriptor >= 0)
+            close(checkpoint->files[i].descriptor);
+        free(checkpoint->files[i].path);
+    }
+    free(checkpoint->tensors);
+    free(checkpoint->files);
+    free(checkpoint->path);
+    free(checkpoint);
+}
+
+const isb_tensor *isb_checkpoint_find(const isb_checkpoint *checkpoint, const char *name)
+{
+    isb_tensor key = {.name = (char *)name};
+    return bsearch(&key, checkpoint->tensors, checkpoint->n_tensors, sizeof key, compare_names);
+}
+
+isb_status isb_tensor_read(const isb_tensor *tensor, uint64_t first_byte, void *data,
+                           size_t n_bytes, isb_error *err)
+{
+    return isb_file_read_at(tensor->file->descriptor, tensor->file->path,
+                            tensor->offset + first_byte, data, n_bytes, err);
+}
+
+isb_status isb_tensor_equal(const isb_tensor *a, const isb_tensor *b, bool *equal, isb_error *err)
+{
+    char from_a[16384];
+    char from_b[sizeof from_a];
+    *equal = a->n_bytes == b->n_bytes;
+    for (uint64_t at = 0; *equal && at < a->n_bytes; at += sizeof from_a) {
+        size_t n_bytes = ISB_MIN(sizeof from_a, a->n_bytes - at);
+        ISB_TRY(isb_tensor_read(a, at, from_a, n_bytes, err));
+        ISB_TRY(isb_tensor_read(b, at, from_b, n_bytes, err));
+        *equal = memcmp(from_a, from_b, n_bytes) == 0;
+    }
+    return ISB_OK;
+}

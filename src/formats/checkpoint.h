@@ -1,0 +1,49 @@
+/* The tensors of a model's folder, whichever files hold them. */
+#ifndef ISB_FORMATS_CHECKPOINT_H
+#define ISB_FORMATS_CHECKPOINT_H
+
+#include "base/error.h"
+#include "base/floats.h"
+
+#define ISB_MAX_DIMS 8
+
+typedef struct isb_tensor_file {
+    char *path;
+    int descriptor;
+    uint64_t n_bytes;
+} isb_tensor_file;
+
+typedef struct isb_tensor {
+    char *name;
+    const isb_tensor_file *file;
+    uint64_t offset; /* of its dense, row-major data in the file */
+    uint64_t n_bytes;
+    int32_t n_dims;
+    int64_t dims[ISB_MAX_DIMS];
+    char type_name[16]; /* as the file spells it */
+    bool readable;      /* whether that type is an isb_element */
+    isb_element element;
+} isb_tensor;
+
+typedef struct isb_checkpoint {
+    char *path; /* of the index, or of the only file */
+    isb_tensor_file *files;
+    size_t n_files;
+    isb_tensor *tensors; /* sorted by name */
+    size_t n_tensors, tensor_capacity;
+} isb_checkpoint;
+
+/* Reads and checks the headers alone. */
+isb_status isb_checkpoint_open(const char *folder, isb_checkpoint **out, isb_error *err);
+void isb_checkpoint_destroy(isb_checkpoint *checkpoint);
+
+/* NULL if there is none. */
+const isb_tensor *isb_checkpoint_find(const isb_checkpoint *checkpoint, const char *name);
+
+isb_status isb_tensor_read(const isb_tensor *tensor, uint64_t first_byte, void *data,
+                           size_t n_bytes, isb_error *err);
+
+/* Whether two tensors hold the same bytes. */
+isb_status isb_tensor_equal(const isb_tensor *a, const isb_tensor *b, bool *equal, isb_error *err);
+
+#endif

@@ -1,0 +1,164 @@
+#include "model/config.h"
+
+#include "base/memory.h"
+
+#include <float.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A value as JSON, cut short if it is long. */
+typedef struct spelling {
+    char text[128];
+} spelling;
+
+static spelling spell(const json_t *value)
+{
+    spelling out = {""};
+    if (json_dumpb(value, out.text, sizeof out.text - 1, JSON_ENCODE_ANY) >= sizeof out.text)
+        memcpy(out.text + ISB_MIN(strlen(out.text), sizeof out.text - 4), "...", 4);
+    return out;
+}
+
+isb_status isb_config_override(json_t *json, const char *assignment, isb_error *err)
+{
+    const char *equals = assignment ? strchr(assignment, '=') : NULL;
+    if (!equals || equals == assignment)
+        return isb_fail(err, ISB_INVALID, "config override \"%s\" is not KEY=VALUE",
+                        assignment ? assignment : "");
+    json_t *value = json_loads(equals + 1, JSON_DECODE_ANY, NULL);
+    if (!value)
+        value = json_string(equals + 1);
+    if (json_object_setn_new(json, assignment, (size_t)(equals - assignment), value) != 0)
+        return isb_fail(err, ISB_INVALID, "config override \"%s\" is not valid UTF-8", assignment);
+    return ISB_OK;
+}
+
+bool isb_config_failed(const isb_config *config)
+{
+    return config->fault->status != ISB_OK;
+}
+
+void isb_config_fail(const isb_config *config, isb_status status, const char *format, ...)
+{
+    if (isb_config_failed(config))
+        return;
+    char cause[sizeof config->fault->message / 2];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    isb_error_set(config->fault, status, "%s/%s: %s", config->folder, config->file, cause);
+}
+
+static void fail_value(const isb_config *config, const char *key, const char *expected)
+{
+    const json_t *value = isb_json_member(config->json, key);
+    if (value)
+        isb_config_fail(config, ISB_DAMAGED, "%s is %s, but must be %s", key, spell(value).text,
+                        expected);
+    else
+        isb_config_fail(config, ISB_DAMAGED, "%s is missing", key);
+}
+
+bool isb_config_has(const isb_config *config, const char *key)
+{
+    return isb_json_member(config->json, key) != NULL;
+}
+
+bool isb_config_flag(const isb_config *config, const char *key, bool fallback)
+{
+    const json_t *value = isb_json_member(config->json, key);
+    if (value && !json_is_boolean(value))
+        fail_value(config, key, "true or false");
+    return value ? json_is_true(value) : fallback;
+}
+
+const char *isb_config_string(const isb_config *config, const char *key, const char *fallback)
+{
+    const json_t *value = isb_json_member(config->json, key);
+    if (json_is_string(value))
+        return json_string_value(value);
+    if (value || !fallback)
+        fail_value(config, key, "a string");
+    return fallback ? fallback : "";
+}
+
+int32_t isb_config_count(const isb_config *config, const char *key, int32_t fallback, int32_t max)
+{
+    const json_t *value = isb_json_member(config->json, key);
+    double number = value ? json_number_value(value) : fallback;
+    if (number >= 1 && number <= max && number == (int32_t)number)
+        return (int32_t)number;
+    char expected[64];
+    (void)snprintf(expected, sizeof expected, "an integer from 1 to %d", max);
+    fail_value(config, key, expected);
+    return 1;
+}
+
+double isb_config_number(const isb_config *config, const char *key, double fallback, double min,
+                         double max)
+{
+    const json_t *value = isb_json_member(config->json, key);
+    double number = value ? json_number_value(value) : fallback;
+    if ((!value || json_is_number(value)) && number >= min && number <= max)
+        return number;
+    char expected[64];
+    (void)snprintf(expected, sizeof expected, "a number from %g to %g", min, max);
+    fail_value(config, key, expected);
+    return max;
+}
+
+double isb_config_positive(const isb_config *config, const char *key, double fallback)
+{
+    return isb_config_number(config, key, fallback, FLT_MIN, FLT_MAX);
+}
+
+isb_config isb_config_section(const isb_config *config, const char *key)
+{
+    isb_config section = *config;
+    section.json = isb_json_member(config->json, key);
+    if (section.json && !json_is_object(section.json))
+        fail_value(config, key, "an object");
+    return section;
+}
+
+static bool is_spelled(const json_t *value, const char *only)
+{
+    if (json_is_number(value) && only[0] >= '0' && only[0] <= '9')
+        return json_number_value(value) == (double)strtol(only, NULL, 10);
+    return strcmp(spell(value).text, only) == 0;
+}
+
+void isb_config_only(const isb_config *config, const char *key, const char *only)
+{
+    const json_t *value = isb_json_member(config->json, key);
+    size_t n_items = json_is_array(value) ? json_array_size(value) : value != NULL;
+    for (size_t i = 0; i < n_items; i++) {
+        const json_t *item = json_is_array(value) ? json_array_get(value, i) : value;
+        if (!is_spelled(item, only))
+            isb_config_fail(config, ISB_UNSUPPORTED, "%s %s is not supported, only %s", key,
+                            spell(item).text, only);
+    }
+}
+
+void isb_config_refuse(const isb_config *config, const char *key)
+{
+    if (isb_config_has(config, key))
+        isb_config_fail(config, ISB_UNSUPPORTED, "%s is not supported", key);
+}
+
+void isb_config_refuse_others(const isb_config *config, const char *const *known)
+{
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach(config->json, key, value)
+    {
+        const char *const *match = known;
+        while (*match && strcmp(*match, key) != 0)
+            match++;
+        if (!*match)
+            isb_config_refuse(config, key);
+    }
+}

@@ -1,0 +1,166 @@
+#include "model/model.h"
+
+#include "base/memory.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+/* What is needed only while a model is being opened. */
+typedef struct opening {
+    isb_model_options options;
+    isb_config config;
+    isb_checkpoint *checkpoint; /* NULL with random weights */
+} opening;
+
+static isb_status read_config(opening *from, isb_error *err)
+{
+    isb_config *config = &from->config;
+    ISB_TRY(isb_json_read(config->folder, config->file, &config->json, err));
+    for (size_t i = 0; i < from->options.n_config_overrides; i++)
+        ISB_TRY(isb_config_override(config->json, from->options.config_overrides[i], err));
+    return ISB_OK;
+}
+
+static isb_status describe_network(isb_model *model, opening *from, isb_error *err)
+{
+    /* A config that is refused says more than the files it lacks, so it is reported first. */
+    isb_error checkpoint_fault = {ISB_OK, ""};
+    if (!from->options.random_weights)
+        (void)isb_checkpoint_open(from->config.folder, &from->checkpoint, &checkpoint_fault);
+    isb_network_describe(&model->network, &from->config, from->checkpoint);
+    isb_generation_read(&from->config, &model->generation);
+    const isb_error *fault =
+        isb_config_failed(&from->config) ? from->config.fault : &checkpoint_fault;
+    if (fault->status != ISB_OK)
+        return isb_fail(err, fault->status, "%s", fault->message);
+    if (!from->checkpoint)
+        return ISB_OK;
+
+    ISB_TRY(isb_weights_match(&model->network.weights, from->checkpoint, err));
+    const char *name = NULL;
+    size_t n_unused = isb_weights_count_unused(&model->network.weights, from->checkpoint, &name);
+    if (n_unused > 0)
+        isb_notice_add(&model->notice, "the config leaves %zu of the tensors unused, such as %s",
+                       n_unused, name);
+    return ISB_OK;
+}
+
+static isb_status open_tokenizer(isb_model *model, const char *folder, isb_error *err)
+{
+    isb_status status = isb_tokenizer_open(folder, &model->tokenizer, err);
+    return status == ISB_NOT_FOUND ? ISB_OK : status;
+}
+
+static isb_status take_fingerprint(isb_model *model, const json_t *config, isb_error *err)
+{
+    char *config_text = json_dumps(config, JSON_COMPACT | JSON_SORT_KEYS);
+    if (!config_text)
+        return isb_fail_memory(err);
+    XXH128_hash_t config_hash = XXH3_128bits(config_text, strlen(config_text));
+    free(config_text);
+
+    char facts[256];
+    const uint64_t *weight_hash = model->network.weights.hash;
+    (void)snprintf(facts, sizeof facts, "%" PRIx64 " %" PRIx64 " %" PRIx64 " %" PRIx64 " %s %s %d",
+                   weight_hash[0], weight_hash[1], config_hash.low64, config_hash.high64,
+                   model->info.dtype, model->device->kind, isb_numerics_version());
+    XXH128_hash_t hash = XXH3_128bits(facts, strlen(facts));
+    (void)snprintf(model->fingerprint, sizeof model->fingerprint, "%016" PRIx64 "%016" PRIx64,
+                   hash.high64, hash.low64);
+    return ISB_OK;
+}
+
+static void fill_info(isb_model *model, const isb_config *config)
+{
+    const isb_network *network = &model->network;
+    const isb_device *device = model->device;
+    bool tied = network->head == network->embeddings;
+    model->page_bytes = device->ops->page_bytes(device, &network->heads);
+    (void)snprintf(model->family, sizeof model->family, "%s",
+                   isb_config_string(config, "model_type", NULL));
+    model->info = (isb_model_info){
+        .fingerprint = model->fingerprint,
+        .family = model->family,
+        .device = device->id,
+        .device_name = device->name,
+        .dtype = device->dtype == ISB_BF16 ? "bf16" : "f32",
+        .notice = model->notice.text[0] ? model->notice.text : NULL,
+        .vocab_size = network->vocab_size,
+        .context_tokens = network->context_tokens,
+        .n_parameters = network->weights.n_parameters,
+        .weight_bytes = network->weights.n_bytes,
+        .step_weight_bytes =
+            network->weights.n_bytes - (tied ? 0 : isb_weight_bytes(network->embeddings, device)),
+        .cache_bytes_per_token = model->page_bytes * (uint64_t)isb_network_cache_layers(network) /
+                                 (uint64_t)device->page_tokens,
+    };
+}
+
+static isb_status fill_model(isb_model *model, opening *from, isb_error *err)
+{
+    const isb_model_options *options = &from->options;
+    ISB_TRY(read_config(from, err));
+    ISB_TRY(describe_network(model, from, err));
+    ISB_TRY(isb_place_network(&model->network, options, &model->device, &model->notice, err));
+    ISB_TRY(open_tokenizer(model, from->config.folder, err));
+    ISB_TRY(isb_weights_load(&model->network.weights, model->device, from->checkpoint,
+                             (isb_progress){options->progress, options->progress_user}, err));
+    fill_info(model, &from->config);
+    return take_fingerprint(model, from->config.json, err);
+}
+
+isb_status isb_model_open(const char *folder, const isb_model_options *options, isb_model **out,
+                          isb_error *err)
+{
+    *out = NULL;
+    if (!folder)
+        return isb_fail(err, ISB_INVALID, "no model folder was given");
+    isb_error config_fault = {ISB_OK, ""};
+    opening from = {.config = {NULL, folder, "config.json", &config_fault}};
+    ISB_TRY(isb_read_sized(&from.options, sizeof from.options, options, "isb_model_options", err));
+    isb_model *model = calloc(1, sizeof *model);
+    if (!model)
+        return isb_fail_memory(err);
+
+    isb_status status = fill_model(model, &from, err);
+    json_decref(from.config.json);
+    isb_checkpoint_destroy(from.checkpoint);
+    if (status == ISB_OK)
+        *out = model;
+    else
+        isb_model_destroy(model);
+    return status;
+}
+
+void isb_model_destroy(isb_model *model)
+{
+    if (!model)
+        return;
+    isb_tokenizer_destroy(model->tokenizer);
+    isb_network_release(&model->network);
+    if (model->device)
+        model->device->ops->close(model->device);
+    free(model);
+}
+
+const isb_model_info *isb_model_describe(const isb_model *model)
+{
+    return &model->info;
+}
+
+const isb_tokenizer *isb_model_tokenizer(const isb_model *model)
+{
+    return model->tokenizer;
+}
+
+void isb_request_init(isb_request *request, const isb_model *model)
+{
+    size_t size = request->size;
+    memset(request, 0, size);
+    memcpy(request, &model->generation.defaults, ISB_MIN(size, sizeof *request));
+    request->size = size;
+}

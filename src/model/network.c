@@ -1,0 +1,68 @@
+#include "model/network.h"
+
+#include "base/memory.h"
+#include "model/families/families.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static const isb_family *const families[] = {&isb_llama, &isb_qwen2, &isb_qwen3};
+
+void isb_network_describe(isb_network *network, const isb_config *config,
+                          const isb_checkpoint *checkpoint)
+{
+    const char *type = isb_config_string(config, "model_type", NULL);
+    char known[256] = "";
+    for (size_t i = 0; i < ISB_COUNT(families); i++) {
+        if (strcmp(type, families[i]->model_type) == 0) {
+            isb_config_only(config, "architectures", families[i]->architecture);
+            isb_config_refuse(config, "quantization_config");
+            isb_config_refuse(config, "quantization");
+            families[i]->describe(network, config, checkpoint);
+            return;
+        }
+        size_t used = strlen(known);
+        (void)snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "",
+                       families[i]->model_type);
+    }
+    isb_config_fail(config, ISB_UNSUPPORTED, "model_type \"%s\" is not supported, only %s", type,
+                    known);
+}
+
+void isb_network_release(isb_network *network)
+{
+    isb_weights_release(&network->weights);
+    free(network->blocks);
+}
+
+int32_t isb_network_cache_layers(const isb_network *network)
+{
+    int32_t n_layers = 0;
+    for (int32_t i = 0; i < network->n_blocks; i++)
+        n_layers += network->blocks[i].mixer.kind == ISB_ATTENTION;
+    return n_layers;
+}
+
+isb_status isb_network_check(const isb_network *network, const isb_device *device, isb_error *err)
+{
+    for (const isb_weight *weight = network->weights.first; weight; weight = weight->next) {
+        int32_t n_inputs = weight->matrix.shape.n_inputs;
+        if (isb_weight_is_matrix(weight) && n_inputs % device->size_multiple != 0)
+            return isb_fail(err, ISB_UNSUPPORTED,
+                            "%s has %d columns, and %s needs a multiple of %d",
+                            weight->parts[0].name, n_inputs, device->id, device->size_multiple);
+    }
+    const isb_heads *heads = &network->heads;
+    if (device->ops->page_bytes(device, heads) == 0)
+        return isb_fail(err, ISB_UNSUPPORTED,
+                        "%s has no attention kernel for %d heads on %d with head_dim %d",
+                        device->id, heads->n_query, heads->n_kv, heads->width);
+
+    uint64_t needed = isb_weights_bytes(&network->weights, device);
+    uint64_t available = device->ops->free_bytes(device);
+    if (needed > available)
+        return isb_fail(err, ISB_NO_MEMORY,
+                        "the weights need %.2f GB of memory, and %s has %.2f GB free",
+                        (double)needed / 1e9, device->id, (double)available / 1e9);
+    return ISB_OK;
+}

@@ -1,0 +1,89 @@
+/* A family declares the weights it needs; they are then checked and loaded together. */
+#ifndef ISB_MODEL_WEIGHTS_H
+#define ISB_MODEL_WEIGHTS_H
+
+#include "backend/backend.h"
+#include "formats/checkpoint.h"
+#include "model/config.h"
+
+#define ISB_MAX_PARTS 3
+
+typedef enum isb_weight_kind {
+    ISB_MATRIX,
+    ISB_GATED_MATRIX,
+    ISB_GAINS, /* this and the next are vectors, held as fp32 */
+    ISB_BIASES,
+} isb_weight_kind;
+
+/* A tensor of the checkpoint, under a prefix and before ".weight" or ".bias". */
+typedef struct isb_part {
+    const char *name;
+    int32_t n_rows;
+} isb_part;
+
+/* One or more tensors, stacked by rows. */
+typedef struct isb_weight {
+    struct isb_weight *next;
+    isb_weight_kind kind;
+    isb_matrix matrix; /* a vector is n_rows by 1 */
+    int32_t n_parts;
+    struct {
+        char name[96];
+        int32_t n_rows;
+    } parts[ISB_MAX_PARTS];
+} isb_weight;
+
+typedef struct isb_weights {
+    isb_weight *first, *last;
+    uint64_t n_parameters;
+    const isb_device *device; /* the rest is set by loading */
+    void *memory;
+    uint64_t n_bytes;
+    uint64_t hash[2];
+} isb_weights;
+
+typedef struct isb_progress {
+    isb_progress_fn report;
+    void *user;
+} isb_progress;
+
+/* `parts` ends with one that has no name. A vector's `n_inputs` is 1. Returns NULL once `config`
+ * has failed. */
+isb_weight *isb_weights_declare(isb_weights *weights, const isb_config *config,
+                                isb_weight_kind kind, const char *prefix, const isb_part *parts,
+                                int32_t n_inputs);
+
+/* Checks that the checkpoint has every part in its shape, and takes the matrices' element types
+ * from it. */
+isb_status isb_weights_match(isb_weights *weights, const isb_checkpoint *checkpoint,
+                             isb_error *err);
+
+/* Counts the tensors that no weight uses and that might matter, and names the first. */
+size_t isb_weights_count_unused(const isb_weights *weights, const isb_checkpoint *checkpoint,
+                                const char **first_name);
+
+/* The element type of most of the matrices' values. */
+isb_element isb_weights_element(const isb_weights *weights);
+
+size_t isb_weight_bytes(const isb_weight *weight, const isb_device *device);
+uint64_t isb_weights_bytes(const isb_weights *weights, const isb_device *device);
+
+/* Without a checkpoint, makes seeded weights. */
+isb_status isb_weights_load(isb_weights *weights, const isb_device *device,
+                            const isb_checkpoint *checkpoint, isb_progress progress,
+                            isb_error *err);
+
+void isb_weights_release(isb_weights *weights);
+
+static inline bool isb_weight_is_matrix(const isb_weight *weight)
+{
+    return weight->kind == ISB_MATRIX || weight->kind == ISB_GATED_MATRIX;
+}
+
+/* A vector's values on the device; NULL for no weight. */
+static inline const float *isb_weight_vector(const isb_weight *weight)
+{
+    return weight ? weight->matrix.data : NULL;
+}
+
+#endif
