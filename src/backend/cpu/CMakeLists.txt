@@ -1,0 +1,21 @@
+set(isa_sources isa/scalar.c)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+    function(isb_add_isa name)
+        set_source_files_properties(isa/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")
+        set(isa_sources ${isa_sources} isa/${name}.c PARENT_SCOPE)
+    endfunction()
+    set(avx2 -mavx2 -mfma -mf16c)
+    set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+    isb_add_isa(scalar_fma -mfma)
+    isb_add_isa(avx2 ${avx2})
+    isb_add_isa(avx512 ${avx512})
+    isb_add_isa(avx512bf16 ${avx512} -mavx512bf16)
+    isb_add_isa(amx ${avx512} -mamx-tile -mamx-bf16)
+else()
+    list(APPEND isa_sources isa/neon.c)
+endif()
+
+isb_add_layer(cpu
+    SOURCES attend.c device.c dispatch.c matrix.c memory.c pool.c project.c runner.c system.c
+            ${isa_sources}
+    USES isb_base Threads::Threads m)

@@ -1,0 +1,123 @@
+/* Cuts attention into tasks. Segments are fixed by position and always merged in order, so it
+ * changes no bit whether one thread walks a token's segments or several share them. */
+#include "backend/cpu/runner.h"
+
+#include <assert.h>
+
+enum {
+    SPAN_QUERIES = 128,   /* so that a span's scores for a segment stay in L2 */
+    TASKS_PER_THREAD = 8, /* a token with more than such a task's share of the work is split */
+};
+
+/* A power of two, so that spans tile a page. */
+static int32_t span_tokens(const isb_heads *heads)
+{
+    int32_t n_tokens = ISB_PAGE_TOKENS;
+    while (n_tokens > 1 && n_tokens * (heads->n_query / heads->n_kv) > SPAN_QUERIES)
+        n_tokens /= 2;
+    return n_tokens;
+}
+
+static isb_attention_offsets lay_out(const isb_heads *heads)
+{
+    int32_t n_queries = span_tokens(heads) * (heads->n_query / heads->n_kv);
+    int32_t n_blocks = isb_count_blocks(heads->width);
+    size_t sums_bytes = isb_sums_stride(n_queries) * sizeof(float);
+    isb_attention_offsets at = {.queries = 0};
+    at.scores = at.queries + isb_inputs_bytes(n_queries, n_blocks);
+    at.weights = at.scores + ISB_SEGMENT_PAGES * sums_bytes;
+    at.weighted = at.weights + isb_inputs_bytes(n_queries, ISB_SEGMENT_PAGES);
+    at.last_values = at.weighted + (size_t)n_blocks * sums_bytes;
+    at.partials = at.last_values + isb_head_bytes(ISB_PACK_F32, heads->width);
+    at.end = at.partials + (size_t)n_queries * isb_partial_bytes(heads->width);
+    return at;
+}
+
+size_t isb_cpu_attend_bytes(const isb_heads *heads)
+{
+    return heads->n_kv > 0 ? lay_out(heads).end : 0;
+}
+
+static int32_t cut_spans(isb_cpu_runner *runner, int32_t max_tokens)
+{
+    const isb_step *step = &runner->step;
+    int32_t n_spans = 0;
+    for (int32_t seq = 0; seq < step->n_seqs; seq++) {
+        int32_t end = step->cu_seqlens[seq + 1];
+        for (int32_t row = step->cu_seqlens[seq]; row < end;) {
+            int32_t position = runner->positions[row];
+            int32_t n_tokens = ISB_MIN(end - row, max_tokens - position % max_tokens);
+            runner->spans[n_spans++] =
+                (isb_span){step->page_tables[seq], row, position, n_tokens, -1};
+            row += n_tokens;
+        }
+    }
+    return n_spans;
+}
+
+static int64_t span_work(const isb_span *span)
+{
+    return (int64_t)span->n_tokens * (span->first_position + span->n_tokens);
+}
+
+static int32_t split_long_spans(isb_cpu_runner *runner, int32_t n_spans, int32_t n_kv_heads)
+{
+    if (runner->base.threads == 1)
+        return 0;
+    int64_t work = 0;
+    for (int32_t i = 0; i < n_spans; i++)
+        work += span_work(&runner->spans[i]);
+    int64_t share = work * n_kv_heads / runner->base.threads / TASKS_PER_THREAD;
+
+    int32_t n_split = 0;
+    int32_t n_partials = 0;
+    for (int32_t i = 0; i < n_spans; i++) {
+        isb_span *span = &runner->spans[i];
+        int32_t n_segments = isb_span_segments(span);
+        if (span->n_tokens == 1 && n_segments > 1 && span_work(span) > share &&
+            n_partials + n_segments <= runner->max_partials) {
+            span->first_partial = n_partials;
+            n_partials += n_segments;
+            runner->split_spans[n_split++] = i;
+        }
+    }
+    return n_split;
+}
+
+/* Backwards, which starts a prompt's longest tasks first. */
+static int32_t list_visits(isb_cpu_runner *runner, int32_t n_spans)
+{
+    int32_t n_visits = 0;
+    for (int32_t i = n_spans - 1; i >= 0; i--) {
+        const isb_span *span = &runner->spans[i];
+        int32_t n_apart = span->first_partial < 0 ? 1 : isb_span_segments(span);
+        for (int32_t segment = 0; segment < n_apart; segment++)
+            runner->visits[n_visits++] = (isb_visit){i, segment};
+    }
+    return n_visits;
+}
+
+void isb_cpu_attend(isb_runner *base, const isb_attention *attention)
+{
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    const isb_kernels *kernels = isb_cpu_kernels(base->device);
+    const isb_heads *heads = &attention->heads;
+    isb_attention_job job = {
+        .attention = attention,
+        .packing = isb_cpu_packing(base->device, ISB_F32),
+        .spans = runner->spans,
+        .visits = runner->visits,
+        .split_spans = runner->split_spans,
+        .partials = runner->partials,
+        .scratch = runner->thread_scratch,
+        .offsets = lay_out(heads),
+    };
+    assert(job.offsets.end <= job.scratch.bytes_each);
+
+    int32_t n_spans = cut_spans(runner, span_tokens(heads));
+    int32_t n_split = split_long_spans(runner, n_spans, heads->n_kv);
+    int32_t n_visits = list_visits(runner, n_spans);
+    isb_pool_run(runner->pool, kernels->append, &job, n_spans * heads->n_kv);
+    isb_pool_run(runner->pool, kernels->attend, &job, n_visits * heads->n_kv);
+    isb_pool_run(runner->pool, kernels->merge, &job, n_split * heads->n_kv);
+}

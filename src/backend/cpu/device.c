@@ -1,0 +1,121 @@
+#include "backend/cpu/device.h"
+
+#include "backend/cpu/dispatch.h"
+#include "backend/cpu/memory.h"
+#include "backend/cpu/runner.h"
+#include "backend/cpu/system.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static void close_device(isb_device *device)
+{
+    free(device);
+}
+
+static uint64_t free_bytes(const isb_device *device)
+{
+    (void)device;
+    return isb_system_free_bytes("");
+}
+
+static isb_status allocate(const isb_device *device, size_t n_bytes, void **out, isb_error *err)
+{
+    (void)device;
+    return isb_cpu_allocate(n_bytes, ISB_HUGE_PAGES, out, err);
+}
+
+static void release(const isb_device *device, void *memory, size_t n_bytes)
+{
+    (void)device;
+    isb_cpu_release(memory, n_bytes);
+}
+
+static isb_status upload(const isb_device *device, void *to, const void *from, size_t n_bytes,
+                         isb_error *err)
+{
+    (void)device;
+    (void)err;
+    if (n_bytes)
+        memcpy(to, from, n_bytes);
+    return ISB_OK;
+}
+
+static size_t page_bytes(const isb_device *device, const isb_heads *heads)
+{
+    return isb_page_bytes(isb_cpu_packing(device, ISB_F32), heads);
+}
+
+static void poison(isb_runner *runner, void *memory, size_t n_bytes)
+{
+    (void)runner;
+    if (n_bytes)
+        memset(memory, 0xFF, n_bytes);
+}
+
+static isb_status download(isb_runner *runner, void *to, const void *from, size_t n_bytes,
+                           isb_error *err)
+{
+    return upload(runner->device, to, from, n_bytes, err);
+}
+
+/* Every operation has finished by the time it returns. */
+static isb_status wait_for_work(isb_runner *runner, isb_error *err)
+{
+    (void)runner;
+    (void)err;
+    return ISB_OK;
+}
+
+static const isb_backend cpu_backend = {
+    .close = close_device,
+    .free_bytes = free_bytes,
+    .allocate = allocate,
+    .release = release,
+    .upload = upload,
+    .matrix_bytes = isb_cpu_matrix_bytes,
+    .matrix_write = isb_cpu_matrix_write,
+    .matrix_randomize = isb_cpu_matrix_randomize,
+    .page_bytes = page_bytes,
+    .runner_create = isb_cpu_runner_create,
+    .runner_destroy = isb_cpu_runner_destroy,
+    .poison = poison,
+    .run_step = isb_cpu_run_step,
+    .embed = isb_cpu_embed,
+    .rotary = isb_cpu_rotary,
+    .project = isb_cpu_project,
+    .attend = isb_cpu_attend,
+    .sample = isb_cpu_sample,
+    .download = download,
+    .wait = wait_for_work,
+};
+
+isb_status isb_cpu_open(const char *isa, isb_element dtype, isb_device **out, isb_error *err)
+{
+    *out = NULL;
+    if (dtype != ISB_BF16 && dtype != ISB_F32)
+        return isb_fail(err, ISB_INVALID, "the CPU computes in bf16 or f32");
+    const isb_kernels *kernels;
+    ISB_TRY(isb_kernels_choose(&isa, dtype, &kernels, err));
+
+    isb_cpu_device *device = malloc(sizeof *device);
+    if (!device)
+        return isb_fail_memory(err);
+    device->kernels = kernels;
+    device->base = (isb_device){
+        .ops = &cpu_backend,
+        .id = "cpu",
+        .kind = "cpu",
+        .dtype = dtype,
+        .activation_bytes = sizeof(float),
+        .page_tokens = ISB_PAGE_TOKENS,
+        .size_multiple = 1,
+        .max_batch = 64,
+        .max_step_tokens = 512,
+        .max_logit_rows = 64,
+        .commits_lazily = true,
+    };
+    (void)snprintf(device->base.name, sizeof device->base.name, "%s", isa);
+    *out = &device->base;
+    return ISB_OK;
+}

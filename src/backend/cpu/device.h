@@ -1,0 +1,34 @@
+/* The CPU's device, and the entries of its table that need no runner. */
+#ifndef ISB_BACKEND_CPU_DEVICE_H
+#define ISB_BACKEND_CPU_DEVICE_H
+
+#include "backend/cpu/kernels.h"
+
+typedef struct isb_cpu_device {
+    isb_device base;
+    const isb_kernels *kernels;
+} isb_cpu_device;
+
+static inline const isb_kernels *isb_cpu_kernels(const isb_device *device)
+{
+    return ((const isb_cpu_device *)device)->kernels;
+}
+
+/* How the device holds values that come as `element`. Keys and values come as ISB_F32. */
+static inline isb_packing isb_cpu_packing(const isb_device *device, isb_element element)
+{
+    if (device->dtype == ISB_BF16 || element == ISB_BF16)
+        return isb_cpu_kernels(device)->bf16_packing;
+    return element == ISB_F16 ? ISB_PACK_F16 : ISB_PACK_F32;
+}
+
+size_t isb_cpu_matrix_bytes(const isb_device *device, const isb_matrix_shape *shape);
+isb_status isb_cpu_matrix_write(const isb_device *device, const isb_matrix *matrix,
+                                int32_t first_row, int32_t n_rows, isb_element element,
+                                const void *rows, isb_error *err);
+isb_status isb_cpu_matrix_randomize(const isb_device *device, const isb_matrix *matrix,
+                                    uint64_t seed, float bound, isb_error *err);
+void isb_cpu_matrix_read(const isb_device *device, const isb_matrix *matrix, int32_t row,
+                         float *values);
+
+#endif

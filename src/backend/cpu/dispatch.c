@@ -1,0 +1,154 @@
+#include "backend/cpu/dispatch.h"
+
+#include <stdio.h>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+/* Slowest first. */
+typedef enum isa {
+    SCALAR,
+    AVX2,
+    AVX512,
+    AVX512BF16,
+    AMX,
+    NEON,
+    N_ISAS
+} isa;
+
+static const char *const isa_names[N_ISAS] = {"scalar",     "avx2", "avx512",
+                                              "avx512bf16", "amx",  "neon"};
+
+#ifdef __x86_64__
+
+typedef struct cpuid_leaf {
+    unsigned eax, ebx, ecx, edx;
+} cpuid_leaf;
+
+static cpuid_leaf cpuid(unsigned leaf, unsigned subleaf)
+{
+    cpuid_leaf result = {0};
+    __get_cpuid_count(leaf, subleaf, &result.eax, &result.ebx, &result.ecx, &result.edx);
+    return result;
+}
+
+static bool has_avx2(void)
+{
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+           (cpuid(1, 0).ecx & bit_F16C);
+}
+
+static bool has_avx512(void)
+{
+    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+/* Linux kills a process that uses tiles without having asked. */
+static bool has_amx(void)
+{
+    enum {
+        AMX_BF16 = 1 << 22,
+        AMX_TILE = 1 << 24,
+        REQUEST_PERMISSION = 0x1023,
+        TILE_DATA = 18
+    };
+    unsigned features = cpuid(7, 0).edx;
+    return has_avx512() && (features & AMX_BF16) && (features & AMX_TILE) &&
+           syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+}
+
+/* NULL if this CPU cannot run them. */
+static const isb_kernels *kernels_of(isa set, isb_element dtype)
+{
+    switch (set) {
+    case SCALAR:
+        return __builtin_cpu_supports("fma") ? &isb_kernels_scalar_fma : &isb_kernels_scalar;
+    case AVX2:
+        return has_avx2() ? &isb_kernels_avx2 : NULL;
+    case AVX512:
+        return has_avx512() ? &isb_kernels_avx512 : NULL;
+    case AVX512BF16:
+        if (!has_avx512() || !__builtin_cpu_supports("avx512bf16"))
+            return NULL;
+        return dtype == ISB_BF16 ? &isb_kernels_avx512bf16 : &isb_kernels_avx512;
+    case AMX:
+        if (!has_amx())
+            return NULL;
+        return dtype == ISB_BF16 ? &isb_kernels_amx : &isb_kernels_avx512;
+    default:
+        return NULL;
+    }
+}
+
+/* Intel runs vdpbf16ps slower than the two FMAs that it replaces. */
+static bool is_slow_here(isa set)
+{
+    return set == AVX512BF16 && __builtin_cpu_is("intel");
+}
+
+#else
+
+static const isb_kernels *kernels_of(isa set, isb_element dtype)
+{
+    (void)dtype;
+    return set == SCALAR ? &isb_kernels_scalar : set == NEON ? &isb_kernels_neon : NULL;
+}
+
+static bool is_slow_here(isa set)
+{
+    (void)set;
+    return false;
+}
+
+#endif
+
+const char *isb_cpu_isa(size_t index)
+{
+    for (isa set = SCALAR; set < N_ISAS; set++)
+        if (kernels_of(set, ISB_BF16) && index-- == 0)
+            return isa_names[set];
+    return NULL;
+}
+
+static isa fastest(void)
+{
+    isa set = N_ISAS - 1;
+    while (set > SCALAR && (!kernels_of(set, ISB_BF16) || is_slow_here(set)))
+        set--;
+    return set;
+}
+
+static isa named(const char *name)
+{
+    isa set = SCALAR;
+    while (set < N_ISAS && strcmp(name, isa_names[set]) != 0)
+        set++;
+    return set;
+}
+
+isb_status isb_kernels_choose(const char **name, isb_element dtype, const isb_kernels **out,
+                              isb_error *err)
+{
+    isa set = *name ? named(*name) : fastest();
+    *out = set < N_ISAS ? kernels_of(set, dtype) : NULL;
+    if (*out) {
+        *name = isa_names[set];
+        return ISB_OK;
+    }
+
+    char offered[64] = "";
+    const char *next;
+    for (size_t i = 0; (next = isb_cpu_isa(i)); i++) {
+        size_t used = strlen(offered);
+        (void)snprintf(offered + used, sizeof offered - used, "%s%s", i ? ", " : "", next);
+    }
+    if (set == N_ISAS)
+        return isb_fail(err, ISB_INVALID, "unknown instruction set \"%s\": this CPU runs %s", *name,
+                        offered);
+    return isb_fail(err, ISB_UNSUPPORTED, "this CPU cannot run the instruction set %s: it runs %s",
+                    isa_names[set], offered);
+}

@@ -1,0 +1,164 @@
+/* What is compiled once per instruction set, and the jobs that it is given. project.c, attend.c and
+ * runner.c cut the work into tasks; kernels/ does the arithmetic. */
+#ifndef ISB_BACKEND_CPU_KERNELS_H
+#define ISB_BACKEND_CPU_KERNELS_H
+
+#include "backend/cpu/layout.h"
+#include "backend/cpu/pool.h"
+
+/* AMX reads and writes whole tiles, so scratch rows come in multiples of this. */
+enum {
+    ISB_TILE_ROWS = 32
+};
+
+/* The rows on the left of a product, laid out as the kernel reads them: see kernels/inputs.h. */
+typedef struct isb_inputs {
+    char *data; /* of isb_inputs_bytes */
+    int32_t n_rows;
+    int32_t n_blocks;
+    bool rounded; /* to bf16 */
+} isb_inputs;
+
+static inline size_t isb_inputs_bytes(int32_t n_rows, int32_t n_blocks)
+{
+    return ((size_t)n_rows * (size_t)n_blocks + ISB_TILE_ROWS) * ISB_BLOCK * sizeof(float);
+}
+
+/* The floats from one strip's sums, [row][32], to the next's. The extra row keeps strips out of
+ * each other's cache sets. */
+static inline size_t isb_sums_stride(int32_t n_rows)
+{
+    return (ISB_ROUND_UP((size_t)n_rows, ISB_TILE_ROWS) + 1) * ISB_STRIP;
+}
+
+/* Working memory, a piece for each thread. */
+typedef struct isb_scratch {
+    char *data;
+    size_t bytes_each;
+} isb_scratch;
+
+static inline void *isb_scratch_piece(const isb_scratch *scratch, int32_t index)
+{
+    return scratch->data + (size_t)index * scratch->bytes_each;
+}
+
+/* ---- Products -------------------------------------------------------------------------------- */
+
+/* How a product is cut to fit the caches. None of it changes a bit. */
+typedef struct isb_blocking {
+    int32_t group_rows;  /* multiplied at once, in registers */
+    int32_t band_groups; /* in a task, at most */
+    int32_t slab_strips; /* whose sums a thread holds at once */
+} isb_blocking;
+
+/* The rows are cut into bands and the strips into ranges. A task is one of each. */
+typedef struct isb_product_job {
+    const isb_projection *projection;
+    isb_packing packing;
+    isb_inputs inputs;
+    int32_t n_bands;
+    int32_t n_ranges;
+    isb_scratch scratch;
+} isb_product_job;
+
+/* ---- Attention ------------------------------------------------------------------------------- */
+
+enum {
+    ISB_SEGMENT_PAGES = 8,
+    ISB_SEGMENT_TOKENS = ISB_SEGMENT_PAGES * ISB_PAGE_TOKENS
+};
+
+/* Consecutive tokens of a sequence, within one page. */
+typedef struct isb_span {
+    const int32_t *page_table;
+    int32_t first_row;
+    int32_t first_position;
+    int32_t n_tokens;
+    /* -1, or the span is one token whose segments are attended to apart. Then this is where their
+     * results start in `partials`. */
+    int32_t first_partial;
+} isb_span;
+
+static inline int32_t isb_span_segments(const isb_span *span)
+{
+    return span->first_position / ISB_SEGMENT_TOKENS + 1;
+}
+
+/* A span against all its segments or, if it is split, against one. */
+typedef struct isb_visit {
+    int32_t span;
+    int32_t segment;
+} isb_visit;
+
+/* A query head's softmax over some of its keys. */
+typedef struct isb_partial {
+    float maximum;
+    float weight;                              /* the sum of exp(score - maximum) */
+    _Alignas(ISB_LINE_BYTES) float weighted[]; /* the same sum, over the values */
+} isb_partial;
+
+static inline size_t isb_partial_bytes(int32_t width)
+{
+    return sizeof(isb_partial) + (size_t)isb_count_blocks(width) * ISB_BLOCK * sizeof(float);
+}
+
+/* Where things lie in a thread's scratch, in bytes. */
+typedef struct isb_attention_offsets {
+    size_t queries;
+    size_t scores;
+    size_t weights;
+    size_t weighted;
+    size_t last_values;
+    size_t partials;
+    size_t end;
+} isb_attention_offsets;
+
+/* A task is one key/value head of one span or visit. */
+typedef struct isb_attention_job {
+    const isb_attention *attention;
+    isb_packing packing;
+    const isb_span *spans;
+    const isb_visit *visits;
+    const int32_t *split_spans;
+    char *partials; /* [partial][query head] */
+    isb_scratch scratch;
+    isb_attention_offsets offsets;
+} isb_attention_job;
+
+/* ---- Sampling -------------------------------------------------------------------------------- */
+
+/* Task t takes rows t, t + n_tasks and so on, and piece t of the scratch. */
+typedef struct isb_sampling_job {
+    const isb_sampling *sampling;
+    int32_t vocab_size;
+    int32_t n_tasks;
+    isb_scratch scratch; /* four arrays of isb_sampling_array_bytes */
+} isb_sampling_job;
+
+static inline size_t isb_sampling_array_bytes(int32_t vocab_size)
+{
+    return ISB_ROUND_UP((size_t)vocab_size, ISB_LANES) * sizeof(float);
+}
+
+/* ---- The table ------------------------------------------------------------------------------- */
+
+typedef struct isb_kernels {
+    isb_packing bf16_packing;
+    isb_blocking blocking;
+    isb_task_fn *pack_inputs; /* a task per group of rows */
+    isb_task_fn *multiply;
+    isb_task_fn *append; /* by span */
+    isb_task_fn *attend; /* by visit */
+    isb_task_fn *merge;  /* by split span */
+    isb_task_fn *sample;
+} isb_kernels;
+
+extern const isb_kernels isb_kernels_scalar;
+extern const isb_kernels isb_kernels_scalar_fma;
+extern const isb_kernels isb_kernels_avx2;
+extern const isb_kernels isb_kernels_avx512;
+extern const isb_kernels isb_kernels_avx512bf16; /* for dtype bf16 only */
+extern const isb_kernels isb_kernels_amx;        /* likewise */
+extern const isb_kernels isb_kernels_neon;
+
+#endif

@@ -1,0 +1,17 @@
+/* Every kernel, for the instruction set whose file includes this after its vectors (see vec.h) and
+ * its innermost product (see group.h). */
+#ifndef ISB_BACKEND_CPU_KERNELS_TABLE_H
+#define ISB_BACKEND_CPU_KERNELS_TABLE_H
+
+#include "backend/cpu/kernels/attention.h"
+#include "backend/cpu/kernels/projection.h"
+#include "backend/cpu/kernels/sampler.h"
+
+#define KERNEL_TABLE                                                                       \
+    {                                                                                      \
+        .bf16_packing = BF16_PACKING, .blocking = {GROUP_ROWS, BAND_GROUPS, SLAB_STRIPS},  \
+        .pack_inputs = pack_inputs_task, .multiply = multiply_task, .append = append_task, \
+        .attend = attend_task, .merge = merge_task, .sample = sample_task,                 \
+    }
+
+#endif

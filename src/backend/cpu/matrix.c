@@ -1,0 +1,163 @@
+/* Moving rows into and out of the layout of layout.h. */
+#include "backend/cpu/device.h"
+#include "backend/cpu/system.h"
+#include "base/random.h"
+
+/* Enough to be worth a thread. */
+#define RANDOM_WEIGHTS_PER_TASK ((size_t)1 << 18)
+
+typedef struct packed_row {
+    isb_packing packing;
+    char *start; /* of input 0 */
+} packed_row;
+
+static packed_row locate_row(const isb_device *device, const isb_matrix *matrix, int32_t row)
+{
+    const isb_matrix_shape *shape = &matrix->shape;
+    size_t output = (size_t)row;
+    if (shape->gated) {
+        size_t n_gates = (size_t)shape->n_rows / 2;
+        size_t gate = output % n_gates;
+        output = gate / ISB_LANES * ISB_STRIP + output / n_gates * ISB_LANES + gate % ISB_LANES;
+    }
+    isb_packing packing = isb_cpu_packing(device, shape->element);
+    size_t strip_bytes = (size_t)isb_count_blocks(shape->n_inputs) * isb_block_bytes(packing);
+    size_t offset =
+        output / ISB_STRIP * strip_bytes + isb_output_index(packing, output % ISB_STRIP) *
+                                               isb_element_bytes(isb_packing_element(packing));
+    return (packed_row){packing, (char *)matrix->data + offset};
+}
+
+size_t isb_cpu_matrix_bytes(const isb_device *device, const isb_matrix_shape *shape)
+{
+    return (size_t)isb_count_strips(shape) * (size_t)isb_count_blocks(shape->n_inputs) *
+           isb_block_bytes(isb_cpu_packing(device, shape->element));
+}
+
+/* `values` are one block's 32, already of the packing's element, and perhaps not aligned. */
+static void write_block(const packed_row *row, size_t block, const char *values)
+{
+    char *to = row->start + block * isb_block_bytes(row->packing);
+    switch (row->packing) {
+    case ISB_PACK_BF16_PAIRS:
+        for (size_t k = 0; k < ISB_BLOCK; k += 2)
+            memcpy(to + 2 * isb_input_index(ISB_PACK_BF16_PAIRS, k), values + 2 * k, 4);
+        break;
+    case ISB_PACK_BF16_SKIPS:
+#pragma GCC unroll 32
+        for (size_t k = 0; k < ISB_BLOCK; k++)
+            memcpy(to + 2 * isb_input_index(ISB_PACK_BF16_SKIPS, k), values + 2 * k, 2);
+        break;
+    case ISB_PACK_F16:
+        for (size_t k = 0; k < ISB_BLOCK; k++)
+            memcpy(to + 2 * isb_input_index(ISB_PACK_F16, k), values + 2 * k, 2);
+        break;
+    case ISB_PACK_F32:
+        for (size_t k = 0; k < ISB_BLOCK; k++)
+            memcpy(to + 4 * isb_input_index(ISB_PACK_F32, k), values + 4 * k, 4);
+        break;
+    }
+}
+
+typedef union block_values {
+    uint16_t narrow[ISB_BLOCK];
+    float wide[ISB_BLOCK];
+} block_values;
+
+/* For a block that is cut short or must change its element. */
+static void convert_block(const packed_row *row, size_t block, isb_element element,
+                          const char *values, size_t n_values)
+{
+    block_values given = {.wide = {0}};
+    memcpy(&given, values, n_values * isb_element_bytes(element));
+    block_values held = given;
+    isb_element held_element = isb_packing_element(row->packing);
+    if (held_element != element) {
+        for (size_t k = 0; k < ISB_BLOCK; k++) {
+            float value = isb_element_read(element, &given, k);
+            if (held_element == ISB_F32)
+                held.wide[k] = value;
+            else
+                held.narrow[k] = isb_bf16_round(value);
+        }
+    }
+    write_block(row, block, (const char *)&held);
+}
+
+isb_status isb_cpu_matrix_write(const isb_device *device, const isb_matrix *matrix,
+                                int32_t first_row, int32_t n_rows, isb_element element,
+                                const void *rows, isb_error *err)
+{
+    (void)err;
+    size_t n_inputs = (size_t)matrix->shape.n_inputs;
+    /* Rows that share cache lines are written together, a block at a time. */
+    for (int32_t done = 0; done < n_rows; done += ISB_LANES) {
+        int32_t n_together = ISB_MIN(n_rows - done, ISB_LANES);
+        packed_row to[ISB_LANES];
+        for (int32_t i = 0; i < n_together; i++)
+            to[i] = locate_row(device, matrix, first_row + done + i);
+        for (size_t k = 0; k < n_inputs; k += ISB_BLOCK) {
+            size_t n_values = ISB_MIN(n_inputs - k, ISB_BLOCK);
+            for (int32_t i = 0; i < n_together; i++) {
+                const char *values = (const char *)rows + ((size_t)(done + i) * n_inputs + k) *
+                                                              isb_element_bytes(element);
+                if (n_values == ISB_BLOCK && element == isb_packing_element(to[i].packing))
+                    write_block(&to[i], k / ISB_BLOCK, values);
+                else
+                    convert_block(&to[i], k / ISB_BLOCK, element, values, n_values);
+            }
+        }
+    }
+    return ISB_OK;
+}
+
+typedef struct random_job {
+    const isb_device *device;
+    const isb_matrix *matrix;
+    uint64_t seed;
+    float bound;
+    int32_t n_tasks;
+} random_job;
+
+static void randomize_rows(const void *context, int32_t task, int32_t thread)
+{
+    (void)thread;
+    const random_job *job = context;
+    const isb_matrix_shape *shape = &job->matrix->shape;
+    size_t n_inputs = (size_t)shape->n_inputs;
+    int32_t end = isb_share_start(shape->n_rows, job->n_tasks, task + 1);
+    for (int32_t row = isb_share_start(shape->n_rows, job->n_tasks, task); row < end; row++) {
+        packed_row to = locate_row(job->device, job->matrix, row);
+        for (size_t k = 0; k < n_inputs; k += ISB_BLOCK) {
+            uint16_t values[ISB_BLOCK] = {0};
+            for (size_t i = 0; i < ISB_MIN(n_inputs - k, ISB_BLOCK); i++) {
+                float value = isb_random_weight(job->seed, row * n_inputs + k + i, job->bound);
+                values[i] = (uint16_t)(isb_float_bits(value) >> 16);
+            }
+            write_block(&to, k / ISB_BLOCK, (const char *)values);
+        }
+    }
+}
+
+isb_status isb_cpu_matrix_randomize(const isb_device *device, const isb_matrix *matrix,
+                                    uint64_t seed, float bound, isb_error *err)
+{
+    size_t n_weights = (size_t)matrix->shape.n_rows * (size_t)matrix->shape.n_inputs;
+    size_t n_cores = (size_t)isb_system_cores("");
+    int32_t n_tasks = (int32_t)ISB_MIN(n_weights / RANDOM_WEIGHTS_PER_TASK + 1, n_cores);
+    isb_pool *pool;
+    ISB_TRY(isb_pool_create(n_tasks, &pool, err));
+    isb_pool_run(pool, randomize_rows, &(random_job){device, matrix, seed, bound, n_tasks},
+                 n_tasks);
+    isb_pool_destroy(pool);
+    return ISB_OK;
+}
+
+void isb_cpu_matrix_read(const isb_device *device, const isb_matrix *matrix, int32_t row,
+                         float *values)
+{
+    packed_row from = locate_row(device, matrix, row);
+    isb_element element = isb_packing_element(from.packing);
+    for (size_t k = 0; k < (size_t)matrix->shape.n_inputs; k++)
+        values[k] = isb_element_read(element, from.start, isb_input_index(from.packing, k));
+}

@@ -1,0 +1,172 @@
+#include "backend/cpu/runner.h"
+
+#include "backend/cpu/memory.h"
+#include "backend/cpu/system.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+enum {
+    MAX_SAMPLING_PIECES = 16, /* each takes 16 bytes per token of the vocabulary */
+    SPLIT_SEQUENCES = 4,      /* room to split the attention of this many of the longest */
+    PIECE_ALIGNMENT = 128,
+};
+
+/* Cuts pieces from a block. With no block yet it only measures. */
+typedef struct carver {
+    char *block;
+    size_t n_bytes;
+} carver;
+
+static void *carve(carver *from, size_t count, size_t bytes_each)
+{
+    void *piece = from->block ? from->block + from->n_bytes : NULL;
+    from->n_bytes += ISB_ROUND_UP(count * bytes_each, PIECE_ALIGNMENT);
+    return piece;
+}
+
+static isb_scratch carve_scratch(carver *from, int32_t n_pieces, size_t n_bytes)
+{
+    size_t bytes_each = ISB_ROUND_UP(n_bytes, PIECE_ALIGNMENT);
+    return (isb_scratch){carve(from, (size_t)n_pieces, bytes_each), bytes_each};
+}
+
+static size_t lay_out(isb_cpu_runner *runner)
+{
+    const isb_runner_limits *limits = &runner->limits;
+    size_t max_rows = (size_t)limits->max_rows;
+    size_t project_bytes = isb_cpu_project_bytes(&isb_cpu_kernels(runner->base.device)->blocking);
+    size_t attend_bytes = isb_cpu_attend_bytes(&limits->heads);
+    runner->n_sampling_pieces = ISB_MIN(runner->base.threads, MAX_SAMPLING_PIECES);
+    runner->max_partials = SPLIT_SEQUENCES * (limits->max_context / ISB_SEGMENT_TOKENS + 1);
+
+    carver from = {runner->memory, 0};
+    runner->positions = carve(&from, max_rows, sizeof(int32_t));
+    runner->inputs = carve(&from, 1,
+                           isb_inputs_bytes(ISB_MAX(limits->max_rows, limits->max_logit_rows),
+                                            isb_count_blocks(limits->max_inputs)));
+    runner->thread_scratch =
+        carve_scratch(&from, runner->base.threads, ISB_MAX(project_bytes, attend_bytes));
+    runner->sampling_scratch = carve_scratch(&from, runner->n_sampling_pieces,
+                                             4 * isb_sampling_array_bytes(limits->vocab_size));
+    runner->spans = carve(&from, max_rows, sizeof(isb_span));
+    runner->split_spans = carve(&from, max_rows, sizeof(int32_t));
+    runner->visits = carve(&from, max_rows + (size_t)runner->max_partials, sizeof(isb_visit));
+    runner->partials = carve(&from, (size_t)runner->max_partials * (size_t)limits->heads.n_query,
+                             isb_partial_bytes(limits->heads.width));
+    return from.n_bytes;
+}
+
+isb_status isb_cpu_runner_create(const isb_device *device, const isb_runner_limits *limits,
+                                 isb_runner **out, isb_error *err)
+{
+    *out = NULL;
+    isb_cpu_runner *runner = calloc(1, sizeof *runner);
+    if (!runner)
+        return isb_fail_memory(err);
+    runner->base.device = device;
+    runner->base.threads = limits->threads > 0 ? limits->threads : isb_system_cores("");
+    runner->limits = *limits;
+    runner->memory_bytes = lay_out(runner);
+
+    isb_status status =
+        isb_cpu_allocate(runner->memory_bytes, ISB_SMALL_PAGES, &runner->memory, err);
+    if (status == ISB_OK)
+        status = isb_pool_create(runner->base.threads, &runner->pool, err);
+    if (status != ISB_OK) {
+        isb_cpu_runner_destroy(&runner->base);
+        return status;
+    }
+    lay_out(runner);
+    *out = &runner->base;
+    return ISB_OK;
+}
+
+void isb_cpu_runner_destroy(isb_runner *base)
+{
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    if (!runner)
+        return;
+    isb_pool_destroy(runner->pool);
+    isb_cpu_release(runner->memory, runner->memory_bytes);
+    free(runner);
+}
+
+isb_status isb_cpu_run_step(isb_runner *base, const isb_step *step, isb_forward_fn forward,
+                            void *context, isb_error *err)
+{
+    (void)err;
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    runner->step = *step;
+    runner->n_tokens = step->cu_seqlens[step->n_seqs];
+    assert(runner->n_tokens <= runner->limits.max_rows);
+    for (int32_t seq = 0; seq < step->n_seqs; seq++)
+        for (int32_t row = step->cu_seqlens[seq]; row < step->cu_seqlens[seq + 1]; row++)
+            runner->positions[row] = step->start_positions[seq] + (row - step->cu_seqlens[seq]);
+    isb_pool_revive(runner->pool);
+    forward(context);
+    return ISB_OK;
+}
+
+typedef struct embed_job {
+    const isb_cpu_runner *runner;
+    const isb_matrix *table;
+    float *output;
+} embed_job;
+
+static void embed_row(const void *context, int32_t row, int32_t thread)
+{
+    (void)thread;
+    const embed_job *job = context;
+    isb_cpu_matrix_read(job->runner->base.device, job->table, job->runner->step.tokens[row],
+                        job->output + (size_t)row * (size_t)job->table->shape.n_inputs);
+}
+
+void isb_cpu_embed(isb_runner *base, const isb_matrix *table, float *output)
+{
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    isb_pool_run(runner->pool, embed_row, &(embed_job){runner, table, output}, runner->n_tokens);
+}
+
+typedef struct rotary_job {
+    const isb_rotary *rotary;
+    const int32_t *positions;
+} rotary_job;
+
+static void fill_rotary_row(const void *context, int32_t row, int32_t thread)
+{
+    (void)thread;
+    const rotary_job *job = context;
+    const isb_rotary *rotary = job->rotary;
+    float *cosines = rotary->table + (size_t)row * 2 * (size_t)rotary->n_pairs;
+    float *sines = cosines + rotary->n_pairs;
+    for (int32_t pair = 0; pair < rotary->n_pairs; pair++) {
+        double sine;
+        double cosine;
+        isb_sincos((float)job->positions[row] * rotary->frequencies[pair], &sine, &cosine);
+        cosines[pair] = (float)cosine * rotary->scale;
+        sines[pair] = (float)sine * rotary->scale;
+    }
+}
+
+void isb_cpu_rotary(isb_runner *base, const isb_rotary *rotary)
+{
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    isb_pool_run(runner->pool, fill_rotary_row, &(rotary_job){rotary, runner->positions},
+                 runner->n_tokens);
+}
+
+isb_status isb_cpu_sample(isb_runner *base, const isb_sampling *sampling, isb_error *err)
+{
+    (void)err;
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    isb_sampling_job job = {
+        .sampling = sampling,
+        .vocab_size = runner->limits.vocab_size,
+        .n_tasks = ISB_MIN(sampling->n_rows, runner->n_sampling_pieces),
+        .scratch = runner->sampling_scratch,
+    };
+    isb_pool_revive(runner->pool);
+    isb_pool_run(runner->pool, isb_cpu_kernels(base->device)->sample, &job, job.n_tasks);
+    return ISB_OK;
+}

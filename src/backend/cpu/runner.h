@@ -1,0 +1,44 @@
+/* The CPU's runner, and the entries of the table that compute. */
+#ifndef ISB_BACKEND_CPU_RUNNER_H
+#define ISB_BACKEND_CPU_RUNNER_H
+
+#include "backend/cpu/device.h"
+
+typedef struct isb_cpu_runner {
+    isb_runner base;
+    isb_runner_limits limits;
+    isb_pool *pool;
+    isb_step step;
+    int32_t n_tokens; /* the step's rows without the padding */
+
+    /* Everything below lies in this one block. */
+    void *memory;
+    size_t memory_bytes;
+    int32_t *positions; /* [max_rows] */
+    char *inputs;
+    isb_scratch thread_scratch;
+    isb_scratch sampling_scratch;
+    int32_t n_sampling_pieces;
+    isb_span *spans;      /* [max_rows] */
+    int32_t *split_spans; /* [max_rows] */
+    isb_visit *visits;    /* [max_rows + max_partials] */
+    char *partials;
+    int32_t max_partials;
+} isb_cpu_runner;
+
+isb_status isb_cpu_runner_create(const isb_device *device, const isb_runner_limits *limits,
+                                 isb_runner **out, isb_error *err);
+void isb_cpu_runner_destroy(isb_runner *base);
+isb_status isb_cpu_run_step(isb_runner *base, const isb_step *step, isb_forward_fn forward,
+                            void *context, isb_error *err);
+void isb_cpu_embed(isb_runner *base, const isb_matrix *table, float *output);
+void isb_cpu_rotary(isb_runner *base, const isb_rotary *rotary);
+void isb_cpu_project(isb_runner *base, const isb_projection *projection);
+void isb_cpu_attend(isb_runner *base, const isb_attention *attention);
+isb_status isb_cpu_sample(isb_runner *base, const isb_sampling *sampling, isb_error *err);
+
+/* The scratch that each thread needs. */
+size_t isb_cpu_project_bytes(const isb_blocking *blocking);
+size_t isb_cpu_attend_bytes(const isb_heads *heads);
+
+#endif
