@@ -63,8 +63,8 @@ static void prepare_head(const isb_attention *attention, ptrdiff_t row, ptrdiff_
 KERNEL_INLINE void read_head_block(isb_packing packing, const float *x, ptrdiff_t first,
                                    ptrdiff_t width, float block[ISB_BLOCK])
 {
-    UNROLLED for (ptrdiff_t lane = 0; lane < ISB_BLOCK; lane += ISB_LANES)
-    {
+#pragma GCC unroll WHOLLY
+    for (ptrdiff_t lane = 0; lane < ISB_BLOCK; lane += ISB_LANES) {
         ptrdiff_t at = ISB_MIN(first + lane, width);
         vec values = vec_load_first(x + at, width - at, 0);
         vec_store(block + lane, packing == ISB_PACK_F32 ? values : vec_round_bf16(values));
@@ -88,10 +88,12 @@ KERNEL_INLINE void write_slot(isb_packing packing, char *keys, size_t slot, cons
     for (ptrdiff_t first = 0; first < width; first += ISB_BLOCK) {
         float block[ISB_BLOCK];
         read_head_block(packing, key, first, width, block);
-        UNROLLED for (size_t i = 0; i < ISB_BLOCK; i++)
+#pragma GCC unroll WHOLLY
+        for (size_t i = 0; i < ISB_BLOCK; i++)
             write_cached(packing, keys, key_slot + isb_input_index(packing, i), &block[i]);
         read_head_block(packing, value, first, width, block);
-        UNROLLED for (size_t i = 0; i < ISB_STRIP; i++)
+#pragma GCC unroll WHOLLY
+        for (size_t i = 0; i < ISB_STRIP; i++)
             write_cached(packing, values, value_slot + isb_output_index(packing, i), &block[i]);
         keys += isb_block_bytes(packing);
         values += isb_block_bytes(packing);

@@ -134,8 +134,8 @@ KERNEL_INLINE void weigh_scores(const query_set *set, int32_t query, ptrdiff_t n
     vec scores[ISB_SEGMENT_PAGES][2];
     vec largest = vec_set(-FLT_MAX);
     for (ptrdiff_t page = 0; page < n_pages; page++, raw += set->sums_stride) {
-        UNROLLED for (ptrdiff_t half = 0; half < 2; half++)
-        {
+#pragma GCC unroll WHOLLY
+        for (ptrdiff_t half = 0; half < 2; half++) {
             vec score = vec_mul(vec_load(raw + half * ISB_LANES), scale);
             ptrdiff_t n_left = n_seen - page * ISB_PAGE_TOKENS - half * ISB_LANES;
             if (n_left < ISB_LANES)

@@ -26,23 +26,26 @@ KERNEL_INLINE void run_chains(tile shape, int parity, const char *inputs, const 
     typedef float __attribute__((may_alias)) word;
     const size_t half_bytes = isb_block_bytes(shape.packing) / 2;
     const size_t step_lines = half_bytes / CHAIN_STEPS / ISB_LINE_BYTES;
-    UNROLLED for (int i = 0; i < shape.n_rows * shape.n_halves; i++) chains[i] = vec_set(0);
+#pragma GCC unroll WHOLLY
+    for (int i = 0; i < shape.n_rows * shape.n_halves; i++)
+        chains[i] = vec_set(0);
 #pragma GCC unroll 2
     for (int step = 0; step < CHAIN_STEPS; step++) {
         vec loaded[2];
-        UNROLLED for (int half = 0; half < shape.n_halves; half++) loaded[half] =
-            load_weights(shape.packing, weights + half * half_bytes, step, parity);
-        UNROLLED for (size_t line = 0; line < step_lines; line++)
-        {
+#pragma GCC unroll WHOLLY
+        for (int half = 0; half < shape.n_halves; half++)
+            loaded[half] = load_weights(shape.packing, weights + half * half_bytes, step, parity);
+#pragma GCC unroll WHOLLY
+        for (size_t line = 0; line < step_lines; line++) {
             prefetch(ahead->next);
             ahead->next += ahead->stride;
         }
-        UNROLLED for (ptrdiff_t row = 0; row < shape.n_rows; row++)
-        {
+#pragma GCC unroll WHOLLY
+        for (ptrdiff_t row = 0; row < shape.n_rows; row++) {
             vec input =
                 vec_set(((const word *)(inputs + row * INPUT_BLOCK_BYTES))[2 * step + parity]);
-            UNROLLED for (int half = 0; half < shape.n_halves; half++)
-            {
+#pragma GCC unroll WHOLLY
+            for (int half = 0; half < shape.n_halves; half++) {
                 vec *chain = &chains[row * shape.n_halves + half];
                 *chain = advance_chain(input, loaded[half], *chain);
             }
@@ -61,7 +64,8 @@ KERNEL_INLINE void multiply_tile(tile shape, const group_product *product, ptrdi
     prefetcher ahead = {product->ahead, product->ahead_bytes / (block_bytes / ISB_LINE_BYTES)};
 
     if (!product->continues) {
-        UNROLLED for (ptrdiff_t i = 0; i < shape.n_rows * shape.n_halves; i++)
+#pragma GCC unroll WHOLLY
+        for (ptrdiff_t i = 0; i < shape.n_rows * shape.n_halves; i++)
             vec_store(sums + i * (ISB_STRIP / shape.n_halves), vec_set(0));
     }
     for (int32_t left = product->n_blocks; left > 0; left--) {
@@ -69,8 +73,8 @@ KERNEL_INLINE void multiply_tile(tile shape, const group_product *product, ptrdi
         vec odd[SUM_VECTORS];
         run_chains(shape, 0, inputs, weights, &ahead, even);
         run_chains(shape, 1, inputs, weights, &ahead, odd);
-        UNROLLED for (ptrdiff_t i = 0; i < shape.n_rows * shape.n_halves; i++)
-        {
+#pragma GCC unroll WHOLLY
+        for (ptrdiff_t i = 0; i < shape.n_rows * shape.n_halves; i++) {
             float *sum = sums + i * (ISB_STRIP / shape.n_halves);
             vec_store(sum, vec_add(vec_load(sum), vec_add(even[i], odd[i])));
         }

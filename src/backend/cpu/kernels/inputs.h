@@ -25,8 +25,8 @@ static void pack_row(isb_inputs inputs, int32_t row, const float *x, ptrdiff_t n
     vec scale = vec_set(norm.weight ? inverse_rms(x, n, norm.epsilon) : 1);
     for (ptrdiff_t block = 0; block < inputs.n_blocks; block++) {
         vec halves[2];
-        UNROLLED for (ptrdiff_t half = 0; half < 2; half++)
-        {
+#pragma GCC unroll WHOLLY
+        for (ptrdiff_t half = 0; half < 2; half++) {
             ptrdiff_t k = ISB_MIN(block * ISB_BLOCK + half * ISB_LANES, n);
             vec values = vec_load_first(x + k, n - k, 0);
             if (norm.weight)

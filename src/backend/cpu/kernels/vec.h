@@ -12,10 +12,14 @@
  * regardless, and would only take minutes longer to compile. */
 #ifdef __SANITIZE_ADDRESS__
 #define KERNEL_INLINE static inline
-#define UNROLLED
+enum {
+    WHOLLY = 1
+};
 #else
 #define KERNEL_INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 32")
+enum {
+    WHOLLY = 32
+};
 #endif
 
 #define VEC_INLINE static inline __attribute__((always_inline))

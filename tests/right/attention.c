@@ -1,0 +1,154 @@
+/* Attention, with its norms and rotation, against float64. */
+#include "support/attention_case.h"
+#include "support/test.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* Values are up to 2 in size. In bf16 the error is that of rounding queries, keys and weights. */
+#define F32_TOLERANCE 2e-5
+#define BF16_TOLERANCE 4e-2
+#define BF16_RMS_TOLERANCE 4e-3
+
+static void prepare_head(const attention_case *c, double *x, const float *norm, int32_t position)
+{
+    int32_t width = c->spec.heads.width;
+    double squares = 0;
+    for (int32_t i = 0; i < width; i++)
+        squares += x[i] * x[i];
+    for (int32_t i = 0; norm && i < width; i++)
+        x[i] *= norm[i] / sqrt(squares / width + ATTENTION_EPSILON);
+    for (int32_t i = 0; c->frequencies && i < width / 2; i++) {
+        double angle = (float)position * c->frequencies[i];
+        double a = x[i] * c->rotary_scale;
+        double b = x[i + width / 2] * c->rotary_scale;
+        x[i] = a * cos(angle) - b * sin(angle);
+        x[i + width / 2] = b * cos(angle) + a * sin(angle);
+    }
+}
+
+static double *prepare_sequence(const attention_case *c, int32_t seq)
+{
+    const isb_heads *heads = &c->spec.heads;
+    size_t n_values = (size_t)c->spec.lengths[seq] * c->qkv_width;
+    double *qkv = host_array(n_values, sizeof *qkv);
+    for (size_t i = 0; i < n_values; i++)
+        qkv[i] = c->qkv[c->first_rows[seq] * c->qkv_width + i];
+    for (int32_t position = 0; position < c->spec.lengths[seq]; position++)
+        for (ptrdiff_t head = 0; head < heads->n_query + heads->n_kv; head++)
+            prepare_head(c, qkv + position * c->qkv_width + head * heads->width,
+                         head < heads->n_query ? c->query_norm : c->key_norm, position);
+    return qkv;
+}
+
+/* Scores here are small enough to need no maximum. */
+static void attend(const attention_case *c, const double *qkv, int32_t position, ptrdiff_t head,
+                   double *output)
+{
+    const isb_heads *heads = &c->spec.heads;
+    ptrdiff_t width = heads->width;
+    const double *query = qkv + position * c->qkv_width + head * width;
+    const double *key = qkv + (heads->n_query + head / (heads->n_query / heads->n_kv)) * width;
+    double total = 0;
+    memset(output, 0, (size_t)width * sizeof *output);
+    for (int32_t seen = 0; seen <= position; seen++, key += c->qkv_width) {
+        double score = 0;
+        for (ptrdiff_t i = 0; i < width; i++)
+            score += query[i] * key[i];
+        double weight = exp(score * c->scale);
+        total += weight;
+        for (ptrdiff_t i = 0; i < width; i++)
+            output[i] += weight * key[heads->n_kv * width + i];
+    }
+    for (ptrdiff_t i = 0; i < width; i++)
+        output[i] /= total;
+}
+
+/* Checks every early position and a spread of the later ones. */
+static void check(test_rig *rig, attention_spec spec)
+{
+    attention_case c = attention_make(spec);
+    float *outputs = attention_run(rig, &c, (attention_schedule){.poisoned = true});
+    double *expected = host_array(c.output_width, sizeof *expected);
+    double tolerance = rig->device->dtype == ISB_F32 ? F32_TOLERANCE : BF16_TOLERANCE;
+    double squares = 0;
+    double n_checked = 0;
+    for (int32_t seq = 0; seq < c.n_seqs; seq++) {
+        double *qkv = prepare_sequence(&c, seq);
+        for (int32_t position = 0; position < spec.lengths[seq];
+             position += position < 66 ? 1 : 19) {
+            for (ptrdiff_t head = 0; head < spec.heads.n_query; head++)
+                attend(&c, qkv, position, head, expected + head * spec.heads.width);
+            const float *actual = outputs + (c.first_rows[seq] + position) * c.output_width;
+            for (size_t i = 0; i < c.output_width; i++, n_checked++) {
+                double error = fabs(actual[i] - expected[i]);
+                squares += error * error;
+                if (!(error <= tolerance)) {
+                    attention_describe(rig, spec);
+                    fail_msg("sequence %d, position %d, column %zu: %g, not %g", seq, position, i,
+                             actual[i], expected[i]);
+                }
+            }
+        }
+        free(qkv);
+    }
+    assert_true(sqrt(squares / n_checked) <= BF16_RMS_TOLERANCE);
+    free(expected);
+    free(outputs);
+    attention_free(&c);
+}
+
+static void attention_matches_float64(void **state)
+{
+    (void)state;
+    static const attention_spec specs[] = {
+        {{2, 2, 64}, false, false, {1, 70, 33}}, {{9, 3, 64}, false, true, {300, 2}},
+        {{8, 2, 128}, true, true, {65, 260}},    {{7, 1, 64}, true, false, {129}},
+        {{8, 1, 128}, false, true, {64, 31}},    {{2, 1, 64}, true, true, {1600}},
+        {{3, 1, 2}, true, true, {300, 5}},       {{4, 2, 80}, true, true, {100}},
+        {{2, 1, 38}, false, true, {40, 290}},    {{131, 1, 6}, false, true, {40}},
+        {{1, 1, 256}, false, true, {70}},
+    };
+    for (int dtype = 0; dtype < rig_count_dtypes(); dtype++) {
+        test_rig rig = rig_open(NULL, rig_dtype(dtype), 0);
+        for (size_t i = 0; i < ISB_COUNT(specs); i++)
+            if (rig.ops->page_bytes(rig.device, &specs[i].heads) > 0)
+                check(&rig, specs[i]);
+        rig_close(&rig);
+    }
+}
+
+/* Both scores are -131072, below any finite number that might stand for "masked". */
+static void very_negative_scores_give_the_mean_of_the_values(void **state)
+{
+    (void)state;
+    enum {
+        WIDTH = 128
+    };
+    attention_case c = attention_make((attention_spec){{1, 1, WIDTH}, false, false, {2}});
+    c.scale = 1;
+    for (size_t i = 0; i < 2 * c.qkv_width; i++) {
+        const float by_head[] = {32, -32, 1, 32, -32, 2};
+        c.qkv[i] = by_head[i / WIDTH];
+    }
+    for (int dtype = 0; dtype < rig_count_dtypes(); dtype++) {
+        test_rig rig = rig_open(NULL, rig_dtype(dtype), 0);
+        for (int32_t chunk = 1; chunk <= 2; chunk++) {
+            float *outputs = attention_run(&rig, &c, (attention_schedule){.max_chunk = chunk});
+            for (size_t i = 0; i < WIDTH; i++)
+                assert_true(outputs[i] == 1 && outputs[WIDTH + i] == 1.5F);
+            free(outputs);
+        }
+        rig_close(&rig);
+    }
+    attention_free(&c);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(attention_matches_float64),
+        cmocka_unit_test(very_negative_scores_give_the_mean_of_the_values),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,110 @@
+/* Prints a digest of each kernel's outputs on each instruction set that this CPU runs, and fails
+ * unless all are the ones below. It needs only libc, so that it can run on emulated CPUs too.
+ * An argument names an instruction set that must be the last one offered.
+ *
+ * Changing a digest means raising the numerics version. */
+#include "base/random.h"
+#include "support/attention_case.h"
+#include "support/product_case.h"
+#include "support/sampler_case.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Takes `words` and frees them. */
+static uint64_t absorb(uint64_t digest, void *words, size_t n_bytes)
+{
+    for (size_t offset = 0; offset < n_bytes; offset += sizeof(uint32_t)) {
+        uint32_t word;
+        memcpy(&word, (char *)words + offset, sizeof word);
+        digest = isb_mix(digest + word + 1);
+    }
+    free(words);
+    return digest;
+}
+
+static uint64_t digest_products(test_rig *rig)
+{
+    static const product_spec specs[] = {
+        {1, 70, 300, ISB_BF16, ISB_STORE, true, true},
+        {23, 45, 77, ISB_F16, ISB_SWIGLU, true, true},
+        {7, 259, 33, ISB_F32, ISB_STORE_F32, true, false},
+        {38, 33, 600, ISB_BF16, ISB_ADD_F32, false, false},
+        {5, 40, 96, ISB_BF16, ISB_STORE_F32, false, false},
+    };
+    uint64_t digest = 0;
+    for (size_t i = 0; i < ISB_COUNT(specs); i++) {
+        product_case c = product_make(specs[i]);
+        /* The first row of a product without a norm lies at the edge of underflow. */
+        for (int32_t k = 0; !c.spec.has_norm && k < c.spec.n_inputs; k++)
+            c.inputs[k] *= 0x1p-122F;
+        isb_matrix matrix = product_load(rig, &c);
+        digest = absorb(digest, product_run(rig, &c, &matrix, 0, c.spec.n_rows, 2),
+                        (size_t)c.spec.n_rows * (size_t)c.spec.n_outputs * sizeof(float));
+        product_free(&c);
+    }
+    return digest;
+}
+
+static uint64_t digest_attention(test_rig *rig)
+{
+    static const attention_spec specs[] = {
+        {{6, 2, 64}, false, true, {40, 3}},
+        {{1, 1, 22}, true, true, {530}},
+    };
+    uint64_t digest = 0;
+    for (size_t i = 0; i < ISB_COUNT(specs); i++) {
+        attention_case c = attention_make(specs[i]);
+        attention_schedule schedule = {.max_chunk = 40, .poisoned = true, .seed = 1};
+        digest = absorb(digest, attention_run(rig, &c, schedule),
+                        (size_t)c.n_rows * c.output_width * sizeof(float));
+        attention_free(&c);
+    }
+    return digest;
+}
+
+static uint64_t digest_sampler(test_rig *rig)
+{
+    sampler_case c = sampler_make_varied(60, 1301);
+    uint64_t digest =
+        absorb(0, sampler_run(rig, &c, 0, c.n_rows), (size_t)c.n_rows * sizeof(sampler_outcome));
+    sampler_free(&c);
+    return digest;
+}
+
+static const struct {
+    const char *name;
+    uint64_t (*digest)(test_rig *rig);
+    isb_element dtype;
+    uint64_t expected;
+} kernels[] = {
+    {"products, bf16", digest_products, ISB_BF16, 0x15CBDE5A05B7A377U},
+    {"products, f32", digest_products, ISB_F32, 0x45D28CB6BD30770FU},
+    {"attention, bf16", digest_attention, ISB_BF16, 0x714E3C433E3D32A1U},
+    {"attention, f32", digest_attention, ISB_F32, 0x6F722171A398F412U},
+    {"sampler", digest_sampler, ISB_BF16, 0x148E93B2E2E52545U},
+};
+
+int main(int argc, char **argv)
+{
+    bool failed = false;
+    const char *isa = "";
+    for (size_t index = 0; isb_cpu_isa(index); index++) {
+        isa = isb_cpu_isa(index);
+        for (size_t i = 0; i < ISB_COUNT(kernels); i++) {
+            test_rig rig = rig_open(isa, kernels[i].dtype, 2);
+            uint64_t digest = kernels[i].digest(&rig);
+            rig_close(&rig);
+            bool differs = digest != kernels[i].expected;
+            printf("%-10s  %-15s  %016" PRIX64 "%s\n", isa, kernels[i].name, digest,
+                   differs ? "  differs" : "");
+            failed |= differs;
+        }
+    }
+    if (argc > 1 && strcmp(isa, argv[1]) != 0) {
+        printf("the last instruction set is %s, not %s\n", isa, argv[1]);
+        failed = true;
+    }
+    return failed;
+}
