@@ -1,0 +1,135 @@
+"""Runs workloads on llama.cpp, through llama-cpp-python's low-level calls."""
+
+import ctypes
+import logging
+import time
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+from workloads import TEMPERATURE, TOP_K, TOP_P, Workload
+
+BATCH_TOKENS = 2048  # llama.cpp's default; it computes 512 at a time
+
+# A token, its position, its sequence, and whether its logits are wanted.
+Entry = tuple[int, int, int, bool]
+
+
+def start() -> str:
+    """Returns the features that llama.cpp was compiled with."""
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)
+    llama_cpp.llama_backend_init()
+    return str(llama_cpp.llama_print_system_info().decode())
+
+
+class Model:
+    def __init__(self, path: Path) -> None:
+        self.name = path.stem
+        params = llama_cpp.llama_model_default_params()
+        params.n_gpu_layers = 0
+        self.handle = llama_cpp.llama_model_load_from_file(bytes(path), params)
+        if not self.handle:
+            raise SystemExit(f"llama.cpp cannot load {path}")
+
+
+class Runner:
+    """A context for one workload."""
+
+    def __init__(
+        self, model: Model, workload: Workload, threads: int, *, flash: bool, unified: bool
+    ) -> None:
+        self.name = f"{model.name}, flash attention {'on' if flash else 'off'}"
+        self.name += ", unified cache" if unified else ""
+        self.model = model
+        self.workload = workload
+        self.holds_prompt = False
+
+        params = llama_cpp.llama_context_default_params()
+        params.n_seq_max = len(workload.prompts)
+        params.n_ctx = params.n_seq_max * -(-workload.longest // 256) * 256
+        params.n_batch = BATCH_TOKENS
+        params.n_threads = params.n_threads_batch = threads
+        params.flash_attn_type = int(flash)
+        params.kv_unified = unified
+        self.context = llama_cpp.llama_init_from_model(model.handle, params)
+        if not self.context:
+            raise SystemExit(f"llama.cpp cannot make a context for {self.name}")
+        self.memory = llama_cpp.llama_get_memory(self.context)
+        self.batch = llama_cpp.llama_batch_init(BATCH_TOKENS, 0, 1)
+
+        self.sampler = llama_cpp.llama_sampler_chain_init(
+            llama_cpp.llama_sampler_chain_default_params()
+        )
+        for stage in (
+            llama_cpp.llama_sampler_init_top_k(TOP_K),
+            llama_cpp.llama_sampler_init_temp(TEMPERATURE),
+            llama_cpp.llama_sampler_init_top_p(TOP_P, 1),
+            llama_cpp.llama_sampler_init_dist(0),
+        ):
+            llama_cpp.llama_sampler_chain_add(self.sampler, stage)
+
+    def close(self) -> None:
+        llama_cpp.llama_sampler_free(self.sampler)
+        llama_cpp.llama_batch_free(self.batch)
+        llama_cpp.llama_free(self.context)
+
+    def decode(self, entries: list[Entry]) -> None:
+        batch = self.batch
+        batch.n_tokens = len(entries)
+        tokens, positions, counts, wanted = batch.token, batch.pos, batch.n_seq_id, batch.logits
+        for i, entry in enumerate(entries):
+            tokens[i], positions[i], batch.seq_id[i][0], wanted[i] = entry
+            counts[i] = 1
+        if llama_cpp.llama_decode(self.context, batch):
+            raise SystemExit(f"llama_decode failed for {self.name}")
+
+    def advance(self, entries: list[Entry]) -> list[Entry]:
+        """Runs the entries, and samples the next one of each sequence whose logits are wanted."""
+        following = []
+        for first in range(0, len(entries), BATCH_TOKENS):
+            part = entries[first : first + BATCH_TOKENS]
+            self.decode(part)
+            for i, (_, position, sequence, wanted) in enumerate(part):
+                if wanted:
+                    token = llama_cpp.llama_sampler_sample(self.sampler, self.context, i)
+                    following.append((token, position + 1, sequence, True))
+        return following
+
+    def score(self, prompt: list[int]) -> list[float]:
+        """The log-probabilities of all but the first token of a short prompt."""
+        llama_cpp.llama_memory_clear(self.memory, False)
+        self.decode([(token, position, 0, True) for position, token in enumerate(prompt)])
+        vocab = llama_cpp.llama_model_get_vocab(self.model.handle)
+        shape = (len(prompt), llama_cpp.llama_vocab_n_tokens(vocab))
+        logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.context), shape)
+        return [
+            float(row[token] - np.logaddexp.reduce(row.astype(np.float64)))
+            for row, token in zip(logits, prompt[1:], strict=False)
+        ]
+
+    def take_prompt_from(self, other: "Runner") -> None:
+        """Saves a long prefill. The other's cache must be laid out alike."""
+        size = llama_cpp.llama_state_seq_get_size(other.context, 0)
+        state = (ctypes.c_uint8 * size)()
+        llama_cpp.llama_state_seq_get_data(other.context, state, size, 0)
+        self.holds_prompt = llama_cpp.llama_state_seq_set_data(self.context, state, size, 0) > 0
+
+    def run(self) -> float:
+        """Returns the seconds taken."""
+        workload = self.workload
+        first = len(workload.prompts[0]) - 1 if self.holds_prompt else 0
+        llama_cpp.llama_memory_seq_rm(self.memory, -1, first, -1)
+        entries = [
+            (prompt[position], position, sequence, position == len(prompt) - 1)
+            for sequence, prompt in enumerate(workload.prompts)
+            for position in range(first, len(prompt))
+        ]
+        started = time.perf_counter()
+        entries = self.advance(entries)
+        if workload.decode_only:
+            self.holds_prompt = True
+            started = time.perf_counter()
+        for n_generated in range(1, max(workload.completion_lengths)):
+            going = [e for e in entries if workload.completion_lengths[e[2]] > n_generated]
+            entries = self.advance(going)
+        return time.perf_counter() - started
