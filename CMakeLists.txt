@@ -9,6 +9,7 @@ option(ISB_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer"
 
 include(GNUInstallDirs)
 include(cmake/Compiler.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 

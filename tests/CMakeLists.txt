@@ -9,6 +9,8 @@ function(isb_add_test source)
 endfunction()
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+# Where the test programs find the CUDA back end.
+set(CMAKE_BUILD_RPATH $ORIGIN/..)
 include(text.cmake)
 include(kernels.cmake)
 include(engine.cmake)

@@ -107,8 +107,6 @@ static void threads_and_instruction_sets_change_nothing(void **state)
 static void a_token_that_is_not_finite_spoils_no_earlier_one(void **state)
 {
     (void)state;
-    if (!rig_is_cpu())
-        skip();
     for (int variant = 0; variant < 8; variant++) {
         attention_case c = attention_make((attention_spec){{2, 1, 64}, false, true, {60}});
         test_rig rig = rig_open(NULL, rig_dtype(variant % 2), 0);

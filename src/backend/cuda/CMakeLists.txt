@@ -1,0 +1,21 @@
+find_package(CUDAToolkit 12 REQUIRED)
+
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+# A fused multiply-add rounds differently, so the compiler may make none of its own.
+string(APPEND CMAKE_CUDA_FLAGS " --fmad=false -lineinfo -Xcompiler=-Wall")
+if(ISB_WERROR)
+    string(APPEND CMAKE_CUDA_FLAGS " -Werror=all-warnings -Xcompiler=-Werror")
+endif()
+
+# GPUs that have no machine code here compile the PTX of sm_80 when they first load it.
+set(portable "-gencode=arch=compute_80,code=[sm_80,compute_80]")
+set(hopper "-gencode=arch=compute_90a,code=sm_90a")
+set(kernels append.cu attention.cu embed.cu norm.cu pack.cu product_portable.cu rotary.cu sample.cu)
+set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "${portable};${hopper}")
+set_source_files_properties(product_hopper.cu PROPERTIES COMPILE_OPTIONS "${hopper}")
+
+add_library(isobatch_cuda MODULE device.c runner.c step.c product_hopper.cu ${kernels})
+target_link_libraries(isobatch_cuda PRIVATE isb_base CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_options(isobatch_cuda PRIVATE -Wl,--exclude-libs,ALL)
+set_target_properties(isobatch_cuda PROPERTIES OUTPUT_NAME isobatch-cuda CUDA_ARCHITECTURES OFF)

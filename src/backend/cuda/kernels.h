@@ -1,0 +1,122 @@
+/* The launchers of the CUDA kernels. None allocates or waits. All pointers are to memory that the
+ * device can reach. Activations are dense bf16 rows. */
+#ifndef ISB_BACKEND_CUDA_KERNELS_H
+#define ISB_BACKEND_CUDA_KERNELS_H
+
+#include "backend/backend.h"
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+    /* A packed matrix is panels of 32 rows, each a run of [32][64] tiles: see layout.cuh. */
+    ISB_PANEL_ROWS = 32,
+    ISB_TILE_INPUTS = 64,
+    /* These two fix the order of attention's sums: changing one changes bits. */
+    ISB_PAGE_TOKENS = 64,
+    ISB_SEGMENT_PAGES = 4,
+    /* The (token, query head) pairs that one thread block attends for at a time. */
+    ISB_ATTENTION_ROWS = 64,
+    /* A segment's result for one query head is its output and then this many floats. */
+    ISB_PARTIAL_EXTRA = 4,
+};
+
+/* Where and how to launch. */
+typedef struct isb_queue {
+    cudaStream_t stream;
+    int32_t n_multiprocessors;
+    /* Use wgmma and the copy engine, and let a kernel start before the last one has ended. */
+    bool hopper;
+    __typeof__(cuTensorMapEncodeTiled) *encode_tensor_map;
+} isb_queue;
+
+/* ---- The step, as the kernels read it -------------------------------------------------------- */
+
+typedef struct isb_cuda_row {
+    int32_t token; /* -1: padding */
+    int32_t position;
+    int32_t page;
+} isb_cuda_row;
+
+/* Consecutive tokens of one sequence, all in one page, against a run of that sequence's pages. */
+typedef struct isb_attention_task {
+    int32_t first_row;
+    int32_t n_tokens;
+    int32_t first_position;
+    int32_t page_table; /* where the sequence's starts, in words of the step */
+    int32_t first_page, end_page;
+    /* A token's pages may be split into one task per segment. Their results then go to the
+     * partials from this index on, in order. Else -1. */
+    int32_t first_partial;
+} isb_attention_task;
+
+/* Followed by one isb_cuda_row per row, then the page tables, then the tasks. */
+typedef struct isb_cuda_step {
+    int32_t n_tasks;
+    int32_t tasks; /* where they start, in words of the step */
+} isb_cuda_step;
+
+/* ---- Launchers ------------------------------------------------------------------------------- */
+
+/* Packs `n_rows` rows from `first_row` on: from `rows`, or if that is NULL from the seed. */
+typedef struct isb_packing {
+    isb_matrix matrix;
+    int32_t first_row, n_rows;
+    const void *rows;
+    isb_element element;
+    uint64_t seed;
+    float bound;
+} isb_packing;
+cudaError_t isb_launch_pack(const isb_queue *queue, const isb_packing *packing);
+
+cudaError_t isb_launch_embed(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
+                             const isb_matrix *table, float *output);
+
+cudaError_t isb_launch_rotary(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
+                              const isb_rotary *rotary);
+
+/* `picked_rows` may be NULL. */
+cudaError_t isb_launch_norm(const isb_queue *queue, const float *input, const int32_t *picked_rows,
+                            int32_t n_rows, int32_t width, isb_norm norm, void *output);
+
+typedef struct isb_product {
+    const void *input; /* activations */
+    int32_t n_rows;
+    isb_matrix matrix;
+    const float *bias;
+    isb_epilogue epilogue;
+    void *output;
+} isb_product;
+/* These two give the same bits. */
+cudaError_t isb_launch_portable_product(const isb_queue *queue, const isb_product *product);
+cudaError_t isb_launch_hopper_product(const isb_queue *queue, const isb_product *product);
+
+/* Norms and rotates the queries in place, and the keys on their way into the pages. */
+cudaError_t isb_launch_append(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
+                              const isb_attention *attention);
+
+/* How many thread blocks share the tasks. */
+static inline int32_t isb_attention_workers(const isb_queue *queue)
+{
+    return 2 * queue->n_multiprocessors;
+}
+
+/* `partials` is [partial][query head][width + ISB_PARTIAL_EXTRA]. `arrivals` is [partial][key
+ * head], zero before and after. */
+cudaError_t isb_launch_attention(const isb_queue *queue, const isb_cuda_step *step,
+                                 const isb_attention *attention, float *partials,
+                                 int32_t *arrivals);
+
+/* `saved_logits` has room for one float per adjustment. */
+cudaError_t isb_launch_sample(const isb_queue *queue, const isb_sampling *sampling,
+                              int32_t vocab_size, float *saved_logits);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

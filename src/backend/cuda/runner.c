@@ -1,0 +1,292 @@
+/* A stream, its scratch memory and its graphs. */
+#include "backend/cuda/runner.h"
+
+#include "backend/cuda/device.h"
+#include "backend/cuda/step.h"
+#include "base/memory.h"
+
+#include <stdlib.h>
+
+/* Steps are padded to 8, 16, 32 or a multiple of 64 rows, and each such bucket is one graph. Beyond
+ * the last, the kernels take so long that launching them one by one costs nothing. */
+enum {
+    SMALLEST_BUCKET = 8,
+    BUCKET_STEP = 64,
+    LARGEST_BUCKET = 1024,
+    N_BUCKETS = LARGEST_BUCKET / SMALLEST_BUCKET,
+};
+
+typedef struct cuda_runner {
+    isb_runner base;
+    isb_runner_limits limits;
+    isb_queue queue;
+    cudaError_t error;
+    int32_t n_rows; /* of the current step's bucket */
+    cudaGraphExec_t graphs[N_BUCKETS];
+
+    /* On the device. */
+    isb_cuda_step *step;
+    void *normed;
+    float *partials;
+    int32_t *arrivals;
+    float *saved_logits;
+
+    /* Pinned on the host. All but the step is small, and kernels use it where it is. */
+    isb_cuda_step *staged_step;
+    int32_t *picked_rows;
+    isb_sample_row *sample_rows;
+    isb_adjustment *adjustments;
+    isb_token_value *chosen;
+    isb_token_value *top;
+    bool step_in_use, picked_rows_in_use;
+} cuda_runner;
+
+#define THEN(runner, call) ISB_CUDA_THEN((runner)->error, call)
+#define ON_DEVICE(runner, field, n_bytes) \
+    THEN(runner, cudaMalloc((void **)&(runner)->field, (n_bytes)))
+#define PINNED(runner, field, n_bytes) \
+    THEN(runner, cudaMallocHost((void **)&(runner)->field, (n_bytes)))
+
+static cuda_runner *enter(isb_runner *base)
+{
+    isb_cuda_enter(base->device);
+    return (cuda_runner *)base;
+}
+
+/* Leaves any failure for a later call to report. */
+static void leave(cuda_runner *runner)
+{
+    (void)isb_cuda_leave(runner->base.device, cudaSuccess, NULL);
+}
+
+static isb_status leave_and_report(cuda_runner *runner, isb_error *err)
+{
+    cudaError_t error = runner->error;
+    runner->error = cudaSuccess;
+    return isb_cuda_leave(runner->base.device, error, err);
+}
+
+static void synchronize(cuda_runner *runner)
+{
+    cudaError_t error = cudaStreamSynchronize(runner->queue.stream);
+    THEN(runner, error);
+    runner->step_in_use = runner->picked_rows_in_use = false;
+}
+
+static void allocate_scratch(cuda_runner *runner)
+{
+    const isb_runner_limits *limits = &runner->limits;
+    const isb_heads *heads = &limits->heads;
+    size_t n_logit_rows = (size_t)limits->max_logit_rows;
+    size_t n_normed_rows = ISB_MAX((size_t)limits->max_rows, n_logit_rows);
+    size_t n_partials = (size_t)isb_cuda_max_partials(heads);
+    size_t arrival_bytes = n_partials * (size_t)heads->n_kv * sizeof(int32_t);
+
+    ON_DEVICE(runner, step, isb_cuda_step_capacity(limits));
+    ON_DEVICE(runner, normed, n_normed_rows * (size_t)limits->max_inputs * sizeof(uint16_t));
+    ON_DEVICE(runner, partials,
+              n_partials * (size_t)heads->n_query * (size_t)(heads->width + ISB_PARTIAL_EXTRA) *
+                  sizeof(float));
+    ON_DEVICE(runner, arrivals, arrival_bytes);
+    THEN(runner, cudaMemsetAsync(runner->arrivals, 0, arrival_bytes, runner->queue.stream));
+    ON_DEVICE(runner, saved_logits, (size_t)limits->max_adjustments * sizeof(float));
+
+    PINNED(runner, staged_step, isb_cuda_step_capacity(limits));
+    PINNED(runner, picked_rows, n_logit_rows * sizeof(int32_t));
+    PINNED(runner, sample_rows, n_logit_rows * sizeof(isb_sample_row));
+    PINNED(runner, adjustments, (size_t)limits->max_adjustments * sizeof(isb_adjustment));
+    PINNED(runner, chosen, n_logit_rows * sizeof(isb_token_value));
+    PINNED(runner, top, n_logit_rows * ISB_MAX_TOP_LOGPROBS * sizeof(isb_token_value));
+}
+
+isb_status isb_cuda_runner_create(const isb_device *device, const isb_runner_limits *limits,
+                                  isb_runner **out, isb_error *err)
+{
+    *out = NULL;
+    if (isb_cuda_step_capacity(limits) > INT32_MAX)
+        return isb_fail(err, ISB_INVALID, "%s: max_batch %d is too many for a context of %d tokens",
+                        device->id, limits->max_seqs, limits->max_context);
+    cuda_runner *runner = calloc(1, sizeof *runner);
+    if (!runner)
+        return isb_fail_memory(err);
+    runner->base = (isb_runner){.device = device, .threads = 1};
+    runner->limits = *limits;
+    runner->queue = isb_cuda_enter(device)->queue;
+    runner->queue.stream = NULL;
+    THEN(runner, cudaStreamCreateWithFlags(&runner->queue.stream, cudaStreamNonBlocking));
+    allocate_scratch(runner);
+    isb_status status = leave_and_report(runner, err);
+    if (status == ISB_OK)
+        *out = &runner->base;
+    else
+        isb_cuda_runner_destroy(&runner->base);
+    return status;
+}
+
+void isb_cuda_runner_destroy(isb_runner *base)
+{
+    if (!base)
+        return;
+    cuda_runner *runner = enter(base);
+    if (runner->queue.stream) {
+        synchronize(runner);
+        (void)cudaStreamDestroy(runner->queue.stream);
+    }
+    for (size_t i = 0; i < N_BUCKETS; i++)
+        if (runner->graphs[i])
+            (void)cudaGraphExecDestroy(runner->graphs[i]);
+    void *on_device[] = {runner->step, runner->normed, runner->partials, runner->arrivals,
+                         runner->saved_logits};
+    void *pinned[] = {runner->staged_step, runner->picked_rows, runner->sample_rows,
+                      runner->adjustments, runner->chosen,      runner->top};
+    for (size_t i = 0; i < ISB_COUNT(on_device); i++)
+        (void)cudaFree(on_device[i]);
+    for (size_t i = 0; i < ISB_COUNT(pinned); i++)
+        (void)cudaFreeHost(pinned[i]);
+    leave(runner);
+    free(runner);
+}
+
+void isb_cuda_poison(isb_runner *base, void *memory, size_t n_bytes)
+{
+    cuda_runner *runner = enter(base);
+    THEN(runner, cudaMemsetAsync(memory, 0xFF, n_bytes, runner->queue.stream));
+    leave(runner);
+}
+
+static int32_t bucket_of(int32_t n_rows)
+{
+    int32_t bucket = SMALLEST_BUCKET;
+    while (bucket < n_rows && bucket < BUCKET_STEP)
+        bucket *= 2;
+    return ISB_ROUND_UP(n_rows, bucket);
+}
+
+static void capture(cuda_runner *runner, cudaGraphExec_t *out, isb_forward_fn forward,
+                    void *context)
+{
+    if (THEN(runner, cudaStreamBeginCapture(runner->queue.stream,
+                                            cudaStreamCaptureModeThreadLocal)) != cudaSuccess)
+        return;
+    forward(context);
+    cudaGraph_t graph = NULL;
+    cudaError_t ended = cudaStreamEndCapture(runner->queue.stream, &graph);
+    THEN(runner, ended);
+    THEN(runner, cudaGraphInstantiateWithFlags(out, graph, 0));
+    if (graph)
+        (void)cudaGraphDestroy(graph);
+}
+
+isb_status isb_cuda_run_step(isb_runner *base, const isb_step *step, isb_forward_fn forward,
+                             void *context, isb_error *err)
+{
+    cuda_runner *runner = enter(base);
+    if (runner->step_in_use)
+        synchronize(runner);
+    runner->step_in_use = true;
+    int32_t bucket = bucket_of(step->n_rows);
+    runner->n_rows =
+        bucket > LARGEST_BUCKET ? step->n_rows : ISB_MIN(bucket, runner->limits.max_rows);
+    size_t n_bytes =
+        isb_cuda_step_write(runner->staged_step, step, runner->n_rows, &runner->limits.heads,
+                            isb_attention_workers(&runner->queue));
+    THEN(runner, cudaMemcpyAsync(runner->step, runner->staged_step, n_bytes, cudaMemcpyHostToDevice,
+                                 runner->queue.stream));
+
+    if (bucket > LARGEST_BUCKET) {
+        forward(context);
+    } else {
+        cudaGraphExec_t *graph = &runner->graphs[bucket / SMALLEST_BUCKET - 1];
+        if (*graph)
+            base->n_graph_replays++;
+        else
+            capture(runner, graph, forward, context);
+        THEN(runner, cudaGraphLaunch(*graph, runner->queue.stream));
+    }
+    return leave_and_report(runner, err);
+}
+
+void isb_cuda_embed(isb_runner *base, const isb_matrix *table, float *output)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner, isb_launch_embed(&runner->queue, runner->step, runner->n_rows, table, output));
+}
+
+void isb_cuda_rotary(isb_runner *base, const isb_rotary *rotary)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner, isb_launch_rotary(&runner->queue, runner->step, runner->n_rows, rotary));
+}
+
+void isb_cuda_project(isb_runner *base, const isb_projection *projection)
+{
+    cuda_runner *runner = enter(base);
+    isb_product product = {projection->input, runner->n_rows,       *projection->matrix,
+                           projection->bias,  projection->epilogue, projection->output};
+    const int32_t *picked_rows = NULL;
+    if (projection->picked_rows) {
+        if (runner->picked_rows_in_use)
+            synchronize(runner);
+        runner->picked_rows_in_use = true;
+        product.n_rows = projection->n_picked;
+        picked_rows = memcpy(runner->picked_rows, projection->picked_rows,
+                             (size_t)product.n_rows * sizeof *picked_rows);
+    }
+    if (projection->norm.weight) {
+        THEN(runner,
+             isb_launch_norm(&runner->queue, projection->input, picked_rows, product.n_rows,
+                             product.matrix.shape.n_inputs, projection->norm, runner->normed));
+        product.input = runner->normed;
+    }
+    THEN(runner, runner->queue.hopper ? isb_launch_hopper_product(&runner->queue, &product)
+                                      : isb_launch_portable_product(&runner->queue, &product));
+    leave(runner);
+}
+
+void isb_cuda_attend(isb_runner *base, const isb_attention *attention)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner, isb_launch_append(&runner->queue, runner->step, runner->n_rows, attention));
+    THEN(runner, isb_launch_attention(&runner->queue, runner->step, attention, runner->partials,
+                                      runner->arrivals));
+}
+
+isb_status isb_cuda_sample(isb_runner *base, const isb_sampling *sampling, isb_error *err)
+{
+    cuda_runner *runner = enter(base);
+    size_t n_rows = (size_t)sampling->n_rows;
+    memcpy(runner->sample_rows, sampling->rows, n_rows * sizeof *sampling->rows);
+    if (sampling->n_adjustments > 0)
+        memcpy(runner->adjustments, sampling->adjustments,
+               (size_t)sampling->n_adjustments * sizeof *sampling->adjustments);
+    isb_sampling pinned = {sampling->logits,    sampling->n_rows,        runner->sample_rows,
+                           runner->adjustments, sampling->n_adjustments, runner->chosen,
+                           runner->top};
+    THEN(runner, isb_launch_sample(&runner->queue, &pinned, runner->limits.vocab_size,
+                                   runner->saved_logits));
+    synchronize(runner);
+
+    memcpy(sampling->chosen, runner->chosen, n_rows * sizeof *sampling->chosen);
+    for (size_t row = 0; row < n_rows; row++)
+        if (sampling->rows[row].n_top > 0)
+            memcpy(sampling->top + row * ISB_MAX_TOP_LOGPROBS,
+                   runner->top + row * ISB_MAX_TOP_LOGPROBS,
+                   (size_t)sampling->rows[row].n_top * sizeof *sampling->top);
+    return leave_and_report(runner, err);
+}
+
+isb_status isb_cuda_download(isb_runner *base, void *to, const void *from, size_t n_bytes,
+                             isb_error *err)
+{
+    cuda_runner *runner = enter(base);
+    THEN(runner, cudaMemcpyAsync(to, from, n_bytes, cudaMemcpyDeviceToHost, runner->queue.stream));
+    synchronize(runner);
+    return leave_and_report(runner, err);
+}
+
+isb_status isb_cuda_wait(isb_runner *base, isb_error *err)
+{
+    cuda_runner *runner = enter(base);
+    synchronize(runner);
+    return leave_and_report(runner, err);
+}

@@ -1,0 +1,131 @@
+#include "backend/cuda/step.h"
+
+#include "base/memory.h"
+
+#include <stdlib.h>
+
+/* Enough for every key head to split a context of 256,000 tokens. */
+enum {
+    PARTIALS_OF_ALL_HEADS = 8192
+};
+
+int32_t isb_cuda_max_partials(const isb_heads *heads)
+{
+    return ISB_CEIL_DIV(PARTIALS_OF_ALL_HEADS, ISB_MAX(heads->n_kv, 1));
+}
+
+size_t isb_cuda_step_capacity(const isb_runner_limits *limits)
+{
+    size_t n_rows = (size_t)limits->max_rows;
+    size_t n_pages =
+        (size_t)limits->max_seqs * (size_t)ISB_CEIL_DIV(limits->max_context, ISB_PAGE_TOKENS);
+    size_t n_tasks = n_rows + (size_t)isb_cuda_max_partials(&limits->heads);
+    return sizeof(isb_cuda_step) + n_rows * sizeof(isb_cuda_row) + n_pages * sizeof(int32_t) +
+           n_tasks * sizeof(isb_attention_task);
+}
+
+static int32_t end_position(const isb_step *step, int32_t seq)
+{
+    return step->start_positions[seq] + step->cu_seqlens[seq + 1] - step->cu_seqlens[seq];
+}
+
+static int32_t count_pages(const isb_step *step, int32_t seq)
+{
+    return ISB_CEIL_DIV(end_position(step, seq), ISB_PAGE_TOKENS);
+}
+
+static void write_rows(isb_cuda_row *rows, const isb_step *step, int32_t n_rows)
+{
+    int32_t row = 0;
+    for (int32_t seq = 0; seq < step->n_seqs; seq++)
+        for (int32_t at = step->start_positions[seq]; row < step->cu_seqlens[seq + 1]; at++, row++)
+            rows[row] =
+                (isb_cuda_row){step->tokens[row], at, step->page_tables[seq][at / ISB_PAGE_TOKENS]};
+    for (; row < n_rows; row++)
+        rows[row] = (isb_cuda_row){.token = -1};
+}
+
+/* Cuts each sequence's tokens at multiples of a power of two, and so at every page's end. */
+static int32_t write_tasks(isb_attention_task *tasks, const isb_step *step, int32_t page_table,
+                           const isb_heads *heads)
+{
+    int32_t task_tokens = ISB_PAGE_TOKENS;
+    while (task_tokens * heads->n_query > ISB_ATTENTION_ROWS * heads->n_kv)
+        task_tokens /= 2;
+    int32_t n_tasks = 0;
+    for (int32_t seq = 0; seq < step->n_seqs; seq++) {
+        int32_t start = step->start_positions[seq];
+        for (int32_t at = start, end = 0; at < end_position(step, seq); at = end) {
+            end = ISB_MIN(ISB_ROUND_UP(at + 1, task_tokens), end_position(step, seq));
+            tasks[n_tasks++] = (isb_attention_task){
+                .first_row = step->cu_seqlens[seq] + at - start,
+                .n_tokens = end - at,
+                .first_position = at,
+                .page_table = page_table,
+                .end_page = at / ISB_PAGE_TOKENS + 1,
+                .first_partial = -1,
+            };
+        }
+        page_table += count_pages(step, seq);
+    }
+    return n_tasks;
+}
+
+/* Splits by segment the single tokens that have more pages than a worker's fair share. */
+static int32_t split_tasks(isb_attention_task *tasks, int32_t n_whole, const isb_heads *heads,
+                           int32_t n_workers)
+{
+    int64_t n_pages = 0;
+    for (int32_t i = 0; i < n_whole; i++)
+        n_pages += tasks[i].end_page;
+    int64_t fair_share = ISB_MAX(n_pages * heads->n_kv / n_workers, ISB_SEGMENT_PAGES);
+
+    int32_t n_tasks = n_whole;
+    int32_t n_partials = 0;
+    for (int32_t i = 0; i < n_whole; i++) {
+        isb_attention_task whole = tasks[i];
+        int32_t n_segments = ISB_CEIL_DIV(whole.end_page, ISB_SEGMENT_PAGES);
+        if (whole.n_tokens > 1 || whole.end_page <= fair_share ||
+            n_partials + n_segments > isb_cuda_max_partials(heads))
+            continue;
+        for (int32_t segment = 0; segment < n_segments; segment++) {
+            isb_attention_task *task = &tasks[segment == 0 ? i : n_tasks++];
+            *task = whole;
+            task->first_page = segment * ISB_SEGMENT_PAGES;
+            task->end_page = ISB_MIN(task->first_page + ISB_SEGMENT_PAGES, whole.end_page);
+            task->first_partial = n_partials;
+        }
+        n_partials += n_segments;
+    }
+    return n_tasks;
+}
+
+static int longest_first(const void *left, const void *right)
+{
+    const isb_attention_task *a = left;
+    const isb_attention_task *b = right;
+    int32_t longer = (b->end_page - b->first_page) - (a->end_page - a->first_page);
+    return longer ? longer : a->first_row - b->first_row;
+}
+
+size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, int32_t n_rows,
+                           const isb_heads *heads, int32_t n_workers)
+{
+    isb_cuda_row *rows = (isb_cuda_row *)(out + 1);
+    write_rows(rows, step, n_rows);
+
+    int32_t *words = (int32_t *)out;
+    int32_t first_page_table = (int32_t)((int32_t *)(rows + n_rows) - words);
+    out->tasks = first_page_table;
+    for (int32_t seq = 0; seq < step->n_seqs; seq++) {
+        memcpy(words + out->tasks, step->page_tables[seq],
+               (size_t)count_pages(step, seq) * sizeof *words);
+        out->tasks += count_pages(step, seq);
+    }
+
+    isb_attention_task *tasks = (isb_attention_task *)(words + out->tasks);
+    out->n_tasks =
+        split_tasks(tasks, write_tasks(tasks, step, first_page_table, heads), heads, n_workers);
+    qsort(tasks, (size_t)out->n_tasks, sizeof *tasks, longest_first);
+    return (size_t)((char *)(tasks + out->n_tasks) - (char *)out);
+}

@@ -1,0 +1,170 @@
+#include "support/engines.h"
+
+#include "base/file.h"
+#include "base/random.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+bool models_run_on_gpu(void)
+{
+    const char *device = getenv("ISOBATCH_TEST_DEVICE");
+    return device && strcmp(device, "cuda") == 0;
+}
+
+static isb_path write_file(const char *folder, const char *name, const char *text)
+{
+    isb_path path;
+    assert_ok(isb_path_format(&path, &err, "%s/%s", folder, name));
+    FILE *file = fopen(path.text, "w");
+    assert_non_null(file);
+    assert_true(fputs(text, file) >= 0);
+    assert_int_equal(fclose(file), 0);
+    return path;
+}
+
+isb_model *open_random_model(const char *family, const char *dtype, const char *override,
+                             const char *generation_config)
+{
+    char config[512];
+    (void)snprintf(config, sizeof config,
+                   "{\"model_type\": \"%s\", \"vocab_size\": %d, \"max_position_embeddings\": %d, "
+                   "\"hidden_size\": 128, \"intermediate_size\": 192, \"num_hidden_layers\": 2, "
+                   "\"num_attention_heads\": %d, \"num_key_value_heads\": 1, \"head_dim\": %d}",
+                   family, MODEL_VOCAB, MODEL_CONTEXT, strcmp(family, "llama") == 0 ? 3 : 2,
+                   strcmp(family, "qwen3") == 0 ? 128 : 64);
+    char folder[] = "/tmp/isobatch-test-XXXXXX";
+    assert_non_null(mkdtemp(folder));
+    isb_path files[] = {
+        write_file(folder, "config.json", config),
+        write_file(folder, "generation_config.json", generation_config ? generation_config : "{}"),
+    };
+    isb_model_options options = {
+        .size = sizeof options,
+        .device = models_run_on_gpu() ? "cuda" : "cpu",
+        .dtype = dtype,
+        .random_weights = true,
+        .config_overrides = &override,
+        .n_config_overrides = override != NULL,
+    };
+    isb_model *model = NULL;
+    assert_ok(isb_model_open(folder, &options, &model, &err));
+    assert_int_equal(unlink(files[0].text) | unlink(files[1].text) | rmdir(folder), 0);
+    return model;
+}
+
+isb_engine *create_engine(const isb_model *model, isb_engine_options options)
+{
+    options.size = sizeof options;
+    options.threads = options.threads ? options.threads : 1;
+    options.cache_tokens = options.cache_tokens ? options.cache_tokens : INT64_C(8) * MODEL_CONTEXT;
+    isb_engine *engine = NULL;
+    assert_ok(isb_engine_create(model, &options, &engine, &err));
+    return engine;
+}
+
+isb_request plain_request(const isb_model *model, const int32_t *prompt, size_t n_prompt_tokens,
+                          int32_t max_tokens)
+{
+    isb_request request = {.size = sizeof request};
+    isb_request_init(&request, model);
+    request.prompt = prompt;
+    request.n_prompt_tokens = n_prompt_tokens;
+    request.max_tokens = max_tokens;
+    request.temperature = 0;
+    request.digests = true;
+    return request;
+}
+
+uint64_t submit(isb_engine *engine, isb_request request, outcome *out)
+{
+    assert_true(request.top_logprobs <= MAX_TOP);
+    memset(out, 0, sizeof *out);
+    request.user = out;
+    uint64_t id = 0;
+    assert_ok(isb_engine_submit(engine, &request, &id, &err));
+    return id;
+}
+
+static void keep(const isb_result *result)
+{
+    outcome *out = result->user;
+    assert_int_equal(out->finish, ISB_UNFINISHED);
+    out->finish = result->finish;
+    if (result->error)
+        out->error = *result->error;
+    out->seed = result->seed;
+    out->n_tokens = result->n_tokens;
+    out->n_cached_tokens = result->n_cached_tokens;
+    out->first_reported = result->first_reported;
+    out->n_reported = result->n_reported;
+    memcpy(out->token_ids, result->token_ids, result->n_tokens * sizeof *out->token_ids);
+    memcpy(out->logprobs, result->logprobs, result->n_reported * sizeof *out->logprobs);
+    memcpy(out->digests, result->digests, result->n_reported * sizeof *out->digests);
+    for (size_t i = 0; result->n_top > 0 && i < result->n_reported; i++)
+        memcpy(out->top + i * MAX_TOP, result->top_logprobs + i * (size_t)result->n_top,
+               (size_t)result->n_top * sizeof *out->top);
+}
+
+void step(isb_engine *engine)
+{
+    assert_ok(isb_engine_step(engine, &err));
+    for (const isb_result *result; (result = isb_engine_next_result(engine));)
+        if (result->finish != ISB_UNFINISHED)
+            keep(result);
+}
+
+void drain(isb_engine *engine)
+{
+    while (isb_engine_busy(engine))
+        step(engine);
+}
+
+void run_alone(const isb_model *model, isb_request request, outcome *out)
+{
+    isb_engine *engine = create_engine(model, (isb_engine_options){.max_batch = 1,
+                                                                   .max_step_tokens = MODEL_CONTEXT,
+                                                                   .no_prefix_cache = true});
+    submit(engine, request, out);
+    drain(engine);
+    isb_engine_destroy(engine);
+}
+
+static bool same_top(const isb_token_value *a, const isb_token_value *b)
+{
+    for (size_t i = 0; i < MAX_TOP; i++)
+        if (a[i].token != b[i].token || isb_float_bits(a[i].value) != isb_float_bits(b[i].value))
+            return false;
+    return true;
+}
+
+void assert_same_outcome(const outcome *got, const outcome *expected, uint64_t test_seed)
+{
+    assert_int_equal(got->first_reported, expected->first_reported);
+    for (size_t i = 0; i < got->n_reported; i++) {
+        size_t position = got->first_reported + i;
+        if (got->digests[i] != expected->digests[i] ||
+            got->token_ids[position] != expected->token_ids[position] ||
+            isb_float_bits(got->logprobs[i]) != isb_float_bits(expected->logprobs[i]) ||
+            !same_top(got->top + i * MAX_TOP, expected->top + i * MAX_TOP))
+            fail_msg("seed %" PRIu64 ": position %zu differs from its run alone: %a against %a",
+                     test_seed, position, (double)got->logprobs[i], (double)expected->logprobs[i]);
+    }
+    if (got->finish != ISB_CANCELLED) {
+        assert_int_equal(got->finish, expected->finish);
+        assert_int_equal(got->n_reported, expected->n_reported);
+    }
+}
+
+int32_t random_below(uint64_t *stream, int32_t limit)
+{
+    return (int32_t)(isb_mix(*stream += 0x9E3779B97F4A7C15U) % (uint64_t)limit);
+}
+
+void random_tokens(uint64_t *stream, int32_t *tokens, size_t n_tokens)
+{
+    for (size_t i = 0; i < n_tokens; i++)
+        tokens[i] = random_below(stream, MODEL_VOCAB);
+}
