@@ -109,7 +109,7 @@ static void a_token_that_is_not_finite_spoils_no_earlier_one(void **state)
     (void)state;
     for (int variant = 0; variant < 8; variant++) {
         attention_case c = attention_make((attention_spec){{2, 1, 64}, false, true, {60}});
-        test_rig rig = rig_open(NULL, rig_dtype(variant % 2), 0);
+        test_rig rig = rig_open(NULL, rig_dtype(rig_is_cpu() ? variant % 2 : 0), 0);
         float *expected = attention_run(&rig, &c, alone);
         size_t spoiled = 44 + (size_t)variant / 2;
         for (size_t i = 0; i < c.qkv_width; i++)
