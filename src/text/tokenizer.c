@@ -127,8 +127,9 @@ static isb_status read_folder(isb_tokenizer *tokenizer, const char *folder, isb_
     ISB_TRY(isb_json_read(folder, "tokenizer.json", &file, err));
     isb_status status = read_parts(tokenizer, file, err);
     json_decref(file);
-    if (status != ISB_OK)
-        isb_error_prefix(err, "%s/tokenizer.json", folder);
+    if (status == ISB_OK)
+        return isb_chat_template_read(&tokenizer->chat, folder, err);
+    isb_error_prefix(err, "%s/tokenizer.json", folder);
     return status;
 }
 
@@ -152,6 +153,7 @@ void isb_tokenizer_destroy(isb_tokenizer *tokenizer)
 {
     if (!tokenizer)
         return;
+    isb_chat_template_release(&tokenizer->chat);
     isb_added_tokens_release(&tokenizer->raw_tokens);
     isb_added_tokens_release(&tokenizer->normalized_tokens);
     isb_splitter_destroy(tokenizer->splitter);

@@ -4,10 +4,12 @@
 
 #include "text/added_tokens.h"
 #include "text/bpe.h"
+#include "text/chat_template.h"
 #include "text/splitter.h"
 
 /* The fields stand in the order in which text passes them. */
 struct isb_tokenizer {
+    isb_chat_template chat;
     isb_added_tokens raw_tokens;
     bool nfc;
     isb_added_tokens normalized_tokens;

@@ -1,0 +1,116 @@
+#include "text/chat_template.h"
+
+#include "base/utf8.h"
+#include "formats/json.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    MAX_TEMPLATE_BYTES = 1 << 20
+};
+
+static isb_status parse(isb_chat_template *chat, const char *source, size_t n_bytes,
+                        const isb_node **statements)
+{
+    isb_jinja *jinja = &chat->memory;
+    if (n_bytes > MAX_TEMPLATE_BYTES)
+        isb_jinja_fail(jinja, ISB_UNSUPPORTED, "longer than %d bytes", MAX_TEMPLATE_BYTES);
+    else if (isb_utf8_valid_bytes(source, n_bytes) < n_bytes)
+        isb_jinja_fail(jinja, ISB_DAMAGED, "not valid UTF-8");
+    else
+        *statements = isb_jinja_parse(jinja, isb_chars_decode(jinja, source, n_bytes, 0));
+    if (jinja->status != ISB_OK)
+        isb_error_prefix(&chat->problem, "%s: chat template", chat->path.text);
+    return jinja->status;
+}
+
+static isb_status read_file(isb_chat_template *chat, const char *folder, const char *name,
+                            const isb_node **statements)
+{
+    char *source = NULL;
+    size_t n_bytes = 0;
+    ISB_TRY(isb_path_format(&chat->path, &chat->problem, "%s/%s", folder, name));
+    ISB_TRY(
+        isb_file_read_text(chat->path.text, MAX_TEMPLATE_BYTES, &source, &n_bytes, &chat->problem));
+    isb_status status = parse(chat, source, n_bytes, statements);
+    free(source);
+    return status;
+}
+
+/* The config holds one template, or a list of named ones. */
+static const json_t *find_template(const json_t *templates, const char *name)
+{
+    for (size_t i = 0; i < json_array_size(templates); i++)
+        if (isb_json_is(json_object_get(json_array_get(templates, i), "name"), name))
+            return json_object_get(json_array_get(templates, i), "template");
+    return strcmp(name, "default") == 0 ? templates : NULL;
+}
+
+static isb_status read_templates(isb_chat_template *chat, const char *folder, const json_t *config)
+{
+    isb_status status =
+        read_file(chat, folder, "additional_chat_templates/tool_use.jinja", &chat->tool_statements);
+    if (status == ISB_OK || status == ISB_NOT_FOUND)
+        status = read_file(chat, folder, "chat_template.jinja", &chat->statements);
+    if (status != ISB_NOT_FOUND)
+        return status;
+
+    ISB_TRY(isb_path_format(&chat->path, &chat->problem, "%s/tokenizer_config.json", folder));
+    const json_t *templates = json_object_get(config, "chat_template");
+    const json_t *plain = find_template(templates, "default");
+    const json_t *tools = find_template(templates, "tool_use");
+    if (!json_is_string(plain))
+        return isb_fail(&chat->problem, ISB_NOT_FOUND,
+                        "%s: the model has no chat template: give a plain prompt", folder);
+    if (json_is_string(tools))
+        ISB_TRY(parse(chat, json_string_value(tools), json_string_length(tools),
+                      &chat->tool_statements));
+    return parse(chat, json_string_value(plain), json_string_length(plain), &chat->statements);
+}
+
+/* Each is a string, or an added token's description. */
+static void read_special_tokens(isb_chat_template *chat, json_t *config)
+{
+    static const char suffix[] = "_token";
+    isb_jinja *jinja = &chat->memory;
+    for (void *item = json_object_iter(config); item; item = json_object_iter_next(config, item)) {
+        const char *key = json_object_iter_key(item);
+        json_t *token = json_object_iter_value(item);
+        if (json_is_object(token))
+            token = json_object_get(token, "content");
+        if (json_is_string(token) && strlen(key) >= strlen(suffix) &&
+            strcmp(key + strlen(key) - strlen(suffix), suffix) == 0)
+            isb_dict_set(jinja, &chat->special_tokens, isb_text(isb_chars_of(jinja, key)),
+                         isb_value_from_json(jinja, token, 0));
+    }
+}
+
+isb_status isb_chat_template_read(isb_chat_template *chat, const char *folder, isb_error *err)
+{
+    chat->memory.err = &chat->problem;
+    json_t *config = NULL;
+    json_t *old_tokens = NULL;
+    isb_status status =
+        isb_json_read_optional(folder, "tokenizer_config.json", &config, &chat->problem);
+    /* As in transformers, this file counts only beside a config too old to list added tokens. */
+    if (status == ISB_OK && !json_object_get(config, "added_tokens_decoder"))
+        status =
+            isb_json_read_optional(folder, "special_tokens_map.json", &old_tokens, &chat->problem);
+    if (status == ISB_OK) {
+        read_special_tokens(chat, config);
+        read_special_tokens(chat, old_tokens);
+        status = chat->memory.status;
+    }
+    if (status == ISB_OK)
+        status = read_templates(chat, folder, config);
+    json_decref(config);
+    json_decref(old_tokens);
+    chat->problem.status = status;
+    return status == ISB_NO_MEMORY ? isb_fail_memory(err) : ISB_OK;
+}
+
+void isb_chat_template_release(isb_chat_template *chat)
+{
+    isb_jinja_release(&chat->memory);
+}

@@ -1,0 +1,22 @@
+/* Finding a model's chat template, and the special tokens that it may name. */
+#ifndef ISB_TEXT_CHAT_TEMPLATE_H
+#define ISB_TEXT_CHAT_TEMPLATE_H
+
+#include "base/file.h"
+#include "text/jinja/syntax.h"
+
+typedef struct isb_chat_template {
+    isb_error problem; /* why there is no chat, unless its status is ISB_OK */
+    isb_path path;     /* where the template came from */
+    isb_jinja memory;
+    const isb_node *statements;
+    const isb_node *tool_statements; /* NULL unless there is a template of its own for tools */
+    isb_list special_tokens;         /* bos_token and the like, as a dict's keys and values */
+} isb_chat_template;
+
+/* Fills a zeroed `chat`. A missing or wrong template goes into `problem`: the call itself fails
+ * only when memory runs out. */
+isb_status isb_chat_template_read(isb_chat_template *chat, const char *folder, isb_error *err);
+void isb_chat_template_release(isb_chat_template *chat);
+
+#endif
