@@ -1,1 +1,2 @@
-isb_add_layer(formats SOURCES checkpoint.c json.c safetensors.c USES isb_base PkgConfig::jansson)
+isb_add_layer(formats SOURCES checkpoint.c hub.c hub_cache.c hub_http.c json.c safetensors.c
+              USES isb_base PkgConfig::jansson PkgConfig::curl PkgConfig::crypto)
