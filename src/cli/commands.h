@@ -1,0 +1,11 @@
+/* The commands. One that fails with an empty message has already said why. */
+#ifndef ISB_CLI_COMMANDS_H
+#define ISB_CLI_COMMANDS_H
+
+#include "options.h"
+
+bool run_requests(const options *flags, isb_error *err); /* generate, score and tokenize */
+bool run_verify(const options *flags, isb_error *err);
+bool run_bench(const options *flags, isb_error *err);
+
+#endif

@@ -1,0 +1,27 @@
+/* The model that the flags name. */
+#ifndef ISB_CLI_LOADED_H
+#define ISB_CLI_LOADED_H
+
+#include "options.h"
+
+typedef struct loaded_model {
+    char *folder;
+    isb_model *model;         /* NULL for tokenize */
+    isb_tokenizer *tokenizer; /* only for tokenize */
+    const isb_model_info *info;
+    double load_seconds; /* without any download */
+    char date[32];
+    request_context requests;
+} loaded_model;
+
+/* Fills a zeroed `loaded`, or loads its model anew. `isa` may be NULL. Unload it either way. */
+bool load_model(loaded_model *loaded, const options *flags, const char *isa, isb_error *err);
+void unload_model(loaded_model *loaded);
+
+/* One line that says what runs where. */
+void print_model(const loaded_model *loaded, const options *flags);
+
+/* Token ids that look random, and are the same for the same `key`. */
+void make_up_prompt(const loaded_model *loaded, uint64_t key, int32_t *ids, size_t n_ids);
+
+#endif

@@ -1,0 +1,40 @@
+/* The command line. */
+#ifndef ISB_CLI_OPTIONS_H
+#define ISB_CLI_OPTIONS_H
+
+#include "request.h"
+
+typedef enum command {
+    GENERATE = 1,
+    SCORE = 2,
+    TOKENIZE = 4,
+    VERIFY = 8,
+    BENCH = 16,
+} command;
+
+typedef struct word_list {
+    const char **items;
+    size_t n;
+} word_list;
+
+/* Strings point into argv. */
+typedef struct options {
+    command command;
+    bool help, version;
+    const char *model, *input, *output, *date;
+    word_list prompts, config;
+    bool chat, json, digest, overwrite, quiet;
+    isb_model_options loading;
+    isb_engine_options engine;
+    json_t *defaults; /* of the requests' keys */
+    int32_t sequences, prompt_tokens, new_tokens, repeats;
+} options;
+
+/* A failure is wrong usage. Release `out` either way. */
+bool parse_options(int n_words, char **words, options *out, isb_error *err);
+void release_options(options *parsed);
+
+/* For one command, or for all if it is 0. */
+void print_help(command chosen);
+
+#endif

@@ -1,0 +1,17 @@
+/* Where results go. */
+#ifndef ISB_CLI_OUTPUT_H
+#define ISB_CLI_OUTPUT_H
+
+#include "options.h"
+
+/* Says early, before a model is loaded, whether open_output would refuse to replace a file. */
+bool check_output(const options *flags, isb_error *err);
+
+/* NULL on failure. */
+FILE *open_output(const options *flags, isb_error *err);
+
+/* Both report any write that failed. Standard output is left open. */
+bool flush_output(FILE *file, const options *flags, isb_error *err);
+bool close_output(FILE *file, const options *flags, isb_error *err);
+
+#endif
