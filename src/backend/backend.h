@@ -31,6 +31,7 @@ typedef struct isb_device {
     char kind[32];     /* devices of one kind agree in bits: "cpu", "cuda-sm90" */
     isb_element dtype; /* ISB_BF16 or ISB_F32 */
     int32_t activation_bytes;
+    bool on_host; /* its memory is the host's, and rows may be of any element type and alignment */
     int32_t page_tokens;
     int32_t size_multiple; /* what a matrix's inputs must be a multiple of */
 
@@ -75,6 +76,7 @@ typedef enum isb_epilogue {
     ISB_STORE_F32, /* fp32 = y */
     ISB_ADD_F32,   /* fp32 += y */
     ISB_SWIGLU,    /* activations = silu(y of the gates) * y of the values; the matrix is gated */
+    ISB_RELU2,     /* activations = max(y, 0)^2; a NaN stays one */
 } isb_epilogue;
 
 /* y = norm(input) matrix^T + bias, then the epilogue. */
@@ -121,6 +123,16 @@ typedef struct isb_attention {
     void *output; /* activations, [n_query * width] a row */
 } isb_attention;
 
+/* The operations of the public ops.h are given that header's structs, checked and with every stride
+ * filled in. Activation rows are to them ISB_BF16 or ISB_F32, by their size. Unlike the others they
+ * write zeros to rows of padding; and a sequence whose slot is negative is padding, with or without
+ * a state. */
+
+typedef enum isb_direction {
+    ISB_EXPORT,
+    ISB_IMPORT,
+} isb_direction;
+
 /* ---- Steps ----------------------------------------------------------------------------------- */
 
 /* One flat run of tokens. All of it is host memory, and lasts until the runner's next step. */
@@ -132,9 +144,12 @@ typedef struct isb_step {
     const int32_t *start_positions; /* [n_seqs]: of each sequence's first token in this step */
     /* [n_seqs]: position p of sequence s is in page page_tables[s][p / page_tokens]. */
     const int32_t *const *page_tables;
+    /* [n_seqs], or NULL if no operation has a state. A sequence at position 0 starts afresh. */
+    const int32_t *slots;
 } isb_step;
 
-/* The most that a runner will be asked for, so that it can allocate once. */
+/* The most that a runner will be asked for, so that it can allocate once. What is never used may be
+ * 0. In `run_batch`, only `project` is bound by max_rows. */
 typedef struct isb_runner_limits {
     int32_t threads; /* 0: the cores this process may use */
     int32_t max_rows;
@@ -144,7 +159,8 @@ typedef struct isb_runner_limits {
     int32_t max_logit_rows;  /* in a call of `sample`, or picked by a projection */
     int32_t max_adjustments; /* in a call of `sample` */
     int32_t vocab_size;
-    isb_heads heads;
+    isb_heads heads;         /* all 0: `attend` is never called, and steps have no page tables */
+    int32_t max_state_width; /* of any scan */
 } isb_runner_limits;
 
 /* Issues the same operations on the same buffers whenever it is called with one runner, so that a
@@ -176,6 +192,10 @@ struct isb_backend {
     /* One layer's keys and values for page_tokens positions. 0 if such heads are not supported. */
     size_t (*page_bytes)(const isb_device *device, const isb_heads *heads);
 
+    /* A slot's size: a multiple of 64, or 0 if the device has no kernel for these sizes. */
+    size_t (*conv_slot_bytes)(const isb_device *device, const isb_conv *conv);
+    size_t (*scan_slot_bytes)(const isb_device *device, const isb_scan *scan);
+
     isb_status (*runner_create)(const isb_device *device, const isb_runner_limits *limits,
                                 isb_runner **out, isb_error *err);
     void (*runner_destroy)(isb_runner *runner);
@@ -186,14 +206,31 @@ struct isb_backend {
     /* Sets every byte to 0xFF, which is NaN in every format. */
     void (*poison)(isb_runner *runner, void *memory, size_t n_bytes);
 
-    /* Makes `step` current and runs `forward`, which calls the four operations below. */
+    void (*copy)(isb_runner *runner, void *to, const void *from, size_t n_bytes);
+
+    /* Makes `step` current and runs `forward`, which calls the operations below. */
     isb_status (*run_step)(isb_runner *runner, const isb_step *step, isb_forward_fn forward,
                            void *context, isb_error *err);
+    /* The same for a caller's batch, on its stream, and never recorded. It has no tokens, positions
+     * or pages. Where the host can read its arrays, they have been checked. With n_tokens 0 it may
+     * have neither cu_seqlens nor seq_idx. */
+    isb_status (*run_batch)(isb_runner *runner, const isb_batch *batch, isb_forward_fn forward,
+                            void *context, isb_error *err);
     /* fp32 output = the matrix's row for each token. */
     void (*embed)(isb_runner *runner, const isb_matrix *table, float *output);
     void (*rotary)(isb_runner *runner, const isb_rotary *rotary);
     void (*project)(isb_runner *runner, const isb_projection *projection);
     void (*attend)(isb_runner *runner, const isb_attention *attention);
+    void (*convolve)(isb_runner *runner, const isb_conv *conv);
+    void (*scan)(isb_runner *runner, const isb_scan *scan);
+    void (*gated_norm)(isb_runner *runner, const isb_gated_norm *norm);
+    /* Between rows of any element type and alignment. */
+    void (*convert)(isb_runner *runner, isb_rows to, isb_rows from, int32_t width);
+    /* dense->n_columns is filled in. */
+    void (*transfer_conv)(isb_runner *runner, const isb_conv *conv, const isb_dense_state *dense,
+                          isb_direction direction);
+    void (*transfer_scan)(isb_runner *runner, const isb_scan *scan, const isb_dense_state *dense,
+                          isb_direction direction);
 
     /* These three wait for all earlier work. */
     isb_status (*sample)(isb_runner *runner, const isb_sampling *sampling, isb_error *err);

@@ -2,8 +2,8 @@
 #ifndef ISB_BASE_FLOATS_H
 #define ISB_BASE_FLOATS_H
 
-#include <stddef.h>
-#include <stdint.h>
+#include <isobatch/ops.h>
+
 #include <string.h>
 
 #ifdef __CUDACC__
@@ -11,12 +11,6 @@
 #else
 #define ISB_INLINE static inline
 #endif
-
-typedef enum isb_element {
-    ISB_BF16,
-    ISB_F16,
-    ISB_F32,
-} isb_element;
 
 ISB_INLINE size_t isb_element_bytes(isb_element element)
 {
@@ -59,6 +53,28 @@ ISB_INLINE float isb_f16_widen(uint16_t value)
         return isb_bits_float(sign | isb_float_bits((float)magnitude * 0x1p-24F));
     uint32_t exponent_shift = magnitude >= 0x7C00U ? 0x70000000U : 0x38000000U;
     return isb_bits_float(sign | ((magnitude << 13) + exponent_shift));
+}
+
+/* To nearest, ties to even. */
+ISB_INLINE uint16_t isb_f16_round(float value)
+{
+    uint32_t sign = isb_float_bits(value) >> 16 & 0x8000U;
+    uint32_t magnitude = isb_float_bits(value) & 0x7FFFFFFFU;
+    if (magnitude >= 0x47800000U)
+        return (uint16_t)(sign | (magnitude > 0x7F800000U ? 0x7E00U : 0x7C00U));
+    /* The last place of 0.5 is that of a subnormal half, so adding it does the rounding. */
+    if (magnitude < 0x38800000U)
+        return (uint16_t)(sign | (isb_float_bits(isb_bits_float(magnitude) + 0.5F) & 0xFFFFU));
+    return (uint16_t)(sign | (magnitude - 0x38000000U + 0xFFFU + (magnitude >> 13 & 1U)) >> 13);
+}
+
+ISB_INLINE void isb_element_write(isb_element element, void *data, size_t index, float value)
+{
+    if (element == ISB_F32)
+        ((float *)data)[index] = value;
+    else
+        ((uint16_t *)data)[index] =
+            element == ISB_BF16 ? isb_bf16_round(value) : isb_f16_round(value);
 }
 
 ISB_INLINE float isb_element_read(isb_element element, const void *data, size_t index)

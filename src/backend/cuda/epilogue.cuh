@@ -12,9 +12,9 @@
 #include "backend/cuda/layout.cuh"
 #include "backend/cuda/ptx.cuh"
 
-__device__ inline float swiglu(float gate, float value)
+__device__ inline float squared_relu(float y)
 {
-    return gate * reciprocal(1.0F + power_of_two(-LOG2_E * gate)) * value;
+    return y < 0 ? 0 : y * y;
 }
 
 /* Each output is added to once, so the order is fixed. A reduction saves waiting for a load. */
@@ -50,6 +50,8 @@ __device__ inline void write_outputs(const isb_product &product, int64_t row, in
     int width = product.matrix.shape.n_rows / (EPILOGUE == ISB_SWIGLU ? 2 : 1);
     if (column >= width)
         return;
+    if constexpr (EPILOGUE == ISB_RELU2)
+        y = {squared_relu(y.x), squared_relu(y.y), squared_relu(y.z), squared_relu(y.w)};
     int64_t at = row * width + column;
     float *wide = static_cast<float *>(product.output) + at;
     if constexpr (EPILOGUE == ISB_ADD_F32) {
@@ -86,7 +88,7 @@ __device__ inline void finish_as(const isb_product &product, const float (&sums)
                 float4 v = biased(product, half + 8, column + product.matrix.shape.n_rows / 2);
                 write_outputs<EPILOGUE>(
                     product, row, column,
-                    {swiglu(g.x, v.x), swiglu(g.y, v.y), swiglu(g.z, v.z), swiglu(g.w, v.w)});
+                    {silu(g.x) * v.x, silu(g.y) * v.y, silu(g.z) * v.z, silu(g.w) * v.w});
             } else {
                 int column = (first_panel + panel) * ISB_PANEL_ROWS + lane % 4 * 4;
                 write_outputs<EPILOGUE>(product, row, column, biased(product, half, column));
@@ -109,6 +111,8 @@ __device__ inline void finish(const isb_product &product, const float (&sums)[N_
         return finish_as<ISB_STORE_F32>(product, sums, first_row, first_panel, min_row);
     case ISB_ADD_F32:
         return finish_as<ISB_ADD_F32>(product, sums, first_row, first_panel, min_row);
+    case ISB_RELU2:
+        return finish_as<ISB_RELU2>(product, sums, first_row, first_panel, min_row);
     case ISB_SWIGLU:
         return finish_as<ISB_SWIGLU>(product, sums, first_row, first_panel, min_row);
     }

@@ -43,6 +43,11 @@ __device__ inline float reciprocal(float x)
     return y;
 }
 
+__device__ inline float silu(float x)
+{
+    return x * reciprocal(1.0F + power_of_two(-LOG2_E * x));
+}
+
 /* A butterfly over aligned groups of lanes, widest stride first. Every lane gets the same bits. */
 template <int LANES = WARP, typename Value> __device__ inline Value sum_lanes(Value value)
 {

@@ -1,0 +1,35 @@
+"""SmolLM2-135M-Instruct against transformers."""
+
+import os
+
+import pytest
+from transformers import AutoTokenizer
+
+from support import accuracy
+
+PASSAGES = [
+    "The capital of France is",
+    "def fibonacci(n):\n    if n < 2:\n        return n\n    return fibonacci(n - 1) + fib",
+    "Rivers carry silt from the mountains to the sea. Where they slow, the silt settles, and over "
+    "centuries it builds a delta: flat, fertile and always at risk of flood. Farmers have lived on "
+    "such land for 7,000 years, trading safety for harvests. Après la crue, tout recommence. " * 4,
+]
+
+
+@pytest.fixture(scope="module")
+def texts(real_model):
+    return AutoTokenizer.from_pretrained(real_model)(PASSAGES).input_ids
+
+
+def test_f32_matches_transformers(isobatch, real_model, texts):
+    accuracy.assert_f32_matches(isobatch, real_model, texts)
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_64_greedy_tokens_are_equal(isobatch, real_model, texts, index):
+    accuracy.assert_greedy_tokens_match(isobatch, real_model, texts[index])
+
+
+def test_bf16_errs_no_more_than_transformers(isobatch, real_model, texts):
+    device = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
+    accuracy.assert_bf16_no_worse_than_transformers(isobatch, real_model, texts, device)

@@ -1,0 +1,249 @@
+"""Model folders as they are published, and as they get damaged."""
+
+import json
+import shutil
+import struct
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from support import accuracy
+from support.tiny_models import LLAMA3_ROPE, ODD, YARN_ROPE, edit_json, write_model
+
+PROMPT = list(range(20, 60))
+Q_PROJ = "model.layers.1.self_attn.q_proj.weight"
+EMBEDDINGS = "model.embed_tokens.weight"
+
+
+@pytest.fixture(scope="module")
+def tied_llama(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture
+def folder(tied_llama, tmp_path):
+    return shutil.copytree(tied_llama, tmp_path / "model")
+
+
+@pytest.fixture
+def score(isobatch):
+    def run(folder, *flags, key="logprobs"):
+        requests = [{"prompt_token_ids": PROMPT}]
+        return isobatch.answer("score", folder, requests, "--device", "cpu", *flags)[0][key]
+
+    return run
+
+
+@pytest.fixture
+def refusal(isobatch):
+    def run(folder, *flags):
+        arguments = ("score", "--model", folder, "--input", "-", *flags)
+        return isobatch.run(*arguments, stdin='{"prompt_token_ids": [1]}', status=1).stderr
+
+    return run
+
+
+def edit_tensors(folder, change):
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def edit_header(folder, change):
+    path = folder / "model.safetensors"
+    data = path.read_bytes()
+    end = 8 + struct.unpack("<Q", data[:8])[0]
+    header = json.loads(data[8:end])
+    change(header)
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data[end:])
+
+
+def test_theta_counts_at_the_top_level_or_inside_the_parameters(folder, score):
+    default = score(folder)
+    edit_json(folder / "config.json", rope_parameters={"rope_theta": 500000})
+    inside = score(folder)
+    edit_json(folder / "config.json", remove=["rope_parameters"], rope_theta=500000.0)
+    assert score(folder) == inside != default
+
+
+@pytest.mark.parametrize("rope", [LLAMA3_ROPE, YARN_ROPE])
+def test_the_old_spelling_of_rope_scaling_gives_the_same_bits(folder, score, rope):
+    edit_json(folder / "config.json", rope_parameters=rope)
+    new = score(folder)
+    scaling = dict(rope, type=rope["rope_type"])
+    del scaling["rope_type"]
+    theta = scaling.pop("rope_theta")
+    edit_json(folder / "config.json", ["rope_parameters"], rope_theta=theta, rope_scaling=scaling)
+    assert score(folder) == new
+
+
+def test_a_sliding_window_that_is_switched_off_is_full_attention(tmp_path, score):
+    folder = write_model(tmp_path, "qwen2")
+    full = score(folder)
+    edit_json(folder / "config.json", sliding_window=4, use_sliding_window=False)
+    assert score(folder) == full
+
+
+def test_tied_embeddings_may_be_stored_under_either_name_or_both(folder, score):
+    expected = score(folder)
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t[EMBEDDINGS].clone()}))
+    assert score(folder) == expected
+    edit_tensors(folder, lambda t: t.pop(EMBEDDINGS))
+    assert score(folder) == expected
+
+
+def test_a_tied_head_that_differs_is_used_as_transformers_uses_it(isobatch, folder):
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t[EMBEDDINGS].flip(0)}))
+    accuracy.assert_f32_matches(isobatch, folder, [PROMPT])
+
+
+def test_shards_and_mixed_types_change_no_bit(folder, tmp_path, score):
+    expected = score(folder, "--dtype", "f32")
+    sharded = write_model(tmp_path / "sharded", "llama", max_shard_size="30KB")
+    assert score(sharded, "--dtype", "f32") == expected
+    assert score(sharded, key="fingerprint") == score(folder, key="fingerprint")
+    edit_tensors(folder, lambda t: t.update({Q_PROJ: t[Q_PROJ].float()}))
+    assert score(folder, "--dtype", "f32") == expected
+
+
+def test_auto_is_bf16_only_for_bf16_weights(folder, score):
+    assert score(folder) == score(folder, "--dtype", "bf16") != score(folder, "--dtype", "f32")
+    edit_tensors(folder, lambda t: t.update({name: t[name].half() for name in t}))
+    assert score(folder) == score(folder, "--dtype", "f32")
+
+
+def test_the_fingerprint_follows_what_changes_results(folder, score):
+    def fingerprint(*flags):
+        return score(folder, *flags, key="fingerprint")
+
+    first = fingerprint()
+    assert fingerprint("--threads", 1, "--max-step-tokens", 3) == first
+    others = [
+        fingerprint("--dtype", "f32"),
+        fingerprint("--config", "rms_norm_eps=0.01"),
+        fingerprint("--random-weights"),
+    ]
+    edit_tensors(folder, lambda t: t[Q_PROJ][3, 4].add_(1))
+    assert len({first, *others, fingerprint()}) == 5
+
+
+def test_tensors_that_the_config_leaves_out_are_mentioned(isobatch, folder):
+    arguments = ("score", "--model", folder, "--input", "-", "--config", "num_hidden_layers=1")
+    done = isobatch.run(*arguments, stdin='{"prompt_token_ids": [1, 2]}')
+    assert "9 of the tensors unused, such as model.layers.1." in done.stderr
+
+
+def test_a_token_whose_embedding_is_nan_fails_its_request_alone(isobatch, tmp_path, score):
+    folder = write_model(tmp_path, "llama3")
+    edit_tensors(folder, lambda t: t[EMBEDDINGS][7].fill_(torch.nan))
+    requests = [{"prompt_token_ids": [*PROMPT, 7, 8]}, {"prompt_token_ids": PROMPT}]
+    bad, good = isobatch.answer("score", folder, requests, "--device", "cpu", status=1)
+    assert "position 40: the model's logits are not finite" in bad["error"]
+    assert good["logprobs"] == score(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (dict(model_type="gemma"), 'model_type "gemma" is not supported'),
+        (dict(architectures=["LlamaForSequenceClassification"]), "LlamaForSequenceClassification"),
+        (dict(hidden_act="gelu"), 'hidden_act "gelu" is not supported'),
+        (dict(quantization_config={"bits": 4}), "quantization_config is not supported"),
+        (dict(sliding_window=16), "sliding_window is not supported"),
+        (dict(use_sliding_window=True), "use_sliding_window true"),
+        (dict(layer_types=["full_attention", "sliding_attention"]), '"sliding_attention"'),
+        (dict(partial_rotary_factor=0.5), "partial_rotary_factor 0.5"),
+        (dict(rope_interleaved=True), "rope_interleaved true"),
+        (dict(rope_scaling={"type": "dynamic", "factor": 2}), 'rope_type "dynamic"'),
+        (dict(rope_parameters={"mrope_section": [4, 4]}), "mrope_section is not supported"),
+        (dict(rope_parameters={"rope_type": "llama3"}), "factor is missing"),
+        (dict(hidden_size=None), "hidden_size is missing"),
+        (dict(hidden_size="78"), 'hidden_size is "78", but must be an integer'),
+        (dict(vocab_size=2**40), "vocab_size is 1099511627776"),
+        (dict(num_key_value_heads=4), "num_key_value_heads 4 does not divide"),
+        (dict(head_dim=21), "head_dim 21 is odd"),
+        (dict(rms_norm_eps=float("inf")), "rms_norm_eps"),
+        (dict(eos_token_id="x"), "eos_token_id"),
+    ],
+    ids=str,
+)
+def test_a_config_feature_is_refused_by_name(folder, refusal, change, words):
+    edit_json(folder / "config.json", **change)
+    message = refusal(folder)
+    assert "config.json: " in message
+    assert words in message
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda t: t.pop(Q_PROJ), "is missing"),
+        (
+            lambda t: t.update({Q_PROJ: t[Q_PROJ].T.contiguous()}),
+            "has shape [78, 132], but the config needs [132, 78]",
+        ),
+        (lambda t: t.update({Q_PROJ: t[Q_PROJ].to(torch.int8)}), "is I8"),
+    ],
+)
+def test_a_wrong_tensor_is_named(folder, refusal, change, words):
+    edit_tensors(folder, change)
+    assert f"model.safetensors: tensor {Q_PROJ} {words}" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("entry", "words"),
+    [
+        (dict(shape=[132, 79]), "its shape does not match"),
+        (dict(shape=[2**62, 2**62]), "its shape does not match"),
+        (dict(data_offsets=[8, 0]), "malformed"),
+        (dict(data_offsets=[0, 132 * 78 * 2]), "overlap"),
+    ],
+)
+def test_a_damaged_header_names_its_tensor(folder, refusal, entry, words):
+    edit_header(folder, lambda header: header[Q_PROJ].update(entry))
+    message = refusal(folder)
+    assert Q_PROJ in message
+    assert words in message
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: b"", "truncated"),
+        (lambda data: data[:100], "truncated"),
+        (lambda data: data[:-1], "truncated"),
+        (lambda data: data[:20] + b"\0" + data[21:], "not valid JSON"),
+        (lambda data: b"<!DOCTYPE html><html>", "not a safetensors file"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ],
+)
+def test_a_damaged_file_is_named(folder, refusal, damage, words):
+    path = folder / "model.safetensors"
+    path.write_bytes(damage(path.read_bytes()))
+    message = refusal(folder)
+    assert str(path) in message
+    assert words in message
+
+
+def test_missing_files_are_named(tmp_path, refusal):
+    folder = write_model(tmp_path, "llama", max_shard_size="100KB")
+    shard = sorted(folder.glob("*.safetensors"))[1]
+    shard.unlink()
+    assert f"{shard}: No such file" in refusal(folder)
+    index = folder / "model.safetensors.index.json"
+    edit_json(index, weight_map={EMBEDDINGS: "../outside.safetensors"})
+    assert "is not in a file of this folder" in refusal(folder)
+    index.unlink()
+    assert "no weights" in refusal(folder)
+    (folder / "config.json").unlink()
+    assert "config.json" in refusal(folder)
+
+
+def test_a_model_too_big_for_memory_says_what_it_needs(folder, refusal):
+    sizes = dict(ODD, hidden_size=2**17, intermediate_size=2**20, num_hidden_layers=100)
+    edit_json(folder / "config.json", **sizes)
+    message = refusal(folder, "--random-weights", "--device", "cpu")
+    assert "the weights need 82" in message
+    assert "GB free" in message
