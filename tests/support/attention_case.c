@@ -158,8 +158,14 @@ static void run_planned(test_rig *rig, const attention_case *c, attention_call *
                   (plan->cu_seqlens[i + 1] - plan->cu_seqlens[i]) * c->qkv_width, value_bytes);
 
     int32_t *tokens = host_array(n_tokens, sizeof *tokens);
-    isb_step step = {(int32_t)n_tokens + n_padding, plan->n_seqs,     tokens, plan->cu_seqlens,
-                     plan->start_positions,         plan->page_tables};
+    isb_step step = {
+        .n_rows = (int32_t)n_tokens + n_padding,
+        .n_seqs = plan->n_seqs,
+        .tokens = tokens,
+        .cu_seqlens = plan->cu_seqlens,
+        .start_positions = plan->start_positions,
+        .page_tables = plan->page_tables,
+    };
     RIG_OK(rig->ops->run_step(call->runner, &step, attend, call, &err));
     for (int32_t i = 0; i < plan->n_seqs; i++)
         rig_read(call->runner, outputs + plan->first_rows[i] * c->output_width,

@@ -1,9 +1,10 @@
-set(isa_sources isa/scalar.c)
+function(isb_add_isa name)
+    set_source_files_properties(isa/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")
+    set(isa_sources ${isa_sources} isa/${name}.c PARENT_SCOPE)
+endfunction()
+
+isb_add_isa(scalar)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-    function(isb_add_isa name)
-        set_source_files_properties(isa/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")
-        set(isa_sources ${isa_sources} isa/${name}.c PARENT_SCOPE)
-    endfunction()
     set(avx2 -mavx2 -mfma -mf16c)
     set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
     isb_add_isa(scalar_fma -mfma)
@@ -12,7 +13,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
     isb_add_isa(avx512bf16 ${avx512} -mavx512bf16)
     isb_add_isa(amx ${avx512} -mamx-tile -mamx-bf16)
 else()
-    list(APPEND isa_sources isa/neon.c)
+    # GCC's early scheduling hoists loads until the product's sums spill.
+    isb_add_isa(neon $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 isb_add_layer(cpu

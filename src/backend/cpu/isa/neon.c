@@ -1,8 +1,8 @@
 #include <arm_neon.h>
 
 #define PART_LANES 4
-#define SUM_VECTORS 4 /* 16 of the 32 registers */
-#define GROUP_ROWS 4
+#define SUM_VECTORS 6 /* 24 of the 32 registers */
+#define GROUP_ROWS 6
 
 typedef float32x4_t part;
 

@@ -11,8 +11,8 @@
 /* What is in registers at once. All three are constants wherever this is inlined. */
 typedef struct tile {
     isb_packing packing;
-    int n_rows;
-    int n_halves;
+    ptrdiff_t n_rows;
+    ptrdiff_t n_halves;
 } tile;
 
 typedef struct prefetcher {
@@ -20,92 +20,120 @@ typedef struct prefetcher {
     size_t stride;
 } prefetcher;
 
-KERNEL_INLINE void run_chains(tile shape, int parity, const char *inputs, const char *weights,
-                              prefetcher *ahead, vec *chains)
+KERNEL_INLINE void run_step(tile shape, ptrdiff_t step, int parity, const char *inputs,
+                            const char *weights, prefetcher *ahead, vec *chains)
 {
     typedef float __attribute__((may_alias)) word;
     const size_t half_bytes = isb_block_bytes(shape.packing) / 2;
     const size_t step_lines = half_bytes / CHAIN_STEPS / ISB_LINE_BYTES;
+    vec loaded[2];
 #pragma GCC unroll WHOLLY
-    for (int i = 0; i < shape.n_rows * shape.n_halves; i++)
-        chains[i] = vec_set(0);
-#pragma GCC unroll 2
-    for (int step = 0; step < CHAIN_STEPS; step++) {
-        vec loaded[2];
+    for (ptrdiff_t half = 0; half < shape.n_halves; half++)
+        loaded[half] = load_weights(shape.packing, weights + half * half_bytes, step, parity);
 #pragma GCC unroll WHOLLY
-        for (int half = 0; half < shape.n_halves; half++)
-            loaded[half] = load_weights(shape.packing, weights + half * half_bytes, step, parity);
+    for (size_t line = 0; line < step_lines; line++) {
+        prefetch(ahead->next);
+        ahead->next += ahead->stride;
+        /* The inputs push some weights out of L1, so the next block's are called back. */
+        if (shape.n_halves == 2)
+            __builtin_prefetch(weights + (2 + parity) * half_bytes +
+                               (step * step_lines + line) * ISB_LINE_BYTES);
+    }
 #pragma GCC unroll WHOLLY
-        for (size_t line = 0; line < step_lines; line++) {
-            prefetch(ahead->next);
-            ahead->next += ahead->stride;
-        }
+    for (ptrdiff_t row = 0; row < shape.n_rows; row++) {
+        vec input = vec_set(((const word *)(inputs + row * INPUT_BLOCK_BYTES))[2 * step + parity]);
 #pragma GCC unroll WHOLLY
-        for (ptrdiff_t row = 0; row < shape.n_rows; row++) {
-            vec input =
-                vec_set(((const word *)(inputs + row * INPUT_BLOCK_BYTES))[2 * step + parity]);
-#pragma GCC unroll WHOLLY
-            for (int half = 0; half < shape.n_halves; half++) {
-                vec *chain = &chains[row * shape.n_halves + half];
-                *chain = advance_chain(input, loaded[half], *chain);
-            }
+        for (ptrdiff_t half = 0; half < shape.n_halves; half++) {
+            vec *chain = &chains[row * shape.n_halves + half];
+            *chain = advance_chain(input, loaded[half], *chain);
         }
     }
 }
 
-KERNEL_INLINE void multiply_tile(tile shape, const group_product *product, ptrdiff_t first_row,
-                                 ptrdiff_t first_half)
+KERNEL_INLINE void run_chains(tile shape, int parity, const char *inputs, const char *weights,
+                              prefetcher *ahead, vec *chains)
+{
+#pragma GCC unroll WHOLLY
+    for (ptrdiff_t i = 0; i < shape.n_rows * shape.n_halves; i++)
+        chains[i] = vec_set(0);
+        /* Unrolled, this loop is slower: GCC 12 spills sums, and it outgrows the micro-op cache. */
+#pragma GCC unroll 1
+    for (ptrdiff_t step = 0; step < CHAIN_STEPS; step++)
+        run_step(shape, step, parity, inputs, weights, ahead, chains);
+}
+
+KERNEL_INLINE void multiply_tile(tile shape, const group_product *product, ptrdiff_t first_half)
 {
     const size_t block_bytes = isb_block_bytes(shape.packing);
-    const size_t inputs_stride = (size_t)product->n_rows * INPUT_BLOCK_BYTES;
-    const char *inputs = product->inputs + first_row * INPUT_BLOCK_BYTES;
+    const ptrdiff_t n_sums = shape.n_rows * shape.n_halves;
+    const ptrdiff_t sums_apart = ISB_STRIP / shape.n_halves;
+    const char *inputs = product->inputs;
     const char *weights = product->weights + first_half * block_bytes / 2;
-    float *sums = product->sums + first_row * ISB_STRIP + first_half * ISB_LANES;
+    float *sums = product->sums + first_half * ISB_LANES;
     prefetcher ahead = {product->ahead, product->ahead_bytes / (block_bytes / ISB_LINE_BYTES)};
 
     if (!product->continues) {
 #pragma GCC unroll WHOLLY
-        for (ptrdiff_t i = 0; i < shape.n_rows * shape.n_halves; i++)
-            vec_store(sums + i * (ISB_STRIP / shape.n_halves), vec_set(0));
+        for (ptrdiff_t i = 0; i < n_sums; i++)
+            vec_store(sums + i * sums_apart, vec_set(0));
     }
     for (int32_t left = product->n_blocks; left > 0; left--) {
+        vec chains[SUM_VECTORS];
         vec even[SUM_VECTORS];
-        vec odd[SUM_VECTORS];
-        run_chains(shape, 0, inputs, weights, &ahead, even);
-        run_chains(shape, 1, inputs, weights, &ahead, odd);
+        run_chains(shape, 0, inputs, weights, &ahead, chains);
 #pragma GCC unroll WHOLLY
-        for (ptrdiff_t i = 0; i < shape.n_rows * shape.n_halves; i++) {
-            float *sum = sums + i * (ISB_STRIP / shape.n_halves);
-            vec_store(sum, vec_add(vec_load(sum), vec_add(even[i], odd[i])));
+        for (ptrdiff_t i = 0; i < n_sums; i++)
+            even[i] = chains[i];
+        /* Left to itself, GCC moves them to memory and back more than once. */
+        if (2 * n_sums > SUM_VECTORS)
+            __asm__("" : "+m"(even));
+        run_chains(shape, 1, inputs, weights, &ahead, chains);
+#pragma GCC unroll WHOLLY
+        for (ptrdiff_t i = 0; i < n_sums; i++) {
+            float *sum = sums + i * sums_apart;
+            vec_store(sum, vec_add(vec_load(sum), vec_add(even[i], chains[i])));
         }
-        inputs += inputs_stride;
+        inputs += shape.n_rows * INPUT_BLOCK_BYTES;
         weights += block_bytes;
     }
 }
 
-/* Takes `n_rows` more of the group's rows, if so many are left. */
-KERNEL_INLINE void take_rows(const group_product *product, isb_packing packing, int n_rows,
-                             int32_t *n_done)
+KERNEL_INLINE void multiply_rows(const group_product *product, isb_packing packing,
+                                 ptrdiff_t n_rows)
 {
-    if (n_rows > GROUP_ROWS || product->n_rows - *n_done < n_rows)
-        return;
-    int n_halves = 2 * n_rows <= SUM_VECTORS ? 2 : 1;
+    if (n_rows > GROUP_ROWS)
+        __builtin_unreachable();
+    ptrdiff_t n_halves = 2 * n_rows <= SUM_VECTORS ? 2 : 1;
 #pragma GCC unroll 1
-    for (int half = 0; half < 2; half += n_halves)
-        multiply_tile((tile){packing, n_rows, n_halves}, product, *n_done, half);
-    *n_done += n_rows;
+    for (ptrdiff_t half = 0; half < 2; half += n_halves)
+        multiply_tile((tile){packing, n_rows, n_halves}, product, half);
 }
 
+/* Turns the row count into a constant. */
 KERNEL_INLINE void multiply_by_chains(const group_product *product, isb_packing packing)
 {
-    int32_t n_done = 0;
-    take_rows(product, packing, 12, &n_done);
-    take_rows(product, packing, 8, &n_done);
-    take_rows(product, packing, 6, &n_done);
-    take_rows(product, packing, 4, &n_done);
-    take_rows(product, packing, 3, &n_done);
-    take_rows(product, packing, 2, &n_done);
-    take_rows(product, packing, 1, &n_done);
+    _Static_assert(GROUP_ROWS <= 12, "a case is missing");
+#define ROWS_CASE(n_rows)                        \
+    case n_rows:                                 \
+        multiply_rows(product, packing, n_rows); \
+        break
+    switch (product->n_rows) {
+        ROWS_CASE(1);
+        ROWS_CASE(2);
+        ROWS_CASE(3);
+        ROWS_CASE(4);
+        ROWS_CASE(5);
+        ROWS_CASE(6);
+        ROWS_CASE(7);
+        ROWS_CASE(8);
+        ROWS_CASE(9);
+        ROWS_CASE(10);
+        ROWS_CASE(11);
+        ROWS_CASE(12);
+    default:
+        __builtin_unreachable();
+    }
+#undef ROWS_CASE
 }
 
 #endif

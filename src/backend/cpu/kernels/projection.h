@@ -5,9 +5,10 @@
 
 #include "backend/cpu/kernels/inputs.h"
 
-/* How far ahead of a lone group the weights are prefetched. */
 enum {
-    STREAM_AHEAD_BYTES = 4096
+    FEW_ROWS = 36,
+    STREAM_AHEAD_BYTES = 6144, /* how far ahead of a lone group its weights are prefetched */
+    OUTPUT_AHEAD_ROWS = 2,     /* a slab's rows are too short for the CPU to prefetch them */
 };
 
 /* The outputs whose sums a thread holds at once. */
@@ -34,44 +35,53 @@ static void pack_inputs_task(const void *context, int32_t group, int32_t thread)
     }
 }
 
-static void multiply_slab(const isb_product_job *job, const slab *part_of)
-{
-    const char *matrix = job->projection->matrix->data;
-    int32_t n_blocks = job->inputs.n_blocks;
-    size_t block_bytes = isb_block_bytes(job->packing);
-    size_t strip_bytes = (size_t)n_blocks * block_bytes;
-    /* A few groups' inputs stay in the caches whole, and then the weights are one stream. */
-    bool streams = (part_of->end_group - part_of->first_group) * GROUP_ROWS <= ISB_TILE_ROWS;
-    int32_t n_slices = ISB_CEIL_DIV(n_blocks, SLICE_BLOCKS);
-    bool lone = part_of->end_group - part_of->first_group == 1;
-    if (lone)
-        n_slices = 1;
-    int32_t n_strips = part_of->end_strip - part_of->first_strip;
+/* Some blocks of one strip. */
+typedef struct slice {
+    int32_t strip;
+    int32_t first_block;
+    int32_t end_block;
+    const char *weights;
+} slice;
 
-    for (int32_t turn = 0; turn < n_slices * n_strips; turn++) {
-        int32_t slice = streams ? turn % n_slices : turn / n_strips;
-        int32_t strip = streams ? turn / n_slices : turn % n_strips;
-        int32_t first_block = isb_share_start(n_blocks, n_slices, slice);
-        int32_t end_block = isb_share_start(n_blocks, n_slices, slice + 1);
-        const char *strip_start = matrix + (size_t)(part_of->first_strip + strip) * strip_bytes;
+/* Many rows' inputs outgrow the caches, so a slice of them meets every strip before the next is
+ * read. Few rows finish a strip at a time, which reads the weights as one stream. */
+KERNEL_INLINE slice slice_at(const isb_product_job *job, const slab *outputs, int32_t n_slices,
+                             int32_t turn)
+{
+    int32_t n_blocks = job->inputs.n_blocks;
+    bool few_rows = (outputs->end_group - outputs->first_group) * GROUP_ROWS <= FEW_ROWS;
+    int32_t n_abreast = few_rows ? 1 : outputs->end_strip - outputs->first_strip;
+    int32_t index = turn / n_abreast % n_slices;
+    slice next = {
+        .strip = turn / n_abreast / n_slices * n_abreast + turn % n_abreast,
+        .first_block = isb_share_start(n_blocks, n_slices, index),
+        .end_block = isb_share_start(n_blocks, n_slices, index + 1),
+    };
+    size_t block = (size_t)(outputs->first_strip + next.strip) * n_blocks + next.first_block;
+    next.weights =
+        (const char *)job->projection->matrix->data + block * isb_block_bytes(job->packing);
+    return next;
+}
+
+static void multiply_slab(const isb_product_job *job, const slab *outputs)
+{
+    /* Slices let groups share weights in L1, so a lone group needs none. */
+    bool lone = outputs->end_group - outputs->first_group == 1;
+    int32_t n_slices = lone ? 1 : ISB_CEIL_DIV(job->inputs.n_blocks, SLICE_BLOCKS);
+    slice next = slice_at(job, outputs, n_slices, 0);
+    for (int32_t turn = 0; turn < n_slices * (outputs->end_strip - outputs->first_strip); turn++) {
+        slice now = next;
+        next = slice_at(job, outputs, n_slices, turn + 1);
         group_product product = {
-            .weights = strip_start + (size_t)first_block * block_bytes,
+            .weights = now.weights,
             .packing = job->packing,
-            .n_blocks = end_block - first_block,
-            .sums = part_of->sums + (size_t)strip * part_of->sums_stride,
-            .continues = slice > 0,
+            .n_blocks = now.end_block - now.first_block,
+            .sums = outputs->sums + (size_t)now.strip * outputs->sums_stride,
+            .continues = now.first_block > 0,
+            .ahead = lone ? now.weights + STREAM_AHEAD_BYTES : next.weights,
         };
-        if (lone)
-            product.ahead = product.weights + STREAM_AHEAD_BYTES;
-        else if (streams || (slice + 1 == n_slices && strip + 1 == n_strips))
-            product.ahead = strip_start + (size_t)end_block * block_bytes;
-        else if (strip + 1 < n_strips)
-            product.ahead = product.weights + strip_bytes;
-        else
-            product.ahead =
-                strip_start - (size_t)strip * strip_bytes + (size_t)end_block * block_bytes;
-        multiply_groups(product, &job->inputs, part_of->first_group, part_of->end_group,
-                        first_block);
+        multiply_groups(product, &job->inputs, outputs->first_group, outputs->end_group,
+                        now.first_block);
     }
 }
 
@@ -83,16 +93,18 @@ KERNEL_INLINE vec load_biased(const float *sums, const float *bias, ptrdiff_t ma
     return bias ? vec_add(y, vec_load_first(bias + matrix_row, n, 0)) : y;
 }
 
-static void finish_row(const isb_projection *projection, const slab *part_of, ptrdiff_t row,
+static void finish_row(const isb_projection *projection, const slab *outputs, ptrdiff_t row,
                        const float *sums)
 {
     const float *bias = projection->bias;
     const isb_epilogue epilogue = projection->epilogue;
     ptrdiff_t n_outputs = projection->matrix->shape.n_rows / (epilogue == ISB_SWIGLU ? 2 : 1);
     float *output = (float *)projection->output + row * n_outputs;
-    for (ptrdiff_t strip = part_of->first_strip; strip < part_of->end_strip; strip++) {
+    const float *ahead = output + OUTPUT_AHEAD_ROWS * n_outputs;
+    for (ptrdiff_t strip = outputs->first_strip; strip < outputs->end_strip; strip++) {
         if (epilogue == ISB_SWIGLU) {
             ptrdiff_t at = strip * ISB_LANES;
+            __builtin_prefetch(ahead + at);
             vec gates = load_biased(sums, bias, at, n_outputs - at);
             vec values = load_biased(sums + ISB_LANES, bias, n_outputs + at, n_outputs - at);
             vec_store_first(output + at, n_outputs - at, vec_mul(vec_silu(gates), values));
@@ -100,13 +112,14 @@ static void finish_row(const isb_projection *projection, const slab *part_of, pt
             ptrdiff_t first = strip * ISB_STRIP;
             for (ptrdiff_t at = first; at < ISB_MIN(first + ISB_STRIP, n_outputs);
                  at += ISB_LANES) {
+                __builtin_prefetch(ahead + at);
                 vec y = load_biased(sums + (at - first), bias, at, n_outputs - at);
                 if (epilogue == ISB_ADD_F32)
                     y = vec_add(vec_load_first(output + at, n_outputs - at, 0), y);
                 vec_store_first(output + at, n_outputs - at, y);
             }
         }
-        sums += part_of->sums_stride;
+        sums += outputs->sums_stride;
     }
 }
 
