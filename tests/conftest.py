@@ -10,6 +10,10 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# A sanitizer's report must not pass for the status 1 that a test expects.
+for sanitizer in ("ASAN", "UBSAN"):
+    os.environ.setdefault(f"{sanitizer}_OPTIONS", "exitcode=99")
+
 
 class Command:
     """Runs the isobatch binary."""
@@ -57,3 +61,21 @@ def real_model():
 
     patterns = ["*config.json", "tokenizer.json", "special_tokens_map.json", "model.safetensors"]
     return Path(snapshot_download(REAL_MODEL, allow_patterns=patterns))
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """A tiny random model with 320 embedding rows, a tokenizer of 259 ids and a chat template."""
+    from support import made_tokenizers, tiny_models
+
+    folder = tmp_path_factory.mktemp("chat_model")
+    tiny_models.write_model(folder, "llama3", vocab_size=320)
+    template = "{% for message in messages %}<|start|>{{ message.content }}<|end|>{% endfor %}"
+    return made_tokenizers.save(folder, template=template, vocab_size=259)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "real_model" in item.fixturenames:
+            item.add_marker("heavy")

@@ -1,0 +1,112 @@
+"""Usage, files, pipes and signals."""
+
+import json
+import re
+import signal
+import subprocess
+
+import pytest
+
+LINES = ['{"prompt": "é"}', '{"prompt": "b"}']
+
+
+def test_version_and_help(isobatch):
+    assert re.fullmatch(
+        r"isobatch \S+ \(numerics version \d+\)\n", isobatch.run("--version").stdout
+    )
+    assert "--max-tokens" in isobatch.run("--help").stdout
+    assert "--max-tokens" not in isobatch.run("bench", "--help").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("", "name a command"),
+        ("talk", 'unknown command "talk"'),
+        ("generate --prompt a", "--model is required"),
+        ("generate --model", "--model needs a value"),
+        ("generate --model m stray", "stray"),
+        ("generate --model m --bogus", "unknown flag --bogus"),
+        ("generate --model m --chat=no", "takes no value"),
+        ("generate --model m --prompt a --input f", "not both"),
+        ("generate --model m --max-batch 0", "--max-batch needs a whole number"),
+        ("generate --model m --temperature hot", "--temperature"),
+        ("generate --model m --temperature -1", "at least 0"),
+        ("generate --model m --dtype f16", "--dtype"),
+        ("generate --model m --device cuda:x", "--device"),
+        ("generate --model m --date 2025-02-30", "--date"),
+        ("generate --model m --config layers", "KEY=VALUE"),
+        ("bench --model m --prompt a", "does not apply"),
+    ],
+)
+def test_wrong_usage_exits_2(isobatch, arguments, words):
+    done = isobatch.run(*arguments.split(), status=2)
+    assert words in done.stderr
+    assert done.stdout == ""
+
+
+def test_streamed_text_equals_the_results(isobatch, chat_model):
+    arguments = ["generate", "--model-name", chat_model, "--prompt", "a", "--prompt", "bcd"]
+    arguments += ["--seed", 1, "--max-tokens", 60, "--n", 2, "--stop", "e"]
+    lines = isobatch.run(*arguments, "--json").stdout.rstrip("\n").split("\n")
+    expected = "".join(json.loads(line)["text"] + "\n" for line in lines)
+    assert len(lines) == 4
+    assert isobatch.run(*arguments).stdout == expected
+    assert isobatch.run(*arguments, "--max-batch", 1).stdout == expected
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["\ufeff{}\n{}\n", "{}\r\n{}\r\n", "{}\r{}\r", "\n \n{}\n\r\n\t{}", "{}\n\ufeff{}\n\n"],
+)
+def test_files_as_editors_save_them(isobatch, chat_model, layout):
+    clean = isobatch.run("tokenize", "--model", chat_model, stdin="\n".join(LINES)).stdout
+    assert (
+        isobatch.run("tokenize", "--model", chat_model, stdin=layout.format(*LINES)).stdout == clean
+    )
+
+
+def test_unreadable_input_is_named(isobatch, chat_model, tmp_path):
+    arguments = ["tokenize", "--model", chat_model, "--input"]
+    assert (
+        "UTF-16" in isobatch.run(*arguments, "-", stdin=LINES[0].encode("utf-16"), status=1).stderr
+    )
+    assert "absent: No such file" in isobatch.run(*arguments, tmp_path / "absent", status=1).stderr
+    assert "Is a directory" in isobatch.run(*arguments, tmp_path, status=1).stderr
+    assert "line 3: " in isobatch.run(*arguments, "-", stdin="\n\n{", status=1).stdout
+
+
+def test_an_output_is_never_replaced_unasked(isobatch, chat_model, tmp_path):
+    output = tmp_path / "results.jsonl"
+    arguments = ["tokenize", "--model", chat_model, "--output", output]
+    isobatch.run(*arguments, "--prompt", "first")
+    assert "--overwrite" in isobatch.run(*arguments, "--prompt", "second", status=1).stderr
+    assert "both" in isobatch.run(*arguments, "--input", output, "--overwrite", status=1).stderr
+    assert "first" in output.read_text()
+    isobatch.run(*arguments, "--prompt", "second", "--overwrite")
+    assert json.loads(output.read_text())["text"].endswith("second")
+
+
+def test_a_full_disk_is_reported(isobatch, chat_model):
+    arguments = ["generate", "--model", chat_model, "--prompt", "a", "--output", "/dev/full"]
+    assert "/dev/full: No space left" in isobatch.run(*arguments, status=1).stderr
+
+
+def test_more_requests_than_the_window_keep_their_order(isobatch, chat_model):
+    requests = [{"prompt_token_ids": [1], "max_tokens": 1} for _ in range(9000)]
+    requests[0]["max_tokens"] = 1000
+    results = isobatch.answer("generate", chat_model, requests, "--temperature", 0)
+    assert [result["id"] for result in results] == list(range(9000))
+    assert len({result["logprobs"][0] for result in results}) == 1
+
+
+def test_a_pipe_is_answered_line_by_line_until_ctrl_c(isobatch, chat_model):
+    command = [isobatch.path, "generate", "--model", chat_model, "--max-tokens", "2"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, encoding="utf-8", **pipes) as process:
+        for index, line in enumerate(LINES):
+            print(line, file=process.stdin, flush=True)
+            assert json.loads(process.stdout.readline())["id"] == index
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == -signal.SIGINT
+        assert "interrupted after 2 answers" in process.stderr.read()

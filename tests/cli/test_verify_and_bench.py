@@ -1,0 +1,59 @@
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+
+
+def test_verify_needs_only_a_config(isobatch, chat_model, tmp_path):
+    shutil.copy(chat_model / "config.json", tmp_path)
+    table = isobatch.run("verify", "--model", tmp_path, "--random-weights").stdout
+    for row in ("late arrivals", "token by token", "preempted", "instruction set: scalar"):
+        assert re.search(rf"^{row}.* same$", table, re.MULTILINE)
+    assert "Passed" in table
+
+
+def test_verify_runs_the_users_requests_greedy_and_seeded(isobatch, chat_model):
+    lines = '{"prompt": "Hi", "stop": "e"}\n{"prompt": "%s", "top_k": 5}' % ("long " * 30)
+    table = isobatch.run("verify", "--model", chat_model, "--input", "-", stdin=lines).stdout
+    assert "7 requests ran alone" in table
+    done = isobatch.run("verify", "--model", chat_model, "--input", "-", stdin="\n{}", status=1)
+    assert "line 2: " in done.stderr
+
+
+def test_verify_catches_sums_that_depend_on_the_batch(build_folder, chat_model):
+    command = [build_folder / "tests/isobatch_faulty", "verify", "--model", chat_model]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert "DIFFERENT" in done.stdout
+    assert re.search(r"built-in prompt \(\d+ tokens, \w+\), position \d+: the logits", done.stderr)
+
+
+def test_verify_fails_if_a_variation_did_not_happen(isobatch, chat_model):
+    short_context = ["--config", "max_position_embeddings=16"]
+    done = isobatch.run("verify", "--model", chat_model, *short_context, status=1)
+    assert "NOT EXERCISED" in done.stdout
+
+
+@pytest.mark.heavy
+def test_bench_measures_the_standard_cases(isobatch, chat_model):
+    report = json.loads(isobatch.run("bench", "--model", chat_model, "--json").stdout)
+    assert [(row["case"], row["measure"]) for row in report["results"]] == [
+        ("1x512", "prefill"),
+        ("16x512", "prefill"),
+        ("one sequence", "decode"),
+        ("32 ragged", "decode"),
+        ("32 ragged", "overall"),
+    ]
+    for row in report["results"]:
+        assert 0 < row["slowest"] <= row["tokens_per_second"] <= row["fastest"]
+    assert report["load_seconds"] > 0
+    assert report["results"][2]["weight_gb_per_second"] > 0
+
+
+def test_bench_takes_a_custom_case(isobatch, chat_model):
+    arguments = ["bench", "--model", chat_model, "--sequences", 2, "--prompt-tokens"]
+    table = isobatch.run(*arguments, 9, "--new-tokens", 4).stdout
+    assert re.findall(r"custom +(\w+)", table) == ["prefill", "decode", "overall"]
+    assert "context of 1024" in isobatch.run(*arguments, 1024, status=1).stderr

@@ -1,0 +1,88 @@
+"""A hub on loopback that serves one model, and can misbehave."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+MODEL = "owner/model"
+PAGE_ENTRIES = 4
+
+
+def describe(name, data):
+    oid = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+    entry = {"type": "file", "path": name, "size": len(data), "oid": oid}
+    if name.endswith(".safetensors"):
+        large = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+        entry["lfs"] = large
+    return entry
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def reply(self, status, body=b"", headers=None, n_sent=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:n_sent])
+
+    def send_listing(self, url):
+        hub = self.server
+        start = int(parse_qs(url.query).get("cursor", ["0"])[0])
+        end = start + PAGE_ENTRIES
+        entries = [describe(*file) | hub.lies.get(file[0], {}) for file in hub.files.items()]
+        link = f'<{hub.pages_url or hub.url}{url.path}?cursor={end}>; rel="next"'
+        headers = {"Link": link} if end < len(entries) else {}
+        self.reply(200, json.dumps(entries[start:end]).encode(), headers)
+
+    def send_file(self, name):
+        hub = self.server
+        entry = describe(name, hub.files[name])
+        if "lfs" in entry and hub.storage_url:
+            return self.reply(302, headers={"Location": hub.storage_url + self.path})
+        data = hub.damaged.get(name, hub.files[name])
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.resumes else 0
+        headers = {"ETag": f'"{entry.get("lfs", entry)["oid"]}"', "X-Repo-Commit": hub.commit}
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+        if self.command == "GET":
+            hub.downloads.append((name, start))
+        return self.reply(206 if start else 200, data[start:], headers, hub.cuts.pop(name, None))
+
+    def do_GET(self):
+        hub, url = self.server, urlsplit(self.path)
+        hub.authorizations.append(self.headers.get("Authorization"))
+        name = unquote(url.path).removeprefix(f"/{MODEL}/resolve/").partition("/")[2]
+        if hub.status != 200:
+            self.reply(hub.status)
+        elif url.path in [f"/api/models/{MODEL}/revision/{revision}" for revision in hub.revisions]:
+            self.reply(200, json.dumps({"sha": hub.commit}).encode())
+        elif url.path == f"/api/models/{MODEL}/tree/{hub.commit}":
+            self.send_listing(url)
+        elif name in hub.files:
+            self.send_file(name)
+        else:
+            self.reply(404)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self, files):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files, self.commit, self.revisions = files, "c" * 40, ["main", "refs%2Fpr%2F1"]
+        self.status, self.resumes, self.storage_url, self.pages_url = 200, True, None, None
+        self.cuts, self.damaged, self.lies = {}, {}, {}  # each by file name
+        self.downloads, self.authorizations = [], []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
