@@ -21,6 +21,7 @@ add_subdirectory(src/model)
 add_subdirectory(src/engine)
 isb_add_public_library()
 add_subdirectory(src/cli)
+include(cmake/Install.cmake)
 
 if(ISB_TESTS)
     enable_testing()

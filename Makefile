@@ -1,0 +1,65 @@
+# Short commands over CMake. docs/install.md explains them.
+
+BUILD ?= build
+VENV ?= .venv
+PYTHON ?= python3
+PREFIX ?= /usr/local
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+PYTEST_FLAGS ?=
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+MAKEFLAGS += --no-print-directory
+CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
+COMPILE = cmake --build $(BUILD) -j $(JOBS)
+SOURCES = $(shell find include src tests bench -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: all packages demo test-build test lint format install clean
+.NOTPARALLEL:
+
+all:
+	@scripts/packages --check build
+	$(CONFIGURE)
+	$(COMPILE)
+
+packages:
+	@scripts/packages build
+
+demo: packages all
+	@scripts/demo $(BUILD)/isobatch $(DEMO_MODEL)
+
+$(VENV)/installed: requirements-dev.txt
+	@scripts/packages python
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --no-compile -r requirements-dev.txt
+	@touch $@
+
+test-build:
+	@scripts/packages build test
+	$(CONFIGURE) -DISB_TESTS=ON
+	$(COMPILE)
+
+test: test-build $(VENV)/installed
+	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure
+	ISOBATCH_BUILD=$(BUILD) $(VENV)/bin/pytest -q $(PYTEST_FLAGS)
+
+lint: $(VENV)/installed
+	@scripts/packages build test lint
+	@clang-format --dry-run --Werror $(SOURCES)
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy .
+	$(CONFIGURE) -DISB_TESTS=ON
+	@sed -n 's/^ *"file": "\(.*\.c\)".*/\1/p' $(BUILD)/compile_commands.json | sort -u | \
+	    xargs -d '\n' -n 4 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
+
+format: $(VENV)/installed
+	@scripts/packages lint
+	@clang-format -i $(SOURCES)
+	$(VENV)/bin/ruff format
+
+install: all
+	cmake --install $(BUILD) --prefix $(PREFIX)
+
+clean:
+	rm -rf $(BUILD)
