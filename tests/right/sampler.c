@@ -78,7 +78,7 @@ static int32_t count_kept(const candidate *ranked, int32_t n, isb_sample_row *ro
         row->top_p = (float)share;
     }
     int32_t n_kept = 1;
-    while (n_kept < n && ranked[n_kept].mass >= fmax(row->min_p, 1 / ISB_FULL_MASS))
+    while (n_kept < n && ranked[n_kept].mass >= fmaxf(row->min_p, 1 / ISB_FULL_MASS))
         n_kept++;
     if (n_kept < n && row->min_p > 0 && row->min_p < 1)
         row->min_p = (float)((ranked[n_kept - 1].mass + ranked[n_kept].mass) / 2);
@@ -186,21 +186,21 @@ static void ties_go_to_the_lowest_ids(void **state)
         float temperature;
         int32_t top_k;
         float top_p;
-        uint64_t random;
         int32_t token;
+        uint64_t random;
     } cases[] = {
-        {0, 0, 1, UINT64_MAX, 0},
+        {0, 0, 1, 0, UINT64_MAX},
         {1, 0, 1, 0, 0},
-        {1, 0, 1, UINT64_MAX, 4095},
-        {1, 0, 1, UINT64_MAX / 2, 2047},
-        {1, 0, 1, UINT64_MAX / 2 + 1, 2048},
-        {1, 700, 1, UINT64_MAX, 699},
-        {1, 0, 0.25F, UINT64_MAX, 1023},
-        {1, 0, 0.2501F, UINT64_MAX, 1024},
-        {1, 100, 0.5F, UINT64_MAX, 49},
-        {1, 0, 1e-30F, UINT64_MAX, 0},
-        {1e-30F, 0, 1, UINT64_MAX, 4095},
-        {1e30F, 3, 1, UINT64_MAX, 2},
+        {1, 0, 1, 4095, UINT64_MAX},
+        {1, 0, 1, 2047, UINT64_MAX / 2},
+        {1, 0, 1, 2048, UINT64_MAX / 2 + 1},
+        {1, 700, 1, 699, UINT64_MAX},
+        {1, 0, 0.25F, 1023, UINT64_MAX},
+        {1, 0, 0.2501F, 1024, UINT64_MAX},
+        {1, 100, 0.5F, 49, UINT64_MAX},
+        {1, 0, 1e-30F, 0, UINT64_MAX},
+        {1e-30F, 0, 1, 4095, UINT64_MAX},
+        {1e30F, 3, 1, 2, UINT64_MAX},
     };
     sampler_case c = sampler_make_plain(ISB_COUNT(cases), 4096);
     for (int32_t i = 0; i < c.n_rows; i++) {

@@ -180,7 +180,7 @@ float *attention_run(test_rig *rig, const attention_case *c, attention_schedule 
     schedule.max_chunk = schedule.max_chunk ? schedule.max_chunk : c->n_rows;
     int32_t max_rows = ISB_MIN(c->n_rows, c->n_seqs * schedule.max_chunk) + schedule.n_padding;
     attention_call call = prepare_call(rig, c, max_rows);
-    const int32_t *tables[MAX_SEQS];
+    const int32_t *tables[MAX_SEQS] = {0};
     int32_t *pages = place_pages(rig, c, &schedule, &call, tables);
 
     float *outputs = host_array((size_t)c->n_rows * c->output_width, sizeof *outputs);

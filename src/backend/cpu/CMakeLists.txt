@@ -1,4 +1,7 @@
 function(isb_add_isa name)
+    if(ISB_SANITIZE)
+        list(APPEND ARGN -O1) # more would take minutes to compile
+    endif()
     set_source_files_properties(isa/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")
     set(isa_sources ${isa_sources} isa/${name}.c PARENT_SCOPE)
 endfunction()

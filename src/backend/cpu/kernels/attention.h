@@ -85,7 +85,7 @@ static void write_output(const isb_attention *attention, ptrdiff_t row, ptrdiff_
 static void copy_last_values(const query_set *set)
 {
     isb_packing packing = set->job->packing;
-    size_t n_filled = (size_t)(set->span.first_position % ISB_PAGE_TOKENS + set->span.n_tokens);
+    size_t n_filled = (size_t)set->span.first_position % ISB_PAGE_TOKENS + set->span.n_tokens;
     size_t half_lines = isb_block_bytes(packing) / 2 / ISB_LINE_BYTES;
     uint32_t kept_bits[ISB_BLOCK] = {0};
     for (size_t slot = 0; slot < n_filled; slot++) {
