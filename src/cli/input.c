@@ -120,6 +120,12 @@ static input_event read_line(input *source, bool waits, input_request *out, isb_
         }
         line = skip_margin(line);
     }
+    if (source->n_requests == 0 && line.text[0] == '[' &&
+        skip_margin((isb_string){line.text + 1, line.n_bytes - 1}).n_bytes == 0) {
+        set_failure(err, "%s: a JSON array: put one request on each line, as jq -c '.[]' does",
+                    source->flags->input);
+        return INPUT_BROKEN;
+    }
     json_error_t cause;
     out->object = json_loadb(line.text, line.n_bytes,
                              JSON_ALLOW_NUL | JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, &cause);

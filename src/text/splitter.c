@@ -1,8 +1,10 @@
 #include "text/splitter.h"
 
-#include "base/buffer.h"
+#include "text/unicode.h"
+#include "text/unicode_versions.h"
 
 #include <stdlib.h>
+#include <utf8proc.h>
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
@@ -158,7 +160,7 @@ void isb_splitter_destroy(isb_splitter *splitter)
 typedef struct split_job {
     const isb_splitter *splitter;
     pcre2_match_data *match;
-    isb_buffer spaced;
+    isb_buffer spaced, spaced_subject;
     isb_word_fn on_word;
     void *user;
     isb_error *err;
@@ -187,7 +189,17 @@ static isb_status find_match(split_job *job, const pcre2_code *pattern, const ch
     return ISB_OK;
 }
 
-static isb_status split(split_job *job, size_t index, const char *text, size_t n_bytes)
+static const char *with_space(isb_buffer *copy, const char *text, size_t n_bytes)
+{
+    copy->n_bytes = 0;
+    isb_buffer_append(copy, " ", 1);
+    isb_buffer_append(copy, text, n_bytes);
+    return copy->failed ? NULL : copy->bytes;
+}
+
+/* The patterns run on `subject`, and the words are cut from `text`, which is as long. */
+static isb_status split(split_job *job, size_t index, const char *text, const char *subject,
+                        size_t n_bytes)
 {
     if (n_bytes == 0)
         return ISB_OK;
@@ -196,29 +208,48 @@ static isb_status split(split_job *job, size_t index, const char *text, size_t n
 
     const stage *current = &job->splitter->stages[index];
     if (current->adds_prefix_space && text[0] != ' ') {
-        job->spaced.n_bytes = 0;
-        isb_buffer_append(&job->spaced, " ", 1);
-        isb_buffer_append(&job->spaced, text, n_bytes++);
-        if (job->spaced.failed)
+        text = with_space(&job->spaced, text, n_bytes);
+        subject = with_space(&job->spaced_subject, subject, n_bytes++);
+        if (!text || !subject)
             return isb_fail_memory(job->err);
-        text = job->spaced.bytes;
     }
     for (size_t at = 0, match[2]; at < n_bytes; at = match[1]) {
-        ISB_TRY(find_match(job, current->pattern, text, n_bytes, at, match));
+        ISB_TRY(find_match(job, current->pattern, subject, n_bytes, at, match));
         if (!current->drops_gaps)
-            ISB_TRY(split(job, index + 1, text + at, match[0] - at));
+            ISB_TRY(split(job, index + 1, text + at, subject + at, match[0] - at));
         if (!current->drops_matches)
-            ISB_TRY(split(job, index + 1, text + match[0], match[1] - match[0]));
+            ISB_TRY(
+                split(job, index + 1, text + match[0], subject + match[0], match[1] - match[0]));
     }
     return ISB_OK;
+}
+
+/* A copy to free, in which PCRE2 knows every character's category. NULL if memory runs out. */
+static char *make_subject(const char *text, size_t n_bytes)
+{
+    char *subject = isb_duplicate(text, n_bytes);
+    for (size_t at = 0; subject && at < n_bytes;) {
+        uint8_t *bytes = (uint8_t *)subject + at;
+        if (*bytes < 0x80)
+            at++;
+        else
+            utf8proc_encode_char(
+                isb_char_stand_in(isb_char_next((isb_span){text, NULL, n_bytes}, &at)), bytes);
+    }
+    return subject;
 }
 
 isb_status isb_splitter_run(const isb_splitter *splitter, const char *text, size_t n_bytes,
                             isb_word_fn on_word, void *user, isb_error *err)
 {
-    split_job job = {splitter, pcre2_match_data_create(1, NULL), {0}, on_word, user, err};
-    isb_status status = job.match ? split(&job, 0, text, n_bytes) : isb_fail_memory(err);
+    split_job job = {.splitter = splitter, .on_word = on_word, .user = user, .err = err};
+    job.match = pcre2_match_data_create(1, NULL);
+    char *subject = make_subject(text, n_bytes);
+    isb_status status =
+        job.match && subject ? split(&job, 0, text, subject, n_bytes) : isb_fail_memory(err);
     pcre2_match_data_free(job.match);
+    free(subject);
     free(job.spaced.bytes);
+    free(job.spaced_subject.bytes);
     return status;
 }

@@ -1,6 +1,7 @@
 #include "text/unicode.h"
 
 #include "base/utf8.h"
+#include "text/unicode_versions.h"
 
 #include <stdlib.h>
 #include <utf8proc.h>
@@ -117,8 +118,14 @@ static bool append_cluster(normalizer *work, isb_buffer *out, isb_span text, siz
     while (*at < text.n_bytes) {
         size_t next = *at;
         int32_t character = isb_char_next(text, &next);
-        if (work->n_characters && (character < 0x80 || character == HANGUL_TRAILING_BASE))
+        bool is_inert = character == HANGUL_TRAILING_BASE || isb_char_escapes_nfc(character);
+        if (work->n_characters && (character < 0x80 || is_inert))
             break;
+        if (is_inert) {
+            isb_char_append(out, character);
+            *at = next;
+            break;
+        }
         if (!ISB_GROW(work->characters, work->capacity, work->n_characters + LONGEST_DECOMPOSITION))
             return false;
         work->n_characters +=

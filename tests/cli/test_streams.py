@@ -73,6 +73,7 @@ def test_unreadable_input_is_named(isobatch, chat_model, tmp_path):
     )
     assert "absent: No such file" in isobatch.run(*arguments, tmp_path / "absent", status=1).stderr
     assert "Is a directory" in isobatch.run(*arguments, tmp_path, status=1).stderr
+    assert "a JSON array" in isobatch.run(*arguments, "-", stdin="[\n{}\n]", status=1).stderr
     assert "line 3: " in isobatch.run(*arguments, "-", stdin="\n\n{", status=1).stdout
 
 

@@ -138,7 +138,8 @@ data, data | string, data.keys() | list, data.values() | list, data.items() | li
 data.get('q', 4)
 data | tojson, data | tojson(indent=2), data | tojson(ensure_ascii=true), {1: none} | tojson
 data | tojson(separators=(',', ':'), sort_keys=true), (1, 2) | tojson, data.get('q')
-nothing | default('d'), '' | default('d', true), none | d(1), nothing | default, '' | d(boolean=true)
+nothing | default('d'), '' | default('d', true), none | d(1), nothing | default
+'' | d(boolean=true)
 rows | map(attribute='s') | join(', '), rows | map(attribute='t', default=0) | list, rows | first
 ['a'] | map('upper') | list, rows | selectattr('n', 'equalto', 2) | list, rows | join('', 'n')
 rows | rejectattr('t', 'defined') | list, [0, 1, 2] | select | list, [1, 2] | reject('odd') | list

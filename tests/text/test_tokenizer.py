@@ -1,6 +1,7 @@
 """Ids and decoded text equal those of the tokenizers library."""
 
 import time
+import unicodedata
 
 import pytest
 
@@ -53,6 +54,32 @@ def test_a_megabyte_of_one_thing_takes_little_time(isobatch, tmp_path, family):
 
 def split_on(pattern, behavior="Isolated"):
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior}
+
+
+EVERY_CHARACTER = [chr(code) for code in range(0x32400) if not 0xD800 <= code < 0xE000]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("category", ["Lu", "Ll", "Lt", "Lm", "Lo", "M", "N", "P", "S", "space"])
+def test_every_character_is_in_the_same_class(isobatch, tmp_path, category):
+    def keep_only_matches(file):
+        pattern = r"\s+" if category == "space" else rf"\p{{{category}}}+"
+        file["pre_tokenizer"]["pretokenizers"][0] = split_on(pattern, "Removed") | {"invert": True}
+
+    made.save(tmp_path, edit=keep_only_matches, vocab_size=0)
+    assert_same_ids(isobatch, tmp_path, ["".join(EVERY_CHARACTER)])
+
+
+@pytest.mark.heavy
+def test_every_character_is_normalized_alike(isobatch, tmp_path):
+    reference = made.load(made.save(tmp_path, "qwen", vocab_size=0)).normalizer
+    texts = [
+        "".join(f"a\u0345{c}\u0301 {unicodedata.normalize('NFD', c)} " for c in characters)
+        for characters in (EVERY_CHARACTER[at : at + 64] for at in range(0, 0x1F800, 64))
+    ]
+    results = isobatch.answer("tokenize", tmp_path, [{"prompt": text} for text in texts])
+    for text, result in zip(texts, results, strict=True):
+        assert result["text"] == reference.normalize_str(text)
 
 
 @pytest.mark.parametrize(
