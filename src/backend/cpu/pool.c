@@ -12,13 +12,22 @@
 #include <string.h>
 #include <unistd.h>
 
-/* A waiting thread spins, offers its core to others, and repeats that for a millisecond or two,
- * which outlasts the gap between steps. Then it sleeps. */
 enum {
-    SPINS_PER_YIELD = 256,
-    YIELDS_BEFORE_SLEEP = 100,
     APART_BYTES = 128
 };
+
+/* A waiting thread spins, offers its core to others, and spins again. In the end it sleeps. */
+typedef struct patience {
+    int32_t n_spins;
+    int32_t n_yields;
+} patience;
+
+/* A millisecond or two, which outlasts the gap between steps. */
+static const patience idle_worker = {256, 100};
+/* Everything waits for the caller, and a yield could cost it another process's whole time slice. */
+static const patience waiting_caller = {8192, 0};
+/* With more threads than cores, the one that is waited for may need this very core. */
+static const patience crowded_thread = {1, 100};
 
 /* A number that threads can wait on. */
 typedef struct counter {
@@ -42,7 +51,7 @@ struct isb_pool {
     const void *job;
     int32_t n_tasks;
 
-    alignas(APART_BYTES) int32_t n_spins;
+    alignas(APART_BYTES) bool crowded;
     int32_t n_threads;
     int32_t n_workers;
     pid_t process;
@@ -58,15 +67,16 @@ static void relax(void)
 #endif
 }
 
-static void await_positive(counter *count, int32_t n_spins)
+static void await_positive(counter *count, patience limits)
 {
-    for (int round = 0; round < YIELDS_BEFORE_SLEEP; round++) {
-        for (int32_t spin = 0; spin < n_spins; spin++) {
+    for (int32_t round = 0; round <= limits.n_yields; round++) {
+        if (round > 0)
+            sched_yield();
+        for (int32_t spin = 0; spin < limits.n_spins; spin++) {
             if (atomic_load(&count->value) > 0)
                 return;
             relax();
         }
-        sched_yield();
     }
     pthread_mutex_lock(&count->lock);
     atomic_fetch_add(&count->n_sleepers, 1);
@@ -104,7 +114,7 @@ static void *work(void *argument)
     isb_pool *pool = self->pool;
     isb_float_mode_swap(ISB_FLUSHING_MODE);
     do
-        await_positive(&pool->unclaimed, pool->n_spins);
+        await_positive(&pool->unclaimed, pool->crowded ? crowded_thread : idle_worker);
     while (take_tasks(pool, (int32_t)(self - pool->workers) + 1));
     return NULL;
 }
@@ -151,7 +161,7 @@ isb_status isb_pool_create(int32_t n_threads, isb_pool **out, isb_error *err)
         return isb_fail_memory(err);
     isb_pool *pool = memory;
     pool->n_threads = n_threads;
-    pool->n_spins = n_threads > isb_system_cores("") ? 1 : SPINS_PER_YIELD;
+    pool->crowded = n_threads > isb_system_cores("");
     int failure = start_workers(pool);
     if (failure) {
         isb_pool_destroy(pool);
@@ -184,7 +194,7 @@ void isb_pool_run(isb_pool *pool, isb_task_fn *run, const void *job, int32_t n_t
     if (n_tasks > 1 && pool->n_workers > 0) {
         publish(pool, run, job, n_tasks);
         take_tasks(pool, 0);
-        await_positive(&pool->finished, pool->n_spins);
+        await_positive(&pool->finished, pool->crowded ? crowded_thread : waiting_caller);
     } else {
         for (int32_t task = 0; task < n_tasks; task++)
             run(job, task, 0);
