@@ -115,7 +115,7 @@ static bool order_marks(normalizer *work)
 static bool append_cluster(normalizer *work, isb_buffer *out, isb_span text, size_t *at)
 {
     work->n_characters = 0;
-    while (*at < text.n_bytes) {
+    do {
         size_t next = *at;
         int32_t character = isb_char_next(text, &next);
         bool is_inert = character == HANGUL_TRAILING_BASE || isb_char_escapes_nfc(character);
@@ -124,7 +124,7 @@ static bool append_cluster(normalizer *work, isb_buffer *out, isb_span text, siz
         if (is_inert) {
             isb_char_append(out, character);
             *at = next;
-            break;
+            return !out->failed;
         }
         if (!ISB_GROW(work->characters, work->capacity, work->n_characters + LONGEST_DECOMPOSITION))
             return false;
@@ -132,7 +132,7 @@ static bool append_cluster(normalizer *work, isb_buffer *out, isb_span text, siz
             (size_t)utf8proc_decompose_char(character, work->characters + work->n_characters,
                                             LONGEST_DECOMPOSITION, UTF8PROC_DECOMPOSE, NULL);
         *at = next;
-    }
+    } while (*at < text.n_bytes);
     if (!order_marks(work))
         return false;
     utf8proc_ssize_t n_composed = utf8proc_normalize_utf32(

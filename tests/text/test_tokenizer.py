@@ -41,6 +41,7 @@ def test_merges_may_be_strings_or_pairs(isobatch, tmp_path):
     assert isobatch.answer("tokenize", made.save(tmp_path, edit=join_pairs), requests) == paired
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("family", ["qwen", "neox", "nemotron", "deepseek"])
 def test_a_megabyte_of_one_thing_takes_little_time(isobatch, tmp_path, family):
     units = ["fish", "THE", " ", " \n", "7", "你", "\u0307\u0323", "<|"]

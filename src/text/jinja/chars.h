@@ -26,7 +26,7 @@ static inline int32_t isb_chars_at(isb_chars text, size_t index)
 
 static inline isb_chars isb_chars_part(isb_chars text, size_t start, size_t end)
 {
-    return (isb_chars){end > start ? text.cells + start : NULL, end - start, NULL};
+    return (isb_chars){start ? text.cells + start : text.cells, end - start, NULL};
 }
 
 static inline isb_chars isb_chars_built(const isb_chars_builder *builder)

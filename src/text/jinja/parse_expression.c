@@ -90,7 +90,8 @@ static isb_node *parse_primary(isb_parser *parser)
 static isb_node *parse_arguments(isb_parser *parser)
 {
     isb_node *first = NULL;
-    for (isb_node **link = &first; isb_parser_more(parser, ")", !first); link = &(*link)->next) {
+    for (isb_node **link = &first; isb_parser_more(parser, ")", link == &first);
+         link = &(*link)->next) {
         if (!is_followed_by(parser, "=")) {
             *link = isb_parse_expression(parser);
             continue;
