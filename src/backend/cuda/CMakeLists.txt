@@ -1,4 +1,4 @@
-find_package(CUDAToolkit 12 REQUIRED)
+find_package(CUDAToolkit REQUIRED)
 
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
@@ -11,7 +11,8 @@ endif()
 # GPUs that have no machine code here compile the PTX of sm_80 when they first load it.
 set(portable "-gencode=arch=compute_80,code=[sm_80,compute_80]")
 set(hopper "-gencode=arch=compute_90a,code=sm_90a")
-set(kernels append.cu attention.cu embed.cu norm.cu pack.cu product_portable.cu rotary.cu sample.cu)
+set(kernels append.cu attention.cu conv.cu convert.cu embed.cu gated_norm.cu norm.cu pack.cu
+            product_portable.cu rotary.cu sample.cu scan.cu scan_transfer.cu spans.cu)
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "${portable};${hopper}")
 set_source_files_properties(product_hopper.cu PROPERTIES COMPILE_OPTIONS "${hopper}")
 

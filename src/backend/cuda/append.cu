@@ -7,41 +7,15 @@
  *          value that is not finite is stored as zeros, and its key as NaN: keys are masked by
  *          selection, and only the rows that may see the token are spoiled.
  * Test:    tests/same/ */
+#include "backend/cuda/eight.cuh"
 #include "backend/cuda/launch.cuh"
-#include "backend/cuda/ptx.cuh"
 
 constexpr int THREADS = 128;
 
-struct eight {
-    float values[8];
-};
-
-__device__ static eight unpack_eight(uint4 packed)
-{
-    float2 a = unpack_bf16(packed.x), b = unpack_bf16(packed.y);
-    float2 c = unpack_bf16(packed.z), d = unpack_bf16(packed.w);
-    return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
-}
-
-__device__ static uint4 pack_eight(const eight &x)
-{
-    return {pack_bf16(x.values[0], x.values[1]), pack_bf16(x.values[2], x.values[3]),
-            pack_bf16(x.values[4], x.values[5]), pack_bf16(x.values[6], x.values[7])};
-}
-
-__device__ static eight load_eight(const float *from)
-{
-    float4 a = reinterpret_cast<const float4 *>(from)[0];
-    float4 b = reinterpret_cast<const float4 *>(from)[1];
-    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-}
-
 __device__ static bool all_finite(uint4 packed)
 {
-    constexpr uint32_t EXPONENTS = 0x7F807F80;
-    return !(
-        __vcmpeq2(packed.x & EXPONENTS, EXPONENTS) | __vcmpeq2(packed.y & EXPONENTS, EXPONENTS) |
-        __vcmpeq2(packed.z & EXPONENTS, EXPONENTS) | __vcmpeq2(packed.w & EXPONENTS, EXPONENTS));
+    return !(not_finite(packed.x) | not_finite(packed.y) | not_finite(packed.z) |
+             not_finite(packed.w));
 }
 
 /* A lane's share of a head: 8 values of its first half, and the 8 that they rotate with. */

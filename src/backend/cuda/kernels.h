@@ -19,6 +19,8 @@ enum {
     /* These two fix the order of attention's sums: changing one changes bits. */
     ISB_PAGE_TOKENS = 64,
     ISB_SEGMENT_PAGES = 4,
+    /* So does this one for the scan. */
+    ISB_CHUNK_TOKENS = 32,
     /* The (token, query head) pairs that one thread block attends for at a time. */
     ISB_ATTENTION_ROWS = 64,
     /* A segment's result for one query head is its output and then this many floats. */
@@ -54,11 +56,22 @@ typedef struct isb_attention_task {
     int32_t first_partial;
 } isb_attention_task;
 
-/* Followed by one isb_cuda_row per row, then the page tables, then the tasks. */
+/* Followed by one isb_cuda_row per row, the arrays of an isb_cuda_batch, the page tables and the
+ * tasks. */
 typedef struct isb_cuda_step {
     int32_t n_tasks;
     int32_t tasks; /* where they start, in words of the step */
 } isb_cuda_step;
+
+/* Which rows each sequence has, in a step or in a caller's isb_batch. */
+typedef struct isb_cuda_batch {
+    int32_t n_rows;
+    int32_t n_seqs;
+    const int32_t *starts, *ends;
+    const int32_t *seq_idx; /* NULL: `starts` ascends, and is searched instead */
+    const int32_t *slots;   /* these two as in isb_batch */
+    const int32_t *resumes;
+} isb_cuda_batch;
 
 /* ---- Launchers ------------------------------------------------------------------------------- */
 
@@ -110,6 +123,30 @@ static inline int32_t isb_attention_workers(const isb_queue *queue)
 cudaError_t isb_launch_attention(const isb_queue *queue, const isb_cuda_step *step,
                                  const isb_attention *attention, float *partials,
                                  int32_t *arrivals);
+
+/* Fills `starts` and `ends` from the batch's seq_idx. */
+cudaError_t isb_launch_find_spans(const isb_queue *queue, const isb_cuda_batch *batch,
+                                  int32_t *starts, int32_t *ends);
+
+cudaError_t isb_launch_convert(const isb_queue *queue, const isb_cuda_batch *batch, isb_rows to,
+                               isb_rows from, int32_t width);
+
+size_t isb_cuda_conv_slot_bytes(const isb_device *device, const isb_conv *conv);
+cudaError_t isb_launch_conv(const isb_queue *queue, const isb_cuda_batch *batch,
+                            const isb_conv *conv);
+cudaError_t isb_launch_conv_transfer(const isb_queue *queue, const isb_cuda_batch *batch,
+                                     const isb_conv *conv, const isb_dense_state *dense,
+                                     isb_direction direction);
+
+size_t isb_cuda_scan_slot_bytes(const isb_device *device, const isb_scan *scan);
+cudaError_t isb_launch_scan(const isb_queue *queue, const isb_cuda_batch *batch,
+                            const isb_scan *scan);
+cudaError_t isb_launch_scan_transfer(const isb_queue *queue, const isb_cuda_batch *batch,
+                                     const isb_scan *scan, const isb_dense_state *dense,
+                                     isb_direction direction);
+
+cudaError_t isb_launch_gated_norm(const isb_queue *queue, const isb_cuda_batch *batch,
+                                  const isb_gated_norm *norm);
 
 /* `saved_logits` has room for one float per adjustment. */
 cudaError_t isb_launch_sample(const isb_queue *queue, const isb_sampling *sampling,

@@ -8,13 +8,11 @@
 #include "backend/cuda/ptx.cuh"
 
 constexpr int THREADS = 512;
-constexpr int WARPS = THREADS / WARP;
 
 static __global__ void __launch_bounds__(THREADS)
     norm_rows(const float *input, const int32_t *picked_rows, int width, isb_norm norm,
               bf16 *output)
 {
-    __shared__ float warp_sums[WARPS];
     let_next_kernel_start();
     int64_t row = picked_rows ? picked_rows[blockIdx.x] : blockIdx.x;
     const float4 *values = reinterpret_cast<const float4 *>(input + row * width);
@@ -30,12 +28,7 @@ static __global__ void __launch_bounds__(THREADS)
         float4 x = values[at];
         sum = fmaf(x.w, x.w, fmaf(x.z, x.z, fmaf(x.y, x.y, fmaf(x.x, x.x, sum))));
     }
-    sum = sum_lanes(sum);
-    if (threadIdx.x % WARP == 0)
-        warp_sums[threadIdx.x / WARP] = sum;
-    __syncthreads();
-    sum = sum_lanes<WARPS>(warp_sums[threadIdx.x % WARPS]);
-    float scale = 1.0F / sqrtf(sum / float(width) + norm.epsilon);
+    float scale = 1.0F / sqrtf(sum_block<THREADS>(sum) / float(width) + norm.epsilon);
 
     uint2 *out = reinterpret_cast<uint2 *>(output + int64_t(blockIdx.x) * width);
 #pragma unroll 2

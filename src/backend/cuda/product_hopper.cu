@@ -34,7 +34,6 @@ struct problem {
      * follows in the stage, and those rows' sums are dropped. */
     int loaded_rows;
     int n_stages;
-    int n_prefetched;
     int blocks_down, blocks_across;
     uint64_t weight_policy;
 };
@@ -53,7 +52,8 @@ template <typename Tiling> __device__ origin locate(const problem &p, int index)
     int height = min(sweep, p.blocks_down - first);
     int within = index % (sweep * p.blocks_across);
     int row = (first + within % height) * Tiling::rows;
-    return {max(min(row, p.product.n_rows - Tiling::rows), 0), within / height * Tiling::panels, row};
+    return {max(min(row, p.product.n_rows - Tiling::rows), 0), within / height * Tiling::panels,
+            row};
 }
 
 /* A place in the ring. A stage is its inputs, then its weights. */
@@ -104,8 +104,6 @@ template <typename Tiling> __device__ void run_loader(const problem &p, cursor<T
     cursor<Tiling> early = at;
     for (int tile = 0; tile < n_early; tile += Tiling::depth, early.advance())
         load_weights(p, early, first_panel, tile);
-    for (int tile = n_early; tile < min(n_early + p.n_prefetched * Tiling::depth, n_tiles); tile += Tiling::depth)
-        prefetch_box(&p.weights, 0, first_panel, tile);
     wait_for_earlier_kernels();
 
     for (int index = blockIdx.x; index < p.blocks_down * p.blocks_across; index += gridDim.x) {
@@ -186,9 +184,6 @@ static bool encode_map(const isb_queue *queue, CUtensorMap *map, const void *dat
                                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
-#include <stdlib.h> // TUNE
-int tune_ring = getenv("RING") ? atoi(getenv("RING")) : 0, tune_prefetch = getenv("PF") ? atoi(getenv("PF")) : 0; // TUNE
-
 template <typename Tiling>
 static cudaError_t launch_tiled(const isb_queue *queue, const isb_product *product)
 {
@@ -205,8 +200,6 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_product *produ
     p.weight_policy = p.blocks_down == 1 ? EVICT_FIRST : EVICT_NORMAL;
     int stage_bytes = Tiling::depth * p.loaded_rows * TILE_ROW_BYTES + Tiling::weight_bytes;
     p.n_stages = ISB_MIN(RING_BYTES / stage_bytes, MAX_STAGES);
-    if (tune_ring && Tiling::warpgroups == 1) p.n_stages = min((tune_ring << 10) / stage_bytes, MAX_STAGES); // TUNE
-    p.n_prefetched = tune_prefetch / 16; // TUNE
 
     if (!encode_map(queue, &p.inputs, product->input,
                     {ISB_TILE_INPUTS, cuuint64_t(product->n_rows), 1, n_tiles},

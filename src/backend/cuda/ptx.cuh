@@ -28,11 +28,24 @@ __device__ inline float2 unpack_bf16(uint32_t pair)
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
 }
 
+/* All the bits of each half of a pair that is infinite or NaN. */
+__device__ inline uint32_t not_finite(uint32_t pair)
+{
+    return __vcmpeq2(pair & 0x7F807F80, 0x7F807F80);
+}
+
 /* Exactly 1 at 0, and 0 at -inf. Named, so that no release of the toolkit changes its bits. */
 __device__ inline float power_of_two(float x)
 {
     float y;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+__device__ inline float binary_log(float x)
+{
+    float y;
+    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
     return y;
 }
 
@@ -55,6 +68,17 @@ template <int LANES = WARP, typename Value> __device__ inline Value sum_lanes(Va
     for (int stride = LANES / 2; stride > 0; stride /= 2)
         value += __shfl_xor_sync(ALL_LANES, value, stride);
     return value;
+}
+
+/* A butterfly in each warp, then one over the warps. At most once in a kernel. */
+template <int THREADS> __device__ inline float sum_block(float value)
+{
+    __shared__ float warp_sums[THREADS / WARP];
+    value = sum_lanes(value);
+    if (threadIdx.x % WARP == 0)
+        warp_sums[threadIdx.x / WARP] = value;
+    __syncthreads();
+    return sum_lanes<THREADS / WARP>(warp_sums[threadIdx.x % (THREADS / WARP)]);
 }
 
 template <int LANES = WARP, typename Value> __device__ inline Value max_lanes(Value value)
@@ -114,6 +138,14 @@ __device__ inline void load_matrices_transposed(uint32_t (&out)[4], uint32_t add
                  : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                  : "r"(address)
                  : "memory");
+}
+
+/* Transposes an 8x8 matrix of which lane 4r + q holds row r, columns 2q and 2q + 1. */
+__device__ inline uint32_t transpose(uint32_t pair)
+{
+    uint32_t out;
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(out) : "r"(pair));
+    return out;
 }
 
 /* sums[16][8] += a[16][16] b[8][16]^T. Lane 4r + q holds columns 2q and 2q + 1: of row r in

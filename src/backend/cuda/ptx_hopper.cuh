@@ -58,13 +58,6 @@ __device__ inline void copy_box(uint32_t to, const CUtensorMap *map, int y, int 
                  : "memory");
 }
 
-__device__ inline void prefetch_box(const CUtensorMap *map, int y, int z, int w)
-{
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
-                 "r"(0), "r"(y), "r"(z), "r"(w)
-                 : "memory");
-}
-
 __device__ inline void prefetch_map(const CUtensorMap *map)
 {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");

@@ -21,11 +21,12 @@ typedef struct cuda_runner {
     isb_runner_limits limits;
     isb_queue queue;
     cudaError_t error;
-    int32_t n_rows; /* of the current step's bucket */
+    isb_cuda_batch batch; /* the current one: a step's has the rows of its bucket */
     cudaGraphExec_t graphs[N_BUCKETS];
 
     /* On the device. */
     isb_cuda_step *step;
+    int32_t *spans; /* the starts and ends of a batch that came as seq_idx */
     void *normed;
     float *partials;
     int32_t *arrivals;
@@ -42,10 +43,11 @@ typedef struct cuda_runner {
 } cuda_runner;
 
 #define THEN(runner, call) ISB_CUDA_THEN((runner)->error, call)
+/* A spare byte, so that what a runner has no use for needs no special case. */
 #define ON_DEVICE(runner, field, n_bytes) \
-    THEN(runner, cudaMalloc((void **)&(runner)->field, (n_bytes)))
+    THEN(runner, cudaMalloc((void **)&(runner)->field, (n_bytes) + 1))
 #define PINNED(runner, field, n_bytes) \
-    THEN(runner, cudaMallocHost((void **)&(runner)->field, (n_bytes)))
+    THEN(runner, cudaMallocHost((void **)&(runner)->field, (n_bytes) + 1))
 
 static cuda_runner *enter(isb_runner *base)
 {
@@ -83,6 +85,7 @@ static void allocate_scratch(cuda_runner *runner)
     size_t arrival_bytes = n_partials * (size_t)heads->n_kv * sizeof(int32_t);
 
     ON_DEVICE(runner, step, isb_cuda_step_capacity(limits));
+    ON_DEVICE(runner, spans, 2 * (size_t)limits->max_seqs * sizeof(int32_t));
     ON_DEVICE(runner, normed, n_normed_rows * (size_t)limits->max_inputs * sizeof(uint16_t));
     ON_DEVICE(runner, partials,
               n_partials * (size_t)heads->n_query * (size_t)(heads->width + ISB_PARTIAL_EXTRA) *
@@ -135,8 +138,8 @@ void isb_cuda_runner_destroy(isb_runner *base)
     for (size_t i = 0; i < N_BUCKETS; i++)
         if (runner->graphs[i])
             (void)cudaGraphExecDestroy(runner->graphs[i]);
-    void *on_device[] = {runner->step, runner->normed, runner->partials, runner->arrivals,
-                         runner->saved_logits};
+    void *on_device[] = {runner->step,     runner->spans,    runner->normed,
+                         runner->partials, runner->arrivals, runner->saved_logits};
     void *pinned[] = {runner->staged_step, runner->picked_rows, runner->sample_rows,
                       runner->adjustments, runner->chosen,      runner->top};
     for (size_t i = 0; i < ISB_COUNT(on_device); i++)
@@ -151,6 +154,14 @@ void isb_cuda_poison(isb_runner *base, void *memory, size_t n_bytes)
 {
     cuda_runner *runner = enter(base);
     THEN(runner, cudaMemsetAsync(memory, 0xFF, n_bytes, runner->queue.stream));
+    leave(runner);
+}
+
+void isb_cuda_copy(isb_runner *base, void *to, const void *from, size_t n_bytes)
+{
+    cuda_runner *runner = enter(base);
+    THEN(runner,
+         cudaMemcpyAsync(to, from, n_bytes, cudaMemcpyDeviceToDevice, runner->queue.stream));
     leave(runner);
 }
 
@@ -185,11 +196,11 @@ isb_status isb_cuda_run_step(isb_runner *base, const isb_step *step, isb_forward
         synchronize(runner);
     runner->step_in_use = true;
     int32_t bucket = bucket_of(step->n_rows);
-    runner->n_rows =
+    int32_t n_rows =
         bucket > LARGEST_BUCKET ? step->n_rows : ISB_MIN(bucket, runner->limits.max_rows);
-    size_t n_bytes =
-        isb_cuda_step_write(runner->staged_step, step, runner->n_rows, &runner->limits.heads,
-                            isb_attention_workers(&runner->queue));
+    runner->batch = isb_cuda_step_batch(runner->step, n_rows, &runner->limits);
+    size_t n_bytes = isb_cuda_step_write(runner->staged_step, step, n_rows, &runner->limits,
+                                         isb_attention_workers(&runner->queue));
     THEN(runner, cudaMemcpyAsync(runner->step, runner->staged_step, n_bytes, cudaMemcpyHostToDevice,
                                  runner->queue.stream));
 
@@ -206,22 +217,46 @@ isb_status isb_cuda_run_step(isb_runner *base, const isb_step *step, isb_forward
     return leave_and_report(runner, err);
 }
 
+isb_status isb_cuda_run_batch(isb_runner *base, const isb_batch *batch, isb_forward_fn forward,
+                              void *context, isb_error *err)
+{
+    cuda_runner *runner = enter(base);
+    cudaStream_t own_stream = runner->queue.stream;
+    runner->queue.stream = batch->stream;
+    int32_t *ends = runner->spans + batch->n_seqs;
+    runner->batch = (isb_cuda_batch){
+        .n_rows = batch->n_tokens,
+        .n_seqs = batch->n_seqs,
+        .starts = batch->cu_seqlens ? batch->cu_seqlens : runner->spans,
+        .ends = batch->cu_seqlens ? batch->cu_seqlens + 1 : ends,
+        .seq_idx = batch->seq_idx,
+        .slots = batch->slots,
+        .resumes = batch->resumes,
+    };
+    if (batch->seq_idx)
+        THEN(runner, isb_launch_find_spans(&runner->queue, &runner->batch, runner->spans, ends));
+    forward(context);
+    runner->queue.stream = own_stream;
+    return leave_and_report(runner, err);
+}
+
 void isb_cuda_embed(isb_runner *base, const isb_matrix *table, float *output)
 {
     cuda_runner *runner = (cuda_runner *)base;
-    THEN(runner, isb_launch_embed(&runner->queue, runner->step, runner->n_rows, table, output));
+    THEN(runner,
+         isb_launch_embed(&runner->queue, runner->step, runner->batch.n_rows, table, output));
 }
 
 void isb_cuda_rotary(isb_runner *base, const isb_rotary *rotary)
 {
     cuda_runner *runner = (cuda_runner *)base;
-    THEN(runner, isb_launch_rotary(&runner->queue, runner->step, runner->n_rows, rotary));
+    THEN(runner, isb_launch_rotary(&runner->queue, runner->step, runner->batch.n_rows, rotary));
 }
 
 void isb_cuda_project(isb_runner *base, const isb_projection *projection)
 {
     cuda_runner *runner = enter(base);
-    isb_product product = {projection->input, runner->n_rows,       *projection->matrix,
+    isb_product product = {projection->input, runner->batch.n_rows, *projection->matrix,
                            projection->bias,  projection->epilogue, projection->output};
     const int32_t *picked_rows = NULL;
     if (projection->picked_rows) {
@@ -246,9 +281,47 @@ void isb_cuda_project(isb_runner *base, const isb_projection *projection)
 void isb_cuda_attend(isb_runner *base, const isb_attention *attention)
 {
     cuda_runner *runner = (cuda_runner *)base;
-    THEN(runner, isb_launch_append(&runner->queue, runner->step, runner->n_rows, attention));
+    THEN(runner, isb_launch_append(&runner->queue, runner->step, runner->batch.n_rows, attention));
     THEN(runner, isb_launch_attention(&runner->queue, runner->step, attention, runner->partials,
                                       runner->arrivals));
+}
+
+void isb_cuda_convolve(isb_runner *base, const isb_conv *conv)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner, isb_launch_conv(&runner->queue, &runner->batch, conv));
+}
+
+void isb_cuda_scan(isb_runner *base, const isb_scan *scan)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner, isb_launch_scan(&runner->queue, &runner->batch, scan));
+}
+
+void isb_cuda_gated_norm(isb_runner *base, const isb_gated_norm *norm)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner, isb_launch_gated_norm(&runner->queue, &runner->batch, norm));
+}
+
+void isb_cuda_convert(isb_runner *base, isb_rows to, isb_rows from, int32_t width)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner, isb_launch_convert(&runner->queue, &runner->batch, to, from, width));
+}
+
+void isb_cuda_transfer_conv(isb_runner *base, const isb_conv *conv, const isb_dense_state *dense,
+                            isb_direction direction)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner, isb_launch_conv_transfer(&runner->queue, &runner->batch, conv, dense, direction));
+}
+
+void isb_cuda_transfer_scan(isb_runner *base, const isb_scan *scan, const isb_dense_state *dense,
+                            isb_direction direction)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner, isb_launch_scan_transfer(&runner->queue, &runner->batch, scan, dense, direction));
 }
 
 isb_status isb_cuda_sample(isb_runner *base, const isb_sampling *sampling, isb_error *err)

@@ -8,12 +8,23 @@ isb_status isb_cuda_runner_create(const isb_device *device, const isb_runner_lim
                                   isb_runner **out, isb_error *err);
 void isb_cuda_runner_destroy(isb_runner *base);
 void isb_cuda_poison(isb_runner *base, void *memory, size_t n_bytes);
+void isb_cuda_copy(isb_runner *base, void *to, const void *from, size_t n_bytes);
 isb_status isb_cuda_run_step(isb_runner *base, const isb_step *step, isb_forward_fn forward,
                              void *context, isb_error *err);
+isb_status isb_cuda_run_batch(isb_runner *base, const isb_batch *batch, isb_forward_fn forward,
+                              void *context, isb_error *err);
 void isb_cuda_embed(isb_runner *base, const isb_matrix *table, float *output);
 void isb_cuda_rotary(isb_runner *base, const isb_rotary *rotary);
 void isb_cuda_project(isb_runner *base, const isb_projection *projection);
 void isb_cuda_attend(isb_runner *base, const isb_attention *attention);
+void isb_cuda_convolve(isb_runner *base, const isb_conv *conv);
+void isb_cuda_scan(isb_runner *base, const isb_scan *scan);
+void isb_cuda_gated_norm(isb_runner *base, const isb_gated_norm *norm);
+void isb_cuda_convert(isb_runner *base, isb_rows to, isb_rows from, int32_t width);
+void isb_cuda_transfer_conv(isb_runner *base, const isb_conv *conv, const isb_dense_state *dense,
+                            isb_direction direction);
+void isb_cuda_transfer_scan(isb_runner *base, const isb_scan *scan, const isb_dense_state *dense,
+                            isb_direction direction);
 isb_status isb_cuda_sample(isb_runner *base, const isb_sampling *sampling, isb_error *err);
 isb_status isb_cuda_download(isb_runner *base, void *to, const void *from, size_t n_bytes,
                              isb_error *err);

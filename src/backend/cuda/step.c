@@ -11,17 +11,32 @@ enum {
 
 int32_t isb_cuda_max_partials(const isb_heads *heads)
 {
-    return ISB_CEIL_DIV(PARTIALS_OF_ALL_HEADS, ISB_MAX(heads->n_kv, 1));
+    return heads->n_kv ? ISB_CEIL_DIV(PARTIALS_OF_ALL_HEADS, heads->n_kv) : 0;
 }
 
 size_t isb_cuda_step_capacity(const isb_runner_limits *limits)
 {
     size_t n_rows = (size_t)limits->max_rows;
-    size_t n_pages =
-        (size_t)limits->max_seqs * (size_t)ISB_CEIL_DIV(limits->max_context, ISB_PAGE_TOKENS);
+    size_t n_seqs = (size_t)limits->max_seqs;
+    size_t n_pages = limits->heads.n_kv
+                         ? n_seqs * (size_t)ISB_CEIL_DIV(limits->max_context, ISB_PAGE_TOKENS)
+                         : 0;
+    size_t n_words = 3 * n_seqs + 1 + n_rows + n_pages;
     size_t n_tasks = n_rows + (size_t)isb_cuda_max_partials(&limits->heads);
-    return sizeof(isb_cuda_step) + n_rows * sizeof(isb_cuda_row) + n_pages * sizeof(int32_t) +
+    return sizeof(isb_cuda_step) + n_rows * sizeof(isb_cuda_row) + n_words * sizeof(int32_t) +
            n_tasks * sizeof(isb_attention_task);
+}
+
+isb_cuda_batch isb_cuda_step_batch(const isb_cuda_step *step, int32_t n_rows,
+                                   const isb_runner_limits *limits)
+{
+    isb_cuda_batch batch = {.n_rows = n_rows, .n_seqs = ISB_MIN(n_rows, limits->max_seqs)};
+    batch.starts = (const int32_t *)((const isb_cuda_row *)(step + 1) + n_rows);
+    batch.ends = batch.starts + 1;
+    batch.slots = batch.ends + batch.n_seqs;
+    batch.resumes = batch.slots + batch.n_seqs;
+    batch.seq_idx = batch.resumes + batch.n_seqs;
+    return batch;
 }
 
 static int32_t end_position(const isb_step *step, int32_t seq)
@@ -34,15 +49,34 @@ static int32_t count_pages(const isb_step *step, int32_t seq)
     return ISB_CEIL_DIV(end_position(step, seq), ISB_PAGE_TOKENS);
 }
 
-static void write_rows(isb_cuda_row *rows, const isb_step *step, int32_t n_rows)
+static void write_rows(isb_cuda_row *rows, const isb_cuda_batch *batch, const isb_step *step,
+                       bool paged)
 {
+    int32_t *seq_idx = (int32_t *)batch->seq_idx;
     int32_t row = 0;
-    for (int32_t seq = 0; seq < step->n_seqs; seq++)
-        for (int32_t at = step->start_positions[seq]; row < step->cu_seqlens[seq + 1]; at++, row++)
-            rows[row] =
-                (isb_cuda_row){step->tokens[row], at, step->page_tables[seq][at / ISB_PAGE_TOKENS]};
-    for (; row < n_rows; row++)
+    for (int32_t seq = 0; seq < step->n_seqs; seq++) {
+        for (int32_t at = step->start_positions[seq]; row < step->cu_seqlens[seq + 1];
+             at++, row++) {
+            int32_t page = paged ? step->page_tables[seq][at / ISB_PAGE_TOKENS] : 0;
+            rows[row] = (isb_cuda_row){step->tokens[row], at, page};
+            seq_idx[row] = seq;
+        }
+    }
+    for (; row < batch->n_rows; row++) {
         rows[row] = (isb_cuda_row){.token = -1};
+        seq_idx[row] = -1;
+    }
+}
+
+static void write_sequences(const isb_cuda_batch *batch, const isb_step *step)
+{
+    *(int32_t *)batch->starts = 0;
+    for (int32_t seq = 0; seq < batch->n_seqs; seq++) {
+        bool real = seq < step->n_seqs;
+        ((int32_t *)batch->ends)[seq] = step->cu_seqlens[real ? seq + 1 : step->n_seqs];
+        ((int32_t *)batch->slots)[seq] = real && step->slots ? step->slots[seq] : seq;
+        ((int32_t *)batch->resumes)[seq] = real ? step->start_positions[seq] : 0;
+    }
 }
 
 /* Cuts each sequence's tokens at multiples of a power of two, and so at every page's end. */
@@ -109,14 +143,18 @@ static int longest_first(const void *left, const void *right)
 }
 
 size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, int32_t n_rows,
-                           const isb_heads *heads, int32_t n_workers)
+                           const isb_runner_limits *limits, int32_t n_workers)
 {
-    isb_cuda_row *rows = (isb_cuda_row *)(out + 1);
-    write_rows(rows, step, n_rows);
+    const isb_heads *heads = &limits->heads;
+    isb_cuda_batch batch = isb_cuda_step_batch(out, n_rows, limits);
+    write_rows((isb_cuda_row *)(out + 1), &batch, step, heads->n_kv > 0);
+    write_sequences(&batch, step);
 
     int32_t *words = (int32_t *)out;
-    int32_t first_page_table = (int32_t)((int32_t *)(rows + n_rows) - words);
-    out->tasks = first_page_table;
+    int32_t first_page_table = (int32_t)(batch.seq_idx + n_rows - words);
+    *out = (isb_cuda_step){.tasks = first_page_table};
+    if (heads->n_kv == 0)
+        return (size_t)first_page_table * sizeof *words;
     for (int32_t seq = 0; seq < step->n_seqs; seq++) {
         memcpy(words + out->tasks, step->page_tables[seq],
                (size_t)count_pages(step, seq) * sizeof *words);
