@@ -175,6 +175,8 @@ typedef struct isb_model_options {
     const char *isa; /* one of isb_cpu_isa; default: $ISOBATCH_ISA, else the fastest */
     isb_progress_fn progress;
     void *progress_user;
+
+    const char *tokenizer; /* a folder to take the tokenizer from; default: the model's own */
 } isb_model_options;
 
 /* The instruction sets that this CPU can run, from index 0, "scalar", until NULL. */
@@ -200,9 +202,10 @@ typedef struct isb_model_info {
     int32_t vocab_size;      /* token ids run from 0 to below this */
     int32_t context_tokens;  /* the longest sequence, prompt and completion together */
     uint64_t n_parameters;
-    uint64_t weight_bytes;          /* as held on the device */
-    uint64_t step_weight_bytes;     /* of those, what a step of one token must read */
-    uint64_t cache_bytes_per_token; /* of the attention cache */
+    uint64_t weight_bytes;             /* as held on the device */
+    uint64_t step_weight_bytes;        /* of those, what a step of one token must read */
+    uint64_t cache_bytes_per_token;    /* of the attention cache */
+    uint64_t state_bytes_per_sequence; /* of recurrent layers, whatever the length */
 } isb_model_info;
 
 /* Both live as long as the model. The tokenizer is NULL if the folder has none. */
@@ -375,6 +378,10 @@ typedef struct isb_engine_stats {
     uint64_t n_preemptions;
     uint64_t n_prefix_hit_tokens;
     uint64_t n_graph_replays; /* GPU only */
+
+    /* Models with recurrent layers only. */
+    int32_t state_slots;        /* for running sequences and snapshots together */
+    uint64_t n_snapshots_taken; /* of a state, for the prefix cache */
 } isb_engine_stats;
 
 /* Lives as long as the engine, and is brought up to date by each call of this function. */

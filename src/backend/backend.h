@@ -239,6 +239,13 @@ struct isb_backend {
     isb_status (*wait)(isb_runner *runner, isb_error *err);
 };
 
+/* `name` is "cpu", "cuda" or "cuda:N". A NULL `isa` is $ISOBATCH_ISA, else the fastest. */
+isb_status isb_device_open(const char *name, const char *isa, isb_element dtype, isb_device **out,
+                           isb_error *err);
+
+/* The N of "cuda:N", 0 for "cuda", and otherwise -1. */
+int32_t isb_cuda_index(const char *name);
+
 /* `isa` is one of isb_cpu_isa, or NULL for the fastest. */
 isb_status isb_cpu_open(const char *isa, isb_element dtype, isb_device **out, isb_error *err);
 

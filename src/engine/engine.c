@@ -21,6 +21,7 @@ struct isb_engine {
     int32_t *cu_seqlens;
     int32_t *start_positions;
     const int32_t **page_tables;
+    int32_t *slots;
 
     /* Sequences that left the scheduler since the last step, for the next one to report. */
     struct isb_job_queue leaving;
@@ -45,6 +46,8 @@ static isb_status fill_engine(isb_engine *engine, isb_error *err)
 
     isb_cache_size cache = isb_size_cache(options, engine->model);
     ISB_TRY(isb_forward_allocate_cache(&engine->forward, cache.n_pages, err));
+    ISB_TRY(isb_forward_allocate_slots(&engine->forward, cache.n_slots, err));
+    ISB_TRY(isb_slots_init(&engine->scheduler.slots, cache.n_slots, cache.max_snapshots, err));
     ISB_TRY(isb_pages_init(&engine->scheduler.pool, cache.n_pages, device->page_tokens,
                            cache.max_idle_pages, err));
     engine->stats = (isb_engine_stats){
@@ -53,6 +56,7 @@ static isb_status fill_engine(isb_engine *engine, isb_error *err)
         .max_step_tokens = options->max_step_tokens,
         .page_tokens = device->page_tokens,
         .cache_tokens = (int64_t)cache.n_pages * device->page_tokens,
+        .state_slots = cache.n_slots,
     };
 
     size_t n_seqs = (size_t)options->max_batch;
@@ -61,7 +65,8 @@ static isb_status fill_engine(isb_engine *engine, isb_error *err)
     engine->cu_seqlens = calloc(n_seqs + 1, sizeof *engine->cu_seqlens);
     engine->start_positions = calloc(n_seqs, sizeof *engine->start_positions);
     engine->page_tables = calloc(n_seqs, sizeof *engine->page_tables);
-    bool complete = engine->pieces && engine->tokens && engine->cu_seqlens &&
+    engine->slots = calloc(n_seqs, sizeof *engine->slots);
+    bool complete = engine->slots && engine->pieces && engine->tokens && engine->cu_seqlens &&
                     engine->start_positions && engine->page_tables;
     return complete ? ISB_OK : isb_fail_memory(err);
 }
@@ -118,6 +123,8 @@ void isb_engine_destroy(isb_engine *engine)
     destroy_queue(&engine->scheduler.running);
     destroy_queue(&engine->scheduler.waiting);
     isb_pages_release(&engine->scheduler.pool);
+    isb_slots_release(&engine->scheduler.slots);
+    free(engine->slots);
     isb_readout_release(&engine->readout);
     isb_forward_release(&engine->forward);
     free(engine->pieces);
@@ -198,6 +205,7 @@ static isb_step pack_step(isb_engine *engine, int32_t n_pieces)
         engine->cu_seqlens[i + 1] = n_tokens;
         engine->start_positions[i] = piece->start;
         engine->page_tables[i] = piece->job->pages;
+        engine->slots[i] = piece->job->slot;
         n_decoding += (size_t)piece->start >= ((isb_sequence *)piece->job)->result.n_prompt_tokens;
     }
     int32_t n_rows = ISB_ROUND_UP(n_tokens, engine->options.pad_to);
@@ -211,18 +219,26 @@ static isb_step pack_step(isb_engine *engine, int32_t n_pieces)
         .cu_seqlens = engine->cu_seqlens,
         .start_positions = engine->start_positions,
         .page_tables = engine->page_tables,
+        .slots = engine->stats.state_slots > 0 ? engine->slots : NULL,
     };
 }
 
 static isb_status run_pieces(isb_engine *engine, int32_t n_pieces, isb_error *err)
 {
     isb_step step = pack_step(engine, n_pieces);
+    const isb_piece *end = engine->pieces + n_pieces;
+    for (const isb_piece *piece = engine->pieces; piece < end; piece++)
+        if (piece->restore_from != ISB_NO_SLOT)
+            isb_forward_copy_slot(&engine->forward, piece->job->slot, piece->restore_from);
     if (engine->options.poison)
         isb_forward_poison(&engine->forward, &step);
     ISB_TRY(isb_forward_step(&engine->forward, &step, err));
+    for (const isb_piece *piece = engine->pieces; piece < end; piece++)
+        if (piece->save_to != ISB_NO_SLOT)
+            isb_forward_copy_slot(&engine->forward, piece->save_to, piece->job->slot);
     ISB_TRY(isb_readout_step(&engine->readout, engine->pieces, n_pieces, err));
 
-    for (const isb_piece *piece = engine->pieces; piece < engine->pieces + n_pieces; piece++) {
+    for (const isb_piece *piece = engine->pieces; piece < end; piece++) {
         isb_sequence *sequence = (isb_sequence *)piece->job;
         bool sampled = sequence->has_new_token;
         bool finished = sequence->result.finish != ISB_UNFINISHED;
@@ -262,7 +278,8 @@ isb_status isb_engine_step(isb_engine *engine, isb_error *err)
     if (status != ISB_OK) {
         fail_queue(engine, &engine->scheduler.running, &cause);
         fail_queue(engine, &engine->scheduler.waiting, &cause);
-        /* The step's pages were remembered before they were written. */
+        /* The step's pages were remembered before they were written. Snapshots are found only
+         * through pages. */
         isb_pages_forget_all(&engine->scheduler.pool);
         isb_error_set(err, status, "%s", cause.message);
     }

@@ -1,5 +1,8 @@
 #include "engine/penalties.h"
 
+#include "base/memory.h"
+
+#include <math.h>
 #include <stdlib.h>
 
 struct isb_tally {
@@ -33,16 +36,20 @@ static isb_tally *tally_of(isb_penalties *penalties, int32_t token)
 }
 
 isb_status isb_penalties_init(isb_penalties *penalties, const isb_request *request,
-                              int32_t max_new_tokens, isb_error *err)
+                              int32_t max_new_tokens, int32_t first_banned, int32_t vocab_size,
+                              isb_error *err)
 {
     *penalties = (isb_penalties){request->repetition_penalty, request->presence_penalty,
                                  request->frequency_penalty, NULL, 0};
     size_t n_from_prompt = penalties->repetition != 1 ? request->n_prompt_tokens : 0;
     size_t n_from_output = counts_tokens(penalties) ? (size_t)max_new_tokens : 0;
-    penalties->tallies =
-        calloc(request->n_logit_bias + n_from_prompt + n_from_output + 1, sizeof(isb_tally));
+    size_t n_banned = (size_t)ISB_MAX(vocab_size - first_banned, 0);
+    penalties->tallies = calloc(
+        n_banned + request->n_logit_bias + n_from_prompt + n_from_output + 1, sizeof(isb_tally));
     if (!penalties->tallies)
         return isb_fail_memory(err);
+    for (int32_t token = first_banned; token < vocab_size; token++)
+        tally_of(penalties, token)->bias = -INFINITY;
     for (size_t i = 0; i < request->n_logit_bias; i++)
         tally_of(penalties, request->logit_bias[i].token)->bias += request->logit_bias[i].value;
     for (size_t i = 0; i < n_from_prompt; i++)

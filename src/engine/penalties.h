@@ -13,9 +13,11 @@ typedef struct isb_penalties {
     int32_t n_tallies;  /* at most the vocabulary's size */
 } isb_penalties;
 
-/* Takes in the request's biases and prompt, and makes room for `max_new_tokens` more. */
+/* Takes in the request's biases and prompt, and makes room for `max_new_tokens` more. Ids from
+ * `first_banned` on are never chosen. */
 isb_status isb_penalties_init(isb_penalties *penalties, const isb_request *request,
-                              int32_t max_new_tokens, isb_error *err);
+                              int32_t max_new_tokens, int32_t first_banned, int32_t vocab_size,
+                              isb_error *err);
 void isb_penalties_release(isb_penalties *penalties);
 
 void isb_penalties_count(isb_penalties *penalties, int32_t generated_token);

@@ -1,11 +1,15 @@
 /* Decides which tokens run in each step. It deals in counts and page numbers, and needs no model.
  *
  * Jobs are served in the order they came. When pages run out, the youngest running job gives up
- * its pages and waits to be computed again. The oldest therefore always gets on. */
+ * its pages and waits to be computed again. The oldest therefore always gets on.
+ *
+ * With recurrent layers a running job also holds a slot, and a remembered prefix is of use only up
+ * to a snapshot of its state. One is taken where a prompt's last whole page ends, and where a
+ * prompt parts from a remembered one. Pages are counted even if no layer fills them. */
 #ifndef ISB_ENGINE_SCHEDULER_H
 #define ISB_ENGINE_SCHEDULER_H
 
-#include "engine/pages.h"
+#include "engine/slots.h"
 
 #include <sys/queue.h>
 
@@ -25,6 +29,8 @@ typedef struct isb_job {
     int32_t n_cached;   /* tokens that the prefix cache gave it at its first start */
     int32_t n_prefix_pages;
     isb_prefix prefix; /* of those pages */
+    int32_t slot;
+    int32_t snapshot_at[2]; /* positions, ascending; 0: none */
 } isb_job;
 
 TAILQ_HEAD(isb_job_queue, isb_job);
@@ -34,16 +40,19 @@ typedef struct isb_piece {
     isb_job *job;
     int32_t start;
     int32_t n_tokens;
+    /* Slots to copy the job's state from before the step, in the pieces' order, and to after it. */
+    int32_t restore_from, save_to;
 } isb_piece;
 
 typedef struct isb_scheduler {
     isb_page_pool pool;
+    isb_slot_pool slots;
     bool prefix_cache;
     isb_engine_stats *stats; /* gives max_batch and max_step_tokens, and takes the counts */
     struct isb_job_queue running, waiting;
 } isb_scheduler;
 
-/* The pool is set up by the caller. The scheduler must not move afterwards. */
+/* The pools are set up by the caller. The scheduler must not move afterwards. */
 void isb_scheduler_init(isb_scheduler *scheduler, bool prefix_cache, isb_engine_stats *stats);
 
 void isb_scheduler_add(isb_scheduler *scheduler, isb_job *job);

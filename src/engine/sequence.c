@@ -96,7 +96,10 @@ static isb_status fill_sequence(isb_sequence *sequence, const isb_request *reque
     int32_t capacity = ISB_MIN(sequence->max_length, sequence->cache_tokens + 1);
     ISB_TRY(allocate_arrays(sequence, request, (size_t)capacity, pool->page_tokens, err));
     ISB_TRY(choose_seed(request->seed, &sequence->result.seed, err));
-    ISB_TRY(isb_penalties_init(&sequence->penalties, request, capacity - n_prompt, err));
+    const isb_network *network = &model->network;
+    int32_t n_sampled = network->first_padding_id ? network->first_padding_id : network->vocab_size;
+    ISB_TRY(isb_penalties_init(&sequence->penalties, request, capacity - n_prompt, n_sampled,
+                               network->vocab_size, err));
     ISB_TRY(take_stop_rules(sequence, request, model, err));
     for (int32_t i = 0; i < n_prompt; i++) {
         sequence->tokens[i] = request->prompt[i];

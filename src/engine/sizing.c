@@ -10,6 +10,13 @@ enum {
     MAX_CACHE_TOKENS = 1 << 30,
     /* Where memory is paid for as it is used, the prefix cache alone grows it by at most this. */
     IDLE_TOKENS = 4096,
+    IDLE_SNAPSHOT_BYTES = 128 << 20,
+    /* Of cache_tokens, each this many make room for one snapshot. */
+    TOKENS_PER_SNAPSHOT = 256,
+    MAX_SNAPSHOTS = 1024,
+    /* For a model whose pages hold nothing, and only index its snapshots. */
+    UNPAGED_CACHE_TOKENS = 1 << 24,
+    UNPAGED_IDLE_TOKENS = 1 << 18,
 };
 
 static isb_status check_limit(const char *name, int64_t value, int64_t max, isb_error *err)
@@ -36,21 +43,54 @@ isb_status isb_size_steps(isb_engine_options *options, const isb_device *device,
     return ISB_OK;
 }
 
+static int64_t count_snapshots(const isb_engine_options *options, const isb_model *model)
+{
+    if (options->no_prefix_cache)
+        return 0;
+    if (options->cache_tokens > 0)
+        return ISB_CEIL_DIV(options->cache_tokens, TOKENS_PER_SNAPSHOT);
+    int64_t n_idle = IDLE_SNAPSHOT_BYTES / (int64_t)model->info.state_bytes_per_sequence;
+    return ISB_MIN(model->device->commits_lazily ? ISB_MAX(n_idle, 2) : INT32_MAX,
+                   options->max_batch);
+}
+
+/* Returns how much of `budget` the slots take. Where there are pages too, they get half. */
+static double size_slots(const isb_engine_options *options, const isb_model *model, double budget,
+                         isb_cache_size *size)
+{
+    double slot_bytes = (double)model->info.state_bytes_per_sequence;
+    if (slot_bytes == 0)
+        return 0;
+    int64_t n_snapshots = ISB_MIN(count_snapshots(options, model), MAX_SNAPSHOTS);
+    int64_t affordable =
+        (int64_t)(budget / slot_bytes / (model->info.cache_bytes_per_token ? 2 : 1));
+    size->n_slots = (int32_t)ISB_MAX(ISB_MIN(options->max_batch + n_snapshots, affordable), 1);
+    size->max_snapshots = (int32_t)ISB_MIN(n_snapshots, size->n_slots - 1);
+    return size->n_slots * slot_bytes;
+}
+
 isb_cache_size isb_size_cache(const isb_engine_options *options, const isb_model *model)
 {
     const isb_device *device = model->device;
-    int64_t page_tokens = device->page_tokens;
-    if (options->cache_tokens > 0) {
-        int32_t n_pages = (int32_t)ISB_CEIL_DIV(options->cache_tokens, page_tokens);
-        return (isb_cache_size){n_pages, n_pages};
-    }
+    int32_t page_tokens = device->page_tokens;
     /* Main memory is shared with everything else that the user runs. */
-    double share = device->commits_lazily ? 0.5 : 0.85;
-    double affordable =
-        share * (double)device->ops->free_bytes(device) / (double)model->info.cache_bytes_per_token;
-    int64_t useful = options->max_batch * ISB_ROUND_UP(model->info.context_tokens, page_tokens);
-    int64_t n_tokens = ISB_MIN(ISB_MIN((int64_t)affordable, useful), MAX_CACHE_TOKENS);
-    int32_t n_pages = (int32_t)ISB_MAX(n_tokens / page_tokens, 1);
-    return (isb_cache_size){n_pages,
-                            device->commits_lazily ? IDLE_TOKENS / device->page_tokens : n_pages};
+    double budget = (device->commits_lazily ? 0.5 : 0.85) * (double)device->ops->free_bytes(device);
+    isb_cache_size size = {.max_idle_pages = INT32_MAX};
+    budget -= size_slots(options, model, budget, &size);
+
+    if (options->cache_tokens > 0) {
+        size.n_pages = (int32_t)ISB_CEIL_DIV(options->cache_tokens, page_tokens);
+    } else if (model->info.cache_bytes_per_token == 0) {
+        size.n_pages = UNPAGED_CACHE_TOKENS / page_tokens;
+        size.max_idle_pages = UNPAGED_IDLE_TOKENS / page_tokens;
+    } else {
+        int64_t affordable = (int64_t)(budget / (double)model->info.cache_bytes_per_token);
+        int64_t useful =
+            (int64_t)options->max_batch * ISB_ROUND_UP(model->info.context_tokens, page_tokens);
+        int64_t n_tokens = ISB_MIN(ISB_MIN(affordable, useful), MAX_CACHE_TOKENS);
+        size.n_pages = (int32_t)ISB_MAX(n_tokens / page_tokens, 1);
+        if (device->commits_lazily)
+            size.max_idle_pages = IDLE_TOKENS / page_tokens;
+    }
+    return size;
 }

@@ -14,6 +14,8 @@ enum {
 static isb_status allocate(const isb_device *device, size_t n_bytes, const char *purpose,
                            void **out, isb_error *err)
 {
+    if (n_bytes == 0)
+        return ISB_OK;
     uint64_t available = device->ops->free_bytes(device);
     if (n_bytes > available)
         return isb_fail(err, ISB_NO_MEMORY, "%s needs %.2f GB of memory, and %s has %.2f GB free",
@@ -45,13 +47,17 @@ static void lay_out_workspace(isb_forward *forward)
     size_t n_rows = (size_t)forward->limits.max_rows;
     size_t n_pairs = (size_t)network->frequencies.n_pairs;
     size_t qkv_width = (size_t)(heads->n_query + 2 * heads->n_kv) * (size_t)heads->width;
+    const isb_mamba2_shape *mamba2 = &network->mamba2;
+    size_t mixer_width = ISB_MAX(qkv_width, (size_t)isb_mamba2_projected(mamba2));
+    size_t inner_width = (size_t)ISB_MAX(forward->limits.max_inputs, isb_mamba2_channels(mamba2));
 
     forward->workspace_bytes = 0;
     forward->frequencies = take_buffer(forward, 1, n_pairs * sizeof(float));
     forward->rotary_table = take_buffer(forward, n_rows, 2 * n_pairs * sizeof(float));
     forward->residual = take_buffer(forward, n_rows, (size_t)network->hidden_size * sizeof(float));
-    forward->mixer_input = take_buffer(forward, n_rows, qkv_width * activation);
-    forward->inner = take_buffer(forward, n_rows, (size_t)forward->limits.max_inputs * activation);
+    forward->mixer_input = take_buffer(forward, n_rows, mixer_width * activation);
+    forward->inner = take_buffer(forward, n_rows, inner_width * activation);
+    forward->scanned = take_buffer(forward, n_rows, (size_t)isb_mamba2_inner(mamba2) * activation);
     forward->logits = take_buffer(forward, (size_t)forward->limits.max_logit_rows,
                                   (size_t)network->vocab_size * sizeof(float));
 }
@@ -67,14 +73,16 @@ isb_status isb_forward_init(isb_forward *forward, const isb_model *model, isb_ru
     limits.max_adjustments = ISB_MAX(network->vocab_size, MIN_ADJUSTMENTS);
     limits.vocab_size = network->vocab_size;
     limits.heads = network->heads;
+    limits.max_state_width = network->mamba2.state_width;
     *forward = (isb_forward){.model = model, .ops = device->ops, .limits = limits};
 
     lay_out_workspace(forward);
     ISB_TRY(allocate(device, forward->workspace_bytes, "a step of max_step_tokens",
                      &forward->workspace, err));
     lay_out_workspace(forward);
-    ISB_TRY(device->ops->upload(device, forward->frequencies, network->frequencies.values,
-                                (size_t)network->frequencies.n_pairs * sizeof(float), err));
+    if (network->frequencies.n_pairs > 0)
+        ISB_TRY(device->ops->upload(device, forward->frequencies, network->frequencies.values,
+                                    (size_t)network->frequencies.n_pairs * sizeof(float), err));
     return device->ops->runner_create(device, &forward->limits, &forward->runner, err);
 }
 
@@ -82,11 +90,39 @@ isb_status isb_forward_allocate_cache(isb_forward *forward, int32_t n_pages, isb
 {
     const isb_model *model = forward->model;
     forward->layer_bytes = (size_t)n_pages * model->page_bytes;
-    forward->cache_bytes = forward->layer_bytes * (size_t)isb_network_cache_layers(&model->network);
+    forward->cache_bytes =
+        forward->layer_bytes * (size_t)isb_network_count_mixers(&model->network, ISB_ATTENTION);
     void *cache = NULL;
     ISB_TRY(allocate(model->device, forward->cache_bytes, "a cache of cache_tokens", &cache, err));
     forward->cache = cache;
     return ISB_OK;
+}
+
+static size_t slot_bytes(const isb_forward *forward)
+{
+    return forward->model->info.state_bytes_per_sequence;
+}
+
+static char *slot_memory(const isb_forward *forward, int32_t slot)
+{
+    return forward->states + (size_t)slot * slot_bytes(forward);
+}
+
+isb_status isb_forward_allocate_slots(isb_forward *forward, int32_t n_slots, isb_error *err)
+{
+    void *states = NULL;
+    ISB_TRY(allocate(forward->model->device, (size_t)n_slots * slot_bytes(forward),
+                     "a sequence's state", &states, err));
+    forward->states = states;
+    forward->n_slots = n_slots;
+    return ISB_OK;
+}
+
+void isb_forward_copy_slot(isb_forward *forward, int32_t to, int32_t from)
+{
+    if (to != from)
+        forward->ops->copy(forward->runner, slot_memory(forward, to), slot_memory(forward, from),
+                           slot_bytes(forward));
 }
 
 void isb_forward_release(isb_forward *forward)
@@ -97,6 +133,8 @@ void isb_forward_release(isb_forward *forward)
         forward->ops->runner_destroy(forward->runner);
     forward->ops->release(forward->model->device, forward->workspace, forward->workspace_bytes);
     forward->ops->release(forward->model->device, forward->cache, forward->cache_bytes);
+    forward->ops->release(forward->model->device, forward->states,
+                          (size_t)forward->n_slots * slot_bytes(forward));
 }
 
 void isb_forward_poison(isb_forward *forward, const isb_step *step)
@@ -109,6 +147,9 @@ void isb_forward_poison(isb_forward *forward, const isb_step *step)
     for (int32_t seq = 0; seq < step->n_seqs; seq++) {
         int32_t start = step->start_positions[seq];
         int32_t end = start + step->cu_seqlens[seq + 1] - step->cu_seqlens[seq];
+        if (step->slots && start == 0)
+            forward->ops->poison(forward->runner, slot_memory(forward, step->slots[seq]),
+                                 slot_bytes(forward));
         for (int32_t i = ISB_CEIL_DIV(start, page_tokens); i * page_tokens < end; i++)
             for (size_t at = (size_t)step->page_tables[seq][i] * page_bytes;
                  at < forward->cache_bytes; at += forward->layer_bytes)
@@ -158,7 +199,7 @@ static void run_attention(isb_forward *forward, const isb_block *block, size_t c
         .qkv = forward->mixer_input,
         .query_norm = norm_of(forward, block->mixer.query_norm),
         .key_norm = norm_of(forward, block->mixer.key_norm),
-        .rotary_table = forward->rotary_table,
+        .rotary_table = forward->model->network.frequencies.n_pairs ? forward->rotary_table : NULL,
         .scale = 1.0F / sqrtf((float)heads->width),
         .pages = forward->cache + cache_layer * forward->layer_bytes,
         .output = forward->inner,
@@ -167,9 +208,30 @@ static void run_attention(isb_forward *forward, const isb_block *block, size_t c
     add_to_residual(forward, &block->mixer.out);
 }
 
-static void run_gated_mlp(isb_forward *forward, const isb_block *block)
+static void run_mamba2(isb_forward *forward, const isb_block *block, size_t state_layer)
 {
-    read_residual(forward, block->feed_forward.norm, &block->feed_forward.in, ISB_SWIGLU,
+    read_residual(forward, block->mixer.norm, &block->mixer.in, ISB_STORE, forward->mixer_input);
+    isb_mamba2_layer layer = {
+        .conv_weight = isb_weight_vector(block->mixer.conv.matrix),
+        .conv_bias = isb_weight_vector(block->mixer.conv.bias),
+        .a = isb_weight_vector(block->mixer.a),
+        .d = isb_weight_vector(block->mixer.d),
+        .dt_bias = isb_weight_vector(block->mixer.dt_bias),
+        .norm_weight = isb_weight_vector(block->mixer.gated_norm),
+        .state = {forward->states + state_layer * forward->model->state_bytes, forward->n_slots,
+                  slot_bytes(forward)},
+        .projected = forward->mixer_input,
+        .scanned = forward->scanned,
+        .output = forward->inner,
+    };
+    isb_mamba2_mix(forward->runner, &forward->model->network.mamba2, &layer);
+    add_to_residual(forward, &block->mixer.out);
+}
+
+static void run_mlp(isb_forward *forward, const isb_block *block)
+{
+    isb_epilogue activation = block->feed_forward.kind == ISB_GATED_MLP ? ISB_SWIGLU : ISB_RELU2;
+    read_residual(forward, block->feed_forward.norm, &block->feed_forward.in, activation,
                   forward->inner);
     add_to_residual(forward, &block->feed_forward.out);
 }
@@ -180,16 +242,20 @@ static void run_network(void *context)
     const isb_network *network = &forward->model->network;
     isb_rotary rotary = {forward->frequencies, network->frequencies.n_pairs,
                          network->frequencies.scale, forward->rotary_table};
-    forward->ops->rotary(forward->runner, &rotary);
+    if (rotary.n_pairs > 0)
+        forward->ops->rotary(forward->runner, &rotary);
     forward->ops->embed(forward->runner, &network->embeddings->matrix, forward->residual);
 
     size_t cache_layer = 0;
+    size_t state_layer = 0;
     for (int32_t i = 0; i < network->n_blocks; i++) {
         const isb_block *block = &network->blocks[i];
         if (block->mixer.kind == ISB_ATTENTION)
             run_attention(forward, block, cache_layer++);
-        if (block->feed_forward.kind == ISB_GATED_MLP)
-            run_gated_mlp(forward, block);
+        if (block->mixer.kind == ISB_MAMBA2)
+            run_mamba2(forward, block, state_layer++);
+        if (block->feed_forward.kind != ISB_NO_FEED_FORWARD)
+            run_mlp(forward, block);
     }
 }
 

@@ -18,17 +18,21 @@ typedef struct isb_forward {
     float *residual;
     void *mixer_input;
     void *inner; /* what a mixer or an MLP feeds its last product */
+    void *scanned;
     float *logits;
 
     char *cache; /* [cache layer][page] */
     size_t cache_bytes;
     size_t layer_bytes;
+    char *states; /* [slot][Mamba2 block] */
+    int32_t n_slots;
 } isb_forward;
 
 /* Of `limits`, takes threads, max_rows and max_seqs, and works out the rest. */
 isb_status isb_forward_init(isb_forward *forward, const isb_model *model, isb_runner_limits limits,
                             isb_error *err);
 isb_status isb_forward_allocate_cache(isb_forward *forward, int32_t n_pages, isb_error *err);
+isb_status isb_forward_allocate_slots(isb_forward *forward, int32_t n_slots, isb_error *err);
 void isb_forward_release(isb_forward *forward);
 
 /* Runs every block over the step. */
@@ -37,7 +41,9 @@ isb_status isb_forward_step(isb_forward *forward, const isb_step *step, isb_erro
 /* Fills `logits` for up to limits.max_logit_rows rows of the last step. */
 void isb_forward_logits(isb_forward *forward, const int32_t *rows, int32_t n_rows);
 
-/* Fills with NaN the buffers, and the pages that the step is the first to write. */
+void isb_forward_copy_slot(isb_forward *forward, int32_t to, int32_t from);
+
+/* Fills with NaN the buffers, and the pages and slots that the step is the first to write. */
 void isb_forward_poison(isb_forward *forward, const isb_step *step);
 
 #endif

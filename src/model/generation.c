@@ -49,6 +49,10 @@ void isb_generation_read(const isb_config *model_config, isb_generation *out)
         *config.fault = err;
         return;
     }
+    /* Mamba's own configs name no end token: theirs is GPT-NeoX's. */
+    if (isb_config_has(model_config, "d_model") && !isb_config_has(&config, "eos_token_id") &&
+        !isb_config_has(model_config, "eos_token_id"))
+        out->end_tokens[out->n_end_tokens++] = 0;
     out->defaults = read_defaults(&config);
     read_end_tokens(isb_config_has(&config, "eos_token_id") ? &config : model_config, out);
     json_decref(config.json);

@@ -1,6 +1,7 @@
 #include "model/model.h"
 
 #include "base/memory.h"
+#include "text/tokenizer.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -49,10 +50,16 @@ static isb_status describe_network(isb_model *model, opening *from, isb_error *e
     return ISB_OK;
 }
 
-static isb_status open_tokenizer(isb_model *model, const char *folder, isb_error *err)
+static isb_status open_tokenizer(isb_model *model, const opening *from, isb_error *err)
 {
-    isb_status status = isb_tokenizer_open(folder, &model->tokenizer, err);
-    return status == ISB_NOT_FOUND ? ISB_OK : status;
+    const char *named = from->options.tokenizer;
+    isb_status status =
+        isb_tokenizer_open(named ? named : from->config.folder, &model->tokenizer, err);
+    if (status != ISB_OK)
+        return status == ISB_NOT_FOUND && !named ? ISB_OK : status;
+    if (model->network.padded_to_tokenizer)
+        model->network.first_padding_id = isb_tokenizer_size(model->tokenizer);
+    return ISB_OK;
 }
 
 static isb_status take_fingerprint(isb_model *model, const json_t *config, isb_error *err)
@@ -65,26 +72,28 @@ static isb_status take_fingerprint(isb_model *model, const json_t *config, isb_e
 
     char facts[256];
     const uint64_t *weight_hash = model->network.weights.hash;
-    (void)snprintf(facts, sizeof facts, "%" PRIx64 " %" PRIx64 " %" PRIx64 " %" PRIx64 " %s %s %d",
-                   weight_hash[0], weight_hash[1], config_hash.low64, config_hash.high64,
-                   model->info.dtype, model->device->kind, isb_numerics_version());
+    (void)snprintf(facts, sizeof facts,
+                   "%" PRIx64 " %" PRIx64 " %" PRIx64 " %" PRIx64 " %s %s %d %d", weight_hash[0],
+                   weight_hash[1], config_hash.low64, config_hash.high64, model->info.dtype,
+                   model->device->kind, model->network.first_padding_id, isb_numerics_version());
     XXH128_hash_t hash = XXH3_128bits(facts, strlen(facts));
     (void)snprintf(model->fingerprint, sizeof model->fingerprint, "%016" PRIx64 "%016" PRIx64,
                    hash.high64, hash.low64);
     return ISB_OK;
 }
 
-static void fill_info(isb_model *model, const isb_config *config)
+static void fill_info(isb_model *model)
 {
     const isb_network *network = &model->network;
     const isb_device *device = model->device;
     bool tied = network->head == network->embeddings;
-    model->page_bytes = device->ops->page_bytes(device, &network->heads);
-    (void)snprintf(model->family, sizeof model->family, "%s",
-                   isb_config_string(config, "model_type", NULL));
+    if (network->heads.n_kv > 0)
+        model->page_bytes = device->ops->page_bytes(device, &network->heads);
+    if (network->mamba2.n_heads > 0)
+        (void)isb_mamba2_measure(device, &network->mamba2, &model->state_bytes, NULL);
     model->info = (isb_model_info){
         .fingerprint = model->fingerprint,
-        .family = model->family,
+        .family = network->family,
         .device = device->id,
         .device_name = device->name,
         .dtype = device->dtype == ISB_BF16 ? "bf16" : "f32",
@@ -95,8 +104,11 @@ static void fill_info(isb_model *model, const isb_config *config)
         .weight_bytes = network->weights.n_bytes,
         .step_weight_bytes =
             network->weights.n_bytes - (tied ? 0 : isb_weight_bytes(network->embeddings, device)),
-        .cache_bytes_per_token = model->page_bytes * (uint64_t)isb_network_cache_layers(network) /
+        .cache_bytes_per_token = model->page_bytes *
+                                 (uint64_t)isb_network_count_mixers(network, ISB_ATTENTION) /
                                  (uint64_t)device->page_tokens,
+        .state_bytes_per_sequence =
+            model->state_bytes * (uint64_t)isb_network_count_mixers(network, ISB_MAMBA2),
     };
 }
 
@@ -106,10 +118,10 @@ static isb_status fill_model(isb_model *model, opening *from, isb_error *err)
     ISB_TRY(read_config(from, err));
     ISB_TRY(describe_network(model, from, err));
     ISB_TRY(isb_place_network(&model->network, options, &model->device, &model->notice, err));
-    ISB_TRY(open_tokenizer(model, from->config.folder, err));
+    ISB_TRY(open_tokenizer(model, from, err));
     ISB_TRY(isb_weights_load(&model->network.weights, model->device, from->checkpoint,
                              (isb_progress){options->progress, options->progress_user}, err));
-    fill_info(model, &from->config);
+    fill_info(model);
     return take_fingerprint(model, from->config.json, err);
 }
 

@@ -10,11 +10,11 @@ struct isb_model {
     isb_network network;
     isb_generation generation;
     isb_tokenizer *tokenizer; /* or NULL */
-    size_t page_bytes;        /* in one cache layer */
+    size_t page_bytes;        /* for one attention block; 0 without any */
+    size_t state_bytes;       /* for one Mamba2 block; 0 without any */
 
     isb_model_info info; /* points at the texts below */
     char fingerprint[33];
-    char family[32];
     isb_notice notice;
 };
 

@@ -6,19 +6,23 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static const isb_family *const families[] = {&isb_llama, &isb_qwen2, &isb_qwen3};
+static const isb_family *const families[] = {&isb_llama, &isb_qwen2, &isb_qwen3, &isb_mamba2_family,
+                                             &isb_nemotron_h};
 
 void isb_network_describe(isb_network *network, const isb_config *config,
                           const isb_checkpoint *checkpoint)
 {
-    const char *type = isb_config_string(config, "model_type", NULL);
+    /* Mamba's own configs name no type. */
+    const char *type = isb_config_string(config, "model_type",
+                                         isb_config_has(config, "d_model") ? "mamba2" : NULL);
     char known[256] = "";
     for (size_t i = 0; i < ISB_COUNT(families); i++) {
         if (strcmp(type, families[i]->model_type) == 0) {
             isb_config_only(config, "architectures", families[i]->architecture);
             isb_config_refuse(config, "quantization_config");
             isb_config_refuse(config, "quantization");
-            families[i]->describe(network, config, checkpoint);
+            network->family = families[i]->model_type;
+            families[i]->describe(&(isb_builder){network, config, checkpoint, ""});
             return;
         }
         size_t used = strlen(known);
@@ -35,11 +39,11 @@ void isb_network_release(isb_network *network)
     free(network->blocks);
 }
 
-int32_t isb_network_cache_layers(const isb_network *network)
+int32_t isb_network_count_mixers(const isb_network *network, isb_mixer_kind kind)
 {
     int32_t n_layers = 0;
     for (int32_t i = 0; i < network->n_blocks; i++)
-        n_layers += network->blocks[i].mixer.kind == ISB_ATTENTION;
+        n_layers += network->blocks[i].mixer.kind == kind;
     return n_layers;
 }
 
@@ -53,10 +57,13 @@ isb_status isb_network_check(const isb_network *network, const isb_device *devic
                             weight->parts[0].name, n_inputs, device->id, device->size_multiple);
     }
     const isb_heads *heads = &network->heads;
-    if (device->ops->page_bytes(device, heads) == 0)
+    if (heads->n_kv > 0 && device->ops->page_bytes(device, heads) == 0)
         return isb_fail(err, ISB_UNSUPPORTED,
                         "%s has no attention kernel for %d heads on %d with head_dim %d",
                         device->id, heads->n_query, heads->n_kv, heads->width);
+    size_t slot_bytes = 0;
+    if (network->mamba2.n_heads > 0)
+        ISB_TRY(isb_mamba2_measure(device, &network->mamba2, &slot_bytes, err));
 
     uint64_t needed = isb_weights_bytes(&network->weights, device);
     uint64_t available = device->ops->free_bytes(device);

@@ -5,8 +5,10 @@
 
 #include "model/rotary.h"
 #include "model/weights.h"
+#include "ops/mamba2.h"
 
 #define ISB_MAX_BLOCKS 4096
+#define ISB_MAX_MAMBA2_HEADS 1024
 
 typedef struct isb_linear {
     const isb_weight *matrix;
@@ -16,11 +18,13 @@ typedef struct isb_linear {
 typedef enum isb_mixer_kind {
     ISB_NO_MIXER,
     ISB_ATTENTION,
+    ISB_MAMBA2,
 } isb_mixer_kind;
 
 typedef enum isb_feed_forward_kind {
     ISB_NO_FEED_FORWARD,
     ISB_GATED_MLP,
+    ISB_RELU2_MLP,
 } isb_feed_forward_kind;
 
 /* Each half adds out(f(in(norm(residual)))) to the residual. */
@@ -29,7 +33,9 @@ typedef struct isb_block {
         isb_mixer_kind kind;
         const isb_weight *norm;
         isb_linear in, out;
-        const isb_weight *query_norm, *key_norm; /* or NULL */
+        const isb_weight *query_norm, *key_norm; /* attention's, or NULL */
+        isb_linear conv;                         /* these are Mamba2's */
+        const isb_weight *a, *d, *dt_bias, *gated_norm;
     } mixer;
     struct {
         isb_feed_forward_kind kind;
@@ -39,12 +45,17 @@ typedef struct isb_block {
 } isb_block;
 
 typedef struct isb_network {
+    const char *family;
     int32_t vocab_size;
+    /* Ids from here on only pad the vocabulary, and are never sampled. 0: none does. */
+    int32_t first_padding_id;
+    bool padded_to_tokenizer; /* the tokenizer, if there is one, says which id that is */
     int32_t hidden_size;
     int32_t context_tokens;
     float norm_epsilon;
-    isb_heads heads;
-    isb_frequencies frequencies;
+    isb_heads heads;             /* all 0 without attention */
+    isb_frequencies frequencies; /* no pairs: no rotation */
+    isb_mamba2_shape mamba2;     /* all 0 without such blocks */
 
     isb_weights weights; /* owns all that the pointers below name */
     const isb_weight *embeddings;
@@ -59,8 +70,7 @@ void isb_network_describe(isb_network *network, const isb_config *config,
                           const isb_checkpoint *checkpoint);
 void isb_network_release(isb_network *network);
 
-/* How many pools of pages a sequence's keys and values take. */
-int32_t isb_network_cache_layers(const isb_network *network);
+int32_t isb_network_count_mixers(const isb_network *network, isb_mixer_kind kind);
 
 /* Refuses shapes that the device has no kernels for, and weights that do not fit in it. */
 isb_status isb_network_check(const isb_network *network, const isb_device *device, isb_error *err);

@@ -21,15 +21,16 @@ isb_weight *isb_weights_declare(isb_weights *weights, const isb_config *config,
         return NULL;
     }
     weight->kind = kind;
+    const char *suffix = kind >= ISB_DECAYS ? "" : kind == ISB_BIASES ? ".bias" : ".weight";
     isb_matrix_shape *shape = &weight->matrix.shape;
     *shape = (isb_matrix_shape){0, n_inputs, ISB_BF16, kind == ISB_GATED_MATRIX};
     for (; parts->name; parts++, weight->n_parts++) {
-        (void)snprintf(weight->parts[weight->n_parts].name, sizeof weight->parts->name, "%s%s.%s",
-                       prefix, parts->name, kind == ISB_BIASES ? "bias" : "weight");
+        (void)snprintf(weight->parts[weight->n_parts].name, sizeof weight->parts->name, "%s%s%s",
+                       prefix, parts->name, suffix);
         weight->parts[weight->n_parts].n_rows = parts->n_rows;
         shape->n_rows += parts->n_rows;
     }
-    weights->n_parameters += (uint64_t)shape->n_rows * (uint64_t)n_inputs;
+    weights->n_parameters += isb_weight_values(weight);
     *(weights->last ? &weights->last->next : &weights->first) = weight;
     weights->last = weight;
     return weight;
@@ -63,8 +64,9 @@ static isb_status match_part(isb_weight *weight, int32_t part, const isb_checkpo
                         tensor->file->path, name, tensor->type_name);
 
     isb_matrix_shape *shape = &weight->matrix.shape;
-    int64_t dims[] = {weight->parts[part].n_rows, shape->n_inputs};
-    int32_t n_dims = isb_weight_is_matrix(weight) ? 2 : 1;
+    int32_t n_dims = isb_weight_is_matrix(weight) ? 2 : weight->kind == ISB_TAPS ? 3 : 1;
+    int64_t dims[] = {weight->parts[part].n_rows, n_dims == 2 ? shape->n_inputs : 1,
+                      shape->n_inputs};
     if (tensor->n_dims != n_dims || memcmp(tensor->dims, dims, (size_t)n_dims * sizeof *dims) != 0)
         return isb_fail(err, ISB_DAMAGED, "%s: tensor %s has shape [%s], but the config needs [%s]",
                         tensor->file->path, name, format_shape(tensor->dims, tensor->n_dims).text,
@@ -110,7 +112,7 @@ isb_element isb_weights_element(const isb_weights *weights)
     isb_element most = ISB_BF16;
     for (const isb_weight *weight = weights->first; weight; weight = weight->next) {
         const isb_matrix_shape *shape = &weight->matrix.shape;
-        n_values[shape->element] += (uint64_t)shape->n_rows * (uint64_t)shape->n_inputs;
+        n_values[shape->element] += isb_weight_values(weight);
         if (n_values[shape->element] > n_values[most])
             most = shape->element;
     }
@@ -121,7 +123,7 @@ size_t isb_weight_bytes(const isb_weight *weight, const isb_device *device)
 {
     size_t n_bytes = isb_weight_is_matrix(weight)
                          ? device->ops->matrix_bytes(device, &weight->matrix.shape)
-                         : (size_t)weight->matrix.shape.n_rows * sizeof(float);
+                         : isb_weight_values(weight) * sizeof(float);
     return ISB_ROUND_UP(n_bytes, ALIGNMENT_BYTES);
 }
 

@@ -11,8 +11,14 @@
 typedef enum isb_weight_kind {
     ISB_MATRIX,
     ISB_GATED_MATRIX,
-    ISB_GAINS, /* this and the next are vectors, held as fp32 */
+    /* The rest are held as dense fp32. */
+    ISB_GAINS,
     ISB_BIASES,
+    ISB_TAPS, /* a convolution's: [rows][1][n_inputs] */
+    /* Mamba2's, one a head, named without a suffix. */
+    ISB_DECAYS, /* stored as log(-a) */
+    ISB_SKIPS,
+    ISB_STEP_BIASES,
 } isb_weight_kind;
 
 /* A tensor of the checkpoint, under a prefix and before ".weight" or ".bias". */
@@ -25,7 +31,7 @@ typedef struct isb_part {
 typedef struct isb_weight {
     struct isb_weight *next;
     isb_weight_kind kind;
-    isb_matrix matrix; /* a vector is n_rows by 1 */
+    isb_matrix matrix; /* of a vector, only the sizes and the address */
     int32_t n_parts;
     struct {
         char name[96];
@@ -78,6 +84,11 @@ void isb_weights_release(isb_weights *weights);
 static inline bool isb_weight_is_matrix(const isb_weight *weight)
 {
     return weight->kind == ISB_MATRIX || weight->kind == ISB_GATED_MATRIX;
+}
+
+static inline size_t isb_weight_values(const isb_weight *weight)
+{
+    return (size_t)weight->matrix.shape.n_rows * (size_t)weight->matrix.shape.n_inputs;
 }
 
 /* A vector's values on the device; NULL for no weight. */

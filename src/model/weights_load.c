@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "model/weights.h"
+#include "ops/mamba2.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -65,8 +66,8 @@ static isb_status read_vector(loader *load, const isb_weight *weight, float *val
     for (int32_t part = 0; part < weight->n_parts; part++) {
         const isb_tensor *tensor = begin_part(load, weight, part);
         ISB_TRY(read_piece(load, tensor, 0, tensor->n_bytes, err));
-        for (int32_t i = 0; i < weight->parts[part].n_rows; i++)
-            *values++ = isb_element_read(tensor->element, load->piece, (size_t)i);
+        for (size_t i = 0; i < tensor->n_bytes / isb_element_bytes(tensor->element); i++)
+            *values++ = isb_element_read(tensor->element, load->piece, i);
     }
     return ISB_OK;
 }
@@ -76,21 +77,34 @@ static uint64_t seed_of(const isb_weight *weight)
     return XXH3_64bits(weight->parts[0].name, strlen(weight->parts[0].name));
 }
 
+/* In the ranges that trained models have. */
+static void make_vector(const isb_weight *weight, float *values)
+{
+    static const struct {
+        float center, bound;
+    } ranges[] = {
+        [ISB_GAINS] = {1, 0.25F}, [ISB_BIASES] = {0, 0.25F}, [ISB_TAPS] = {0, 0.75F},
+        [ISB_DECAYS] = {1, 1.5F}, [ISB_SKIPS] = {1, 0.25F},  [ISB_STEP_BIASES] = {-4, 2},
+    };
+    uint64_t seed = seed_of(weight);
+    for (size_t i = 0; i < isb_weight_values(weight); i++)
+        values[i] =
+            ranges[weight->kind].center + isb_random_weight(seed, i, ranges[weight->kind].bound);
+}
+
 static isb_status load_vector(loader *load, const isb_weight *weight, isb_error *err)
 {
-    size_t n_values = (size_t)weight->matrix.shape.n_rows;
-    float *values = malloc(n_values * sizeof *values);
+    size_t n_values = isb_weight_values(weight);
+    float *values = calloc(n_values, sizeof *values);
     if (!values)
         return isb_fail_memory(err);
     isb_status status = ISB_OK;
-    if (load->checkpoint) {
+    if (load->checkpoint)
         status = read_vector(load, weight, values, err);
-    } else {
-        uint64_t seed = seed_of(weight);
-        for (size_t i = 0; i < n_values; i++)
-            values[i] =
-                (weight->kind == ISB_GAINS ? 1.0F : 0.0F) + isb_random_weight(seed, i, 0.25F);
-    }
+    else
+        make_vector(weight, values);
+    for (size_t i = 0; i < n_values && weight->kind == ISB_DECAYS; i++)
+        values[i] = isb_mamba2_decay(values[i]);
     if (status == ISB_OK)
         status = load->device->ops->upload(load->device, weight->matrix.data, values,
                                            n_values * sizeof *values, err);

@@ -22,6 +22,12 @@ struct isb_tokenizer {
 isb_status isb_tokenizer_encode_span(const isb_tokenizer *tokenizer, isb_span text, uint32_t flags,
                                      int32_t **ids, size_t *n_ids, isb_error *err);
 
+/* One more than its largest id. */
+static inline int32_t isb_tokenizer_size(const isb_tokenizer *tokenizer)
+{
+    return (int32_t)tokenizer->bpe.vocabulary.n_entries;
+}
+
 /* Fails if `tokenizer` is NULL, as isb_model_tokenizer's is for a folder without one. */
 isb_status isb_tokenizer_require(const isb_tokenizer *tokenizer, isb_error *err);
 

@@ -1,0 +1,80 @@
+#include "engine/slots.h"
+
+#include <stdlib.h>
+
+struct isb_slot {
+    bool held;
+    isb_prefix prefix; /* ISB_EMPTY_PREFIX: no snapshot */
+    uint64_t written, used;
+};
+
+isb_status isb_slots_init(isb_slot_pool *pool, int32_t n_slots, int32_t max_snapshots,
+                          isb_error *err)
+{
+    *pool =
+        (isb_slot_pool){n_slots, max_snapshots, calloc((size_t)n_slots + 1, sizeof(isb_slot)), 0};
+    return pool->slots ? ISB_OK : isb_fail_memory(err);
+}
+
+void isb_slots_release(isb_slot_pool *pool)
+{
+    free(pool->slots);
+}
+
+bool isb_slots_is_pending(const isb_slot_pool *pool, int32_t slot)
+{
+    return pool->slots[slot].written == pool->step;
+}
+
+/* The lowest free slot, since its memory is the likeliest to be touched already, unless there are
+ * `max_snapshots` snapshots. Else the stalest snapshot. */
+static int32_t choose(const isb_slot_pool *pool, int32_t max_snapshots)
+{
+    int32_t unused = ISB_NO_SLOT;
+    int32_t stalest = ISB_NO_SLOT;
+    int32_t n_snapshots = 0;
+    for (int32_t i = pool->n_slots - 1; i >= 0; i--) {
+        const isb_slot *slot = &pool->slots[i];
+        if (slot->prefix == ISB_EMPTY_PREFIX) {
+            unused = slot->held ? unused : i;
+            continue;
+        }
+        n_snapshots++;
+        if (!isb_slots_is_pending(pool, i) &&
+            (stalest == ISB_NO_SLOT || slot->used <= pool->slots[stalest].used))
+            stalest = i;
+    }
+    return unused != ISB_NO_SLOT && n_snapshots < max_snapshots ? unused : stalest;
+}
+
+int32_t isb_slots_take(isb_slot_pool *pool)
+{
+    int32_t slot = choose(pool, INT32_MAX);
+    if (slot != ISB_NO_SLOT)
+        pool->slots[slot] = (isb_slot){.held = true};
+    return slot;
+}
+
+void isb_slots_drop(isb_slot_pool *pool, int32_t slot)
+{
+    pool->slots[slot].held = false;
+}
+
+int32_t isb_slots_reserve_snapshot(isb_slot_pool *pool, isb_prefix prefix)
+{
+    int32_t slot = choose(pool, pool->max_snapshots);
+    if (slot != ISB_NO_SLOT)
+        pool->slots[slot] = (isb_slot){false, prefix, pool->step, pool->step};
+    return slot;
+}
+
+int32_t isb_slots_find(isb_slot_pool *pool, isb_prefix prefix)
+{
+    for (int32_t slot = 0; slot < pool->n_slots; slot++) {
+        if (pool->slots[slot].prefix == prefix) {
+            pool->slots[slot].used = pool->step;
+            return slot;
+        }
+    }
+    return ISB_NO_SLOT;
+}
