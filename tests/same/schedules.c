@@ -116,11 +116,13 @@ static void check_schedules(const char *family, const char *dtype)
         seen.n_mixed_steps += stats->n_mixed_steps;
         seen.n_prompt_cuts += stats->n_prompt_cuts;
         seen.n_page_crossings += stats->n_page_crossings;
+        seen.n_snapshots_taken += stats->n_snapshots_taken;
         seen.n_graph_replays += stats->n_graph_replays;
         isb_engine_destroy(engine);
     }
     assert_true(seen.n_preemptions && seen.n_prefix_hit_tokens && seen.n_padding_tokens);
     assert_true(seen.n_mixed_steps && seen.n_prompt_cuts && seen.n_page_crossings);
+    assert_true(seen.n_snapshots_taken || !work->model->state_bytes);
     assert_true(seen.n_graph_replays || !models_run_on_gpu());
     destroy_workload(work);
 }
@@ -143,10 +145,21 @@ static void no_schedule_changes_qwen3(void **state)
     check_schedules("qwen3", "bf16");
 }
 
-static void scoring_gives_the_bits_of_generating(void **state)
+static void no_schedule_changes_mamba2(void **state)
 {
     (void)state;
-    workload *work = make_workload("qwen3", "bf16");
+    check_schedules("mamba2", models_run_on_gpu() ? "bf16" : "f32");
+}
+
+static void no_schedule_changes_nemotron_h(void **state)
+{
+    (void)state;
+    check_schedules("nemotron_h", "bf16");
+}
+
+static void scoring_gives_the_bits_of_generating(void **state)
+{
+    workload *work = make_workload(*state, "bf16");
     for (int32_t i = 0; i < N_REQUESTS; i++) {
         const outcome *generated = &work->alone[i];
         isb_request request =
@@ -189,6 +202,10 @@ static void each_family_keeps_its_bits(void **state)
         {"llama", "bf16", 0xB118F2D039E9881C, 0x8F396B2FF6622B85},
         {"qwen2", "bf16", 0x6DCC8F95B1BAEC03, 0x0548540A29C00A5B},
         {"qwen3", "bf16", 0xC2BE52D89910B757, 0x1EEED414FBC5EBA4},
+        {"mamba2", "bf16", 0, 0},
+        {"nemotron_h", "bf16", 0, 0},
+        {"mamba2", "f32", 0, 0},
+        {"nemotron_h", "f32", 0, 0},
         {"llama", "f32", 0x4C89891CD7B8B003, 0},
         {"qwen2", "f32", 0xE3C689FFBF48F1B6, 0},
         {"qwen3", "f32", 0x69FEC8C3C1907D11, 0},
@@ -225,7 +242,10 @@ int main(int argc, char **argv)
         cmocka_unit_test(no_schedule_changes_llama),
         cmocka_unit_test(no_schedule_changes_qwen2),
         cmocka_unit_test(no_schedule_changes_qwen3),
-        cmocka_unit_test(scoring_gives_the_bits_of_generating),
+        cmocka_unit_test(no_schedule_changes_mamba2),
+        cmocka_unit_test(no_schedule_changes_nemotron_h),
+        cmocka_unit_test_prestate(scoring_gives_the_bits_of_generating, "qwen3"),
+        cmocka_unit_test_prestate(scoring_gives_the_bits_of_generating, "nemotron_h"),
         cmocka_unit_test(a_completion_goes_on_from_its_middle_as_it_would_have),
         cmocka_unit_test(each_family_keeps_its_bits),
     };

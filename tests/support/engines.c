@@ -28,13 +28,21 @@ static isb_path write_file(const char *folder, const char *name, const char *tex
 isb_model *open_random_model(const char *family, const char *dtype, const char *override,
                              const char *generation_config)
 {
+    const char *own_keys =
+        strcmp(family, "llama") == 0   ? "\"num_attention_heads\": 3, \"head_dim\": 64"
+        : strcmp(family, "qwen2") == 0 ? "\"num_attention_heads\": 2, \"head_dim\": 64"
+        : strcmp(family, "qwen3") == 0 ? "\"num_attention_heads\": 2, \"head_dim\": 128"
+        : strcmp(family, "mamba2") == 0
+            ? "\"num_heads\": 8, \"head_dim\": 32, \"n_groups\": 1, \"state_size\": 64"
+            : "\"hybrid_override_pattern\": \"M*-M\", \"num_hidden_layers\": 4, "
+              "\"num_attention_heads\": 2, \"head_dim\": 64, \"mamba_num_heads\": 8, "
+              "\"mamba_head_dim\": 16, \"n_groups\": 2, \"ssm_state_size\": 64";
     char config[512];
     (void)snprintf(config, sizeof config,
                    "{\"model_type\": \"%s\", \"vocab_size\": %d, \"max_position_embeddings\": %d, "
                    "\"hidden_size\": 128, \"intermediate_size\": 192, \"num_hidden_layers\": 2, "
-                   "\"num_attention_heads\": %d, \"num_key_value_heads\": 1, \"head_dim\": %d}",
-                   family, MODEL_VOCAB, MODEL_CONTEXT, strcmp(family, "llama") == 0 ? 3 : 2,
-                   strcmp(family, "qwen3") == 0 ? 128 : 64);
+                   "\"num_key_value_heads\": 1, %s}",
+                   family, MODEL_VOCAB, MODEL_CONTEXT, own_keys);
     char folder[] = "/tmp/isobatch-test-XXXXXX";
     assert_non_null(mkdtemp(folder));
     isb_path files[] = {

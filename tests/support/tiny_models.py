@@ -4,6 +4,7 @@ The weights are scaled so that every part matters: attention is peaked, gains di
 biases from zero. A wrong rotary or a dropped bias then misses any tolerance.
 """
 
+import copy
 import json
 
 import torch
@@ -52,29 +53,74 @@ VARIANTS = {
         ),
         torch.float32,
     ),
-    "qwen2": ("qwen2", dict(), torch.float16),
+    "qwen2": ("qwen2", {}, torch.float16),
     "qwen2-yarn": ("qwen2", dict(rope_parameters=YARN_ROPE), torch.bfloat16),
     "qwen3": ("qwen3", dict(head_dim=128, tie_word_embeddings=True), torch.bfloat16),
+    # transformers' Mamba2 norms all groups together, so Nemotron-H has the groups.
+    "mamba2": ("mamba2", dict(n_groups=1, tie_word_embeddings=True), torch.bfloat16),
+    "mamba2-biased": (
+        "mamba2",
+        dict(
+            n_groups=1,
+            use_bias=True,
+            use_conv_bias=False,
+            conv_kernel=3,
+            time_step_limit=[0.1, 0.4],
+        ),
+        torch.float16,
+    ),
+    # transformers floors the step at time_step_min, which should only initialise it.
+    "nemotron-h": (
+        "nemotron_h",
+        dict(n_groups=2, hybrid_override_pattern="M-M*-", time_step_min=1e-12),
+        torch.bfloat16,
+    ),
 }
+
+
+def family_sizes(model_type, sizes):
+    """ODD or ROUND, as the family spells them."""
+    odd = sizes["hidden_size"] % 64 != 0
+    if model_type == "mamba2":
+        n_heads = 6 if odd else 8
+        return dict(
+            vocab_size=sizes["vocab_size"],
+            hidden_size=sizes["hidden_size"],
+            num_hidden_layers=2,
+            num_heads=n_heads,
+            head_dim=2 * sizes["hidden_size"] // n_heads,
+            state_size=19 if odd else 128,
+            chunk_size=16,
+        )
+    if model_type == "nemotron_h":
+        mixer = (6, 13, 19) if odd else (8, 80, 64)
+        names = ("mamba_num_heads", "mamba_head_dim", "ssm_state_size")
+        return dict(sizes, **dict(zip(names, mixer, strict=True)), chunk_size=16)
+    return dict(sizes, num_hidden_layers=2)
+
+
+def random_weight(name, shape, generator):
+    noise = torch.randn(shape, generator=generator)
+    if len(shape) > 1:
+        gain = 1.5 if "q_proj" in name or "k_proj" in name else 1.0
+        return noise * gain / shape[-1] ** 0.5
+    if name.endswith("A_log"):
+        return torch.linspace(-3, 1, len(noise))
+    if name.endswith("dt_bias"):
+        return 0.5 * noise - 1.5
+    return 0.3 * noise + (0 if name.endswith("bias") else 1)
 
 
 def write_model(folder, variant, sizes=ODD, max_shard_size="1GB", **overrides):
     model_type, keys, dtype = VARIANTS[variant]
-    common = dict(
-        num_hidden_layers=2, max_position_embeddings=1024, bos_token_id=None, eos_token_id=None
-    )
-    settings = json.loads(json.dumps({**common, **sizes, **keys, **overrides}))
+    common = dict(max_position_embeddings=1024, bos_token_id=None, eos_token_id=None)
+    settings = copy.deepcopy({**common, **family_sizes(model_type, sizes), **keys, **overrides})
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            noise = torch.randn(weight.shape, generator=generator)
-            if weight.dim() == 2:
-                gain = 1.5 if "q_proj" in name or "k_proj" in name else 1.0
-                weight.copy_(noise * gain / weight.shape[1] ** 0.5)
-            else:
-                weight.copy_(0.3 * noise + (0 if name.endswith("bias") else 1))
+            weight.copy_(random_weight(name, weight.shape, generator))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
 
@@ -93,5 +139,5 @@ def load_reference(folder, dtype=torch.float32):
 def reference_logprobs(model, token_ids):
     """[len(token_ids), vocabulary]: row i predicts token i + 1."""
     with torch.no_grad():
-        logits = model(torch.tensor([token_ids], device=model.device)).logits[0]
+        logits = model(torch.tensor([token_ids], device=model.device), use_cache=False).logits[0]
     return logits.double().log_softmax(-1).cpu()

@@ -35,7 +35,7 @@ static void elementary_functions_agree_with_libm(void **state)
     assert_true(isb_log(1) == 0 && isb_exp(0) == 1);
 }
 
-static void every_half_widens_exactly(void **state)
+static void every_half_widens_and_rounds_exactly(void **state)
 {
     (void)state;
     for (int bits = 0; bits < 0x7C00; bits++) {
@@ -45,6 +45,10 @@ static void every_half_widens_exactly(void **state)
         assert_int_equal(isb_float_bits(isb_f16_widen((uint16_t)bits)), isb_float_bits(value));
         assert_int_equal(isb_float_bits(isb_f16_widen((uint16_t)(bits | 0x8000))),
                          isb_float_bits(-value));
+        /* Back again, and from halfway to the next half to whichever is even. */
+        assert_int_equal(isb_f16_round(-value), bits | 0x8000);
+        float halfway = value + ldexpf(0.5F, ISB_MAX(exponent, 1) - 25);
+        assert_int_equal(isb_f16_round(halfway), bits + bits % 2);
     }
     assert_true(isinf(isb_f16_widen(0x7C00)) && isnan(isb_f16_widen(0x7C01)));
 }
@@ -105,7 +109,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(philox_gives_the_published_values),
         cmocka_unit_test(elementary_functions_agree_with_libm),
-        cmocka_unit_test(every_half_widens_exactly),
+        cmocka_unit_test(every_half_widens_and_rounds_exactly),
         cmocka_unit_test(bf16_rounds_ties_to_even),
         cmocka_unit_test(messages_are_valid_utf8),
         cmocka_unit_test(names_cannot_leave_their_folder),

@@ -1,0 +1,170 @@
+"""Times the Mamba2 scan on a GPU against mamba_ssm's Triton kernels, at mamba2-2.7b's shape.
+
+    python bench/gpu_scan.py
+
+mamba_ssm's source must be importable; its compiled extensions are not needed. Every contestant runs
+from a CUDA graph, and they take turns. Figures are medians, with the least and the most in brackets.
+"""
+
+import argparse
+import importlib
+import importlib.util
+import statistics
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from isobatch_ops import Batch, Ops, Scan, make
+from report import note, print_table, ratios, spread
+
+HEADS, HEAD_WIDTH, STATE_WIDTH = 80, 64, 128
+CHUNK_TOKENS = 32
+PEER_CHUNKS = (64, 128, 256)
+MAX_RELATIVE_GAP = 0.02
+
+
+def import_peer(module: str) -> ModuleType:
+    """Skips the package's __init__, which asks for the compiled extensions."""
+    if "mamba_ssm" not in sys.modules:
+        spec = importlib.util.find_spec("mamba_ssm")
+        if spec is None:
+            raise SystemExit("mamba_ssm is not importable: put its source on PYTHONPATH")
+        sys.modules["mamba_ssm"] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"mamba_ssm.ops.triton.{module}")
+
+
+class Timer:
+    """One chunk's worth of calls, so that a decode's time includes the chunk's end."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self.work = work
+        work()
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            for _ in range(CHUNK_TOKENS):
+                work()
+
+    def microseconds(self) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self.graph.replay()
+        start.record()
+        self.graph.replay()
+        end.record()
+        end.synchronize()
+        return float(1e3 * start.elapsed_time(end) / CHUNK_TOKENS)
+
+
+class Case:
+    """Random inputs for both contestants."""
+
+    def __init__(self, ops: Ops, cu_seqlens: list[int], n_tokens: int, resumes: bool) -> None:
+        def noise(*shape: int) -> torch.Tensor:
+            return torch.randn(n_tokens, *shape, dtype=torch.bfloat16, device="cuda")
+
+        self.ops, self.n_seqs = ops, len(cu_seqlens) - 1
+        self.x, self.y, self.dt = noise(HEADS, HEAD_WIDTH), noise(HEADS, HEAD_WIDTH), noise(HEADS)
+        self.b, self.c = noise(1, STATE_WIDTH), noise(1, STATE_WIDTH)
+        self.a = -1 - 15 * torch.rand(HEADS, device="cuda")
+        self.d = torch.rand(HEADS, device="cuda")
+        self.dt_bias = self.d - 4
+        sizes = {"n_heads": HEADS, "head_width": HEAD_WIDTH, "state_width": STATE_WIDTH}
+        slot_bytes = ops.slot_bytes("scan", make(Scan, **sizes, n_groups=1))
+        self.scan = make(
+            Scan,
+            **sizes,
+            **{name: getattr(self, name) for name in ("x", "y", "dt", "b", "c", "a", "d")},
+            n_groups=1,
+            dt_bias=self.dt_bias,
+            dt_softplus=True,
+            state=torch.zeros(self.n_seqs, slot_bytes, dtype=torch.uint8, device="cuda"),
+        )
+        self.batch = make(
+            Batch,
+            n_tokens=n_tokens,
+            n_seqs=self.n_seqs,
+            cu_seqlens=torch.tensor(cu_seqlens, dtype=torch.int32, device="cuda"),
+            resumes=torch.full([self.n_seqs], int(resumes), dtype=torch.int32, device="cuda"),
+        )
+
+    def ours(self) -> torch.Tensor:
+        self.ops.run("scan_run", self.batch, self.scan)
+        return self.y
+
+    def peer_scan(self, chunk: int) -> torch.Tensor:
+        """Equal sequences go in as a batch, which spares the peer seq_idx."""
+        x, dt, b, c = (t.unflatten(0, (self.n_seqs, -1)) for t in (self.x, self.dt, self.b, self.c))
+        y, _ = import_peer("ssd_combined").mamba_chunk_scan_combined(
+            x, dt, self.a, b, c, chunk, self.d,
+            dt_bias=self.dt_bias, dt_softplus=True, return_final_states=True,
+        )  # fmt: skip
+        return y
+
+    def peer_update(self, state: torch.Tensor) -> torch.Tensor:
+        dt, d, dt_bias = (
+            t[..., None].expand(*t.shape, HEAD_WIDTH) for t in (self.dt, self.d, self.dt_bias)
+        )
+        a = self.a[:, None, None].expand(HEADS, HEAD_WIDTH, STATE_WIDTH)
+        return import_peer("selective_state_update").selective_state_update(
+            state, self.x, dt, a, self.b, self.c, d, dt_bias=dt_bias, dt_softplus=True
+        )
+
+
+def take_turns(works: list[Callable[[], object]], rounds: int) -> list[list[float]]:
+    timers = [Timer(work) for work in works]
+    turns = [[timer.microseconds() for timer in timers] for _ in range(rounds)]
+    return [list(times) for times in zip(*turns, strict=True)]
+
+
+def compare(
+    name: str, case: Case, peers: dict[str, Callable[[], torch.Tensor]], rounds: int
+) -> list[str]:
+    note(name)
+    y = case.ours().flatten().float()
+    for peer in peers.values():
+        gap = (peer().flatten() - y).norm() / y.norm()
+        if not gap < MAX_RELATIVE_GAP:
+            raise SystemExit(f"not the same computation: the outputs differ by {gap:.3f}")
+    ours, *others = take_turns([case.ours, *peers.values()], rounds)
+    setting, best = min(zip(peers, others, strict=True), key=lambda p: statistics.median(p[1]))
+    return [name, spread(ours, 1), spread(best, 1), spread(ratios(best, ours), 2, "x"), setting]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--library", type=Path, default=Path(__file__).parents[1] / "build/libisobatch.so"
+    )
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    ops, rounds = Ops(arguments.library, "cuda"), arguments.rounds
+
+    rows = []
+    for n_seqs in (1, 32):
+        case = Case(ops, list(range(0, 8193, 8192 // n_seqs)), 8192, resumes=False)
+        peers: dict[str, Callable[[], torch.Tensor]] = {
+            f"chunks of {chunk}": partial(case.peer_scan, chunk) for chunk in PEER_CHUNKS
+        }
+        rows.append(compare(f"scan of {n_seqs} x {8192 // n_seqs:,}", case, peers, rounds))
+    case = Case(ops, list(range(65)), 64, resumes=True)
+    state = torch.zeros(64, HEADS, HEAD_WIDTH, STATE_WIDTH, device="cuda")
+    peers = {"fp32 state": partial(case.peer_update, state)}
+    rows.append(compare("update of 64 sequences", case, peers, rounds))
+
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {rounds} rounds\n")
+    print_table([["microseconds", "isobatch", "mamba_ssm", "ratio", "its fastest setting"], *rows])
+    exact, padded = take_turns(
+        [Case(ops, [0, 10, 15, 37], n_tokens, resumes=False).ours for n_tokens in (37, 128)], rounds
+    )
+    print(
+        f"\n37 tokens take {spread(exact, 2)} microseconds, and padded to 128 "
+        f"{spread(padded, 2)}: {spread(ratios(padded, exact), 3, 'x')}."
+    )
+
+
+if __name__ == "__main__":
+    main()
