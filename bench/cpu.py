@@ -12,10 +12,8 @@ import argparse
 import os
 import resource
 import statistics
-import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,23 +22,11 @@ import gguf
 import isobatch_runner
 import llama_runner
 from bandwidth import Bandwidth
+from report import note, print_table, ratios, spread
 from workloads import Workload, make_workloads
 
 SETTLING_SECONDS = 0.1  # for the last engine's threads to stop spinning
 MAX_LOGPROB_GAP = 0.25  # on average, between two engines that run the same model
-
-
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def spread(values: Sequence[float], digits: int, unit: str = "") -> str:
-    low, middle, high = min(values), statistics.median(values), max(values)
-    return f"{middle:.{digits}f}{unit} ({low:.{digits}f}-{high:.{digits}f})"
-
-
-def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
-    return [a / b for a, b in zip(above, below, strict=True)]
 
 
 def tokens_per_second(runner: isobatch_runner.Runner | llama_runner.Runner) -> float:
@@ -142,12 +128,6 @@ class Contest:
             spread(speeds[2], 1),
             reading,
         ]
-
-
-def print_table(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
-        print("| " + " | ".join(map(str.ljust, row, widths)) + " |")
 
 
 def compare(arguments: argparse.Namespace, work_folder: Path) -> None:

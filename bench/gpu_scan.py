@@ -3,7 +3,8 @@
     python bench/gpu_scan.py
 
 mamba_ssm's source must be importable; its compiled extensions are not needed. Every contestant runs
-from a CUDA graph, and they take turns. Figures are medians, with the least and the most in brackets.
+from a CUDA graph, and they take turns. Figures are medians, with the least and the most in
+brackets.
 """
 
 import argparse

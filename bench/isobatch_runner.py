@@ -30,7 +30,12 @@ class Error(Structure):
 
 
 class ModelOptions(Structure):
-    _fields_ = (("size", c_size_t), ("device", c_char_p), ("dtype", c_char_p))
+    _fields_ = (
+        ("size", c_size_t),
+        ("device", c_char_p),
+        ("dtype", c_char_p),
+        ("random_weights", c_bool),
+    )
 
 
 class ModelInfo(Structure):
@@ -107,13 +112,15 @@ class Result(Structure):
 
 
 class Model:
-    def __init__(self, library: Path, folder: Path) -> None:
+    def __init__(
+        self, library: Path, folder: Path, device: str = "cpu", random_weights: bool = False
+    ) -> None:
         self.library = ctypes.CDLL(str(library.resolve()))
         self.library.isb_model_describe.restype = POINTER(ModelInfo)
         self.library.isb_engine_next_result.restype = POINTER(Result)
         self.library.isb_engine_busy.restype = c_bool
         self.handle = c_void_p()
-        options = ModelOptions(sizeof(ModelOptions), b"cpu", b"bf16")
+        options = ModelOptions(sizeof(ModelOptions), device.encode(), b"bf16", random_weights)
         self.call("isb_model_open", bytes(folder), byref(options), byref(self.handle))
         self.info: ModelInfo = self.library.isb_model_describe(self.handle).contents
 
@@ -126,12 +133,17 @@ class Model:
 class Runner:
     """An engine with default limits, for one workload."""
 
-    def __init__(self, model: Model, workload: Workload, threads: int) -> None:
+    def __init__(
+        self, model: Model, workload: Workload, threads: int, cache_tokens: int = 0
+    ) -> None:
         self.model = model
         self.workload = workload
         self.handle = c_void_p()
         options = EngineOptions(
-            sizeof(EngineOptions), threads, no_prefix_cache=not workload.decode_only
+            sizeof(EngineOptions),
+            threads,
+            cache_tokens=cache_tokens,
+            no_prefix_cache=not workload.decode_only,
         )
         model.call("isb_engine_create", model.handle, byref(options), byref(self.handle))
 

@@ -4,7 +4,9 @@
 
 typedef uint64_t line[8];
 
-enum { AHEAD_LINES = 64 };
+enum {
+    AHEAD_LINES = 64
+};
 
 /* Walks `n_streams` equal parts side by side: some prefetchers go faster on several. */
 uint64_t read_memory(const line *lines, size_t n_lines, size_t n_streams)
