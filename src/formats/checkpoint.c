@@ -3,17 +3,23 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "formats/json.h"
+#include "formats/pytorch.h"
 #include "formats/safetensors.h"
 
 #include <stdlib.h>
 #include <unistd.h>
 
-static const char single_name[] = "model.safetensors";
-static const char index_name[] = "model.safetensors.index.json";
+const isb_checkpoint_layout isb_checkpoint_layouts[] = {
+    {"model.safetensors", false, isb_safetensors_list},
+    {"model.safetensors.index.json", true, isb_safetensors_list},
+    {"pytorch_model.bin", false, isb_pytorch_list},
+    {"pytorch_model.bin.index.json", true, isb_pytorch_list},
+    {NULL, false, NULL},
+};
 
 /* `checkpoint->files` has room, and never moves: tensors point into it. */
-static isb_status add_file(isb_checkpoint *checkpoint, const char *folder, const char *name,
-                           isb_error *err)
+static isb_status add_file(isb_checkpoint *checkpoint, const isb_checkpoint_layout *layout,
+                           const char *folder, const char *name, isb_error *err)
 {
     isb_path path;
     ISB_TRY(isb_path_format(&path, err, "%s/%s", folder, name));
@@ -26,11 +32,11 @@ static isb_status add_file(isb_checkpoint *checkpoint, const char *folder, const
     if (!file->path)
         return isb_fail_memory(err);
     ISB_TRY(isb_file_open(file->path, &file->descriptor, &file->n_bytes, err));
-    return isb_safetensors_list(file, checkpoint, err);
+    return layout->list(file, checkpoint, err);
 }
 
-static isb_status add_shards(isb_checkpoint *checkpoint, const char *folder, json_t *weight_map,
-                             isb_error *err)
+static isb_status add_shards(isb_checkpoint *checkpoint, const isb_checkpoint_layout *layout,
+                             const char *folder, json_t *weight_map, isb_error *err)
 {
     if (json_object_size(weight_map) == 0)
         return isb_fail(err, ISB_DAMAGED, "%s: no weight_map", checkpoint->path);
@@ -45,34 +51,38 @@ static isb_status add_shards(isb_checkpoint *checkpoint, const char *folder, jso
         if (!json_is_string(shard) || !isb_path_stays_inside(json_string_value(shard)))
             return isb_fail(err, ISB_DAMAGED, "%s: tensor %s is not in a file of this folder",
                             checkpoint->path, tensor);
-        ISB_TRY(add_file(checkpoint, folder, json_string_value(shard), err));
+        ISB_TRY(add_file(checkpoint, layout, folder, json_string_value(shard), err));
     }
     return ISB_OK;
 }
 
-/* As in transformers, a single file wins over an index. */
 static isb_status add_files(isb_checkpoint *checkpoint, const char *folder, isb_error *err)
 {
     isb_path path;
-    ISB_TRY(isb_path_format(&path, err, "%s/%s", folder, single_name));
-    bool sharded = !isb_path_exists(path.text);
-    if (sharded)
-        ISB_TRY(isb_path_format(&path, err, "%s/%s", folder, index_name));
-    if (!isb_path_exists(path.text))
-        return isb_fail(err, ISB_NOT_FOUND, "%s: no weights: neither %s nor %s is there", folder,
-                        single_name, index_name);
+    const isb_checkpoint_layout *layout = isb_checkpoint_layouts;
+    for (; layout->name; layout++) {
+        ISB_TRY(isb_path_format(&path, err, "%s/%s", folder, layout->name));
+        if (isb_path_exists(path.text))
+            break;
+    }
+    if (!layout->name)
+        return isb_fail(err, ISB_NOT_FOUND,
+                        "%s: no weights: neither model.safetensors nor pytorch_model.bin is there, "
+                        "whole or with an index of shards",
+                        folder);
     checkpoint->path = strdup(path.text);
     if (!checkpoint->path)
         return isb_fail_memory(err);
 
-    if (!sharded) {
+    if (!layout->is_index) {
         checkpoint->files = calloc(1, sizeof *checkpoint->files);
-        return checkpoint->files ? add_file(checkpoint, folder, single_name, err)
+        return checkpoint->files ? add_file(checkpoint, layout, folder, layout->name, err)
                                  : isb_fail_memory(err);
     }
     json_t *index = NULL;
-    ISB_TRY(isb_json_read(folder, index_name, &index, err));
-    isb_status status = add_shards(checkpoint, folder, json_object_get(index, "weight_map"), err);
+    ISB_TRY(isb_json_read(folder, layout->name, &index, err));
+    isb_status status =
+        add_shards(checkpoint, layout, folder, json_object_get(index, "weight_map"), err);
     json_decref(index);
     return status;
 }
@@ -146,6 +156,8 @@ isb_status isb_tensor_equal(const isb_tensor *a, const isb_tensor *b, bool *equa
     char from_a[16384];
     char from_b[sizeof from_a];
     *equal = a->n_bytes == b->n_bytes;
+    if (a->file == b->file && a->offset == b->offset)
+        return ISB_OK;
     for (uint64_t at = 0; *equal && at < a->n_bytes; at += sizeof from_a) {
         size_t n_bytes = ISB_MIN(sizeof from_a, a->n_bytes - at);
         ISB_TRY(isb_tensor_read(a, at, from_a, n_bytes, err));

@@ -20,7 +20,7 @@ typedef struct isb_tensor {
     uint64_t n_bytes;
     int32_t n_dims;
     int64_t dims[ISB_MAX_DIMS];
-    char type_name[16]; /* as the file spells it */
+    char type_name[16]; /* as safetensors spells it */
     bool readable;      /* whether that type is an isb_element */
     isb_element element;
 } isb_tensor;
@@ -32,6 +32,16 @@ typedef struct isb_checkpoint {
     isb_tensor *tensors; /* sorted by name */
     size_t n_tensors, tensor_capacity;
 } isb_checkpoint;
+
+/* A way to store weights in a folder. */
+typedef struct isb_checkpoint_layout {
+    const char *name; /* of the only file, or of the index of the shards */
+    bool is_index;
+    isb_status (*list)(const isb_tensor_file *file, isb_checkpoint *checkpoint, isb_error *err);
+} isb_checkpoint_layout;
+
+/* Ends in a NULL name. As in transformers, the first that a folder has wins. */
+extern const isb_checkpoint_layout isb_checkpoint_layouts[];
 
 /* Reads and checks the headers alone. */
 isb_status isb_checkpoint_open(const char *folder, isb_checkpoint **out, isb_error *err);
