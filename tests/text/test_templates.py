@@ -6,7 +6,6 @@ models/templates, to compare those too.
 
 import json
 import os
-import re
 from datetime import datetime
 from pathlib import Path
 
@@ -51,6 +50,12 @@ CHATS = [
     (with_calls(CALL), {"tools": TOOLS}),
     (with_calls(CALL | {"arguments": '{"city": "Bern"}'}), {"tools": TOOLS}),
 ]
+TRANSLATE = {"type": "text", "source_lang_code": "de", "target_lang_code": "fr", "text": "Tag"}
+# What some published templates insist on.
+PECULIAR_CHATS = [
+    (TALK, {"functions": json.dumps(TOOLS), "datetime": DAY}),
+    ([{"role": "user", "content": [TRANSLATE]}], {}),
+]
 
 
 def reference_text(template, messages, variables):
@@ -73,10 +78,10 @@ def chat(isobatch, folder, messages=HELLO, *flags, status=0, **variables):
     return isobatch.answer("tokenize", folder, [request], "--date", DAY, *flags, status=status)[0]
 
 
-def assert_same_chats(isobatch, folder, template):
+def assert_same_chats(isobatch, folder, template, chats=CHATS):
     reference = made.load(made.save(folder, template=template))
     n_rendered = 0
-    for messages, variables in CHATS:
+    for messages, variables in chats:
         text = reference_text(template, messages, variables)
         result = chat(isobatch, folder, messages, status=int(text is None), **variables)
         if text is not None:
@@ -95,14 +100,15 @@ def published_templates():
     folder = os.environ.get("ISOBATCH_TEMPLATES")
     if not folder:
         return [pytest.param(None, marks=pytest.mark.skip("ISOBATCH_TEMPLATES is not set"))]
-    ours = re.compile("meta-llama|HuggingFaceTB|Qwen|nvidia|deepseek-ai", re.IGNORECASE)
-    paths = sorted(path for path in Path(folder).glob("*.jinja") if ours.match(path.name))
-    return [pytest.param(path, id=path.stem) for path in paths]
+    return [pytest.param(path, id=path.stem) for path in sorted(Path(folder).glob("*.jinja"))]
 
 
 @pytest.mark.parametrize("path", published_templates())
 def test_a_published_template(isobatch, tmp_path, path):
-    assert assert_same_chats(isobatch, tmp_path, path.read_text()) > 0
+    n_rendered = assert_same_chats(isobatch, tmp_path, path.read_text(), CHATS + PECULIAR_CHATS)
+    if n_rendered == 0 and path.stem.endswith("-tts"):
+        pytest.skip("a speech template for llama.cpp: transformers refuses it, and so do we")
+    assert n_rendered > 0
 
 
 def test_the_real_model_chats_with_transformers_ids(isobatch, real_model):
@@ -151,6 +157,10 @@ none is none, 0 is false, false is false, 1.0 is float, 6 is divisibleby 3, 2 is
 1 is not even
 range(3) | list, range(5, 0, -2) | list, dict(a=1), namespace({'a': 1}, b=2).a
 strftime_now('%A %j')
+('<' | safe + text + '>') | string ~ '', (data.z + '&' | safe) ~ '<', '<' | safe ~ '<' + '>'
+(' <' | safe | trim | upper + '<') ~ '', ('<' | safe | replace('a', 'b')) + '<', '<' | safe | tojson
+1 if [] | select else 0, 1 if [] | map('upper') | list else 0, ([1] | select)[0] is defined
+'<{}{{{}}}>'.format(text, 1.5), '{1}{0}{1}'.format('a', [2]), '{a} {bc}'.format(a=none, bc=1)
 """.strip().split("\n")
 STATEMENTS = [
     "a\n  {% if 1 %}\n  b\n  {% endif %}\n\tc {% if 1 %} d {% endif %} \n  {{ 1 }}\ne\n\n",
@@ -214,6 +224,7 @@ def test_tools_choose_the_template_named_for_them(isobatch, tmp_path):
         "messages | string",
         "'<|e' + text[-4:]",
         "strftime_now(text)",
+        "'<{}'.format(text[-6:])",
     ],
 )
 def test_special_tokens_in_a_message_stay_text(isobatch, tmp_path, use, normalized):
@@ -250,6 +261,11 @@ def doubled(start, step):
         ("\n\n{{ raise_exception('Roles must alternate') }}", "line 3: Roles must alternate"),
         ("{{ 'a' + messages[0].name }}", "'name' is undefined"),
         ("{{ 'a' + messages }}", "cannot add a string and a list"),
+        ("{{ [1] | select | tojson }}", "cannot print a generator"),
+        ("{{ [1] | select | length }}", "cannot measure a generator"),
+        ("{{ ('a' | safe).join('bc') }}", "the result of 'safe' is not supported"),
+        ("{{ '{:3}'.format(1) }}", "{:3} is not just an argument"),
+        ("{{ '}'.format(1) }}", "a brace is unmatched"),
         ("{{ 1 // 0 }}", "division by zero"),
         (doubled("2", "s.x * s.x"), "overflows"),
         (doubled("'a'", "s.x + s.x"), "more than 16777216 characters"),

@@ -38,6 +38,8 @@ isb_value isb_get_attribute(isb_jinja *jinja, isb_value value, isb_chars name)
         return isb_value_refuse(jinja, "look inside", value);
     if (value.kind == ISB_LOOP)
         return loop_attribute(value, name);
+    if (value.kind == ISB_STRING && !isb_need_plain(jinja, "call a method of", value))
+        return missing(isb_text(name));
     isb_builtin_fn *method = value.kind == ISB_STRING ? isb_builtin_find(isb_string_methods, name)
                              : value.kind == ISB_DICT ? isb_builtin_find(isb_dict_methods, name)
                                                       : NULL;
@@ -65,7 +67,8 @@ isb_value isb_get_item(isb_jinja *jinja, isb_value value, isb_value key)
         return *found;
     if (key.kind == ISB_STRING)
         return isb_get_attribute(jinja, value, key.text);
-    if (!isb_is_integer(key) || (value.kind != ISB_STRING && !isb_is_list(value)))
+    if (value.subtype == ISB_GENERATOR || !isb_need_plain(jinja, "index", value) ||
+        !isb_is_integer(key) || (value.kind != ISB_STRING && !isb_is_list(value)))
         return missing(key);
     int64_t index = key.integer < 0 ? key.integer + length_of(value) : key.integer;
     if (index < 0 || index >= length_of(value))
@@ -89,6 +92,8 @@ isb_value isb_get_slice(isb_jinja *jinja, isb_value value, const isb_value bound
 {
     if (value.kind != ISB_STRING && !isb_is_list(value))
         return isb_value_refuse(jinja, "slice", value);
+    if (!isb_need_plain(jinja, "slice", value))
+        return isb_undefined();
     int64_t length = length_of(value);
     int64_t step = isb_need_integer(jinja, bounds[2], 1);
     if (step == 0)

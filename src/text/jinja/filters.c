@@ -1,4 +1,4 @@
-/* Jinja's filters: what follows `|`. Those that Jinja makes lazy give lists here. */
+/* Jinja's filters: what follows `|`. */
 #include "text/jinja/builtins.h"
 
 #include <math.h>
@@ -15,6 +15,8 @@ static ISB_BUILTIN(fall_back)
 
 static ISB_BUILTIN(length)
 {
+    if (self.subtype == ISB_GENERATOR && !isb_need_plain(jinja, "measure", self))
+        return isb_undefined();
     size_t n = self.kind == ISB_STRING ? self.text.n
                : isb_is_list(self)     ? self.list->n
                                        : isb_value_iterate(jinja, self).n;
@@ -24,6 +26,19 @@ static ISB_BUILTIN(length)
 static ISB_BUILTIN(to_string)
 {
     return isb_text(isb_value_print(jinja, self));
+}
+
+static ISB_BUILTIN(safe)
+{
+    return (isb_value){
+        .kind = ISB_STRING, .subtype = ISB_MARKUP, .text = isb_value_print(jinja, self)};
+}
+
+static isb_value generator(isb_jinja *jinja, isb_list items)
+{
+    isb_value value = isb_collection(jinja, ISB_LIST, items);
+    value.subtype = ISB_GENERATOR;
+    return value;
 }
 
 static ISB_BUILTIN(to_list)
@@ -136,7 +151,7 @@ static ISB_BUILTIN(map)
         isb_list_push(jinja, &results, result);
         isb_jinja_leave(jinja);
     }
-    return isb_collection(jinja, ISB_LIST, results);
+    return generator(jinja, results);
 }
 
 static isb_value sieve(isb_jinja *jinja, isb_value self, const isb_arguments *arguments,
@@ -155,7 +170,7 @@ static isb_value sieve(isb_jinja *jinja, isb_value self, const isb_arguments *ar
         if (passes == wanted)
             isb_list_push(jinja, &kept, items.items[i]);
     }
-    return isb_collection(jinja, ISB_LIST, kept);
+    return generator(jinja, kept);
 }
 
 static ISB_BUILTIN(select_items)
@@ -277,7 +292,7 @@ static ISB_BUILTIN(unique)
         isb_dict_set(jinja, &seen, keys.items[i], isb_undefined());
         isb_list_push(jinja, &kept, items.items[i]);
     }
-    return isb_collection(jinja, ISB_LIST, kept);
+    return generator(jinja, kept);
 }
 
 static ISB_BUILTIN(indent)
@@ -324,7 +339,7 @@ static const isb_builtin filters[] = {
     {"rejectattr", reject_by_attribute},
     {"replace", isb_string_replace},
     {"reverse", reverse},
-    {"safe", to_string},
+    {"safe", safe},
     {"select", select_items},
     {"selectattr", select_by_attribute},
     {"sort", sort},
@@ -336,12 +351,23 @@ static const isb_builtin filters[] = {
     {NULL, NULL},
 };
 
+static bool keeps_markup(isb_builtin_fn *filter)
+{
+    return filter == to_string || filter == isb_string_strip || filter == isb_string_lower ||
+           filter == isb_string_upper || filter == isb_string_capitalize || filter == indent ||
+           filter == last;
+}
+
 isb_value isb_apply_filter(isb_jinja *jinja, isb_chars name, isb_value self,
                            const isb_arguments *arguments)
 {
     isb_builtin_fn *filter = isb_builtin_find(filters, name);
-    if (filter)
-        return filter(jinja, self, arguments);
+    if (filter) {
+        isb_value result = filter(jinja, self, arguments);
+        if (self.subtype == ISB_MARKUP && result.kind == ISB_STRING && keeps_markup(filter))
+            result.subtype = ISB_MARKUP;
+        return result;
+    }
     isb_jinja_fail(jinja, ISB_UNSUPPORTED, "the filter '%s' is not supported",
                    isb_chars_encode(jinja, name));
     return isb_undefined();

@@ -80,14 +80,43 @@ static isb_value repeat(isb_jinja *jinja, isb_value sequence, int64_t n_times)
                                        : isb_collection(jinja, sequence.kind, items);
 }
 
+static isb_chars as_markup(isb_jinja *jinja, isb_value string)
+{
+    static const char *const entities[] = {
+        ['"'] = "&#34;", ['&'] = "&amp;", ['\''] = "&#39;", ['<'] = "&lt;", ['>'] = "&gt;"};
+    if (string.subtype == ISB_MARKUP)
+        return string.text;
+    isb_chars_builder out = {0};
+    for (size_t i = 0; i < string.text.n && jinja->status == ISB_OK; i++) {
+        size_t character = (size_t)isb_chars_at(string.text, i);
+        uint32_t cell = string.text.cells[i];
+        const char *entity = character < ISB_COUNT(entities) ? entities[character] : NULL;
+        if (!entity)
+            isb_chars_put(jinja, &out, cell);
+        for (; entity && *entity; entity++)
+            isb_chars_put(jinja, &out, (uint32_t)*entity | (cell & ISB_TYPED));
+    }
+    return isb_chars_built(&out);
+}
+
+static isb_value add_strings(isb_jinja *jinja, isb_value left, isb_value right)
+{
+    if (left.subtype == ISB_PLAIN && right.subtype == ISB_PLAIN)
+        return isb_text(isb_chars_concat(jinja, left.text, right.text));
+    isb_chars sum = isb_chars_concat(jinja, as_markup(jinja, left), as_markup(jinja, right));
+    return (isb_value){.kind = ISB_STRING, .subtype = ISB_MARKUP, .text = sum};
+}
+
 static isb_value add_sequences(isb_jinja *jinja, isb_value left, isb_value right)
 {
     if (left.kind == ISB_STRING && right.kind == ISB_STRING)
-        return isb_text(isb_chars_concat(jinja, left.text, right.text));
+        return add_strings(jinja, left, right);
     if (left.kind == ISB_STRING)
         return isb_value_refuse(jinja, "add a string and", right);
     if (!isb_is_list(left) || left.kind != right.kind)
         return isb_value_refuse(jinja, "add", isb_is_list(left) ? right : left);
+    if (!isb_need_plain(jinja, "add", left) || !isb_need_plain(jinja, "add", right))
+        return isb_undefined();
     isb_list items = {0};
     push_all(jinja, &items, left.list);
     push_all(jinja, &items, right.list);
@@ -117,7 +146,8 @@ isb_value isb_apply_operator(isb_jinja *jinja, const char *symbol, isb_value lef
     isb_value count = isb_is_number(left) ? left : right;
     if (first == '*' && isb_is_integer(count) &&
         (sequence.kind == ISB_STRING || isb_is_list(sequence)))
-        return repeat(jinja, sequence, count.integer);
+        return isb_need_plain(jinja, "repeat", sequence) ? repeat(jinja, sequence, count.integer)
+                                                         : isb_undefined();
     if (first == '%' && left.kind == ISB_STRING)
         isb_jinja_fail(jinja, ISB_UNSUPPORTED, "formatting with %% is not supported");
     return isb_value_refuse(jinja, "do arithmetic on", sequence);

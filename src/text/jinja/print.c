@@ -162,7 +162,9 @@ static void print_collection(printer *to, isb_value value, int level)
 static void print_nested(printer *to, isb_value value, int level)
 {
     static const char *const words[2][3] = {{"False", "True", "None"}, {"false", "true", "null"}};
-    if (!isb_jinja_enter(to->jinja))
+    bool prints_plainly = to->json && value.subtype == ISB_MARKUP;
+    if (!(prints_plainly || isb_need_plain(to->jinja, "print", value)) ||
+        !isb_jinja_enter(to->jinja))
         return;
     char digits[24];
     if (value.kind == ISB_NONE || value.kind == ISB_BOOLEAN) {

@@ -174,10 +174,54 @@ static ISB_BUILTIN(join)
                             &(isb_arguments){.positional = {&self, 1, 1}});
 }
 
+/* `field` is what stands between the braces: nothing, a position or a name. */
+static isb_value find_field(isb_jinja *jinja, isb_chars field, const isb_arguments *arguments,
+                            size_t *n_unnamed)
+{
+    const isb_value *found = isb_dict_find(jinja, &arguments->named, isb_text(field));
+    size_t position = field.n == 0   ? (*n_unnamed)++
+                      : field.n == 1 ? (size_t)isb_chars_at(field, 0) - '0'
+                                     : SIZE_MAX;
+    if (position < arguments->positional.n && (field.n == 0 || position <= 9))
+        found = &arguments->positional.items[position];
+    if (!found)
+        isb_jinja_fail(jinja, ISB_UNSUPPORTED,
+                       "format: {%s} is not just an argument's place or name",
+                       isb_chars_encode(jinja, field));
+    return found ? *found : isb_undefined();
+}
+
+static ISB_BUILTIN(format)
+{
+    isb_chars text = self.text;
+    isb_chars_builder out = {0};
+    size_t n_unnamed = 0;
+    for (size_t at = 0; at < text.n && isb_jinja_spend(jinja, 1); at++) {
+        int32_t character = isb_chars_at(text, at);
+        bool is_brace = character == '{' || character == '}';
+        if (!is_brace || isb_chars_at(text, at + 1) == character) {
+            isb_chars_put(jinja, &out, text.cells[at]);
+            at += is_brace;
+            continue;
+        }
+        size_t start = at + 1;
+        while (at < text.n && isb_chars_at(text, at) != '}')
+            at++;
+        if (at < start || at == text.n) {
+            isb_jinja_fail(jinja, ISB_INVALID, "format: a brace is unmatched");
+            break;
+        }
+        isb_value value = find_field(jinja, isb_chars_part(text, start, at), arguments, &n_unnamed);
+        isb_chars_append(jinja, &out, isb_value_print(jinja, value));
+    }
+    return isb_text(isb_chars_built(&out));
+}
+
 const isb_builtin isb_string_methods[] = {
     {"capitalize", isb_string_capitalize},
     {"endswith", endswith},
     {"find", find},
+    {"format", format},
     {"join", join},
     {"lower", isb_string_lower},
     {"lstrip", lstrip},

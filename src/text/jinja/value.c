@@ -84,8 +84,20 @@ isb_value isb_value_from_json(isb_jinja *jinja, json_t *json, uint32_t mark)
     return isb_collection(jinja, json_is_array(json) ? ISB_LIST : ISB_DICT, items);
 }
 
+bool isb_need_plain(isb_jinja *jinja, const char *action, isb_value value)
+{
+    if (value.subtype == ISB_MARKUP)
+        isb_jinja_fail(jinja, ISB_UNSUPPORTED, "to %s the result of 'safe' is not supported",
+                       action);
+    else if (value.subtype == ISB_GENERATOR)
+        isb_jinja_fail(jinja, ISB_INVALID, "cannot %s a generator: add '| list'", action);
+    return value.subtype == ISB_PLAIN;
+}
+
 bool isb_value_truth(isb_value value)
 {
+    if (value.subtype == ISB_GENERATOR)
+        return true;
     if (isb_is_number(value))
         return isb_as_real(value) != 0;
     if (value.kind == ISB_STRING)

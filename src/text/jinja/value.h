@@ -22,6 +22,13 @@ typedef enum isb_kind {
     ISB_FUNCTION,
 } isb_kind;
 
+/* Python types that pass for a string or a list, until they are used in certain ways. */
+typedef enum isb_subtype {
+    ISB_PLAIN = 0,
+    ISB_MARKUP,    /* a string from `safe`: it escapes for HTML whatever is added to it */
+    ISB_GENERATOR, /* a list from a lazy filter: true even when empty, and only to be walked */
+} isb_subtype;
+
 typedef struct isb_value isb_value;
 
 /* A dict or a namespace alternates keys and values, in the order they came. */
@@ -39,6 +46,7 @@ typedef isb_value isb_builtin_fn(isb_jinja *jinja, isb_value self, const isb_arg
 
 struct isb_value {
     isb_kind kind;
+    isb_subtype subtype;
     union {
         int64_t integer; /* also a boolean */
         double real;
@@ -135,6 +143,10 @@ isb_list isb_value_iterate(isb_jinja *jinja, isb_value value);
 
 /* Fails with "cannot <action> <kind>", or says which name is undefined. Gives undefined. */
 isb_value isb_value_refuse(isb_jinja *jinja, const char *action, isb_value value);
+
+/* For a use in which a subtype would behave in its own way. Fails, and gives false, if it is one.
+ */
+bool isb_need_plain(isb_jinja *jinja, const char *action, isb_value value);
 
 /* These fail unless the value is of that kind. */
 isb_chars isb_need_text(isb_jinja *jinja, isb_value value);
