@@ -102,14 +102,22 @@ typedef struct isb_locate_options {
     bool skip_weights; /* download only the config and the tokenizer */
     isb_progress_fn progress;
     void *progress_user;
+    bool offline; /* use only the cache, as under HF_HUB_OFFLINE */
 } isb_locate_options;
 
 /* Turns `name`, a folder or a Hugging Face id with an optional "@revision", into a folder, which
  * the caller frees. An id is downloaded into the hub's standard cache, unless it is there already.
- * Honours HF_TOKEN, HF_HOME, HF_HUB_CACHE, HF_ENDPOINT and HF_HUB_OFFLINE. No other function uses
- * the network. */
+ * Honours HF_TOKEN, HF_HOME, HF_HUB_CACHE, HF_ENDPOINT and HF_HUB_OFFLINE. Only this function and
+ * the next use the network. */
 ISB_API isb_status isb_model_locate(const char *name, const isb_locate_options *options,
                                     char **folder, isb_error *err);
+
+/* Gives the folder for isb_model_options.tokenizer, which the caller frees. `name` is a folder or
+ * an id, of which only the tokenizer's files are downloaded. If it is NULL, a Mamba2 model with no
+ * tokenizer borrows that of EleutherAI/gpt-neox-20b, and any other model gives NULL: its own. */
+ISB_API isb_status isb_tokenizer_locate(const char *model_folder, const char *name,
+                                        const isb_locate_options *options, char **folder,
+                                        isb_error *err);
 
 /* ---- Text ------------------------------------------------------------------------------------ */
 

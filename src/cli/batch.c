@@ -227,7 +227,7 @@ static bool set_up(batch *job, isb_error *err)
 {
     const options *flags = job->flags;
     if (!open_input(&job->source, flags, err) || !check_output(flags, err) ||
-        !load_model(&job->loaded, flags, NULL, err))
+        !load_model(&job->loaded, flags, &job->source, err))
         return false;
     if (job->loaded.model &&
         isb_engine_create(job->loaded.model, &flags->engine, &job->engine, err))

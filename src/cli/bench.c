@@ -124,14 +124,17 @@ static bool add_row(bench *job, const bench_case *chosen, measure kind, isb_erro
     qsort(rates, n, sizeof *rates, compare_rates);
     double median = (rates[(n - 1) / 2] + rates[n / 2]) / 2;
     bool reads_weights_per_token = kind == DECODE && chosen->n_sequences == 1;
-    double gigabytes_per_second = median * (double)job->loaded.info->step_weight_bytes / 1e9;
+    const isb_model_info *info = job->loaded.info;
+    uint64_t step_bytes = info->step_weight_bytes + info->state_bytes_per_sequence;
+    double gigabytes_per_second = median * (double)step_bytes / 1e9;
 
     if (!job->flags->json) {
         clear_progress();
         printf("%-14s %-8s %10.1f %10.1f %10.1f", chosen->name, measure_names[kind], median,
                rates[0], rates[n - 1]);
         if (reads_weights_per_token)
-            printf("   %.1f GB/s of weights", gigabytes_per_second);
+            printf("   %.1f GB/s of weights%s", gigabytes_per_second,
+                   info->state_bytes_per_sequence ? " and state" : "");
         putchar('\n');
         fflush(stdout);
     }
@@ -139,8 +142,8 @@ static bool add_row(bench *job, const bench_case *chosen, measure kind, isb_erro
         "{sssssisisisisfsfsfso*}", "case", chosen->name, "measure", measure_names[kind],
         "sequences", chosen->n_sequences, "shortest_prompt", chosen->shortest_prompt,
         "longest_prompt", chosen->longest_prompt, "new_tokens", chosen->new_tokens,
-        "tokens_per_second", median, "slowest", rates[0], "fastest", rates[n - 1],
-        "weight_gb_per_second", reads_weights_per_token ? json_real(gigabytes_per_second) : NULL);
+        "tokens_per_second", median, "slowest", rates[0], "fastest", rates[n - 1], "gb_per_second",
+        reads_weights_per_token ? json_real(gigabytes_per_second) : NULL);
     return json_array_append_new(job->rows, row) == 0 || fail_memory(err);
 }
 
@@ -188,10 +191,12 @@ static bool print_json(const bench *job, isb_error *err)
 {
     const isb_model_info *info = job->loaded.info;
     json_t *all = json_pack(
-        "{sssssssssssisIsIsfsisO}", "family", info->family, "device", info->device, "device_name",
-        info->device_name, "dtype", info->dtype, "fingerprint", info->fingerprint, "threads",
-        isb_engine_describe(job->engine)->threads, "parameters", (json_int_t)info->n_parameters,
-        "weight_bytes", (json_int_t)info->weight_bytes, "load_seconds", job->loaded.load_seconds,
+        "{sssssssssssisIsIsIsIsfsisO}", "family", info->family, "device", info->device,
+        "device_name", info->device_name, "dtype", info->dtype, "fingerprint", info->fingerprint,
+        "threads", isb_engine_describe(job->engine)->threads, "parameters",
+        (json_int_t)info->n_parameters, "weight_bytes", (json_int_t)info->weight_bytes,
+        "step_weight_bytes", (json_int_t)info->step_weight_bytes, "state_bytes_per_sequence",
+        (json_int_t)info->state_bytes_per_sequence, "load_seconds", job->loaded.load_seconds,
         "repeats", (int)job->n_repeats, "results", job->rows);
     if (!all)
         return fail_memory(err);

@@ -1,5 +1,7 @@
 #include "input.h"
 
+#include "terminal.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -11,6 +13,7 @@
 enum {
     READ_BYTES = 64 << 10,
     MAX_LINE_BYTES = 256 << 20,
+    LOOK_AHEAD_BYTES = 16 << 20,
     WAIT_MILLISECONDS = 100, /* short, so that Ctrl-C is noticed */
 };
 
@@ -33,7 +36,7 @@ void close_input(input *source)
 
 static bool read_more(input *source, isb_error *err)
 {
-    if (source->start) {
+    if (source->start && !source->looks_ahead) {
         memmove(source->bytes, source->bytes + source->start, source->end - source->start);
         source->end -= source->start;
         source->scanned -= source->start;
@@ -158,4 +161,25 @@ input_event next_request(input *source, bool waits, input_request *out, isb_erro
     out->id = id ? json_incref(id) : json_integer((json_int_t)source->n_requests);
     source->n_requests++;
     return event;
+}
+
+bool foresee_text(input *source)
+{
+    bool found = holds_text(source->flags->defaults);
+    source->looks_ahead = true;
+    for (bool goes_on = true; goes_on && !found && !interruption();) {
+        input_request line;
+        isb_error reported_when_taken;
+        bool is_first = source->n_requests == 0;
+        input_event event = next_request(source, is_first, &line, &reported_when_taken);
+        found = holds_text(line.object);
+        json_decref(line.object);
+        json_decref(line.id);
+        goes_on = event == INPUT_REQUEST ? source->start < LOOK_AHEAD_BYTES
+                                         : event == INPUT_NOT_YET && is_first;
+    }
+    source->looks_ahead = false;
+    source->start = source->scanned = 0;
+    source->n_lines = source->n_requests = 0;
+    return found;
 }

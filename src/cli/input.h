@@ -7,10 +7,11 @@
 typedef struct input {
     const options *flags;
     int descriptor; /* -1 when the requests are --prompt flags */
-    char *
-        bytes; /* read but not yet taken: from `start` to `end`, with no newline before `scanned` */
+    /* Read but not yet taken: from `start` to `end`, with no newline before `scanned`. */
+    char *bytes;
     size_t start, scanned, end, capacity;
     bool ended;
+    bool looks_ahead; /* keeps what was taken */
     uint64_t n_lines, n_requests;
 } input;
 
@@ -33,5 +34,9 @@ void close_input(input *source);
 
 /* With `waits`, gives a slow pipe a moment. The caller releases the request's two values. */
 input_event next_request(input *source, bool waits, input_request *out, isb_error *err);
+
+/* Whether any request needs a tokenizer, as far as can be seen before taking the first: in a pipe,
+ * only that one is waited for. */
+bool foresee_text(input *source);
 
 #endif

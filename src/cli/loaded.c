@@ -4,11 +4,11 @@
 
 #include <time.h>
 
-static bool open_weights(loaded_model *loaded, const options *flags, const char *isa,
-                         isb_error *err)
+bool reload_model(loaded_model *loaded, const options *flags, const char *isa, isb_error *err)
 {
     isb_model_options loading = flags->loading;
     loading.isa = isa;
+    loading.tokenizer = loaded->tokenizer_folder;
     loading.progress = show_bytes;
     loading.progress_user = "loading";
     isb_model_destroy(loaded->model);
@@ -19,35 +19,70 @@ static bool open_weights(loaded_model *loaded, const options *flags, const char 
     loaded->info = isb_model_describe(loaded->model);
     if (loaded->info->notice && !isa)
         report("%s", loaded->info->notice);
+    loaded->requests.model = loaded->model;
+    loaded->requests.tokenizer = isb_model_tokenizer(loaded->model);
     return true;
 }
 
-bool load_model(loaded_model *loaded, const options *flags, const char *isa, isb_error *err)
+/* A tokenizer that the user did not name is downloaded only for text, so that token ids never wait
+ * for the network. */
+static bool locate_tokenizer(loaded_model *loaded, const options *flags, input *source,
+                             isb_error *err)
+{
+    isb_locate_options locating = {sizeof locating, true, show_bytes, "downloading",
+                                   .offline = !flags->tokenizer};
+    char **folder = &loaded->tokenizer_folder;
+    isb_error cause;
+    if (!isb_tokenizer_locate(loaded->folder, flags->tokenizer, &locating, folder, &cause))
+        return true;
+    if (flags->tokenizer)
+        return fail(err, "--tokenizer: %s", cause.message);
+
+    bool all_need_it = flags->command == TOKENIZE || flags->prompts.n > 0;
+    if (all_need_it || (source && foresee_text(source))) {
+        locating.offline = false;
+        if (!isb_tokenizer_locate(loaded->folder, NULL, &locating, folder, &cause))
+            return true;
+        if (all_need_it || cause.status == ISB_INTERRUPTED)
+            return fail(err, "%s. Name a folder or hub id with --tokenizer", cause.message);
+        report("%s", cause.message);
+    }
+    if (flags->command == GENERATE)
+        report("running without a tokenizer: results have no text, and only the config tells "
+               "which ids are padding. --tokenizer names one");
+    return true;
+}
+
+static bool open_tokenizer(loaded_model *loaded, isb_error *err)
+{
+    const char *folder = loaded->tokenizer_folder ? loaded->tokenizer_folder : loaded->folder;
+    bool ok = isb_tokenizer_open(folder, &loaded->tokenizer, err) == ISB_OK;
+    loaded->requests.tokenizer = loaded->tokenizer;
+    return ok;
+}
+
+bool load_model(loaded_model *loaded, const options *flags, input *source, isb_error *err)
 {
     bool only_text = flags->command == TOKENIZE;
-    isb_locate_options locating = {sizeof locating, only_text || flags->loading.random_weights,
-                                   show_bytes, "downloading"};
-    if (!loaded->folder && isb_model_locate(flags->model, &locating, &loaded->folder, err))
-        return false;
-    if (only_text ? isb_tokenizer_open(loaded->folder, &loaded->tokenizer, err) != ISB_OK
-                  : !open_weights(loaded, flags, isa, err))
-        return false;
-    clear_progress();
-
     /* Fixed now, so that a job that runs past midnight keeps one date. */
     struct tm today;
     strftime(loaded->date, sizeof loaded->date, "%Y-%m-%d",
              localtime_r(&(time_t){time(NULL)}, &today));
     loaded->requests = (request_context){
-        .model = loaded->model,
-        .tokenizer = only_text ? loaded->tokenizer : isb_model_tokenizer(loaded->model),
         .defaults = flags->defaults,
         .date = flags->date ? flags->date : loaded->date,
         .chat = flags->chat,
         .takes_completion = flags->command == SCORE || only_text,
         .digests = flags->digest || flags->command == VERIFY,
     };
-    return true;
+
+    isb_locate_options locating = {sizeof locating, only_text || flags->loading.random_weights,
+                                   show_bytes, "downloading", .offline = false};
+    bool ok = isb_model_locate(flags->model, &locating, &loaded->folder, err) == ISB_OK &&
+              locate_tokenizer(loaded, flags, source, err) &&
+              (only_text ? open_tokenizer(loaded, err) : reload_model(loaded, flags, NULL, err));
+    clear_progress();
+    return ok;
 }
 
 void unload_model(loaded_model *loaded)
@@ -55,6 +90,7 @@ void unload_model(loaded_model *loaded)
     isb_model_destroy(loaded->model);
     isb_tokenizer_destroy(loaded->tokenizer);
     isb_free(loaded->folder);
+    isb_free(loaded->tokenizer_folder);
 }
 
 void print_model(const loaded_model *loaded, const options *flags)

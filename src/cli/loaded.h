@@ -2,10 +2,11 @@
 #ifndef ISB_CLI_LOADED_H
 #define ISB_CLI_LOADED_H
 
-#include "options.h"
+#include "input.h"
 
 typedef struct loaded_model {
     char *folder;
+    char *tokenizer_folder;   /* NULL unless it is another */
     isb_model *model;         /* NULL for tokenize */
     isb_tokenizer *tokenizer; /* only for tokenize */
     const isb_model_info *info;
@@ -14,8 +15,12 @@ typedef struct loaded_model {
     request_context requests;
 } loaded_model;
 
-/* Fills a zeroed `loaded`, or loads its model anew. `isa` may be NULL. Unload it either way. */
-bool load_model(loaded_model *loaded, const options *flags, const char *isa, isb_error *err);
+/* Fills a zeroed `loaded`; unload it either way. `source`, which may be NULL, tells whether a
+ * borrowed tokenizer is worth a download. */
+bool load_model(loaded_model *loaded, const options *flags, input *source, isb_error *err);
+
+/* Loads the model anew, for an instruction set. */
+bool reload_model(loaded_model *loaded, const options *flags, const char *isa, isb_error *err);
 void unload_model(loaded_model *loaded);
 
 /* One line that says what runs where. */

@@ -48,6 +48,8 @@ static const flag flags[] = {
     {"Input and output", "", HEADING, EVERY_COMMAND, 0, ""},
     {"model", "M", WORD, EVERY_COMMAND, AT(model),
      "a folder, or a hub id with an optional @revision"},
+    {"tokenizer", "T", WORD, EVERY_COMMAND, AT(tokenizer),
+     "a folder or hub id to take the tokenizer from"},
     {"prompt", "TEXT", WORDS, WITH_REQUESTS, AT(prompts), "may be repeated"},
     {"input", "FILE", WORD, WITH_REQUESTS, AT(input),
      "requests as JSON Lines; - is standard input"},

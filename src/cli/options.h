@@ -21,7 +21,7 @@ typedef struct word_list {
 typedef struct options {
     command command;
     bool help, version;
-    const char *model, *input, *output, *date;
+    const char *model, *tokenizer, *input, *output, *date;
     word_list prompts, config;
     bool chat, json, digest, overwrite, quiet;
     isb_model_options loading;

@@ -56,6 +56,13 @@ static int64_t whole_value(const json_t *value)
     return json_is_integer(value) ? json_integer_value(value) : (int64_t)json_real_value(value);
 }
 
+bool holds_text(const json_t *object)
+{
+    const json_t *stop = member(object, "stop");
+    return member(object, "prompt") || member(object, "messages") || member(object, "completion") ||
+           json_is_string(stop) || json_array_size(stop) > 0;
+}
+
 static bool check_ids(const char *name, const json_t *list, isb_error *err)
 {
     if (!json_is_array(list))
@@ -344,8 +351,12 @@ bool parse_request(const request_context *context, json_t *object, parsed_reques
     out->settings = json_deep_copy(context->defaults);
     if (!out->settings)
         return fail_memory(err);
-    if (!check_keys(context, object, out->settings, err) || !read_scalars(out, err) ||
-        !read_stops(out, err) || !read_logit_bias(out, err) ||
+    if (!check_keys(context, object, out->settings, err))
+        return false;
+    if (!context->tokenizer && (holds_text(object) || holds_text(out->settings)))
+        return fail(err,
+                    "the model has no tokenizer: name one with --tokenizer, or give token ids");
+    if (!read_scalars(out, err) || !read_stops(out, err) || !read_logit_bias(out, err) ||
         !append_prompt(context, object, out, err))
         return false;
     out->n_prompt_tokens = out->request.n_prompt_tokens;

@@ -39,6 +39,9 @@ typedef struct request_context {
     bool digests;
 } request_context;
 
+/* Whether a request cannot be served without a tokenizer. */
+bool holds_text(const json_t *object);
+
 typedef struct parsed_request {
     isb_request request; /* its prompt includes any completion; its seed is never negative */
     size_t n_prompt_tokens;

@@ -89,6 +89,8 @@ static bool judge(isb_engine *engine, const isb_result *result, trial_outcome *o
     if (!same && outcome->n_mismatches++ == 0)
         outcome->first_mismatch = difference;
     outcome->n_sequences++;
+    for (size_t position = result->n_prompt_tokens; position + 1 < result->n_tokens; position++)
+        outcome->n_chunk_crossings += position % SCAN_CHUNK_TOKENS == 0;
     outcome->n_positions += result->n_reported;
     return true;
 }

@@ -4,6 +4,10 @@
 
 #include "request.h"
 
+enum {
+    SCAN_CHUNK_TOKENS = 32 /* of the GPU's scan, counted from a sequence's start */
+};
+
 /* A request, and what it gave alone at every position. */
 typedef struct probe {
     char name[80];
@@ -35,6 +39,7 @@ typedef struct entrant {
 typedef struct trial_outcome {
     uint64_t n_sequences, n_positions; /* that were compared */
     uint64_t n_cancelled, n_failed, n_late;
+    uint64_t n_chunk_crossings; /* decode steps that began a new chunk */
     uint64_t n_mismatches;
     isb_error first_mismatch;
 } trial_outcome;

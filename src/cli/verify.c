@@ -16,6 +16,8 @@ enum {
     BRIEF_PROMPT_TOKENS = 8,
     GPU_LONG_PROMPT_TOKENS = 2500,
     CPU_LONG_PROMPT_TOKENS = 150,
+    SNAPSHOT_TOKENS = 64, /* the shortest prefix whose state the engine keeps */
+    RECURRENT_BATCH = 8,  /* each sequence holds a state, which can be 190 MB */
 };
 
 typedef enum schedule {
@@ -27,6 +29,7 @@ typedef enum schedule {
     CROWDED,    /* more sequences start than the cache lets finish */
     SCORED,     /* each completion is scored instead of generated */
     TWICE,      /* on one engine, the second time in reverse */
+    PAIRED,     /* each is followed by its copy, which one snapshot is enough to serve */
     SHORT_ONLY, /* for a step per token */
     BRIEF,      /* for the scalar kernels */
 } schedule;
@@ -44,6 +47,8 @@ typedef enum evidence {
     PREFIX_HITS,
     PREEMPTIONS,
     GRAPH_REPLAYS,
+    SLOT_REUSES,
+    CHUNK_CROSSINGS,
 } evidence;
 
 typedef struct variation {
@@ -69,11 +74,31 @@ static const variation variations[] = {
     {"after other work", TWICE, STEPS, false, {0}},
 };
 
+/* With one sequence at a time, a prompt is cut at the multiples of max_step_tokens. */
+static const variation recurrent_variations[] = {
+    {"state slots reused, with NaN",
+     REVERSED,
+     SLOT_REUSES,
+     false,
+     {.max_batch = 2, .poison = true}},
+    {"cut inside scan chunks",
+     AT_ONCE,
+     PROMPT_CUTS,
+     true,
+     {.max_batch = 1, .max_step_tokens = SCAN_CHUNK_TOKENS + 13}},
+    {"cut between scan chunks",
+     AT_ONCE,
+     PROMPT_CUTS,
+     true,
+     {.max_batch = 1, .max_step_tokens = SCAN_CHUNK_TOKENS}},
+    {"decoded across scan chunks", SHORT_ONLY, CHUNK_CROSSINGS, false, {0}},
+};
+
 typedef struct verifier {
     const options *flags;
     loaded_model loaded;
     isb_engine_stats limits; /* of an engine with the user's flags */
-    bool on_gpu;
+    bool on_gpu, is_recurrent;
     probe *probes; /* the first is one token short of a page */
     size_t n_probes;
     size_t longest_tokens, total_tokens; /* in whole pages */
@@ -172,7 +197,8 @@ static bool gather_probes(verifier *job, input *source, isb_error *err)
 {
     size_t page = (size_t)job->limits.page_tokens;
     size_t longest = job->on_gpu ? GPU_LONG_PROMPT_TOKENS : CPU_LONG_PROMPT_TOKENS;
-    const size_t lengths[] = {page - 1, page + 9, 5, 1, page, longest, longest / 3, 2};
+    size_t cached = job->is_recurrent && page < SNAPSHOT_TOKENS ? SNAPSHOT_TOKENS : page;
+    const size_t lengths[] = {page - 1, cached + 9, 5, 1, page, longest, longest / 3, 2};
     bool has_own = job->flags->input || job->flags->prompts.n;
     for (size_t i = 0; i < (has_own ? 3 : COUNT(lengths)); i++)
         if (!add_built_in(job, lengths[i], i % 2, err))
@@ -215,15 +241,25 @@ static void enter_failing(verifier *job)
     growing->n_prompt_tokens = job->longest_tokens - 2;
 }
 
+/* No more pages than there may be sequences to fill them. */
+static size_t crowded_tokens(const verifier *job)
+{
+    size_t fillable = RECURRENT_BATCH * (size_t)job->limits.page_tokens;
+    return job->is_recurrent && fillable < job->longest_tokens ? fillable : job->longest_tokens;
+}
+
 static void enter_probe(verifier *job, const variation *chosen, size_t index, uint64_t turn)
 {
     const probe *subject = &job->probes[index];
     size_t n_prompt_tokens = subject->request.n_prompt_tokens;
     if ((chosen->plan == BRIEF && n_prompt_tokens > BRIEF_PROMPT_TOKENS) ||
+        (chosen->plan == CROWDED && subject->n_tokens > crowded_tokens(job)) ||
         (chosen->plan == SHORT_ONLY && n_prompt_tokens > 2 * (size_t)job->limits.page_tokens))
         return;
     if (chosen->plan == WITH_CANCELLED && index % 2 == 0)
         enter(job, index, CANCELLED, false);
+    if (chosen->plan == PAIRED)
+        enter(job, index, COMPARED, false);
     if (chosen->plan == WITH_FAILING && index == 2)
         enter_failing(job);
     entrant *entry = enter(job, index, COMPARED, chosen->reports_prompt);
@@ -245,7 +281,7 @@ static bool run_round(verifier *job, isb_engine *engine, const variation *chosen
 {
     job->n_entrants = 0;
     /* These fill every page, and each soon needs a second. */
-    size_t n_pages = job->longest_tokens / (size_t)job->limits.page_tokens;
+    size_t n_pages = crowded_tokens(job) / (size_t)job->limits.page_tokens;
     for (size_t i = 0; chosen->plan == CROWDED && i < n_pages; i++)
         enter(job, 0, COMPARED, false);
     for (size_t turn = 0; turn < job->n_probes; turn++)
@@ -256,6 +292,8 @@ static bool run_round(verifier *job, isb_engine *engine, const variation *chosen
 static void print_row(verifier *job, const variation *chosen, const trial_outcome *outcome,
                       const isb_engine_stats *stats)
 {
+    uint64_t n_slots = (uint64_t)stats->state_slots;
+    uint64_t n_reuses = outcome->n_sequences > n_slots ? outcome->n_sequences - n_slots : 0;
     const struct {
         const char *unit;
         uint64_t count;
@@ -271,6 +309,8 @@ static void print_row(verifier *job, const variation *chosen, const trial_outcom
         [PREFIX_HITS] = {"cached tokens", stats->n_prefix_hit_tokens},
         [PREEMPTIONS] = {"preemptions", stats->n_preemptions},
         [GRAPH_REPLAYS] = {"graph replays", stats->n_graph_replays},
+        [SLOT_REUSES] = {"slots reused", n_reuses},
+        [CHUNK_CROSSINGS] = {"chunk crossings", outcome->n_chunk_crossings},
     };
     const char *unit = proofs[chosen->proof].unit;
     uint64_t count = outcome->n_positions ? proofs[chosen->proof].count : 0;
@@ -298,6 +338,8 @@ static bool create_engine(const verifier *job, isb_engine_options settings, isb_
     settings.size = sizeof settings;
     if (!settings.threads)
         settings.threads = job->flags->engine.threads;
+    if (!settings.max_batch && job->is_recurrent)
+        settings.max_batch = RECURRENT_BATCH;
     if (!settings.cache_tokens && (int64_t)job->total_tokens < job->limits.cache_tokens / 2)
         settings.cache_tokens = 2 * (int64_t)job->total_tokens;
     return isb_engine_create(job->loaded.model, &settings, engine, err) == ISB_OK;
@@ -305,10 +347,14 @@ static bool create_engine(const verifier *job, isb_engine_options settings, isb_
 
 static bool run_variation(verifier *job, variation chosen, isb_error *err)
 {
-    /* Elsewhere the prefix cache would only hide work. */
-    if (chosen.engine.size == 0)
+    /* Elsewhere the prefix cache would only hide work, or fill memory with snapshots. */
+    if (chosen.engine.size == 0 || job->is_recurrent)
         chosen.engine.no_prefix_cache = chosen.proof != PREFIX_HITS;
-    if (chosen.plan == CROWDED || chosen.plan == WITH_FAILING)
+    if (chosen.proof == PREFIX_HITS && job->is_recurrent)
+        chosen.plan = PAIRED;
+    if (chosen.plan == CROWDED)
+        chosen.engine.cache_tokens = (int64_t)crowded_tokens(job);
+    if (chosen.plan == WITH_FAILING || chosen.plan == PAIRED)
         chosen.engine.cache_tokens = (int64_t)job->longest_tokens;
     isb_engine *engine = NULL;
     trial_outcome outcome = {0};
@@ -328,7 +374,8 @@ static bool record_alone(verifier *job, isb_error *err)
     for (size_t i = 0; ok && i < job->n_probes; i++) {
         isb_engine *engine = NULL;
         job->n_entrants = 0;
-        ok = create_engine(job, (isb_engine_options){.no_prefix_cache = true}, &engine, err) &&
+        ok = create_engine(job, (isb_engine_options){.max_batch = 1, .no_prefix_cache = true},
+                           &engine, err) &&
              run_trial(engine, job->probes[i].name, enter(job, i, RECORDED, true), 1,
                        &(trial_outcome){0}, err);
         isb_engine_destroy(engine);
@@ -348,7 +395,7 @@ static bool vary_cpu(verifier *job, isb_error *err)
     }
     for (size_t i = 0; isb_cpu_isa(i); i++) {
         snprintf(title, sizeof title, "instruction set: %s", isb_cpu_isa(i));
-        if (!load_model(&job->loaded, job->flags, isb_cpu_isa(i), err) ||
+        if (!reload_model(&job->loaded, job->flags, isb_cpu_isa(i), err) ||
             !run_variation(job, (variation){title, i ? AT_ONCE : BRIEF, STEPS, i > 0, {0}}, err))
             return false;
     }
@@ -368,6 +415,9 @@ static bool vary_all(verifier *job, isb_error *err)
     for (size_t i = 0; i < COUNT(variations); i++)
         if (!run_variation(job, variations[i], err))
             return false;
+    for (size_t i = 0; job->is_recurrent && i < COUNT(recurrent_variations); i++)
+        if (!run_variation(job, recurrent_variations[i], err))
+            return false;
     variation graphs = {"CUDA graphs", TWICE, GRAPH_REPLAYS, false, {.poison = true}};
     if (job->on_gpu ? !run_variation(job, graphs, err) : !vary_cpu(job, err))
         return false;
@@ -381,7 +431,11 @@ static bool vary_all(verifier *job, isb_error *err)
 static bool read_limits(verifier *job, isb_error *err)
 {
     isb_engine *engine = NULL;
-    if (isb_engine_create(job->loaded.model, &job->flags->engine, &engine, err) != ISB_OK)
+    isb_engine_options settings = job->flags->engine;
+    job->is_recurrent = job->loaded.info->state_bytes_per_sequence > 0;
+    if (!settings.max_batch && job->is_recurrent)
+        settings.max_batch = RECURRENT_BATCH;
+    if (isb_engine_create(job->loaded.model, &settings, &engine, err) != ISB_OK)
         return false;
     job->limits = *isb_engine_describe(engine);
     job->on_gpu = strcmp(job->loaded.info->device, "cpu") != 0;
@@ -393,7 +447,7 @@ bool run_verify(const options *flags, isb_error *err)
 {
     verifier job = {.flags = flags};
     input source;
-    bool ok = open_input(&source, flags, err) && load_model(&job.loaded, flags, NULL, err) &&
+    bool ok = open_input(&source, flags, err) && load_model(&job.loaded, flags, &source, err) &&
               read_limits(&job, err) && gather_probes(&job, &source, err) &&
               record_alone(&job, err) && vary_all(&job, err);
     for (size_t i = 0; i < job.n_probes; i++)

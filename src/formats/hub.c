@@ -1,5 +1,8 @@
-/* From a model's name to a folder: which files it needs, and when the cache will do. */
+/* Which of a repository's files are needed, and when the cache will do. */
+#include "formats/hub.h"
+
 #include "base/memory.h"
+#include "formats/checkpoint.h"
 #include "formats/hub_cache.h"
 #include "formats/json.h"
 
@@ -9,17 +12,17 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static const char single_weights[] = "model.safetensors";
-static const char weights_index[] = "model.safetensors.index.json";
-
-/* Fetched if the repository has them. */
-static const char *const small_files[] = {
-    "generation_config.json",  "tokenizer.json",      "tokenizer_config.json",
-    "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja",
+static const char *const tokenizer_files[] = {
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 };
 
 typedef struct locator {
     isb_locate_options options;
+    bool only_tokenizer;
     isb_path id;
     const char *revision;
     isb_path home, snapshot;
@@ -183,7 +186,7 @@ static isb_status fetch(locator *job, const char *name, isb_error *err)
     return isb_hub_cache_fetch(&job->cache, &job->client, job->snapshot.text, &file, url.text, err);
 }
 
-static isb_status fetch_shards(locator *job, json_t *map, isb_error *err)
+static isb_status fetch_shards(locator *job, const char *weights_index, json_t *map, isb_error *err)
 {
     if (json_object_size(map) == 0)
         return isb_fail(err, ISB_DAMAGED, "%s has no weight_map", weights_index);
@@ -200,26 +203,41 @@ static isb_status fetch_shards(locator *job, json_t *map, isb_error *err)
     return ISB_OK;
 }
 
+static isb_status fetch_weights(locator *job, isb_error *err)
+{
+    const isb_checkpoint_layout *layout = isb_checkpoint_layouts;
+    while (layout->name && !is_available(job, layout->name))
+        layout++;
+    if (!layout->name)
+        return isb_fail(err, ISB_NOT_FOUND, "it has no model.safetensors or pytorch_model.bin");
+    ISB_TRY(fetch(job, layout->name, err));
+    if (!layout->is_index)
+        return ISB_OK;
+
+    json_t *index = NULL;
+    ISB_TRY(isb_json_read(job->snapshot.text, layout->name, &index, err));
+    isb_status status = fetch_shards(job, layout->name, json_object_get(index, "weight_map"), err);
+    json_decref(index);
+    return status;
+}
+
+static isb_status fetch_if_available(locator *job, const char *name, isb_error *err)
+{
+    return is_available(job, name) ? fetch(job, name, err) : ISB_OK;
+}
+
 /* Without a listing, this only checks that the snapshot is whole. */
 static isb_status fill_snapshot(locator *job, isb_error *err)
 {
     ISB_TRY(isb_path_format(&job->snapshot, err, "%s/snapshots/%s", job->cache.folder.text,
                             job->commit));
-    ISB_TRY(fetch(job, "config.json", err));
-    for (size_t i = 0; i < ISB_COUNT(small_files); i++)
-        if (is_available(job, small_files[i]))
-            ISB_TRY(fetch(job, small_files[i], err));
-    if (job->options.skip_weights)
+    ISB_TRY(fetch(job, job->only_tokenizer ? "tokenizer.json" : "config.json", err));
+    for (size_t i = 0; i < ISB_COUNT(tokenizer_files); i++)
+        ISB_TRY(fetch_if_available(job, tokenizer_files[i], err));
+    if (job->only_tokenizer)
         return ISB_OK;
-    if (is_available(job, single_weights) || !is_available(job, weights_index))
-        return fetch(job, single_weights, err);
-
-    json_t *index = NULL;
-    ISB_TRY(fetch(job, weights_index, err));
-    ISB_TRY(isb_json_read(job->snapshot.text, weights_index, &index, err));
-    isb_status status = fetch_shards(job, json_object_get(index, "weight_map"), err);
-    json_decref(index);
-    return status;
+    ISB_TRY(fetch_if_available(job, "generation_config.json", err));
+    return job->options.skip_weights ? ISB_OK : fetch_weights(job, err);
 }
 
 static isb_status use_cache(locator *job, isb_error *err)
@@ -233,11 +251,11 @@ static isb_status locate(locator *job, const char *name, isb_error *err)
 {
     ISB_TRY(read_name(job, name, err));
     ISB_TRY(find_cache(job, err));
-    if (is_offline()) {
+    if (job->options.offline || is_offline()) {
         isb_status status = use_cache(job, err);
         if (status != ISB_OK)
-            isb_error_prefix(err, "%s: no such folder, and HF_HUB_OFFLINE allows only the cache",
-                             name);
+            isb_error_prefix(err, "%s: no such folder, and %s allows only the cache", name,
+                             job->options.offline ? "the offline option" : "HF_HUB_OFFLINE");
         return status;
     }
     ISB_TRY(connect_to_hub(job, err));
@@ -262,25 +280,27 @@ static isb_status hand_over(const char *path, char **folder, isb_error *err)
     return *folder ? ISB_OK : isb_fail_memory(err);
 }
 
-isb_status isb_model_locate(const char *name, const isb_locate_options *options, char **folder,
-                            isb_error *err)
+static isb_status find_folder(const char *name, bool only_tokenizer,
+                              const isb_locate_options *options, char **folder, isb_error *err)
 {
     *folder = NULL;
     isb_locate_options ours = {0};
     ISB_TRY(isb_read_sized(&ours, sizeof ours, options, "isb_locate_options", err));
     if (!name || !*name)
-        return isb_fail(err, ISB_INVALID, "no model was named");
+        return isb_fail(err, ISB_INVALID, "no %s was named",
+                        only_tokenizer ? "tokenizer" : "model");
     struct stat found;
     if (stat(name, &found) == 0)
         return S_ISDIR(found.st_mode)
                    ? hand_over(name, folder, err)
-                   : isb_fail(err, ISB_INVALID, "%s: a file: give the folder with config.json",
-                              name);
+                   : isb_fail(err, ISB_INVALID, "%s: a file: give the folder with %s", name,
+                              only_tokenizer ? "tokenizer.json" : "config.json");
 
     locator *job = calloc(1, sizeof *job);
     if (!job)
         return isb_fail_memory(err);
     job->options = ours;
+    job->only_tokenizer = only_tokenizer;
     isb_status status = locate(job, name, err);
     if (status == ISB_OK)
         status = hand_over(job->snapshot.text, folder, err);
@@ -288,4 +308,16 @@ isb_status isb_model_locate(const char *name, const isb_locate_options *options,
     json_decref(job->listing);
     free(job);
     return status;
+}
+
+isb_status isb_model_locate(const char *name, const isb_locate_options *options, char **folder,
+                            isb_error *err)
+{
+    return find_folder(name, false, options, folder, err);
+}
+
+isb_status isb_hub_locate_tokenizer(const char *name, const isb_locate_options *options,
+                                    char **folder, isb_error *err)
+{
+    return find_folder(name, true, options, folder, err);
 }

@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from support import made_tokenizers, tiny_models
+
 
 def test_verify_needs_only_a_config(isobatch, chat_model, tmp_path):
     shutil.copy(chat_model / "config.json", tmp_path)
@@ -49,7 +51,7 @@ def test_bench_measures_the_standard_cases(isobatch, chat_model):
     for row in report["results"]:
         assert 0 < row["slowest"] <= row["tokens_per_second"] <= row["fastest"]
     assert report["load_seconds"] > 0
-    assert report["results"][2]["weight_gb_per_second"] > 0
+    assert report["results"][2]["gb_per_second"] > 0
 
 
 def test_bench_takes_a_custom_case(isobatch, chat_model):
@@ -57,3 +59,25 @@ def test_bench_takes_a_custom_case(isobatch, chat_model):
     table = isobatch.run(*arguments, 9, "--new-tokens", 4).stdout
     assert re.findall(r"custom +(\w+)", table) == ["prefill", "decode", "overall"]
     assert "context of 1024" in isobatch.run(*arguments, 1024, status=1).stderr
+
+
+@pytest.mark.parametrize("own", [[], ["--input", "-"]], ids=["built-in", "own"])
+@pytest.mark.parametrize("variant", ["mamba2", "nemotron-h"])
+def test_verify_exercises_recurrent_state(isobatch, tmp_path, variant, own):
+    made_tokenizers.save(tiny_models.write_model(tmp_path, variant), vocab_size=259)
+    table = isobatch.run("verify", "--model", tmp_path, *own, stdin='{"prompt": "Hi"}').stdout
+    rows = ["prefix cache", "preempted", "state slots reused", "cut inside", "cut between"]
+    for row in [*rows, "decoded across"]:
+        assert re.search(rf"^{row}.* same$", table, re.MULTILINE)
+    assert "Passed" in table
+
+
+def test_bench_counts_the_state_that_a_step_reads(isobatch, tmp_path):
+    flags = ["--prompt-tokens", 2, "--new-tokens", 3, "--json"]
+    folder = tiny_models.write_model(tmp_path, "nemotron-h")
+    report = json.loads(isobatch.run("bench", "--model", folder, *flags).stdout)
+    decode = report["results"][1]
+    step_bytes = report["step_weight_bytes"] + report["state_bytes_per_sequence"]
+    assert report["state_bytes_per_sequence"] > step_bytes / 100
+    measured = decode["gb_per_second"] * 1e9 / decode["tokens_per_second"]
+    assert measured == pytest.approx(step_bytes, rel=1e-4)

@@ -61,7 +61,8 @@ def test_with_cmake(prefix, example, real_model, expected, tmp_path):
 
 
 def test_the_library_exports_exactly_the_public_headers(prefix):
-    header = "".join(path.read_text() for path in prefix.glob("include/isobatch/*.h"))
+    folder = prefix / "include/isobatch"
+    header = "".join((folder / name).read_text() for name in ("isobatch.h", "ops.h"))
     symbols = run("nm", "-D", "--defined-only", next(prefix.rglob("libisobatch.so")))
     declared = re.findall(r"^ISB_API [^(]*?(\w+)\(", header, re.M)
     assert sorted(line.split()[-1] for line in symbols.splitlines()) == sorted(declared)

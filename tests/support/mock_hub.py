@@ -1,7 +1,8 @@
-"""A hub on loopback that serves one model, and can misbehave."""
+"""A hub on loopback that serves a few models, and can misbehave."""
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -13,7 +14,7 @@ PAGE_ENTRIES = 4
 def describe(name, data):
     oid = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
     entry = {"type": "file", "path": name, "size": len(data), "oid": oid}
-    if name.endswith(".safetensors"):
+    if name.endswith((".safetensors", ".bin")):
         large = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
         entry["lfs"] = large
     return entry
@@ -31,21 +32,21 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             self.wfile.write(body[:n_sent])
 
-    def send_listing(self, url):
+    def send_listing(self, files, url):
         hub = self.server
         start = int(parse_qs(url.query).get("cursor", ["0"])[0])
         end = start + PAGE_ENTRIES
-        entries = [describe(*file) | hub.lies.get(file[0], {}) for file in hub.files.items()]
+        entries = [describe(*file) | hub.lies.get(file[0], {}) for file in files.items()]
         link = f'<{hub.pages_url or hub.url}{url.path}?cursor={end}>; rel="next"'
         headers = {"Link": link} if end < len(entries) else {}
         self.reply(200, json.dumps(entries[start:end]).encode(), headers)
 
-    def send_file(self, name):
+    def send_file(self, files, name):
         hub = self.server
-        entry = describe(name, hub.files[name])
+        entry = describe(name, files[name])
         if "lfs" in entry and hub.storage_url:
             return self.reply(302, headers={"Location": hub.storage_url + self.path})
-        data = hub.damaged.get(name, hub.files[name])
+        data = hub.damaged.get(name, files[name])
         start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.resumes else 0
         headers = {"ETag": f'"{entry.get("lfs", entry)["oid"]}"', "X-Repo-Commit": hub.commit}
         if start:
@@ -57,15 +58,19 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
         hub.authorizations.append(self.headers.get("Authorization"))
-        name = unquote(url.path).removeprefix(f"/{MODEL}/resolve/").partition("/")[2]
+        model = re.match("(?:/api/models)?/([^/]*/[^/]*)", url.path)[1]
+        files = hub.files if model == MODEL else hub.others.get(model)
+        name = unquote(url.path).removeprefix(f"/{model}/resolve/").partition("/")[2]
         if hub.status != 200:
             self.reply(hub.status)
-        elif url.path in [f"/api/models/{MODEL}/revision/{revision}" for revision in hub.revisions]:
+        elif files is None:
+            self.reply(404)
+        elif url.path in [f"/api/models/{model}/revision/{revision}" for revision in hub.revisions]:
             self.reply(200, json.dumps({"sha": hub.commit}).encode())
-        elif url.path == f"/api/models/{MODEL}/tree/{hub.commit}":
-            self.send_listing(url)
-        elif name in hub.files:
-            self.send_file(name)
+        elif url.path == f"/api/models/{model}/tree/{hub.commit}":
+            self.send_listing(files, url)
+        elif name in files:
+            self.send_file(files, name)
         else:
             self.reply(404)
 
@@ -78,6 +83,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.commit, self.revisions = files, "c" * 40, ["main", "refs%2Fpr%2F1"]
+        self.others = {}  # the files of more models than MODEL, by id
         self.status, self.resumes, self.storage_url, self.pages_url = 200, True, None, None
         self.cuts, self.damaged, self.lies = {}, {}, {}  # each by file name
         self.downloads, self.authorizations = [], []
