@@ -14,7 +14,7 @@ CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 COMPILE = cmake --build $(BUILD) -j $(JOBS)
 SOURCES = $(shell find include src tests bench -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: all packages demo test-build test lint format install clean
+.PHONY: all packages demo test-build test lint lint-c lint-python format install clean
 .NOTPARALLEL:
 
 all:
@@ -43,15 +43,19 @@ test: test-build $(VENV)/installed
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure
 	ISOBATCH_BUILD=$(BUILD) $(VENV)/bin/pytest -q $(PYTEST_FLAGS)
 
-lint: $(VENV)/installed
+lint: lint-c lint-python
+
+lint-c:
 	@scripts/packages build test lint
 	@clang-format --dry-run --Werror $(SOURCES)
-	$(VENV)/bin/ruff check
-	$(VENV)/bin/ruff format --check
-	$(VENV)/bin/mypy .
 	$(CONFIGURE) -DISB_TESTS=ON
 	@sed -n 's/^ *"file": "\(.*\.c\)".*/\1/p' $(BUILD)/compile_commands.json | sort -u | \
 	    xargs -d '\n' -n 4 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
+
+lint-python: $(VENV)/installed
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy .
 
 format: $(VENV)/installed
 	@scripts/packages lint
