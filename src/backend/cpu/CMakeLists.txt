@@ -21,6 +21,6 @@ else()
 endif()
 
 isb_add_layer(cpu
-    SOURCES attend.c device.c dispatch.c matrix.c memory.c pool.c project.c runner.c system.c
-            ${isa_sources}
+    SOURCES attend.c device.c dispatch.c matrix.c memory.c pool.c project.c recur.c runner.c
+            slots.c system.c ${isa_sources}
     USES isb_base Threads::Threads m)

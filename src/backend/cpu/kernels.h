@@ -1,10 +1,11 @@
-/* What is compiled once per instruction set, and the jobs that it is given. project.c, attend.c and
- * runner.c cut the work into tasks; kernels/ does the arithmetic. */
+/* What is compiled once per instruction set, and the jobs that it is given. project.c, attend.c,
+ * recur.c and runner.c cut the work into tasks; kernels/ does the arithmetic. */
 #ifndef ISB_BACKEND_CPU_KERNELS_H
 #define ISB_BACKEND_CPU_KERNELS_H
 
 #include "backend/cpu/layout.h"
 #include "backend/cpu/pool.h"
+#include "backend/cpu/slots.h"
 
 /* AMX reads and writes whole tiles, so scratch rows come in multiples of this. */
 enum {
@@ -125,6 +126,62 @@ typedef struct isb_attention_job {
     isb_attention_offsets offsets;
 } isb_attention_job;
 
+/* ---- The operations of ops.h ----------------------------------------------------------------- */
+
+enum {
+    ISB_CONV_CHANNELS = 128, /* in a range */
+    ISB_BURST_TOKENS = 16,   /* whose b and c are packed at once */
+};
+
+/* The rows of a sequence that is neither empty nor padding. */
+typedef struct isb_extent {
+    int32_t first_row;
+    int32_t n_rows;
+    int32_t slot;
+    bool resumes;
+} isb_extent;
+
+static inline void *isb_locate_value(isb_rows rows, ptrdiff_t row, ptrdiff_t column)
+{
+    return (char *)rows.data +
+           (size_t)(row * rows.stride + column) * isb_element_bytes(rows.element);
+}
+
+typedef void isb_row_fn(const void *context, int32_t row);
+
+typedef struct isb_conversion {
+    isb_rows to;
+    isb_rows from;
+    int32_t width;
+} isb_conversion;
+
+/* The channels are cut into ranges and the sequences into bands. A task is one of each. */
+typedef struct isb_conv_job {
+    const isb_conv *conv;
+    const isb_extent *sequences;
+    int32_t n_sequences;
+    int32_t n_bands;
+} isb_conv_job;
+
+/* 16 values of b and of c for each token of a burst, so that one pointer reaches them all. */
+typedef struct isb_bc_block {
+    float b[ISB_BURST_TOKENS][ISB_LANES];
+    float c[ISB_BURST_TOKENS][ISB_LANES];
+} isb_bc_block;
+
+static inline int32_t isb_count_bc_blocks(int32_t state_width)
+{
+    return ISB_CEIL_DIV(state_width, ISB_LANES);
+}
+
+/* Each group's ribbons are cut into ranges. A task is one range for one sequence. */
+typedef struct isb_scan_job {
+    const isb_scan *scan;
+    const isb_extent *sequences;
+    int32_t n_ranges;
+    isb_scratch scratch; /* the blocks of b and c; then, for want of a slot, a range's ribbons */
+} isb_scan_job;
+
 /* ---- Sampling -------------------------------------------------------------------------------- */
 
 /* Task t takes rows t, t + n_tasks and so on, and piece t of the scratch. */
@@ -150,6 +207,10 @@ typedef struct isb_kernels {
     isb_task_fn *append; /* by span */
     isb_task_fn *attend; /* by visit */
     isb_task_fn *merge;  /* by split span */
+    isb_task_fn *convolve;
+    isb_task_fn *scan;
+    isb_row_fn *gated_norm; /* given an isb_gated_norm */
+    isb_row_fn *convert;    /* given an isb_conversion */
     isb_task_fn *sample;
 } isb_kernels;
 

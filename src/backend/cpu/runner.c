@@ -10,6 +10,7 @@ enum {
     MAX_SAMPLING_PIECES = 16, /* each takes 16 bytes per token of the vocabulary */
     SPLIT_SEQUENCES = 4,      /* room to split the attention of this many of the longest */
     PIECE_ALIGNMENT = 128,
+    COPY_TASK_BYTES = 1 << 18,
 };
 
 /* Cuts pieces from a block. With no block yet it only measures. */
@@ -37,16 +38,19 @@ static size_t lay_out(isb_cpu_runner *runner)
     size_t max_rows = (size_t)limits->max_rows;
     size_t project_bytes = isb_cpu_project_bytes(&isb_cpu_kernels(runner->base.device)->blocking);
     size_t attend_bytes = isb_cpu_attend_bytes(&limits->heads);
+    size_t scan_bytes = isb_cpu_scan_bytes(limits->max_state_width);
+    size_t thread_bytes = ISB_MAX(project_bytes, attend_bytes);
     runner->n_sampling_pieces = ISB_MIN(runner->base.threads, MAX_SAMPLING_PIECES);
     runner->max_partials = SPLIT_SEQUENCES * (limits->max_context / ISB_SEGMENT_TOKENS + 1);
 
     carver from = {runner->memory, 0};
     runner->positions = carve(&from, max_rows, sizeof(int32_t));
+    runner->sequences = carve(&from, (size_t)limits->max_seqs, sizeof(isb_extent));
     runner->inputs = carve(&from, 1,
                            isb_inputs_bytes(ISB_MAX(limits->max_rows, limits->max_logit_rows),
                                             isb_count_blocks(limits->max_inputs)));
     runner->thread_scratch =
-        carve_scratch(&from, runner->base.threads, ISB_MAX(project_bytes, attend_bytes));
+        carve_scratch(&from, runner->base.threads, ISB_MAX(thread_bytes, scan_bytes));
     runner->sampling_scratch = carve_scratch(&from, runner->n_sampling_pieces,
                                              4 * isb_sampling_array_bytes(limits->vocab_size));
     runner->spans = carve(&from, max_rows, sizeof(isb_span));
@@ -92,20 +96,87 @@ void isb_cpu_runner_destroy(isb_runner *base)
     free(runner);
 }
 
+static void begin_step(isb_cpu_runner *runner, isb_step step)
+{
+    assert(step.n_seqs <= runner->limits.max_seqs);
+    runner->step = step;
+    runner->n_tokens = runner->n_sequences = runner->n_sequence_rows = 0;
+    isb_pool_revive(runner->pool);
+}
+
+/* Sequences come in the order of their rows. */
+static void add_sequence(isb_cpu_runner *runner, int32_t seq, int32_t first_row, int32_t end_row,
+                         bool resumes)
+{
+    int32_t slot = runner->step.slots ? runner->step.slots[seq] : seq;
+    if (slot < 0 || first_row == end_row)
+        return;
+    runner->sequences[runner->n_sequences++] =
+        (isb_extent){first_row, end_row - first_row, slot, resumes};
+    runner->n_sequence_rows += end_row - first_row;
+    runner->n_tokens = end_row;
+}
+
 isb_status isb_cpu_run_step(isb_runner *base, const isb_step *step, isb_forward_fn forward,
                             void *context, isb_error *err)
 {
     (void)err;
     isb_cpu_runner *runner = (isb_cpu_runner *)base;
-    runner->step = *step;
-    runner->n_tokens = step->cu_seqlens[step->n_seqs];
-    assert(runner->n_tokens <= runner->limits.max_rows);
-    for (int32_t seq = 0; seq < step->n_seqs; seq++)
-        for (int32_t row = step->cu_seqlens[seq]; row < step->cu_seqlens[seq + 1]; row++)
-            runner->positions[row] = step->start_positions[seq] + (row - step->cu_seqlens[seq]);
-    isb_pool_revive(runner->pool);
+    assert(step->cu_seqlens[step->n_seqs] <= runner->limits.max_rows);
+    begin_step(runner, *step);
+    for (int32_t seq = 0; seq < step->n_seqs; seq++) {
+        int32_t first = step->cu_seqlens[seq];
+        int32_t end = step->cu_seqlens[seq + 1];
+        add_sequence(runner, seq, first, end, step->start_positions[seq] > 0);
+        for (int32_t row = first; row < end; row++)
+            runner->positions[row] = step->start_positions[seq] + (row - first);
+    }
     forward(context);
     return ISB_OK;
+}
+
+isb_status isb_cpu_run_batch(isb_runner *base, const isb_batch *batch, isb_forward_fn forward,
+                             void *context, isb_error *err)
+{
+    (void)err;
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    begin_step(
+        runner,
+        (isb_step){.n_rows = batch->n_tokens, .n_seqs = batch->n_seqs, .slots = batch->slots});
+    for (int32_t seq = 0; batch->cu_seqlens && seq < batch->n_seqs; seq++)
+        add_sequence(runner, seq, batch->cu_seqlens[seq], batch->cu_seqlens[seq + 1],
+                     !batch->resumes || batch->resumes[seq]);
+    for (int32_t first = 0, end = 0; batch->seq_idx && first < batch->n_tokens; first = end) {
+        int32_t seq = batch->seq_idx[first];
+        while (end < batch->n_tokens && batch->seq_idx[end] == seq)
+            end++;
+        if (seq >= 0)
+            add_sequence(runner, seq, first, end, !batch->resumes || batch->resumes[seq]);
+    }
+    forward(context);
+    return ISB_OK;
+}
+
+typedef struct copy_job {
+    char *to;
+    const char *from;
+    size_t n_bytes;
+} copy_job;
+
+static void copy_piece(const void *context, int32_t piece, int32_t thread)
+{
+    (void)thread;
+    const copy_job *job = context;
+    size_t first = (size_t)piece * COPY_TASK_BYTES;
+    memcpy(job->to + first, job->from + first, ISB_MIN(job->n_bytes - first, COPY_TASK_BYTES));
+}
+
+void isb_cpu_copy(isb_runner *base, void *to, const void *from, size_t n_bytes)
+{
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    isb_pool_revive(runner->pool);
+    isb_pool_run(runner->pool, copy_piece, &(copy_job){to, from, n_bytes},
+                 (int32_t)ISB_CEIL_DIV(n_bytes, COPY_TASK_BYTES));
 }
 
 typedef struct embed_job {

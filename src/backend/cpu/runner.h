@@ -8,13 +8,16 @@ typedef struct isb_cpu_runner {
     isb_runner base;
     isb_runner_limits limits;
     isb_pool *pool;
-    isb_step step;
-    int32_t n_tokens; /* the step's rows without the padding */
+    isb_step step;    /* of a caller's batch, only the two counts and the slots */
+    int32_t n_tokens; /* the step's rows without the padding at their end */
+    int32_t n_sequences;
+    int32_t n_sequence_rows;
 
     /* Everything below lies in this one block. */
     void *memory;
     size_t memory_bytes;
-    int32_t *positions; /* [max_rows] */
+    int32_t *positions;    /* [max_rows] */
+    isb_extent *sequences; /* [max_seqs], in the order of their rows */
     char *inputs;
     isb_scratch thread_scratch;
     isb_scratch sampling_scratch;
@@ -31,14 +34,22 @@ isb_status isb_cpu_runner_create(const isb_device *device, const isb_runner_limi
 void isb_cpu_runner_destroy(isb_runner *base);
 isb_status isb_cpu_run_step(isb_runner *base, const isb_step *step, isb_forward_fn forward,
                             void *context, isb_error *err);
+isb_status isb_cpu_run_batch(isb_runner *base, const isb_batch *batch, isb_forward_fn forward,
+                             void *context, isb_error *err);
+void isb_cpu_copy(isb_runner *base, void *to, const void *from, size_t n_bytes);
 void isb_cpu_embed(isb_runner *base, const isb_matrix *table, float *output);
 void isb_cpu_rotary(isb_runner *base, const isb_rotary *rotary);
 void isb_cpu_project(isb_runner *base, const isb_projection *projection);
 void isb_cpu_attend(isb_runner *base, const isb_attention *attention);
+void isb_cpu_convolve(isb_runner *base, const isb_conv *conv);
+void isb_cpu_scan(isb_runner *base, const isb_scan *scan);
+void isb_cpu_gated_norm(isb_runner *base, const isb_gated_norm *norm);
+void isb_cpu_convert(isb_runner *base, isb_rows to, isb_rows from, int32_t width);
 isb_status isb_cpu_sample(isb_runner *base, const isb_sampling *sampling, isb_error *err);
 
 /* The scratch that each thread needs. */
 size_t isb_cpu_project_bytes(const isb_blocking *blocking);
 size_t isb_cpu_attend_bytes(const isb_heads *heads);
+size_t isb_cpu_scan_bytes(int32_t state_width);
 
 #endif

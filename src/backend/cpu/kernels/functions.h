@@ -1,4 +1,4 @@
-/* exp, SiLU and the RMS norm, from operations that round alike everywhere. */
+/* exp, SiLU, softplus and the RMS norm, from operations that round alike everywhere. */
 #ifndef ISB_BACKEND_CPU_KERNELS_FUNCTIONS_H
 #define ISB_BACKEND_CPU_KERNELS_FUNCTIONS_H
 
@@ -6,8 +6,10 @@
 
 #include <math.h>
 
-/* For x <= 0, within 2 ulp. Exactly 1 at 0, exactly 0 below -87.4, and NaN for NaN.
- * exp(x) = 2^n exp(r), where n is the integer nearest x / ln 2. */
+#define EXP_INFINITE 89.0F
+
+/* For x <= EXP_INFINITE, within 2 ulp. Exactly 1 at 0, exactly 0 below -87.4, infinite above 88.4,
+ * and NaN for NaN. exp(x) = 2^n exp(r), where n is the integer nearest x / ln 2. */
 KERNEL_INLINE vec vec_exp(vec x)
 {
     /* Adding this rounds to an integer, and leaves 2^n's exponent field in the lowest bits. */
@@ -36,6 +38,24 @@ KERNEL_INLINE vec vec_silu(vec x)
     return vec_div(numerator, vec_add(vec_set(1), small));
 }
 
+/* log(1 + exp(x)) = max(x, 0) + log(1 + e), where e = exp(-|x|). That log is 2 atanh(s) for
+ * s = e / (2 + e), which is at most 1/3, so eight terms of its series are enough. */
+KERNEL_INLINE vec vec_softplus(vec x)
+{
+    vec small = vec_exp(vec_or_bits(x, 0x80000000U));
+    vec s = vec_div(small, vec_add(vec_set(2), small));
+    vec series = vec_set(2.0F / 15);
+#pragma GCC unroll WHOLLY
+    for (int power = 13; power > 0; power -= 2)
+        series = vec_fma(series, vec_mul(s, s), vec_set(2 / (float)power));
+    return vec_fma(series, s, vec_max(vec_set(0), x));
+}
+
+KERNEL_INLINE float inverse_root_mean(vec squares, ptrdiff_t n, float epsilon)
+{
+    return 1 / sqrtf(vec_sum(squares) / (float)n + epsilon);
+}
+
 /* 1 / sqrt(mean(x^2) + epsilon).
  *
  * Order: lane i runs an FMA chain from zero over x[i], x[i + 16] and so on; then vec_sum.
@@ -48,7 +68,7 @@ static float inverse_rms(const float *x, ptrdiff_t n, float epsilon)
         vec values = vec_load_first(x + i, n - i, 0);
         squares = vec_fma(values, values, squares);
     }
-    return 1 / sqrtf(vec_sum(squares) / (float)n + epsilon);
+    return inverse_root_mean(squares, n, epsilon);
 }
 
 #endif

@@ -116,6 +116,10 @@ static void finish_row(const isb_projection *projection, const slab *outputs, pt
                 vec y = load_biased(sums + (at - first), bias, at, n_outputs - at);
                 if (epilogue == ISB_ADD_F32)
                     y = vec_add(vec_load_first(output + at, n_outputs - at, 0), y);
+                if (epilogue == ISB_RELU2) {
+                    y = vec_max(vec_set(0), y);
+                    y = vec_mul(y, y);
+                }
                 vec_store_first(output + at, n_outputs - at, y);
             }
         }

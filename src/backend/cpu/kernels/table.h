@@ -4,14 +4,18 @@
 #define ISB_BACKEND_CPU_KERNELS_TABLE_H
 
 #include "backend/cpu/kernels/attention.h"
+#include "backend/cpu/kernels/convolution.h"
+#include "backend/cpu/kernels/gated_norm.h"
 #include "backend/cpu/kernels/projection.h"
 #include "backend/cpu/kernels/sampler.h"
+#include "backend/cpu/kernels/scan.h"
 
-#define KERNEL_TABLE                                                                       \
-    {                                                                                      \
-        .bf16_packing = BF16_PACKING, .blocking = {GROUP_ROWS, BAND_GROUPS, SLAB_STRIPS},  \
-        .pack_inputs = pack_inputs_task, .multiply = multiply_task, .append = append_task, \
-        .attend = attend_task, .merge = merge_task, .sample = sample_task,                 \
+#define KERNEL_TABLE                                                                              \
+    {                                                                                             \
+        .bf16_packing = BF16_PACKING, .blocking = {GROUP_ROWS, BAND_GROUPS, SLAB_STRIPS},         \
+        .pack_inputs = pack_inputs_task, .multiply = multiply_task, .append = append_task,        \
+        .attend = attend_task, .merge = merge_task, .convolve = convolve_task, .scan = scan_task, \
+        .gated_norm = gated_norm_row, .convert = convert_row, .sample = sample_task,              \
     }
 
 #endif

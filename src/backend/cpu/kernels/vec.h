@@ -33,6 +33,7 @@ typedef struct vec {
 } vec;
 
 typedef uint32_t part_bits __attribute__((vector_size(sizeof(part))));
+typedef uint16_t loose_halves __attribute__((vector_size(sizeof(part) / 2), aligned(2), may_alias));
 typedef float loose_part __attribute__((vector_size(sizeof(part)), aligned(4), may_alias));
 
 #define EACH_PART _Pragma("GCC unroll 4") for (ptrdiff_t i = 0; i < N_PARTS; i++)
@@ -55,6 +56,11 @@ VEC_INLINE vec vec_load(const void *from)
 VEC_INLINE vec vec_load_f16(const void *from)
 {
     RETURN_PARTS(part_load_f16((const uint16_t *)from + i * PART_LANES));
+}
+
+VEC_INLINE vec vec_load_bf16(const void *from)
+{
+    RETURN_PARTS(__builtin_convertvector(((const loose_halves *)from)[i], part_bits) << 16);
 }
 
 VEC_INLINE void vec_store(void *to, vec a)
@@ -133,6 +139,12 @@ VEC_INLINE vec vec_if_less(vec a, vec b, vec yes, vec no)
                              (part_bits)no.parts[i]));
 }
 
+/* A NaN stays one. */
+VEC_INLINE vec vec_at_most(vec a, float most)
+{
+    return vec_if_less(vec_set(most), a, vec_set(most), a);
+}
+
 VEC_INLINE vec vec_and_bits(vec a, uint32_t mask)
 {
     RETURN_PARTS((part_bits)a.parts[i] & mask);
@@ -160,6 +172,12 @@ VEC_INLINE part_bits part_round_bf16(part a)
 VEC_INLINE vec vec_round_bf16(vec a)
 {
     RETURN_PARTS(part_round_bf16(a.parts[i]));
+}
+
+VEC_INLINE void vec_store_bf16(void *to, vec a)
+{
+    loose_halves *halves = to;
+    EACH_PART halves[i] = __builtin_convertvector(part_round_bf16(a.parts[i]) >> 16, loose_halves);
 }
 
 typedef float quad __attribute__((vector_size(16)));
