@@ -56,7 +56,7 @@ typedef struct isb_rows {
     int64_t stride; /* values from one row to the next; 0: as many as a row has */
 } isb_rows;
 
-#define ISB_MAX_BATCH_SEQS 65535
+#define ISB_MAX_BATCH_SEQS 32767
 
 /* Which tokens of a buffer belong to which sequence. The other tokens are padding: they may hold
  * anything, NaN included, their outputs are zero, and they touch no state. A sequence may be empty,

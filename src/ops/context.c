@@ -90,7 +90,7 @@ static isb_status check_cu_seqlens(const isb_batch *batch, isb_error *err)
     return ISB_OK;
 }
 
-/* One bit for each of up to 65,536 numbers. */
+/* One bit for each sequence that a batch may have. */
 typedef struct marks {
     uint64_t words[(ISB_MAX_BATCH_SEQS + 1) / 64];
 } marks;

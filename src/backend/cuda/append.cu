@@ -14,8 +14,8 @@ constexpr int THREADS = 128;
 
 __device__ static bool all_finite(uint4 packed)
 {
-    return !(not_finite(packed.x) | not_finite(packed.y) | not_finite(packed.z) |
-             not_finite(packed.w));
+    auto finite = [](uint32_t pair) { return make_finite(pair) == pair; };
+    return finite(packed.x) && finite(packed.y) && finite(packed.z) && finite(packed.w);
 }
 
 /* A lane's share of a head: 8 values of its first half, and the 8 that they rotate with. */

@@ -28,10 +28,14 @@ __device__ inline float2 unpack_bf16(uint32_t pair)
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
 }
 
-/* All the bits of each half of a pair that is infinite or NaN. */
-__device__ inline uint32_t not_finite(uint32_t pair)
+/* Leaves a pair's finite values as they are, and puts the largest in place of the others. */
+__device__ inline uint32_t make_finite(uint32_t pair)
 {
-    return __vcmpeq2(pair & 0x7F807F80, 0x7F807F80);
+    asm("min.bf16x2 %0, %0, %1;\n"
+        "max.bf16x2 %0, %0, %2;"
+        : "+r"(pair)
+        : "r"(0x7F7F7F7F), "r"(0xFF7FFF7F));
+    return pair;
 }
 
 /* Exactly 1 at 0, and 0 at -inf. Named, so that no release of the toolkit changes its bits. */
@@ -87,6 +91,12 @@ template <int LANES = WARP, typename Value> __device__ inline Value max_lanes(Va
     for (int stride = LANES / 2; stride > 0; stride /= 2)
         value = max(value, __shfl_xor_sync(ALL_LANES, value, stride));
     return value;
+}
+
+/* __syncthreads for warps that run different code. */
+__device__ inline void meet()
+{
+    asm volatile("barrier.sync 0;" ::: "memory");
 }
 
 __device__ inline uint32_t shared_address(const void *pointer)

@@ -7,14 +7,20 @@
 
 #include <stdlib.h>
 
-/* Steps are padded to 8, 16, 32 or a multiple of 64 rows, and each such bucket is one graph. Beyond
- * the last, the kernels take so long that launching them one by one costs nothing. */
+/* Steps are padded to 8, 16, 32 or a multiple of 64 rows, and where they have recurrent state to a
+ * power of two of sequences. Each such bucket is one graph. Beyond the last, the kernels take so
+ * long that launching them one by one costs nothing. */
 enum {
-    SMALLEST_BUCKET = 8,
-    BUCKET_STEP = 64,
-    LARGEST_BUCKET = 1024,
-    N_BUCKETS = LARGEST_BUCKET / SMALLEST_BUCKET,
+    FEWEST_ROWS = 8,
+    ROW_STEP = 64,
+    MOST_ROWS = 1024,
 };
+
+typedef struct recording {
+    struct recording *next;
+    isb_bucket bucket;
+    cudaGraphExec_t graph;
+} recording;
 
 typedef struct cuda_runner {
     isb_runner base;
@@ -22,7 +28,7 @@ typedef struct cuda_runner {
     isb_queue queue;
     cudaError_t error;
     isb_cuda_batch batch; /* the current one: a step's has the rows of its bucket */
-    cudaGraphExec_t graphs[N_BUCKETS];
+    recording *recordings;
 
     /* On the device. */
     isb_cuda_step *step;
@@ -135,9 +141,12 @@ void isb_cuda_runner_destroy(isb_runner *base)
         synchronize(runner);
         (void)cudaStreamDestroy(runner->queue.stream);
     }
-    for (size_t i = 0; i < N_BUCKETS; i++)
-        if (runner->graphs[i])
-            (void)cudaGraphExecDestroy(runner->graphs[i]);
+    while (runner->recordings) {
+        recording *first = runner->recordings;
+        runner->recordings = first->next;
+        (void)cudaGraphExecDestroy(first->graph);
+        free(first);
+    }
     void *on_device[] = {runner->step,     runner->spans,    runner->normed,
                          runner->partials, runner->arrivals, runner->saved_logits};
     void *pinned[] = {runner->staged_step, runner->picked_rows, runner->sample_rows,
@@ -165,12 +174,18 @@ void isb_cuda_copy(isb_runner *base, void *to, const void *from, size_t n_bytes)
     leave(runner);
 }
 
-static int32_t bucket_of(int32_t n_rows)
+static isb_bucket bucket_of(const isb_step *step, const isb_runner_limits *limits)
 {
-    int32_t bucket = SMALLEST_BUCKET;
-    while (bucket < n_rows && bucket < BUCKET_STEP)
-        bucket *= 2;
-    return ISB_ROUND_UP(n_rows, bucket);
+    if (step->n_rows > MOST_ROWS)
+        return (isb_bucket){step->n_rows, step->n_seqs};
+    int32_t unit = FEWEST_ROWS;
+    while (unit < step->n_rows && unit < ROW_STEP)
+        unit *= 2;
+    int32_t n_rows = ISB_MIN(ISB_ROUND_UP(step->n_rows, unit), limits->max_rows);
+    int32_t n_seqs = step->slots ? 1 : n_rows;
+    while (n_seqs < step->n_seqs)
+        n_seqs *= 2;
+    return (isb_bucket){n_rows, ISB_MIN(n_seqs, limits->max_seqs)};
 }
 
 static void capture(cuda_runner *runner, cudaGraphExec_t *out, isb_forward_fn forward,
@@ -188,6 +203,29 @@ static void capture(cuda_runner *runner, cudaGraphExec_t *out, isb_forward_fn fo
         (void)cudaGraphDestroy(graph);
 }
 
+static void replay(cuda_runner *runner, isb_bucket bucket, isb_forward_fn forward, void *context)
+{
+    recording *found = runner->recordings;
+    while (found &&
+           (found->bucket.n_rows != bucket.n_rows || found->bucket.n_seqs != bucket.n_seqs))
+        found = found->next;
+    runner->base.n_graph_replays += found != NULL;
+    if (!found) {
+        found = calloc(1, sizeof *found);
+        THEN(runner, found ? cudaSuccess : cudaErrorMemoryAllocation);
+        if (found)
+            capture(runner, &found->graph, forward, context);
+        if (!found || runner->error != cudaSuccess) {
+            free(found);
+            return;
+        }
+        found->next = runner->recordings;
+        found->bucket = bucket;
+        runner->recordings = found;
+    }
+    THEN(runner, cudaGraphLaunch(found->graph, runner->queue.stream));
+}
+
 isb_status isb_cuda_run_step(isb_runner *base, const isb_step *step, isb_forward_fn forward,
                              void *context, isb_error *err)
 {
@@ -195,25 +233,16 @@ isb_status isb_cuda_run_step(isb_runner *base, const isb_step *step, isb_forward
     if (runner->step_in_use)
         synchronize(runner);
     runner->step_in_use = true;
-    int32_t bucket = bucket_of(step->n_rows);
-    int32_t n_rows =
-        bucket > LARGEST_BUCKET ? step->n_rows : ISB_MIN(bucket, runner->limits.max_rows);
-    runner->batch = isb_cuda_step_batch(runner->step, n_rows, &runner->limits);
-    size_t n_bytes = isb_cuda_step_write(runner->staged_step, step, n_rows, &runner->limits,
+    isb_bucket bucket = bucket_of(step, &runner->limits);
+    runner->batch = isb_cuda_step_batch(runner->step, bucket);
+    size_t n_bytes = isb_cuda_step_write(runner->staged_step, step, bucket, &runner->limits.heads,
                                          isb_attention_workers(&runner->queue));
     THEN(runner, cudaMemcpyAsync(runner->step, runner->staged_step, n_bytes, cudaMemcpyHostToDevice,
                                  runner->queue.stream));
-
-    if (bucket > LARGEST_BUCKET) {
+    if (bucket.n_rows > MOST_ROWS)
         forward(context);
-    } else {
-        cudaGraphExec_t *graph = &runner->graphs[bucket / SMALLEST_BUCKET - 1];
-        if (*graph)
-            base->n_graph_replays++;
-        else
-            capture(runner, graph, forward, context);
-        THEN(runner, cudaGraphLaunch(*graph, runner->queue.stream));
-    }
+    else
+        replay(runner, bucket, forward, context);
     return leave_and_report(runner, err);
 }
 

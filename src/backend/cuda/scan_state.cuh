@@ -59,10 +59,9 @@ struct scan_slot {
     {
         return reinterpret_cast<bf16 *>(record(head) + 1);
     }
-    __device__ bf16 *b(int head, int buffer) const
+    __device__ bf16 *b(int group, int buffer) const
     {
-        return reinterpret_cast<bf16 *>(base +
-                                        b_offset(head / (scan.n_heads / scan.n_groups), buffer));
+        return reinterpret_cast<bf16 *>(base + b_offset(group, buffer));
     }
     /* In the order of the tensor cores' registers: [16 rows][16 columns][lane][8]. */
     __device__ bf16 *rounded(int head) const
@@ -81,9 +80,9 @@ __device__ inline float make_odd(float value)
     return __uint_as_float(__float_as_uint(value) | 1);
 }
 
-__device__ inline float join_planes(uint16_t rounded, uint16_t low_bits)
+__device__ inline float join_planes(float rounded, uint16_t low_bits)
 {
-    return __uint_as_float((uint32_t(rounded) << 16) + int32_t(int16_t(low_bits)));
+    return __uint_as_float(__float_as_uint(rounded) + int32_t(int16_t(low_bits)));
 }
 
 #endif

@@ -10,6 +10,7 @@ static __global__ void __launch_bounds__(THREADS)
     let_next_kernel_start();
     wait_for_earlier_kernels();
     int head = blockIdx.x;
+    int group = head / (scan.n_heads / scan.n_groups);
     scan_slot slot = {slot_of(batch, scan.state, blockIdx.y), scan};
     if (direction == ISB_IMPORT && !slot.base)
         return;
@@ -31,12 +32,13 @@ static __global__ void __launch_bounds__(THREADS)
             slot.low_bits(head)[i] = uint16_t(__float_as_uint(value));
             continue;
         }
-        float value =
-            status.has_state ? join_planes(slot.rounded(head)[i], slot.low_bits(head)[i]) : 0;
+        float value = status.has_state ? join_planes(isb_bf16_widen(slot.rounded(head)[i]),
+                                                     slot.low_bits(head)[i])
+                                       : 0;
         for (int token = 0; token < status.n_pending; token++) {
             float x = isb_bf16_widen(slot.x(head)[token * scan.head_width + row]);
             float b =
-                isb_bf16_widen(slot.b(head, status.buffer)[token * scan.state_width + column]);
+                isb_bf16_widen(slot.b(group, status.buffer)[token * scan.state_width + column]);
             value = fmaf(slot.record(head)->steps[token] * x, b, value * keeps[token]);
         }
         isb_element_write(dense.element, dense.data, at, value);

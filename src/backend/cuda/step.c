@@ -27,11 +27,10 @@ size_t isb_cuda_step_capacity(const isb_runner_limits *limits)
            n_tasks * sizeof(isb_attention_task);
 }
 
-isb_cuda_batch isb_cuda_step_batch(const isb_cuda_step *step, int32_t n_rows,
-                                   const isb_runner_limits *limits)
+isb_cuda_batch isb_cuda_step_batch(const isb_cuda_step *step, isb_bucket bucket)
 {
-    isb_cuda_batch batch = {.n_rows = n_rows, .n_seqs = ISB_MIN(n_rows, limits->max_seqs)};
-    batch.starts = (const int32_t *)((const isb_cuda_row *)(step + 1) + n_rows);
+    isb_cuda_batch batch = {.n_rows = bucket.n_rows, .n_seqs = bucket.n_seqs};
+    batch.starts = (const int32_t *)((const isb_cuda_row *)(step + 1) + bucket.n_rows);
     batch.ends = batch.starts + 1;
     batch.slots = batch.ends + batch.n_seqs;
     batch.resumes = batch.slots + batch.n_seqs;
@@ -142,16 +141,15 @@ static int longest_first(const void *left, const void *right)
     return longer ? longer : a->first_row - b->first_row;
 }
 
-size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, int32_t n_rows,
-                           const isb_runner_limits *limits, int32_t n_workers)
+size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, isb_bucket bucket,
+                           const isb_heads *heads, int32_t n_workers)
 {
-    const isb_heads *heads = &limits->heads;
-    isb_cuda_batch batch = isb_cuda_step_batch(out, n_rows, limits);
+    isb_cuda_batch batch = isb_cuda_step_batch(out, bucket);
     write_rows((isb_cuda_row *)(out + 1), &batch, step, heads->n_kv > 0);
     write_sequences(&batch, step);
 
     int32_t *words = (int32_t *)out;
-    int32_t first_page_table = (int32_t)(batch.seq_idx + n_rows - words);
+    int32_t first_page_table = (int32_t)(batch.seq_idx + batch.n_rows - words);
     *out = (isb_cuda_step){.tasks = first_page_table};
     if (heads->n_kv == 0)
         return (size_t)first_page_table * sizeof *words;

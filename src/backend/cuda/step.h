@@ -9,13 +9,18 @@ int32_t isb_cuda_max_partials(const isb_heads *heads);
 
 size_t isb_cuda_step_capacity(const isb_runner_limits *limits);
 
-/* The sequences of a step of `n_rows` that lies at `step`. They depend on nothing else, so that a
- * graph may keep them: sequences beyond the step's own are empty. */
-isb_cuda_batch isb_cuda_step_batch(const isb_cuda_step *step, int32_t n_rows,
-                                   const isb_runner_limits *limits);
+/* What a step is padded to. The kernels' arguments depend on nothing else, so a graph serves every
+ * step of its bucket. */
+typedef struct isb_bucket {
+    int32_t n_rows;
+    int32_t n_seqs; /* those beyond the step's own are empty */
+} isb_bucket;
 
-/* Pads the step to `n_rows`, and returns how many bytes it wrote. */
-size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, int32_t n_rows,
-                           const isb_runner_limits *limits, int32_t n_workers);
+/* The sequences of the step that lies at `step`. */
+isb_cuda_batch isb_cuda_step_batch(const isb_cuda_step *step, isb_bucket bucket);
+
+/* Returns how many bytes it wrote. */
+size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, isb_bucket bucket,
+                           const isb_heads *heads, int32_t n_workers);
 
 #endif
