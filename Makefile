@@ -14,7 +14,8 @@ CONFIGURE = cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 COMPILE = cmake --build $(BUILD) -j $(JOBS)
 SOURCES = $(shell find include src tests bench -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: all packages demo test-build test lint lint-c lint-python format install clean
+.PHONY: all packages demo test-build test test-c test-python
+.PHONY: lint lint-layout lint-c lint-python format install clean
 .NOTPARALLEL:
 
 all:
@@ -39,15 +40,22 @@ test-build:
 	$(CONFIGURE) -DISB_TESTS=ON
 	$(COMPILE)
 
-test: test-build $(VENV)/installed
+test: test-c test-python
+
+test-c: test-build
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure
+
+test-python: test-build $(VENV)/installed
 	ISOBATCH_BUILD=$(BUILD) $(VENV)/bin/pytest -q $(PYTEST_FLAGS)
 
-lint: lint-c lint-python
+lint: lint-layout lint-c lint-python
+
+lint-layout:
+	@scripts/packages lint
+	@clang-format --dry-run --Werror $(SOURCES)
 
 lint-c:
 	@scripts/packages build test lint
-	@clang-format --dry-run --Werror $(SOURCES)
 	$(CONFIGURE) -DISB_TESTS=ON
 	@sed -n 's/^ *"file": "\(.*\.c\)".*/\1/p' $(BUILD)/compile_commands.json | sort -u | \
 	    xargs -d '\n' -n 4 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
