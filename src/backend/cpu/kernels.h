@@ -163,15 +163,16 @@ typedef struct isb_conv_job {
     int32_t n_bands;
 } isb_conv_job;
 
-/* 16 values of b and of c for each token of a burst, so that one pointer reaches them all. */
+/* 16 of a token's values of b and of c. A burst's lie as [state_width / 16][token], so that one
+ * pointer reaches several tokens' at fixed offsets. */
 typedef struct isb_bc_block {
-    float b[ISB_BURST_TOKENS][ISB_LANES];
-    float c[ISB_BURST_TOKENS][ISB_LANES];
+    float b[ISB_LANES];
+    float c[ISB_LANES];
 } isb_bc_block;
 
 static inline int32_t isb_count_bc_blocks(int32_t state_width)
 {
-    return ISB_CEIL_DIV(state_width, ISB_LANES);
+    return ISB_CEIL_DIV(state_width, ISB_LANES) * ISB_BURST_TOKENS;
 }
 
 /* Each group's ribbons are cut into ranges. A task is one range for one sequence. */

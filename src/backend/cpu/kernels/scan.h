@@ -45,9 +45,9 @@ static void pack_b_and_c(const isb_scan *scan, ptrdiff_t group, burst *tokens)
         ptrdiff_t row = tokens->first_row + token;
         for (ptrdiff_t n = 0; n < scan->state_width; n += ISB_LANES) {
             ptrdiff_t column = group * scan->state_width + n;
-            isb_bc_block *block = &tokens->blocks[n / ISB_LANES];
-            vec_store(block->b[token], load_values(scan->b, row, column, scan->state_width - n));
-            vec_store(block->c[token], load_values(scan->c, row, column, scan->state_width - n));
+            isb_bc_block *block = &tokens->blocks[n / ISB_LANES * ISB_BURST_TOKENS + token];
+            vec_store(block->b, load_values(scan->b, row, column, scan->state_width - n));
+            vec_store(block->c, load_values(scan->c, row, column, scan->state_width - n));
             prefetch(isb_locate_value(scan->b, row_ahead(tokens, token), column));
             prefetch(isb_locate_value(scan->c, row_ahead(tokens, token), column));
         }
@@ -90,8 +90,8 @@ KERNEL_INLINE void sweep(float *ribbon, ptrdiff_t state_width, burst *tokens, pt
             vec_mul(vec_set(tokens->steps[first + i]), vec_load(tokens->inputs[first + i]));
         sums[i] = vec_set(0);
     }
-    const isb_bc_block *block = tokens->blocks;
-    for (ptrdiff_t left = state_width; left > 0; left -= ISB_LANES, block++) {
+    const isb_bc_block *blocks = tokens->blocks + first;
+    for (ptrdiff_t left = state_width; left > 0; left -= ISB_LANES, blocks += ISB_BURST_TOKENS) {
 #pragma GCC unroll 1
         for (ptrdiff_t n = 0; n < ISB_MIN(left, ISB_LANES); n++, ribbon += ISB_LANES) {
             if (n_tokens == 1)
@@ -99,9 +99,9 @@ KERNEL_INLINE void sweep(float *ribbon, ptrdiff_t state_width, burst *tokens, pt
             vec state = vec_load(ribbon);
 #pragma GCC unroll WHOLLY
             for (ptrdiff_t i = 0; i < n_tokens; i++) {
-                vec added = vec_mul(stepped[i], vec_set(block->b[first + i][n]));
+                vec added = vec_mul(stepped[i], vec_set(blocks[i].b[n]));
                 state = vec_fma(decays[i], state, added);
-                sums[i] = vec_fma(state, vec_set(block->c[first + i][n]), sums[i]);
+                sums[i] = vec_fma(state, vec_set(blocks[i].c[n]), sums[i]);
             }
             vec_store(ribbon, state);
         }
