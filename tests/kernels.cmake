@@ -13,7 +13,7 @@ foreach(unit device pool system)
     isb_add_test(unit/cpu_${unit}.c isb_cpu)
 endforeach()
 
-set(digest_sources same/cpu_digests.c ${rig_sources})
+set(digest_sources same/cpu_digests.c support/recurrent_case.c ${rig_sources})
 add_executable(same_cpu_digests ${digest_sources})
 target_compile_definitions(same_cpu_digests PRIVATE RIG_CPU_ONLY)
 target_include_directories(same_cpu_digests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})

@@ -63,8 +63,13 @@ static estimate expect(const test_rig *rig, const product_case *c, const double 
                       fabs(silu) * value.tolerance;
         y.value = silu * value.value;
     }
-    bool narrow = rig->device->activation_bytes == 2 &&
-                  (c->spec.epilogue == ISB_STORE || c->spec.epilogue == ISB_SWIGLU);
+    if (c->spec.epilogue == ISB_RELU2) {
+        double positive = fmax(y.value, 0);
+        y.tolerance *= positive + fmax(y.value + y.tolerance, 0);
+        y.value = positive * positive;
+    }
+    bool narrow = rig->device->activation_bytes == 2 && c->spec.epilogue != ISB_STORE_F32 &&
+                  c->spec.epilogue != ISB_ADD_F32;
     y.tolerance += (narrow ? 0x1p-8 : 0x1p-20) * (fabs(y.value) + y.tolerance);
     return y;
 }
@@ -106,7 +111,7 @@ static void every_epilogue_matches_float64(void **state)
     for (int dtype = 0; dtype < rig_count_dtypes(); dtype++) {
         test_rig rig = rig_open(NULL, rig_dtype(dtype), 0);
         for (size_t i = 0; i < ISB_COUNT(sizes); i++)
-            for (isb_epilogue epilogue = ISB_STORE; epilogue <= ISB_SWIGLU; epilogue++)
+            for (isb_epilogue epilogue = ISB_STORE; epilogue <= ISB_RELU2; epilogue++)
                 for (int options = 0; options < 4; options++)
                     check(&rig, (product_spec){sizes[i][0], sizes[i][1], sizes[i][2],
                                                (isb_element)((i + options) % 3), epilogue,
@@ -125,6 +130,23 @@ static void every_row_count_matches_float64(void **state)
         for (size_t i = 0; i < ISB_COUNT(counts); i++)
             check(&rig, (product_spec){counts[i], shapes[shape][0], shapes[shape][1], ISB_BF16,
                                        (isb_epilogue)((i + shape) % 4), i % 3 == 0, i % 5 == 0});
+    for (size_t i = 0; i < ISB_COUNT(counts); i++)
+        check(&rig, (product_spec){counts[i], 320, 320, ISB_BF16, ISB_RELU2, i % 2, i % 3 == 0});
+    rig_close(&rig);
+}
+
+static void a_squared_relu_keeps_a_nan(void **state)
+{
+    (void)state;
+    test_rig rig = rig_open(NULL, ISB_BF16, 0);
+    product_case c = product_make((product_spec){2, 64, 64, ISB_BF16, ISB_RELU2, false, false});
+    c.inputs[0] = NAN;
+    isb_matrix matrix = product_load(&rig, &c);
+    float *outputs = product_run(&rig, &c, &matrix, 0, c.spec.n_rows, 0);
+    for (int32_t i = 0; i < c.spec.n_outputs; i++)
+        assert_true(isnan(outputs[i]) && outputs[c.spec.n_outputs + i] >= 0);
+    free(outputs);
+    product_free(&c);
     rig_close(&rig);
 }
 
@@ -213,6 +235,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_epilogue_matches_float64),
         cmocka_unit_test(every_row_count_matches_float64),
+        cmocka_unit_test(a_squared_relu_keeps_a_nan),
         cmocka_unit_test(embedding_gives_the_rows_written),
         cmocka_unit_test(random_weights_follow_their_formula),
     };

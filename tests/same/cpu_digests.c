@@ -6,6 +6,7 @@
 #include "base/random.h"
 #include "support/attention_case.h"
 #include "support/product_case.h"
+#include "support/recurrent_case.h"
 #include "support/sampler_case.h"
 
 #include <inttypes.h>
@@ -47,6 +48,16 @@ static uint64_t digest_products(test_rig *rig)
     return digest;
 }
 
+static uint64_t digest_relu2(test_rig *rig)
+{
+    product_case c = product_make((product_spec){14, 45, 77, ISB_BF16, ISB_RELU2, true, true});
+    isb_matrix matrix = product_load(rig, &c);
+    uint64_t digest = absorb(0, product_run(rig, &c, &matrix, 0, c.spec.n_rows, 2),
+                             (size_t)c.spec.n_rows * (size_t)c.spec.n_outputs * sizeof(float));
+    product_free(&c);
+    return digest;
+}
+
 static uint64_t digest_attention(test_rig *rig)
 {
     static const attention_spec specs[] = {
@@ -64,6 +75,24 @@ static uint64_t digest_attention(test_rig *rig)
     return digest;
 }
 
+/* How these are cut into tasks depends on the number of threads. */
+static uint64_t digest_recurrent(test_rig *rig)
+{
+    static const recurrent_spec specs[] = {
+        {4, 80, 2, 32, 4, ISB_F32, true},
+        {6, 21, 3, 19, 3, ISB_BF16, true},
+        {3, 33, 1, 5, 2, ISB_F16, true},
+        {2, 7, 1, 40, 4, ISB_F32, false},
+    };
+    uint64_t digest = 0;
+    for (size_t i = 0; i < ISB_COUNT(specs); i++) {
+        size_t n_values;
+        float *values = recurrent_run(rig, specs[i], &n_values);
+        digest = absorb(digest, values, n_values * sizeof(float));
+    }
+    return digest;
+}
+
 static uint64_t digest_sampler(test_rig *rig)
 {
     sampler_case c = sampler_make_varied(60, 1301);
@@ -73,17 +102,23 @@ static uint64_t digest_sampler(test_rig *rig)
     return digest;
 }
 
+#define RECURRENT_DIGEST 0x3816FD6A553F0026U
+
 static const struct {
     const char *name;
     uint64_t (*digest)(test_rig *rig);
     isb_element dtype;
+    int32_t threads;
     uint64_t expected;
 } kernels[] = {
-    {"products, bf16", digest_products, ISB_BF16, 0x15CBDE5A05B7A377U},
-    {"products, f32", digest_products, ISB_F32, 0x45D28CB6BD30770FU},
-    {"attention, bf16", digest_attention, ISB_BF16, 0x714E3C433E3D32A1U},
-    {"attention, f32", digest_attention, ISB_F32, 0x6F722171A398F412U},
-    {"sampler", digest_sampler, ISB_BF16, 0x148E93B2E2E52545U},
+    {"products, bf16", digest_products, ISB_BF16, 2, 0x15CBDE5A05B7A377U},
+    {"products, f32", digest_products, ISB_F32, 2, 0x45D28CB6BD30770FU},
+    {"squared ReLU", digest_relu2, ISB_BF16, 2, 0xE4588CBD9669038CU},
+    {"attention, bf16", digest_attention, ISB_BF16, 2, 0x714E3C433E3D32A1U},
+    {"attention, f32", digest_attention, ISB_F32, 2, 0x6F722171A398F412U},
+    {"Mamba2", digest_recurrent, ISB_BF16, 1, RECURRENT_DIGEST},
+    {"Mamba2, threads", digest_recurrent, ISB_F32, 7, RECURRENT_DIGEST},
+    {"sampler", digest_sampler, ISB_BF16, 2, 0x148E93B2E2E52545U},
 };
 
 int main(int argc, char **argv)
@@ -93,7 +128,7 @@ int main(int argc, char **argv)
     for (size_t index = 0; isb_cpu_isa(index); index++) {
         isa = isb_cpu_isa(index);
         for (size_t i = 0; i < ISB_COUNT(kernels); i++) {
-            test_rig rig = rig_open(isa, kernels[i].dtype, 2);
+            test_rig rig = rig_open(isa, kernels[i].dtype, kernels[i].threads);
             uint64_t digest = kernels[i].digest(&rig);
             rig_close(&rig);
             bool differs = digest != kernels[i].expected;

@@ -12,6 +12,7 @@ static const product_spec odd_specs[] = {
     {35, 70, 1100, ISB_BF16, ISB_ADD_F32, false, true},
     {531, 40, 530, ISB_BF16, ISB_STORE, false, false},
     {50, 450, 300, ISB_BF16, ISB_SWIGLU, true, false},
+    {19, 83, 70, ISB_BF16, ISB_RELU2, true, true},
 };
 
 /* Runs stretches of the rows on their own, with and without NaN after them. */
@@ -47,7 +48,7 @@ static void neighbours_and_nan_padding_change_nothing(void **state)
         for (size_t i = 0; i < ISB_COUNT(odd_specs); i++)
             if (product_fits(&rig, odd_specs[i]))
                 check_stretches(&rig, odd_specs[i]);
-        for (isb_epilogue epilogue = ISB_STORE; epilogue <= ISB_SWIGLU; epilogue++)
+        for (isb_epilogue epilogue = ISB_STORE; epilogue <= ISB_RELU2; epilogue++)
             check_stretches(&rig, (product_spec){1100, 64, 320, ISB_BF16, epilogue,
                                                  epilogue != ISB_ADD_F32, epilogue == ISB_STORE});
         check_stretches(&rig, (product_spec){130, 259, 64, ISB_BF16, ISB_STORE_F32, true, false});
@@ -60,7 +61,7 @@ static void wide_products_do_not_depend_on_the_row_count(void **state)
     (void)state;
     test_rig rig = rig_open(NULL, ISB_BF16, 0);
     int32_t n_rows = rig_is_cpu() ? 5 : 1100;
-    for (isb_epilogue epilogue = ISB_STORE; epilogue <= ISB_SWIGLU; epilogue++) {
+    for (isb_epilogue epilogue = ISB_STORE; epilogue <= ISB_RELU2; epilogue++) {
         bool has_norm = epilogue != ISB_ADD_F32;
         check_stretches(&rig,
                         (product_spec){n_rows, 1024, 3072, ISB_BF16, epilogue, has_norm, true});
