@@ -4,64 +4,18 @@ import json
 import math
 import shutil
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
+from families import read_family
 from numpy.typing import NDArray
 
-Config = dict[str, Any]
 Bf16 = NDArray[np.uint16]
-
-ARCHITECTURES = {
-    "llama": gguf.MODEL_ARCH.LLAMA,
-    "qwen2": gguf.MODEL_ARCH.QWEN2,
-    "qwen3": gguf.MODEL_ARCH.QWEN3,
-}
-
-
-def read_config(folder: Path) -> Config:
-    config: Config = json.loads((folder / "config.json").read_text())
-    if config["model_type"] not in ARCHITECTURES:
-        raise SystemExit(f"{folder}: the benchmark knows only {', '.join(ARCHITECTURES)}")
-    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-    config.setdefault("num_key_value_heads", config["num_attention_heads"])
-    config.setdefault("rope_theta", (config.get("rope_parameters") or {}).get("rope_theta", 1e4))
-    return config
-
-
-def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    hidden, inner, width = config["hidden_size"], config["intermediate_size"], config["head_dim"]
-    queries, keys = config["num_attention_heads"] * width, config["num_key_value_heads"] * width
-    layer: dict[str, tuple[int, ...]] = {
-        "input_layernorm.weight": (hidden,),
-        "post_attention_layernorm.weight": (hidden,),
-        "self_attn.o_proj.weight": (hidden, queries),
-        "mlp.gate_proj.weight": (inner, hidden),
-        "mlp.up_proj.weight": (inner, hidden),
-        "mlp.down_proj.weight": (hidden, inner),
-    }
-    for letter, rows in (("q", queries), ("k", keys), ("v", keys)):
-        layer[f"self_attn.{letter}_proj.weight"] = (rows, hidden)
-        if config["model_type"] == "qwen2":
-            layer[f"self_attn.{letter}_proj.bias"] = (rows,)
-    if config["model_type"] == "qwen3":
-        layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (width,)
-
-    shapes: dict[str, tuple[int, ...]] = {
-        "model.embed_tokens.weight": (config["vocab_size"], hidden),
-        "model.norm.weight": (hidden,),
-    }
-    if not config.get("tie_word_embeddings"):
-        shapes["lm_head.weight"] = (config["vocab_size"], hidden)
-    for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    return shapes
 
 
 def write_random_checkpoint(source: Path, folder: Path) -> None:
     """Seeded weights for the source's config, made in pieces so as not to raise peak memory."""
-    shapes = tensor_shapes(read_config(source))
+    shapes = read_family(source).tensor_shapes()
     entries, offset = {}, 0
     for name, shape in shapes.items():
         end = offset + 2 * math.prod(shape)
@@ -77,6 +31,8 @@ def write_random_checkpoint(source: Path, folder: Path) -> None:
         for name, shape in shapes.items():
             for left in range(math.prod(shape), 0, -(1 << 20)):
                 values = (rng.random(min(left, 1 << 20), dtype=np.float32) - 0.5) / 12
+                # Taps as small as the rest would leave a scan's state no part in the logits.
+                values *= 12 if "conv1d.weight" in name else 1
                 values += "norm" in name
                 file.write((values.view(np.uint32) >> 16).astype(np.uint16).tobytes())
 
@@ -97,35 +53,21 @@ def map_tensors(folder: Path) -> dict[str, Bf16]:
 
 
 def write_gguf(folder: Path, path: Path, matrix_type: gguf.GGMLQuantizationType) -> None:
-    """Leaves out the tokenizer and any rotary scaling, which cost no time."""
-    config = read_config(folder)
-    architecture = ARCHITECTURES[config["model_type"]]
-    width = config["head_dim"]
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    """Leaves out the tokenizer."""
+    family = read_family(folder)
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[family.architecture])
     writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(width)
-    writer.add_value_length(width)
-    writer.add_rope_dimension_count(width)
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_vocab_size(family.vocab_size)
+    writer.add_block_count(family.n_layers)
+    family.write_sizes(writer)
 
-    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(family.architecture, family.n_layers)
     tensors = map_tensors(folder)
-    for name in tensor_shapes(config):
-        values = (np.asarray(tensors[name], np.uint32) << 16).view(np.float32)
-        if config["model_type"] == "llama" and ("q_proj" in name or "k_proj" in name):
-            # llama.cpp rotates this family's neighbours, not its halves.
-            halves = values.reshape(-1, 2, width // 2, values.shape[1])
-            values = halves.swapaxes(1, 2).reshape(values.shape)
-        held = matrix_type if values.ndim == 2 else gguf.GGMLQuantizationType.F32
-        gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+    for name, shape in family.tensor_shapes().items():
+        widened = (np.asarray(tensors[name], np.uint32) << 16).view(np.float32)
+        known_name, values = family.for_gguf(name, widened)
+        held = matrix_type if len(shape) == 2 else gguf.GGMLQuantizationType.F32
+        gguf_name = names.get_name(known_name, try_suffixes=(".weight", ".bias"))
         writer.add_tensor(str(gguf_name), gguf.quantize(values, held), raw_dtype=held)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -3,18 +3,19 @@
     pip install -r bench/requirements-cpu.txt
     python bench/cpu.py MODEL_FOLDER
 
-A folder with only a config.json gets random weights. Each workload first runs once under every
-setting of llama.cpp. Its fastest setting in 16 bits, its fastest in Q8_0 and isobatch then take
+A folder with only a config.json gets random weights. For each workload, llama.cpp's fastest setting
+in 16 bits is found one factor at a time. That setting, the same in Q8_0, and isobatch then take
 turns. Figures are medians, with the least and the most in brackets.
 """
 
 import argparse
+import math
 import os
 import resource
 import statistics
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import checkpoints
@@ -22,6 +23,7 @@ import gguf
 import isobatch_runner
 import llama_runner
 from bandwidth import Bandwidth
+from families import read_family
 from report import note, print_table, ratios, spread
 from workloads import Workload, make_workloads
 
@@ -34,6 +36,12 @@ def tokens_per_second(runner: isobatch_runner.Runner | llama_runner.Runner) -> f
     return runner.workload.timed_tokens / runner.run()
 
 
+def trial(runner: llama_runner.Runner, limit_seconds: float) -> float:
+    seconds = runner.run(limit_seconds)
+    note(f"  llama.cpp {runner.setting}: {'slower' if math.isinf(seconds) else f'{seconds:.2f} s'}")
+    return seconds
+
+
 def describe_memory(model: isobatch_runner.Model, workload: Workload, threads: int) -> str:
     """Must come before anything else that is large. The figure includes Python itself."""
     runner = isobatch_runner.Runner(model, workload, threads)
@@ -41,12 +49,13 @@ def describe_memory(model: isobatch_runner.Model, workload: Workload, threads: i
     runner.close()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     cached_tokens = sum(map(len, workload.prompts)) + sum(workload.completion_lengths)
-    bound = (
-        1.15 * model.info.weight_bytes + cached_tokens * model.info.cache_bytes_per_token + 200e6
-    )
+    info = model.info
+    cache_bytes = cached_tokens * info.cache_bytes_per_token
+    cache_bytes += len(workload.prompts) * info.state_bytes_per_sequence
+    bound = 1.15 * info.weight_bytes + cache_bytes + 200e6
     return (
         f"Peak memory in {workload.name}: {peak / 1e6:.0f} MB. "
-        f"1.15 x weights + cache in use + 200 MB is {bound / 1e6:.0f} MB."
+        f"1.15 x weights + cache and state in use + 200 MB is {bound / 1e6:.0f} MB."
     )
 
 
@@ -61,9 +70,7 @@ class Contest:
     def describe_agreement(self, prompt: list[int]) -> str:
         workload = Workload("scoring", [prompt], [1])
         ours = isobatch_runner.Runner(self.ours, workload, self.threads)
-        peer = llama_runner.Runner(
-            self.peers["F16"], workload, self.threads, flash=False, unified=False
-        )
+        peer = llama_runner.Runner(llama_runner.Setting(self.peers["F16"]), workload, self.threads)
         pairs = zip(ours.score(prompt), peer.score(prompt), strict=True)
         gap = statistics.mean(abs(a - b) for a, b in pairs)
         ours.close()
@@ -72,32 +79,45 @@ class Contest:
             raise SystemExit(f"not the same model: log-probabilities differ by {gap:.3f}")
         return f"The two engines' log-probabilities differ by {gap:.3f} on average."
 
-    def fastest_peers(self, workload: Workload) -> tuple[llama_runner.Runner, llama_runner.Runner]:
-        """In 16 bits, and in Q8_0."""
-        speeds: dict[llama_runner.Runner, float] = {}
-        for flash in (True, False):
-            previous = None
-            for model in self.peers.values():
-                for unified in (False, True) if len(workload.prompts) > 1 else (False,):
-                    runner = llama_runner.Runner(
-                        model, workload, self.threads, flash=flash, unified=unified
-                    )
-                    if previous and workload.decode_only:
-                        runner.take_prompt_from(previous)
-                    speeds[runner] = tokens_per_second(runner)
-                    note(f"  llama.cpp {runner.name}: {speeds[runner]:.1f} tokens/s")
-                    previous = runner
-        ranked = sorted(speeds, key=speeds.__getitem__, reverse=True)
-        full = next(runner for runner in ranked if runner.model.name != "Q8_0")
-        quantised = next(runner for runner in ranked if runner.model.name == "Q8_0")
-        for runner in set(ranked) - {full, quantised}:
-            runner.close()
-        return full, quantised
+    def time_briefly(self, model: llama_runner.Model, workload: Workload) -> float:
+        runner = llama_runner.Runner(
+            llama_runner.Setting(model), workload.shortened(), self.threads
+        )
+        seconds = min(runner.run(), runner.run())
+        runner.close()
+        note(f"  llama.cpp {model.name}, shortened: {seconds:.2f} s")
+        return seconds
+
+    def fastest_peer(self, workload: Workload) -> llama_runner.Runner:
+        """In 16 bits. The weights' type matters only to the products, so a shortened workload
+        settles it. The other factors matter to attention, and get the whole."""
+        model = min(
+            self.peers["F16"], self.peers["BF16"], key=lambda m: self.time_briefly(m, workload)
+        )
+        best = llama_runner.Runner(llama_runner.Setting(model), workload, self.threads)
+        if not model.attends:
+            return best
+        best_seconds = trial(best, math.inf)
+        for factor in ("cache", "flash") if len(workload.prompts) > 1 else ("flash",):
+            if factor == "cache":
+                setting = replace(best.setting, unified=True)
+            else:
+                setting = replace(best.setting, flash=False)
+            other = llama_runner.Runner(setting, workload, self.threads)
+            if (seconds := trial(other, best_seconds)) < best_seconds:
+                best, other, best_seconds = other, best, seconds
+            other.close()
+        return best
 
     def run(self, workload: Workload) -> list[str]:
         """Returns a row of the table."""
         note(workload.name)
-        peer, quantised = self.fastest_peers(workload)
+        peer = self.fastest_peer(workload)
+        quantised = llama_runner.Runner(
+            replace(peer.setting, model=self.peers["Q8_0"]), workload, self.threads
+        )
+        quantised.saved_prompt = peer.saved_prompt
+        self.time_briefly(quantised.setting.model, workload)  # brings its weights in
         ours = isobatch_runner.Runner(self.ours, workload, self.threads)
         runners: list[isobatch_runner.Runner | llama_runner.Runner] = [ours, peer, quantised]
         ours.run()
@@ -116,6 +136,7 @@ class Contest:
             info = self.ours.info
             context = len(workload.prompts[0]) + workload.timed_tokens / 2
             step_bytes = info.step_weight_bytes + context * info.cache_bytes_per_token
+            step_bytes += info.state_bytes_per_sequence  # read once; writing it is not counted
             percents = ratios([100 * step_bytes * speed for speed in speeds[0]], bandwidths)
             gigabytes = [rate / 1e9 for rate in bandwidths]
             reading = f"{spread(percents, 0, '%')} of {spread(gigabytes, 1, ' GB/s')}"
@@ -124,7 +145,7 @@ class Contest:
             spread(speeds[0], 1),
             spread(speeds[1], 1),
             spread(ratios(speeds[0], speeds[1]), 2, "x"),
-            peer.name,
+            str(peer.setting),
             spread(speeds[2], 1),
             reading,
         ]
@@ -132,7 +153,7 @@ class Contest:
 
 def compare(arguments: argparse.Namespace, work_folder: Path) -> None:
     folder = arguments.model
-    workloads = make_workloads(checkpoints.read_config(folder)["vocab_size"])
+    workloads = make_workloads(read_family(folder).vocab_size)
     has_weights = any(folder.glob("*.safetensors"))
     if not has_weights:
         note("writing random weights")

@@ -52,6 +52,7 @@ class ModelInfo(Structure):
         ("weight_bytes", c_uint64),
         ("step_weight_bytes", c_uint64),
         ("cache_bytes_per_token", c_uint64),
+        ("state_bytes_per_sequence", c_uint64),
     )
 
 

@@ -2,7 +2,9 @@
 
 import ctypes
 import logging
+import math
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import llama_cpp
@@ -30,30 +32,40 @@ class Model:
         self.handle = llama_cpp.llama_model_load_from_file(bytes(path), params)
         if not self.handle:
             raise SystemExit(f"llama.cpp cannot load {path}")
+        self.attends = not llama_cpp.llama_model_is_recurrent(self.handle)
+
+
+@dataclass(frozen=True)
+class Setting:
+    model: Model
+    flash: bool = True
+    unified: bool = False
+
+    def __str__(self) -> str:
+        flash = f", flash attention {'on' if self.flash else 'off'}" if self.model.attends else ""
+        return self.model.name + flash + (", unified cache" if self.unified else "")
 
 
 class Runner:
     """A context for one workload."""
 
-    def __init__(
-        self, model: Model, workload: Workload, threads: int, *, flash: bool, unified: bool
-    ) -> None:
-        self.name = f"{model.name}, flash attention {'on' if flash else 'off'}"
-        self.name += ", unified cache" if unified else ""
-        self.model = model
+    def __init__(self, setting: Setting, workload: Workload, threads: int) -> None:
+        self.setting = setting
         self.workload = workload
-        self.holds_prompt = False
+        # What all but the last token of a decode_only prompt leave in memory. To save a long
+        # prefill, it may be taken from a runner with the same choice of flash attention.
+        self.saved_prompt: ctypes.Array[ctypes.c_uint8] | None = None
 
         params = llama_cpp.llama_context_default_params()
         params.n_seq_max = len(workload.prompts)
         params.n_ctx = params.n_seq_max * -(-workload.longest // 256) * 256
         params.n_batch = BATCH_TOKENS
         params.n_threads = params.n_threads_batch = threads
-        params.flash_attn_type = int(flash)
-        params.kv_unified = unified
-        self.context = llama_cpp.llama_init_from_model(model.handle, params)
+        params.flash_attn_type = int(setting.flash)
+        params.kv_unified = setting.unified
+        self.context = llama_cpp.llama_init_from_model(setting.model.handle, params)
         if not self.context:
-            raise SystemExit(f"llama.cpp cannot make a context for {self.name}")
+            raise SystemExit(f"llama.cpp cannot make a context for {setting}")
         self.memory = llama_cpp.llama_get_memory(self.context)
         self.batch = llama_cpp.llama_batch_init(BATCH_TOKENS, 0, 1)
 
@@ -81,7 +93,7 @@ class Runner:
             tokens[i], positions[i], batch.seq_id[i][0], wanted[i] = entry
             counts[i] = 1
         if llama_cpp.llama_decode(self.context, batch):
-            raise SystemExit(f"llama_decode failed for {self.name}")
+            raise SystemExit(f"llama_decode failed for {self.setting}")
 
     def advance(self, entries: list[Entry]) -> list[Entry]:
         """Runs the entries, and samples the next one of each sequence whose logits are wanted."""
@@ -99,7 +111,7 @@ class Runner:
         """The log-probabilities of all but the first token of a short prompt."""
         llama_cpp.llama_memory_clear(self.memory, False)
         self.decode([(token, position, 0, True) for position, token in enumerate(prompt)])
-        vocab = llama_cpp.llama_model_get_vocab(self.model.handle)
+        vocab = llama_cpp.llama_model_get_vocab(self.setting.model.handle)
         shape = (len(prompt), llama_cpp.llama_vocab_n_tokens(vocab))
         logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.context), shape)
         return [
@@ -107,18 +119,26 @@ class Runner:
             for row, token in zip(logits, prompt[1:], strict=False)
         ]
 
-    def take_prompt_from(self, other: "Runner") -> None:
-        """Saves a long prefill. The other's cache must be laid out alike."""
-        size = llama_cpp.llama_state_seq_get_size(other.context, 0)
-        state = (ctypes.c_uint8 * size)()
-        llama_cpp.llama_state_seq_get_data(other.context, state, size, 0)
-        self.holds_prompt = llama_cpp.llama_state_seq_set_data(self.context, state, size, 0) > 0
+    def restore_prompt(self) -> None:
+        """A recurrent state cannot be wound back, so it is loaded from a copy."""
+        if self.saved_prompt is None:
+            start = self.workload.prompts[0][:-1]
+            self.advance([(token, position, 0, False) for position, token in enumerate(start)])
+            size = llama_cpp.llama_state_seq_get_size(self.context, 0)
+            self.saved_prompt = (ctypes.c_uint8 * size)()
+            llama_cpp.llama_state_seq_get_data(self.context, self.saved_prompt, size, 0)
+        elif not llama_cpp.llama_state_seq_set_data(
+            self.context, self.saved_prompt, len(self.saved_prompt), 0
+        ):
+            raise SystemExit(f"llama.cpp cannot restore a prompt for {self.setting}")
 
-    def run(self) -> float:
-        """Returns the seconds taken."""
+    def run(self, limit_seconds: float = math.inf) -> float:
+        """Returns the seconds taken, or infinity if it gave up at the limit."""
         workload = self.workload
-        first = len(workload.prompts[0]) - 1 if self.holds_prompt else 0
-        llama_cpp.llama_memory_seq_rm(self.memory, -1, first, -1)
+        llama_cpp.llama_memory_clear(self.memory, False)
+        first = len(workload.prompts[0]) - 1 if workload.decode_only else 0
+        if workload.decode_only:
+            self.restore_prompt()
         entries = [
             (prompt[position], position, sequence, position == len(prompt) - 1)
             for sequence, prompt in enumerate(workload.prompts)
@@ -127,9 +147,10 @@ class Runner:
         started = time.perf_counter()
         entries = self.advance(entries)
         if workload.decode_only:
-            self.holds_prompt = True
             started = time.perf_counter()
         for n_generated in range(1, max(workload.completion_lengths)):
+            if time.perf_counter() - started > limit_seconds:
+                return math.inf
             going = [e for e in entries if workload.completion_lengths[e[2]] > n_generated]
             entries = self.advance(going)
         return time.perf_counter() - started

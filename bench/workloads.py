@@ -1,7 +1,7 @@
 """The jobs that every engine is timed on."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 TEMPERATURE = 0.7
 TOP_K = 40
@@ -25,6 +25,14 @@ class Workload:
     @property
     def longest(self) -> int:
         return max(map(len, self.prompts)) + max(self.completion_lengths)
+
+    def shortened(self) -> "Workload":
+        """As many sequences, for a fraction of the time. Attention is a smaller part of it."""
+        return replace(
+            self,
+            prompts=[prompt[: min(len(prompt) // 8 + 1, 64)] for prompt in self.prompts],
+            completion_lengths=[length // 8 + 1 for length in self.completion_lengths],
+        )
 
 
 def make_workloads(vocab_size: int) -> dict[str, Workload]:

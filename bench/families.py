@@ -1,0 +1,169 @@
+"""What the benchmark knows of each family: its tensors, and how llama.cpp wants them."""
+
+import json
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+Config = dict[str, Any]
+Floats = NDArray[np.float32]
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Family(ABC):
+    architecture: gguf.MODEL_ARCH
+    n_layers: int
+    vocab_size: int
+
+    @abstractmethod
+    def tensor_shapes(self) -> Shapes:
+        """By their names in the checkpoint."""
+
+    @abstractmethod
+    def write_sizes(self, writer: gguf.GGUFWriter) -> None: ...
+
+    @abstractmethod
+    def for_gguf(self, name: str, values: Floats) -> tuple[str, Floats]:
+        """A name that gguf's table knows, and the values as llama.cpp reads them."""
+
+
+class Transformer(Family):
+    """Llama, Qwen2 or Qwen3, without any rotary scaling, which costs no time."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.model_type = config["model_type"]
+        self.architecture = gguf.MODEL_ARCH[self.model_type.upper()]
+        self.n_layers = config["num_hidden_layers"]
+        self.vocab_size = config["vocab_size"]
+        self.hidden = config["hidden_size"]
+        self.n_heads = config["num_attention_heads"]
+        self.n_kv_heads: int = config.get("num_key_value_heads", self.n_heads)
+        self.width = config.get("head_dim", self.hidden // self.n_heads)
+
+    def tensor_shapes(self) -> Shapes:
+        hidden, inner = self.hidden, self.config["intermediate_size"]
+        queries, keys = self.n_heads * self.width, self.n_kv_heads * self.width
+        layer: Shapes = {
+            "input_layernorm.weight": (hidden,),
+            "post_attention_layernorm.weight": (hidden,),
+            "self_attn.o_proj.weight": (hidden, queries),
+            "mlp.gate_proj.weight": (inner, hidden),
+            "mlp.up_proj.weight": (inner, hidden),
+            "mlp.down_proj.weight": (hidden, inner),
+        }
+        for letter, rows in (("q", queries), ("k", keys), ("v", keys)):
+            layer[f"self_attn.{letter}_proj.weight"] = (rows, hidden)
+            if self.model_type == "qwen2":
+                layer[f"self_attn.{letter}_proj.bias"] = (rows,)
+        if self.model_type == "qwen3":
+            layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (self.width,)
+
+        shapes: Shapes = {
+            "model.embed_tokens.weight": (self.vocab_size, hidden),
+            "model.norm.weight": (hidden,),
+        }
+        if not self.config.get("tie_word_embeddings"):
+            shapes["lm_head.weight"] = (self.vocab_size, hidden)
+        for index in range(self.n_layers):
+            shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+        return shapes
+
+    def write_sizes(self, writer: gguf.GGUFWriter) -> None:
+        config = self.config
+        writer.add_context_length(config["max_position_embeddings"])
+        writer.add_embedding_length(self.hidden)
+        writer.add_feed_forward_length(config["intermediate_size"])
+        writer.add_head_count(self.n_heads)
+        writer.add_head_count_kv(self.n_kv_heads)
+        writer.add_key_length(self.width)
+        writer.add_value_length(self.width)
+        writer.add_rope_dimension_count(self.width)
+        writer.add_rope_freq_base((config.get("rope_parameters") or config).get("rope_theta", 1e4))
+        writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+    def for_gguf(self, name: str, values: Floats) -> tuple[str, Floats]:
+        if self.model_type == "llama" and ("q_proj" in name or "k_proj" in name):
+            # llama.cpp rotates this family's neighbours, not its halves.
+            halves = values.reshape(-1, 2, self.width // 2, values.shape[1])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        return name, values
+
+
+class Mamba2(Family):
+    """In its authors' form, with their default biases."""
+
+    architecture = gguf.MODEL_ARCH.MAMBA2
+
+    def __init__(self, config: Config) -> None:
+        mixer = config["ssm_cfg"]
+        multiple = config.get("pad_vocab_size_multiple", 8)
+        self.n_layers = config["n_layer"]
+        self.vocab_size = -(-config["vocab_size"] // multiple) * multiple
+        self.tied = config.get("tie_embeddings", True)
+        self.hidden = config["d_model"]
+        self.inner = mixer.get("expand", 2) * self.hidden
+        self.n_heads = self.inner // mixer.get("headdim", 64)
+        self.n_groups = mixer.get("ngroups", 1)
+        self.state_width = mixer.get("d_state", 128)
+        self.conv_width = mixer.get("d_conv", 4)
+
+    def tensor_shapes(self) -> Shapes:
+        channels = self.inner + 2 * self.n_groups * self.state_width
+        layer: Shapes = {
+            "norm.weight": (self.hidden,),
+            "mixer.in_proj.weight": (self.inner + channels + self.n_heads, self.hidden),
+            "mixer.conv1d.weight": (channels, 1, self.conv_width),
+            "mixer.conv1d.bias": (channels,),
+            "mixer.A_log": (self.n_heads,),
+            "mixer.D": (self.n_heads,),
+            "mixer.dt_bias": (self.n_heads,),
+            "mixer.norm.weight": (self.inner,),
+            "mixer.out_proj.weight": (self.hidden, self.inner),
+        }
+        shapes: Shapes = {
+            "backbone.embedding.weight": (self.vocab_size, self.hidden),
+            "backbone.norm_f.weight": (self.hidden,),
+        }
+        if not self.tied:
+            shapes["lm_head.weight"] = (self.vocab_size, self.hidden)
+        for index in range(self.n_layers):
+            shapes |= {f"backbone.layers.{index}.{name}": shape for name, shape in layer.items()}
+        return shapes
+
+    def write_sizes(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_context_length(1 << 20)
+        writer.add_embedding_length(self.hidden)
+        writer.add_feed_forward_length(0)
+        writer.add_head_count(0)
+        writer.add_ssm_inner_size(self.inner)
+        writer.add_ssm_time_step_rank(self.n_heads)
+        writer.add_ssm_group_count(self.n_groups)
+        writer.add_ssm_state_size(self.state_width)
+        writer.add_ssm_conv_kernel(self.conv_width)
+        writer.add_layer_norm_rms_eps(1e-5)
+
+    def for_gguf(self, name: str, values: Floats) -> tuple[str, Floats]:
+        match name.partition(".mixer.")[2]:
+            case "conv1d.weight":
+                values = values[:, 0]
+            case "A_log":
+                values = -np.exp(values[:, None])
+            case "D":
+                values = values[:, None]
+            case "norm.weight":
+                values = values.reshape(self.n_groups, -1)
+        return name.replace("dt_bias", "dt_proj.bias"), values
+
+
+def read_family(folder: Path) -> Family:
+    config: Config = json.loads((folder / "config.json").read_text())
+    if config.get("model_type") in ("llama", "qwen2", "qwen3"):
+        return Transformer(config)
+    if config.get("ssm_cfg", {}).get("layer") == "Mamba2":
+        return Mamba2(config)
+    raise SystemExit(f"{folder}: the benchmark knows only llama, qwen2, qwen3 and original Mamba2")
