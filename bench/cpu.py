@@ -3,9 +3,9 @@
     pip install -r bench/requirements-cpu.txt
     python bench/cpu.py MODEL_FOLDER
 
-A folder with only a config.json gets random weights. For each workload, llama.cpp's fastest setting
-in 16 bits is found one factor at a time. That setting, the same in Q8_0, and isobatch then take
-turns. Figures are medians, with the least and the most in brackets.
+A folder with only a config.json gets random weights. For each workload, trials find llama.cpp's
+fastest setting in 16 bits. That setting, the same in Q8_0, and isobatch then take turns.
+Figures are medians, with the least and the most in brackets.
 """
 
 import argparse
@@ -98,11 +98,10 @@ class Contest:
         if not model.attends:
             return best
         best_seconds = trial(best, math.inf)
-        for factor in ("cache", "flash") if len(workload.prompts) > 1 else ("flash",):
-            if factor == "cache":
-                setting = replace(best.setting, unified=True)
-            else:
-                setting = replace(best.setting, flash=False)
+        others = [replace(best.setting, flash=False)]
+        if len(workload.prompts) > 1:
+            others += [replace(setting, unified=True) for setting in (best.setting, *others)]
+        for setting in others:
             other = llama_runner.Runner(setting, workload, self.threads)
             if (seconds := trial(other, best_seconds)) < best_seconds:
                 best, other, best_seconds = other, best, seconds

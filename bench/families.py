@@ -42,7 +42,7 @@ class Transformer(Family):
         self.vocab_size = config["vocab_size"]
         self.hidden = config["hidden_size"]
         self.n_heads = config["num_attention_heads"]
-        self.n_kv_heads: int = config.get("num_key_value_heads", self.n_heads)
+        self.n_kv_heads = config.get("num_key_value_heads") or self.n_heads
         self.width = config.get("head_dim", self.hidden // self.n_heads)
 
     def tensor_shapes(self) -> Shapes:
