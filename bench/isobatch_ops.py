@@ -5,7 +5,6 @@ from ctypes import (
     Structure,
     byref,
     c_bool,
-    c_char,
     c_char_p,
     c_float,
     c_int,
@@ -18,6 +17,7 @@ from ctypes import (
 from pathlib import Path
 
 import torch
+from isobatch_runner import Error
 
 ELEMENTS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 
@@ -36,7 +36,6 @@ def struct(*groups: list[tuple[str, type]]) -> type[Structure]:
 
 
 SIZE = fields(c_size_t, "size")
-Error = struct(fields(c_int, "status"), fields(c_char * 1024, "message"))
 Options = struct(SIZE, fields(c_char_p, "device isa"), fields(c_int32, "threads"))
 Rows = struct(fields(c_void_p, "data"), fields(c_int, "element"), fields(c_int64, "stride"))
 Values = struct(fields(c_void_p, "data"), fields(c_int, "element"))

@@ -29,6 +29,8 @@ class Model:
         self.name = path.stem
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = 0
+        # Mapped weights can be dropped from memory between turns, and then be read from disk.
+        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         self.handle = llama_cpp.llama_model_load_from_file(bytes(path), params)
         if not self.handle:
             raise SystemExit(f"llama.cpp cannot load {path}")

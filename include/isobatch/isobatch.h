@@ -41,7 +41,8 @@
  * Conventions
  *
  * - A call that can fail returns an isb_status and, unless `err` is NULL, says why in `err`. It
- *   then sets its outputs to NULL or 0. The library never prints, exits or aborts.
+ *   then sets its outputs to NULL or 0. After success `err` means nothing. The library never
+ *   prints, exits or aborts.
  * - A struct that the caller fills begins with `size`: zero the struct and set that to its sizeof.
  *   Later releases add fields at the end. An options pointer may be NULL, and a zero field means
  *   the default. A struct that the library hands out grows at the end too: never copy arrays of it.
@@ -184,7 +185,9 @@ typedef struct isb_model_options {
     isb_progress_fn progress;
     void *progress_user;
 
-    const char *tokenizer; /* a folder to take the tokenizer from; default: the model's own */
+    /* A folder to take the tokenizer from; default: the model's own. With a Mamba2 config in
+     * transformers' format it also says which ids are padding, and so is in the fingerprint. */
+    const char *tokenizer;
 } isb_model_options;
 
 /* The instruction sets that this CPU can run, from index 0, "scalar", until NULL. */
@@ -199,8 +202,9 @@ ISB_API isb_status isb_model_open(const char *folder, const isb_model_options *o
 ISB_API void isb_model_destroy(isb_model *model);
 
 typedef struct isb_model_info {
-    /* A hash of the weights, the config, the dtype, the kind of device and the numerics version.
-     * Under equal fingerprints, equal token ids and settings give equal results. */
+    /* A hash of the weights, the config, the padding ids, the dtype, the kind of device and the
+     * numerics version. Under equal fingerprints, equal token ids and settings give equal results.
+     */
     const char *fingerprint;
     const char *family;      /* config.json's model_type */
     const char *device;      /* "cpu" or "cuda:N" */
@@ -271,7 +275,7 @@ typedef struct isb_request {
     bool ignore_eos; /* the model's own end tokens do not end it */
 
     int32_t top_logprobs;    /* how many of the likeliest tokens to report at each position */
-    bool processed_logprobs; /* report the sampler's distribution instead of the model's own */
+    bool processed_logprobs; /* for generated tokens, report the sampler's distribution */
     bool digests;            /* report a hash of all the logits at each position */
 } isb_request;
 

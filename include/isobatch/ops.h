@@ -4,8 +4,8 @@
  * cut into calls.
  *
  *     isb_ops *ops;
- *     isb_ops_create(&(isb_ops_options){.size = sizeof(isb_ops_options), .device = "cuda"}, &ops,
- * &err);
+ *     isb_ops_options options = {.size = sizeof options, .device = "cuda"};
+ *     isb_ops_create(&options, &ops, &err);
  *
  *     // Three sequences in a buffer of 128 tokens; cu_seqlens holds 0, 10, 15, 37.
  *     isb_batch batch = {.size = sizeof batch, .n_tokens = 128, .n_seqs = 3,
@@ -17,8 +17,10 @@
  * - Every pointer is to memory of the device, unless its comment says "host".
  * - On a GPU a call only queues kernels on batch->stream. It never allocates, waits or reads device
  *   memory, so it may be captured in a CUDA graph, which then serves any lengths that fit.
- * - An isb_ops or a mixer holds scratch memory: use each for one call, on one stream, at a time.
- * - An output must not overlap an input. */
+ * - An isb_ops holds scratch memory: use it and its mixers for one call, on one stream, at a time.
+ * - An output must not overlap an input.
+ * - On a GPU, the weight and bias of a convolution or a norm start at a multiple of 16 bytes.
+ * - Sizes have no defaults. isb_rows, isb_state and isb_values have no `size`, and never grow. */
 #ifndef ISOBATCH_OPS_H
 #define ISOBATCH_OPS_H
 
@@ -123,6 +125,9 @@ ISB_API isb_status isb_conv_run(isb_ops *ops, const isb_batch *batch, const isb_
  *     S    = exp(a * step) * S + step * x b^T
  *     y    = (S c + d * x) * silu(z)
  *
+ * An input that is not finite spoils no earlier token. Its own outputs are not finite, and later
+ * ones are meaningless, though on a GPU they may be finite until the chunk ends.
+ *
  * Head h uses group h / (n_heads / n_groups) of b and c. On a GPU, head_width is a multiple of 16
  * up to 128, and state_width is 64 or 128. */
 typedef struct isb_scan {
@@ -160,8 +165,8 @@ ISB_API isb_status isb_scan_run(isb_ops *ops, const isb_batch *batch, const isb_
 typedef struct isb_gated_norm {
     size_t size;
     int32_t width;
-    int32_t n_groups; /* on a GPU, each has a multiple of 8 values */
-    float epsilon;
+    int32_t n_groups;    /* on a GPU, each has a multiple of 8 values */
+    float epsilon;       /* 0: 1e-5 */
     const float *weight; /* [width] */
     isb_rows x;
     isb_rows z; /* optional */
@@ -175,11 +180,11 @@ ISB_API isb_status isb_gated_norm_run(isb_ops *ops, const isb_batch *batch,
 
 /* One entry for each of a batch's sequences, in order, of any element type on any device.
  *
- * A convolution's state survives the trip exactly, as does a scan's on the CPU in fp32. A GPU scans
- * in chunks of 32 tokens, counted from the sequence's start, and its slots hold the inputs of the
- * unfinished chunk. Exporting changes no slot. Importing begins a new chunk, so what follows agrees
- * with an unbroken run within rounding, not in bits; it still does not depend on neighbours or
- * padding. */
+ * In fp32, a convolution's state survives the trip exactly, as does a scan's on the CPU. A GPU
+ * scans in chunks of 32 tokens, counted from the sequence's start, and its slots hold the inputs of
+ * the unfinished chunk. Exporting changes no slot. Importing begins a new chunk, so what follows
+ * agrees with an unbroken run within rounding, not in bits; it still does not depend on neighbours
+ * or padding. */
 typedef struct isb_dense_state {
     size_t size;
     void *data;
@@ -225,7 +230,7 @@ typedef struct isb_mamba2_options {
     int32_t n_groups;
     int32_t state_width;
     int32_t conv_width;
-    float epsilon;
+    float epsilon; /* 0: 1e-5 */
     float dt_limit[2];
     int32_t max_tokens; /* the largest n_tokens of a batch */
     isb_element dtype;  /* of the products' inputs: ISB_BF16, or on the CPU ISB_F32 */
@@ -243,8 +248,8 @@ typedef struct isb_mamba2_options {
     isb_values out_proj_bias;
 } isb_mamba2_options;
 
-/* The mixer runs on the device, instruction set and number of threads of `ops`, and does not keep
- * `ops`. This call allocates and waits. */
+/* The mixer runs on the device, instruction set and number of threads of `ops`, which must outlive
+ * it. `options` is required. This call allocates and waits. */
 ISB_API isb_status isb_mamba2_create(const isb_ops *ops, const isb_mamba2_options *options,
                                      isb_mamba2 **out, isb_error *err);
 ISB_API void isb_mamba2_destroy(isb_mamba2 *mixer);

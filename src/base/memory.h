@@ -24,7 +24,9 @@ bool isb_grow(void *array_address, size_t *capacity, size_t n_needed, size_t ite
 void *isb_duplicate(const void *data, size_t n_bytes);
 
 /* Copies a caller's struct that begins with its size over `ours`, whose later fields keep their
- * values. `theirs` may be NULL. One from a newer header is refused if it sets a field we lack. */
+ * values. `theirs` may be NULL. One from a newer header is refused if it sets a field we lack.
+ * So that a struct's size tells its release, the first field that a release adds must be 8 bytes
+ * wide: a smaller one could fall into the padding at the old end. */
 isb_status isb_read_sized(void *ours, size_t our_size, const void *theirs, const char *type_name,
                           isb_error *err);
 

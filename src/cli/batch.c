@@ -257,6 +257,8 @@ static bool answer_all(batch *job, isb_error *err)
     if (job->n_failed && job->n_opened > 1)
         return fail(err, "%" PRIu64 " of %" PRIu64 " requests failed", job->n_failed,
                     job->n_opened);
+    /* A lone request's failure has been reported already. */
+    *err = (isb_error){ISB_OK, ""};
     return job->n_failed == 0;
 }
 

@@ -48,8 +48,7 @@ static bool locate_tokenizer(loaded_model *loaded, const options *flags, input *
         report("%s", cause.message);
     }
     if (flags->command == GENERATE)
-        report("running without a tokenizer: results have no text, and only the config tells "
-               "which ids are padding. --tokenizer names one");
+        report("running without a tokenizer: results have no text. --tokenizer names one");
     return true;
 }
 

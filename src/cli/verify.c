@@ -197,6 +197,8 @@ static bool gather_probes(verifier *job, input *source, isb_error *err)
 {
     size_t page = (size_t)job->limits.page_tokens;
     size_t longest = job->on_gpu ? GPU_LONG_PROMPT_TOKENS : CPU_LONG_PROMPT_TOKENS;
+    if (longest + 2 * page > (size_t)job->limits.cache_tokens)
+        longest = (size_t)job->limits.cache_tokens / 2 + 3;
     size_t cached = job->is_recurrent && page < SNAPSHOT_TOKENS ? SNAPSHOT_TOKENS : page;
     const size_t lengths[] = {page - 1, cached + 9, 5, 1, page, longest, longest / 3, 2};
     bool has_own = job->flags->input || job->flags->prompts.n;

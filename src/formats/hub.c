@@ -266,8 +266,12 @@ static isb_status locate(locator *job, const char *name, isb_error *err)
     }
     if (status == ISB_OK)
         status = fill_snapshot(job, err);
-    /* Last, so that a broken download leaves the revision at the last whole snapshot. */
-    if (status == ISB_OK)
+    /* Last, and never over a snapshot that may have weights with one that has none, so that the
+     * revision stays at the last whole download. */
+    char known[sizeof job->commit];
+    bool keeps_ref = (job->options.skip_weights || job->only_tokenizer) &&
+                     isb_hub_cache_read_ref(&job->cache, job->revision, known, NULL) == ISB_OK;
+    if (status == ISB_OK && !keeps_ref)
         status = isb_hub_cache_write_ref(&job->cache, job->revision, job->commit, err);
     if (status != ISB_OK)
         isb_error_prefix(err, "%s", name);

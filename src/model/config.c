@@ -21,7 +21,7 @@ static spelling spell(const json_t *value)
     return out;
 }
 
-isb_status isb_config_override(json_t *json, const char *assignment, isb_error *err)
+isb_status isb_config_override(const isb_config *config, const char *assignment, isb_error *err)
 {
     const char *equals = assignment ? strchr(assignment, '=') : NULL;
     if (!equals || equals == assignment)
@@ -30,9 +30,17 @@ isb_status isb_config_override(json_t *json, const char *assignment, isb_error *
     json_t *value = json_loads(equals + 1, JSON_DECODE_ANY, NULL);
     if (!value)
         value = json_string(equals + 1);
-    if (json_object_setn_new(json, assignment, (size_t)(equals - assignment), value) != 0)
+    size_t key_bytes = (size_t)(equals - assignment);
+    if (json_object_setn_new(config->json, assignment, key_bytes, value) != 0 ||
+        json_object_setn_new(config->unread, assignment, key_bytes, json_true()) != 0)
         return isb_fail(err, ISB_INVALID, "config override \"%s\" is not valid UTF-8", assignment);
     return ISB_OK;
+}
+
+json_t *isb_config_get(const isb_config *config, const char *key)
+{
+    (void)json_object_del(config->unread, key);
+    return isb_json_member(config->json, key);
 }
 
 bool isb_config_failed(const isb_config *config)
@@ -54,7 +62,7 @@ void isb_config_fail(const isb_config *config, isb_status status, const char *fo
 
 static void fail_value(const isb_config *config, const char *key, const char *expected)
 {
-    const json_t *value = isb_json_member(config->json, key);
+    const json_t *value = isb_config_get(config, key);
     if (value)
         isb_config_fail(config, ISB_DAMAGED, "%s is %s, but must be %s", key, spell(value).text,
                         expected);
@@ -64,12 +72,12 @@ static void fail_value(const isb_config *config, const char *key, const char *ex
 
 bool isb_config_has(const isb_config *config, const char *key)
 {
-    return isb_json_member(config->json, key) != NULL;
+    return isb_config_get(config, key) != NULL;
 }
 
 bool isb_config_flag(const isb_config *config, const char *key, bool fallback)
 {
-    const json_t *value = isb_json_member(config->json, key);
+    const json_t *value = isb_config_get(config, key);
     if (value && !json_is_boolean(value))
         fail_value(config, key, "true or false");
     return value ? json_is_true(value) : fallback;
@@ -77,7 +85,7 @@ bool isb_config_flag(const isb_config *config, const char *key, bool fallback)
 
 const char *isb_config_string(const isb_config *config, const char *key, const char *fallback)
 {
-    const json_t *value = isb_json_member(config->json, key);
+    const json_t *value = isb_config_get(config, key);
     if (json_is_string(value))
         return json_string_value(value);
     if (value || !fallback)
@@ -87,7 +95,7 @@ const char *isb_config_string(const isb_config *config, const char *key, const c
 
 int32_t isb_config_count(const isb_config *config, const char *key, int32_t fallback, int32_t max)
 {
-    const json_t *value = isb_json_member(config->json, key);
+    const json_t *value = isb_config_get(config, key);
     double number = value ? json_number_value(value) : fallback;
     if (number >= 1 && number <= max && number == (int32_t)number)
         return (int32_t)number;
@@ -100,7 +108,7 @@ int32_t isb_config_count(const isb_config *config, const char *key, int32_t fall
 double isb_config_number(const isb_config *config, const char *key, double fallback, double min,
                          double max)
 {
-    const json_t *value = isb_json_member(config->json, key);
+    const json_t *value = isb_config_get(config, key);
     double number = value ? json_number_value(value) : fallback;
     if ((!value || json_is_number(value)) && number >= min && number <= max)
         return number;
@@ -118,7 +126,8 @@ double isb_config_positive(const isb_config *config, const char *key, double fal
 isb_config isb_config_section(const isb_config *config, const char *key)
 {
     isb_config section = *config;
-    section.json = isb_json_member(config->json, key);
+    section.unread = NULL;
+    section.json = isb_config_get(config, key);
     if (section.json && !json_is_object(section.json))
         fail_value(config, key, "an object");
     return section;
@@ -133,7 +142,7 @@ static bool is_spelled(const json_t *value, const char *only)
 
 void isb_config_only(const isb_config *config, const char *key, const char *only)
 {
-    const json_t *value = isb_json_member(config->json, key);
+    const json_t *value = isb_config_get(config, key);
     size_t n_items = json_is_array(value) ? json_array_size(value) : value != NULL;
     for (size_t i = 0; i < n_items; i++) {
         const json_t *item = json_is_array(value) ? json_array_get(value, i) : value;

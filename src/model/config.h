@@ -16,15 +16,18 @@ typedef struct isb_config {
     const char *folder;
     const char *file;
     isb_error *fault; /* its status is ISB_OK until something is wrong */
+    json_t *unread;   /* NULL, or overridden keys, each removed when it is first read */
 } isb_config;
 
 /* Applies "KEY=VALUE". */
-isb_status isb_config_override(json_t *json, const char *assignment, isb_error *err);
+isb_status isb_config_override(const isb_config *config, const char *assignment, isb_error *err);
 
 ISB_PRINTF(3)
 void isb_config_fail(const isb_config *config, isb_status status, const char *format, ...);
 bool isb_config_failed(const isb_config *config);
 
+/* NULL if it is absent. */
+json_t *isb_config_get(const isb_config *config, const char *key);
 bool isb_config_has(const isb_config *config, const char *key);
 bool isb_config_flag(const isb_config *config, const char *key, bool fallback);
 const char *isb_config_string(const isb_config *config, const char *key, const char *fallback);

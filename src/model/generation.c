@@ -8,7 +8,7 @@ enum {
 
 static void read_end_tokens(const isb_config *config, isb_generation *out)
 {
-    const json_t *value = isb_json_member(config->json, "eos_token_id");
+    const json_t *value = isb_config_get(config, "eos_token_id");
     size_t n_tokens = json_is_array(value) ? json_array_size(value) : value != NULL;
     for (size_t i = 0; i < n_tokens; i++) {
         const json_t *item = json_is_array(value) ? json_array_get(value, i) : value;
@@ -41,6 +41,7 @@ static isb_request read_defaults(const isb_config *config)
 void isb_generation_read(const isb_config *model_config, isb_generation *out)
 {
     isb_config config = *model_config;
+    config.unread = NULL;
     config.file = "generation_config.json";
     isb_error err;
     if (isb_config_failed(&config))

@@ -21,8 +21,11 @@ static isb_status read_config(opening *from, isb_error *err)
 {
     isb_config *config = &from->config;
     ISB_TRY(isb_json_read(config->folder, config->file, &config->json, err));
+    config->unread = json_object();
+    if (!config->unread)
+        return isb_fail_memory(err);
     for (size_t i = 0; i < from->options.n_config_overrides; i++)
-        ISB_TRY(isb_config_override(config->json, from->options.config_overrides[i], err));
+        ISB_TRY(isb_config_override(config, from->options.config_overrides[i], err));
     return ISB_OK;
 }
 
@@ -38,6 +41,10 @@ static isb_status describe_network(isb_model *model, opening *from, isb_error *e
         isb_config_failed(&from->config) ? from->config.fault : &checkpoint_fault;
     if (fault->status != ISB_OK)
         return isb_fail(err, fault->status, "%s", fault->message);
+    const char *ignored = json_object_iter_key(json_object_iter(from->config.unread));
+    if (ignored)
+        isb_notice_add(&model->notice,
+                       "the override of %s does nothing: this model does not read it", ignored);
     if (!from->checkpoint)
         return ISB_OK;
 
@@ -55,11 +62,20 @@ static isb_status open_tokenizer(isb_model *model, const opening *from, isb_erro
     const char *named = from->options.tokenizer;
     isb_status status =
         isb_tokenizer_open(named ? named : from->config.folder, &model->tokenizer, err);
-    if (status != ISB_OK)
-        return status == ISB_NOT_FOUND && !named ? ISB_OK : status;
-    if (model->network.padded_to_tokenizer)
-        model->network.first_padding_id = isb_tokenizer_size(model->tokenizer);
-    return ISB_OK;
+    return status == ISB_NOT_FOUND && !named ? ISB_OK : status;
+}
+
+/* A folder with no tokenizer borrows GPT-NeoX's. Whether that is at hand must change no result. */
+static int32_t find_padding(const isb_model *model)
+{
+    enum {
+        NEOX_TOKENS = 50277,
+        NEOX_PADDED = 50432
+    };
+    int32_t n_tokens = model->tokenizer ? isb_tokenizer_size(model->tokenizer) : NEOX_TOKENS;
+    int32_t vocab_size = model->network.vocab_size;
+    bool is_another = n_tokens == NEOX_TOKENS && vocab_size > NEOX_PADDED;
+    return is_another || n_tokens >= vocab_size ? 0 : n_tokens;
 }
 
 static isb_status take_fingerprint(isb_model *model, const json_t *config, isb_error *err)
@@ -119,6 +135,8 @@ static isb_status fill_model(isb_model *model, opening *from, isb_error *err)
     ISB_TRY(describe_network(model, from, err));
     ISB_TRY(isb_place_network(&model->network, options, &model->device, &model->notice, err));
     ISB_TRY(open_tokenizer(model, from, err));
+    if (model->network.padded_to_tokenizer)
+        model->network.first_padding_id = find_padding(model);
     ISB_TRY(isb_weights_load(&model->network.weights, model->device, from->checkpoint,
                              (isb_progress){options->progress, options->progress_user}, err));
     fill_info(model);
@@ -132,7 +150,7 @@ isb_status isb_model_open(const char *folder, const isb_model_options *options, 
     if (!folder)
         return isb_fail(err, ISB_INVALID, "no model folder was given");
     isb_error config_fault = {ISB_OK, ""};
-    opening from = {.config = {NULL, folder, "config.json", &config_fault}};
+    opening from = {.config = {NULL, folder, "config.json", &config_fault, NULL}};
     ISB_TRY(isb_read_sized(&from.options, sizeof from.options, options, "isb_model_options", err));
     isb_model *model = calloc(1, sizeof *model);
     if (!model)
@@ -140,6 +158,7 @@ isb_status isb_model_open(const char *folder, const isb_model_options *options, 
 
     isb_status status = fill_model(model, &from, err);
     json_decref(from.config.json);
+    json_decref(from.config.unread);
     isb_checkpoint_destroy(from.checkpoint);
     if (status == ISB_OK)
         *out = model;

@@ -37,6 +37,11 @@ enum {
     ISB_ANY_LAYOUT = 2, /* a GPU too takes any element type and alignment */
 };
 
+static inline float isb_epsilon_or_default(float epsilon)
+{
+    return epsilon == 0 ? 1e-5F : epsilon;
+}
+
 /* An empty buffer may have no address. */
 static inline int isb_rows_flags(const isb_batch *batch)
 {

@@ -7,6 +7,7 @@
 
 enum {
     MAX_ALLOCATIONS = 16,
+    PIECE_ROWS = 128,
     MAX_TOKENS = 1 << 24
 };
 
@@ -56,7 +57,13 @@ static isb_status load_matrix(isb_mamba2 *mixer, const char *name, isb_values va
                         name, n_inputs, device->id, device->size_multiple);
     out->shape = (isb_matrix_shape){n_rows, n_inputs, values.element, false};
     ISB_TRY(allocate(mixer, device->ops->matrix_bytes(device, &out->shape), &out->data, err));
-    return device->ops->matrix_write(device, out, 0, n_rows, values.element, values.data, err);
+    /* In pieces, since a GPU stages what it is given. */
+    size_t row_bytes = (size_t)n_inputs * isb_element_bytes(values.element);
+    for (int32_t row = 0; row < n_rows; row += PIECE_ROWS)
+        ISB_TRY(device->ops->matrix_write(
+            device, out, row, ISB_MIN(PIECE_ROWS, n_rows - row), values.element,
+            (const char *)values.data + (size_t)row * row_bytes, err));
+    return ISB_OK;
 }
 
 typedef struct vector {
@@ -124,7 +131,7 @@ static isb_status fill_mixer(isb_mamba2 *mixer, const isb_ops *like,
                                       options->n_groups,
                                       options->state_width,
                                       options->conv_width,
-                                      options->epsilon,
+                                      isb_epsilon_or_default(options->epsilon),
                                       {options->dt_limit[0], options->dt_limit[1]}};
     mixer->hidden_size = options->hidden_size;
     mixer->max_tokens = options->max_tokens;

@@ -177,6 +177,7 @@ isb_status isb_gated_norm_run(isb_ops *ops, const isb_batch *batch, const isb_ga
     call c = {.runner = ops->runner};
     isb_batch tokens;
     ISB_TRY(isb_read_arguments(&c.norm, sizeof c.norm, norm, "isb_gated_norm", err));
+    c.norm.epsilon = isb_epsilon_or_default(c.norm.epsilon);
     ISB_TRY(isb_measure_gated_norm(ops->device, &c.norm, err));
     ISB_TRY(isb_read_batch(ops, batch, true, NULL, &tokens, err));
     ISB_TRY(isb_check_vector(ops, "weight", c.norm.weight, 0, err));

@@ -158,6 +158,13 @@ def test_offline_uses_only_a_whole_cache(hub, generate, expected, blob):
     assert hub.authorizations == []
 
 
+def test_a_download_without_weights_leaves_the_whole_one_in_use(isobatch, hub, generate, expected):
+    generate()
+    hub.commit = "d" * 40
+    isobatch.answer("tokenize", MODEL, [{"prompt": "a"}])
+    assert generate(env={"HF_HUB_OFFLINE": "1"}).stdout == expected
+
+
 def test_the_cache_serves_when_the_hub_is_down(hub, generate, expected):
     generate()
     hub.status = 503

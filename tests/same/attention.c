@@ -103,7 +103,6 @@ static void threads_and_instruction_sets_change_nothing(void **state)
     }
 }
 
-/* The GPU promises this only of finite values. */
 static void a_token_that_is_not_finite_spoils_no_earlier_one(void **state)
 {
     (void)state;

@@ -159,6 +159,7 @@ def test_a_token_whose_embedding_is_nan_fails_its_request_alone(isobatch, tmp_pa
         (dict(rope_scaling={"type": "dynamic", "factor": 2}), 'rope_type "dynamic"'),
         (dict(rope_parameters={"mrope_section": [4, 4]}), "mrope_section is not supported"),
         (dict(rope_parameters={"rope_type": "llama3"}), "factor is missing"),
+        (dict(rope_scaling={"rope_type": "yarn", "factor": 4}), "needs the rope_theta too"),
         (dict(hidden_size=None), "hidden_size is missing"),
         (dict(hidden_size="78"), 'hidden_size is "78", but must be an integer'),
         (dict(vocab_size=2**40), "vocab_size is 1099511627776"),
@@ -247,3 +248,77 @@ def test_a_model_too_big_for_memory_says_what_it_needs(folder, refusal):
     message = refusal(folder, "--random-weights", "--device", "cpu")
     assert "the weights need 82" in message
     assert "GB free" in message
+
+
+def test_an_override_that_nothing_reads_is_mentioned(isobatch, folder):
+    arguments = ("score", "--model", folder, "--input", "-", "--config", "rms_norm_eps=0.1")
+    request = '{"prompt_token_ids": [1, 2]}'
+    assert "override" not in isobatch.run(*arguments, stdin=request).stderr
+    done = isobatch.run(*arguments, "--config", "n_layer=1", stdin=request)
+    assert "the override of n_layer does nothing" in done.stderr
+
+
+def test_a_lone_failure_brings_no_stale_message(isobatch, folder):
+    arguments = ("score", "--model", folder, "--input", "-")
+    done = isobatch.run(*arguments, stdin='{"prompt_token_ids": [999]}', status=1)
+    assert "token id 999" in done.stdout
+    assert "No such file" not in done.stderr
+
+
+MAMBA = dict(d_model=32, n_layer=1, vocab_size=70, ssm_cfg={"layer": "Mamba2"})
+NEMOTRON = dict(
+    model_type="nemotron_h",
+    vocab_size=70,
+    hidden_size=16,
+    intermediate_size=16,
+    num_attention_heads=2,
+    mamba_num_heads=4,
+    mamba_head_dim=4,
+    ssm_state_size=8,
+)
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        (MAMBA | dict(ssm_cfg={}), 'ssm_cfg.layer "Mamba1"'),
+        (MAMBA | dict(d_intermediate=64), "d_intermediate 64"),
+        (MAMBA | dict(attn_layer_idx=[0]), "attn_layer_idx"),
+        (MAMBA | dict(rms_norm=False), "rms_norm false"),
+        (MAMBA | dict(ssm_cfg={"layer": "Mamba2", "norm_before_gate": True}), "norm_before_gate"),
+        (MAMBA | dict(ssm_cfg={"layer": "Mamba2", "d_ssm": 32}), "d_ssm"),
+        (MAMBA | dict(ssm_cfg={"layer": "Mamba2", "d_conv": 5}), "width 5"),
+        (NEMOTRON | dict(hybrid_override_pattern="ME"), "layer 1 is a mixture of experts"),
+        (NEMOTRON | dict(layers_block_type=["moe"]), "layer 0 is a mixture of experts"),
+    ],
+)
+def test_a_recurrent_feature_is_refused_by_name(tmp_path, refusal, config, words):
+    edit_json(tmp_path / "config.json", **config)
+    assert words in refusal(tmp_path, "--random-weights")
+
+
+def test_nemotrons_two_spellings_give_the_same_bits(tmp_path, score):
+    def run(**keys):
+        (tmp_path / "config.json").write_text(json.dumps(NEMOTRON | keys))
+        return score(tmp_path, "--random-weights")
+
+    layers = dict(layers_block_type=["mamba", "full_attention", "mlp"], n_groups=2, head_dim=6)
+    new = run(**layers, conv_kernel=3, time_step_limit=[0.1, {"__float__": "Infinity"}])
+    old = run(
+        hybrid_override_pattern="M*-",
+        mamba_n_groups=2,
+        attention_head_dim=6,
+        mamba_d_conv=3,
+        mamba_dt_limit=[0.1, float("inf")],
+    )
+    assert old == new != run(**layers, conv_kernel=3)
+
+
+def test_neox_padding_is_never_sampled_even_without_its_tokenizer(isobatch, tmp_path):
+    sizes = dict(vocab_size=50288, hidden_size=8, num_heads=2, head_dim=8, n_groups=1)
+    edit_json(tmp_path / "config.json", model_type="mamba2", num_hidden_layers=1, **sizes)
+    request = {"prompt_token_ids": [1], "max_tokens": 1, "logit_bias": {"50277": 99, "50276": 50}}
+    flags = ("--random-weights", "--device", "cpu")
+    environment = {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    (result,) = isobatch.answer("generate", tmp_path, [request], *flags, env=environment)
+    assert result["token_ids"] == [50276]

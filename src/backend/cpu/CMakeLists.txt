@@ -1,6 +1,8 @@
 function(isb_add_isa name)
     if(ISB_SANITIZE)
-        list(APPEND ARGN -O1) # more would take minutes to compile
+        # A higher level would take minutes to compile, and tracking scopes would keep every
+        # vector in memory.
+        list(APPEND ARGN -O1 -fno-sanitize-address-use-after-scope)
     endif()
     set_source_files_properties(isa/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")
     set(isa_sources ${isa_sources} isa/${name}.c PARENT_SCOPE)

@@ -2,9 +2,11 @@
  *
  *     y[m][n] = sum over k of x[m][k] * w[n][k]
  *
- * Order:   one chain of tensor-core steps of 16, k ascending from a sum of +0; then the bias, or
- * +0. It is never split. mma.sync and wgmma give the same bits for it. Free:    tiling and
- * scheduling over m and n. Rounds:  outputs that are activations. Padding: no row reaches another.
+ * Order:   one chain of tensor-core steps of 16, k ascending from a sum of +0, never split; then
+ *          the bias, or +0. mma.sync and wgmma give the same bits for it.
+ * Free:    tiling and scheduling over m and n.
+ * Rounds:  outputs that are activations.
+ * Padding: no row reaches another.
  * Test:    tests/same/ */
 #ifndef ISB_BACKEND_CUDA_EPILOGUE_CUH
 #define ISB_BACKEND_CUDA_EPILOGUE_CUH

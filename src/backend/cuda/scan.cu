@@ -1,6 +1,6 @@
-/* The selective scan, for prefill and decode alike: one thread block for each head of each sequence.
- * Its arithmetic is in scan_chunk.cuh. The two schedules here run the same steps, and so give the
- * same bits. */
+/* The selective scan, for prefill and decode alike: one thread block for each head of each
+ * sequence. Its arithmetic is in scan_chunk.cuh. The two schedules here run the same steps, and so
+ * give the same bits. */
 #include "backend/cuda/scan_chunk.cuh"
 
 constexpr int MAX_HEAD_WIDTH = 128;
@@ -16,7 +16,9 @@ static __shared__ m_tile m[2];
 /* The same warps feed and keep. Small blocks, many to a multiprocessor, suit many short runs. */
 template <int STATE_WIDTH, bool ADVANCES> __device__ static void run_compact(const head_walk &walk)
 {
-    auto stage = [&](unsigned chunk) { return stages + chunk % COMPACT_STAGES * stage_bytes(walk.scan); };
+    auto stage = [&](unsigned chunk) {
+        return stages + chunk % COMPACT_STAGES * stage_bytes(walk.scan);
+    };
     feeder<STATE_WIDTH> feed = {walk, int(threadIdx.x), int(blockDim.x)};
     bool finds_factors = threadIdx.x >= blockDim.x - WARP;
     uint32_t dt = finds_factors ? feed.load_dt(0) : 0;
@@ -48,7 +50,9 @@ template <int STATE_WIDTH, bool ADVANCES> __device__ static void run_compact(con
  * long run is a chain of chunks, and this keeps each link short. */
 template <int STATE_WIDTH> __device__ static void run_pipelined(const head_walk &walk)
 {
-    auto stage = [&](unsigned chunk) { return stages + chunk % PIPELINED_STAGES * stage_bytes(walk.scan); };
+    auto stage = [&](unsigned chunk) {
+        return stages + chunk % PIPELINED_STAGES * stage_bytes(walk.scan);
+    };
     int n_chunks = ISB_CEIL_DIV(walk.n_tokens(), CHUNK);
     int n_keeping = blockDim.x - FEEDING_THREADS;
 
@@ -58,7 +62,8 @@ template <int STATE_WIDTH> __device__ static void run_pipelined(const head_walk 
         meet();
         for (int chunk = 0; chunk < n_chunks; chunk++) {
             meet();
-            keep.begin(chunk, shared_address(stage(chunk)), chunk_factors[chunk % PIPELINED_STAGES]);
+            keep.begin(chunk, shared_address(stage(chunk)),
+                       chunk_factors[chunk % PIPELINED_STAGES]);
             keep.end(chunk, m[chunk % 2]);
         }
         keep.store_state();
@@ -78,7 +83,8 @@ template <int STATE_WIDTH> __device__ static void run_pipelined(const head_walk 
             dt = next_dt;
         }
         if (int mixed = chunk - 1; mixed >= 0)
-            feed.mix(mixed, shared_address(stage(mixed)), chunk_factors[mixed % PIPELINED_STAGES], m[mixed % 2]);
+            feed.mix(mixed, shared_address(stage(mixed)), chunk_factors[mixed % PIPELINED_STAGES],
+                     m[mixed % 2]);
         wait_for_copies<1>();
         meet();
     }
@@ -131,13 +137,13 @@ extern "C" size_t isb_cuda_scan_slot_bytes(const isb_device *, const isb_scan *s
     return supported ? scan_slot{nullptr, *scan}.b_offset(scan->n_groups, 0) : 0;
 }
 
-#include <stdlib.h> // TUNE
 template <int STATE_WIDTH>
-static cudaError_t launch_width(const isb_queue *queue, const isb_cuda_batch *batch, const isb_scan *scan)
+static cudaError_t launch_width(const isb_queue *queue, const isb_cuda_batch *batch,
+                                const isb_scan *scan)
 {
-    bool pipelined = batch->n_rows > CHUNK * batch->n_seqs && batch->n_seqs * scan->n_heads <= 2 * queue->n_multiprocessors &&
+    bool pipelined = batch->n_rows > CHUNK * batch->n_seqs &&
+                     batch->n_seqs * scan->n_heads <= 2 * queue->n_multiprocessors &&
                      PIPELINED_STAGES * stage_bytes(*scan) <= MAX_SHARED_BYTES;
-    if (getenv("PIPE")) pipelined = atoi(getenv("PIPE")) && PIPELINED_STAGES * stage_bytes(*scan) <= MAX_SHARED_BYTES; // TUNE
     auto kernel = pipelined ? scan_heads<STATE_WIDTH, true> : scan_heads<STATE_WIDTH, false>;
     cudaError_t error = allow_shared_bytes(kernel, MAX_SHARED_BYTES);
     if (error != cudaSuccess)

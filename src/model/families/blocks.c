@@ -164,7 +164,7 @@ void isb_finish_mamba2_shape(isb_network *network, const isb_config *config, con
         isb_config_fail(config, ISB_DAMAGED, "%d groups do not divide %d Mamba2 heads",
                         shape->n_groups, shape->n_heads);
 
-    const json_t *limits = isb_json_member(config->json, limit_key);
+    const json_t *limits = isb_config_get(config, limit_key);
     if (!limits)
         return;
     shape->dt_limit[0] = (float)read_limit(json_array_get(limits, 0));

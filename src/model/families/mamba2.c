@@ -46,7 +46,7 @@ static void refuse_original_features(const isb_config *config, const isb_config 
         isb_config_fail(config, ISB_UNSUPPORTED,
                         "ssm_cfg.layer \"%s\" is not supported, only \"Mamba2\"",
                         isb_config_string(mixer, "layer", "Mamba1"));
-    if (json_array_size(isb_json_member(config->json, "attn_layer_idx")) > 0)
+    if (json_array_size(isb_config_get(config, "attn_layer_idx")) > 0)
         isb_config_refuse(config, "attn_layer_idx");
     isb_config_only(config, "d_intermediate", "0");
     isb_config_only(config, "rms_norm", "true");

@@ -30,7 +30,7 @@ static char letter_of(const json_t *name)
 /* One letter a layer. A smaller num_hidden_layers keeps the first ones. */
 static void read_pattern(const isb_config *config, char pattern[ISB_MAX_BLOCKS + 1])
 {
-    const json_t *list = isb_json_member(config->json, "layers_block_type");
+    const json_t *list = isb_config_get(config, "layers_block_type");
     const char *key = list ? "layers_block_type" : "hybrid_override_pattern";
     const char *letters = list ? "" : isb_config_string(config, key, NULL);
     size_t n_listed = list ? json_array_size(list) : strlen(letters);
