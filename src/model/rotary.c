@@ -95,10 +95,6 @@ void isb_frequencies_read(const isb_config *config, int32_t head_width, int32_t 
     isb_config_only(&scheme, "partial_rotary_factor", "1");
 
     const isb_config *theta_holder = isb_config_has(&scheme, "rope_theta") ? &scheme : config;
-    isb_config replaced = isb_config_section(config, "rope_parameters");
-    if (!isb_config_has(theta_holder, "rope_theta") && isb_config_has(&replaced, "rope_theta"))
-        isb_config_fail(config, ISB_DAMAGED,
-                        "rope_scaling replaces rope_parameters, so it needs the rope_theta too");
     double theta = isb_config_number(theta_holder, "rope_theta", 10000, 2, 1e30);
     *out = (isb_frequencies){.n_pairs = head_width / 2, .scale = 1};
     /* Rounded where transformers rounds, since a position multiplies the difference. */
@@ -125,4 +121,9 @@ void isb_frequencies_read(const isb_config *config, int32_t head_width, int32_t 
         isb_config_fail(config, ISB_UNSUPPORTED,
                         "rope_type \"%s\" is not supported, only default, linear, llama3 and yarn",
                         type);
+
+    isb_config replaced = isb_config_section(config, "rope_parameters");
+    if (!isb_config_has(theta_holder, "rope_theta") && isb_config_has(&replaced, "rope_theta"))
+        isb_config_fail(config, ISB_DAMAGED,
+                        "rope_scaling replaces rope_parameters, so it needs the rope_theta too");
 }

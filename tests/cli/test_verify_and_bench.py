@@ -63,6 +63,7 @@ def test_bench_takes_a_custom_case(isobatch, chat_model):
 
 @pytest.mark.parametrize("own", [[], ["--input", "-"]], ids=["built-in", "own"])
 @pytest.mark.parametrize("variant", ["mamba2", "nemotron-h"])
+@pytest.mark.heavy
 def test_verify_exercises_recurrent_state(isobatch, tmp_path, variant, own):
     made_tokenizers.save(tiny_models.write_model(tmp_path, variant), vocab_size=259)
     table = isobatch.run("verify", "--model", tmp_path, *own, stdin='{"prompt": "Hi"}').stdout

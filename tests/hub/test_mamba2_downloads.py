@@ -121,10 +121,15 @@ def test_text_without_a_tokenizer_names_the_flag(isobatch, hub, original):
     assert answered["token_ids"]
 
 
-def test_a_tokenizer_that_masks_ids_shows_in_the_fingerprint(isobatch, hub, original, reference):
-    (without,) = isobatch.answer("generate", reference, [IDS])
-    borrowed, _ = isobatch.answer("generate", reference, [IDS, {"prompt": TEXT}])
-    assert borrowed["fingerprint"] != without["fingerprint"]
+def test_a_tokenizer_that_masks_ids_shows_in_the_fingerprint(isobatch, hub, reference, tmp_path):
+    smaller = made_tokenizers.save(tmp_path, "neox", vocab_size=260)
+    padding_id = made_tokenizers.load(smaller).get_vocab_size()
+    request = IDS | {"logit_bias": {str(padding_id): 100}}
+    (without,) = isobatch.answer("generate", reference, [request])
+    (masked,) = isobatch.answer("generate", reference, [request], "--tokenizer", smaller)
+    assert padding_id in without["token_ids"]
+    assert max(masked["token_ids"]) < padding_id
+    assert masked["fingerprint"] != without["fingerprint"]
 
 
 def test_the_flag_names_a_folder_or_an_id(isobatch, hub, original, lender, chat_model):

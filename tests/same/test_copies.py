@@ -11,6 +11,8 @@ import pytest
 
 from support.tiny_models import ROUND, write_model
 
+pytestmark = pytest.mark.heavy
+
 DEVICE = ("--device", os.environ.get("ISOBATCH_TEST_DEVICE", "cpu"))
 LIMITS = [
     (),

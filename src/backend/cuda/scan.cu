@@ -16,7 +16,7 @@ static __shared__ m_tile m[2];
 /* The same warps feed and keep. Small blocks, many to a multiprocessor, suit many short runs. */
 template <int STATE_WIDTH, bool ADVANCES> __device__ static void run_compact(const head_walk &walk)
 {
-    auto stage = [&](unsigned chunk) {
+    auto stage = [&](int chunk) {
         return stages + chunk % COMPACT_STAGES * stage_bytes(walk.scan);
     };
     feeder<STATE_WIDTH> feed = {walk, int(threadIdx.x), int(blockDim.x)};
@@ -50,7 +50,7 @@ template <int STATE_WIDTH, bool ADVANCES> __device__ static void run_compact(con
  * long run is a chain of chunks, and this keeps each link short. */
 template <int STATE_WIDTH> __device__ static void run_pipelined(const head_walk &walk)
 {
-    auto stage = [&](unsigned chunk) {
+    auto stage = [&](int chunk) {
         return stages + chunk % PIPELINED_STAGES * stage_bytes(walk.scan);
     };
     int n_chunks = ISB_CEIL_DIV(walk.n_tokens(), CHUNK);
@@ -76,7 +76,7 @@ template <int STATE_WIDTH> __device__ static void run_pipelined(const head_walk 
     feed.load_pending(shared_address(stage(0)));
     feed.load(0, shared_address(stage(0)));
     for (int chunk = 0; chunk <= n_chunks; chunk++) {
-        feed.template load_quickly<FEEDING_THREADS>(chunk + 1, shared_address(stage(chunk + 1)));
+        feed.load(chunk + 1, shared_address(stage(chunk + 1)));
         if (finds_factors && chunk < n_chunks) {
             uint32_t next_dt = feed.load_dt(chunk + 1);
             feed.find_factors(chunk, dt, chunk_factors[chunk % PIPELINED_STAGES]);

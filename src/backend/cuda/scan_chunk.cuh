@@ -20,8 +20,6 @@
 #include "backend/cuda/eight.cuh"
 #include "backend/cuda/scan_state.cuh"
 
-#include <type_traits>
-
 /* Rows in shared memory are 16 bytes longer than their data, to spread them over the banks. */
 __host__ __device__ constexpr int padded_bytes(int n_values)
 {
@@ -167,33 +165,6 @@ template <int STATE_WIDTH> struct feeder {
             for_x(at.first, at.end, row_of(scan.x, at.row) + walk.head * scan.head_width,
                   scan.x.stride, copy);
         }
-        commit_copies();
-    }
-
-    /* The same as `load`, for THREADS feeding threads, with few instructions for a whole chunk. Not
-     * for chunk 0, which may have pending tokens. */
-    template <int THREADS> __device__ void load_quickly(int chunk, uint32_t stage) const
-    {
-        const isb_scan &scan = walk.scan;
-        chunk_span at = walk.span(chunk);
-        if (at.end < CHUNK)
-            return load(chunk, stage);
-        auto copy = [&](const isb_rows &rows, int column, int width, uint32_t tile, auto lanes) {
-            constexpr int HOP = THREADS / lanes.value;
-            int token = unsigned(thread) / lanes.value, piece = unsigned(thread) % lanes.value;
-            const bf16 *from = static_cast<const bf16 *>(rows.data) + (column + 8 * piece);
-#pragma unroll
-            for (int i = 0; i < CHUNK; i += HOP)
-                if (8 * piece < width)
-                    copy_async(tile + (token + i) * padded_bytes(width) + 16 * piece,
-                               from +
-                                   uint64_t(unsigned(at.row + token + i)) * unsigned(rows.stride));
-        };
-        std::integral_constant<int, STATE_WIDTH / 8> state_lanes;
-        copy(scan.b, group * STATE_WIDTH, STATE_WIDTH, stage, state_lanes);
-        copy(scan.c, group * STATE_WIDTH, STATE_WIDTH, stage + C_OFFSET, state_lanes);
-        copy(scan.x, walk.head * scan.head_width, scan.head_width, stage + X_OFFSET,
-             std::integral_constant<int, 16>());
         commit_copies();
     }
 
