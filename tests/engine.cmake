@@ -3,7 +3,6 @@ target_include_directories(test_engines PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_engines PUBLIC isb_engine PkgConfig::cmocka)
 
 isb_add_test(unit/base.c isb_formats)
-isb_add_test(unit/ops.c isb_ops)
 isb_add_test(unit/shapes.c isb_model)
 isb_add_test(unit/pages.c isb_engine)
 isb_add_test(unit/engine.c test_engines)

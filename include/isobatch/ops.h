@@ -95,6 +95,89 @@ typedef struct isb_state {
     size_t slot_stride; /* in bytes, a multiple of 64; 0: the slot's own size */
 } isb_state;
 
+/* ---- Attention ------------------------------------------------------------------------------- */
+
+/* For each query head of each token, over the keys of its sequence that it may see:
+ *
+ *     score = scale * q . k, or with a soft cap, soft_cap * tanh(scale * q . k / soft_cap)
+ *     out   = the sum of softmax(score) * v
+ *     lse   = log2 of the sum of e^score
+ *
+ * A query that sees no key gets zeros and -inf. A finite key or value changes no row that cannot
+ * see it, and one that no row sees may be NaN. Neither the form of the mask nor that of the keys
+ * changes a bit.
+ *
+ * A plan holds the lengths and its own copy of the mask. It never changes, so any number of calls,
+ * streams and graphs may share it. */
+typedef struct isb_attention_plan isb_attention_plan;
+
+/* Every pointer here is to the host's memory, and is not kept. */
+typedef struct isb_attention_options {
+    size_t size;
+    int32_t n_seqs;
+    int32_t n_qo_heads;
+    int32_t n_kv_heads; /* query head h reads key head h / (n_qo_heads / n_kv_heads) */
+    /* On a GPU both are 64, 128, 192 or 256; or they are 192 and 128. */
+    int32_t head_dim_qk;
+    int32_t head_dim_vo;
+
+    /* [n_seqs + 1], never falling. Sequence s has the queries from qo_indptr[s] to below
+     * qo_indptr[s + 1], and likewise its keys. It may have none of either. */
+    const int32_t *qo_indptr;
+    const int32_t *kv_indptr;
+
+    /* With page_tokens, kv_indptr gives only the counts: key j of sequence s is token
+     * j % page_tokens of page pages[page_indptr[s] + j / page_tokens]. */
+    int32_t page_tokens;
+    const int32_t *page_indptr; /* [n_seqs + 1] */
+    const int32_t *pages;
+
+    /* A sequence's last query is aligned with its last key: query i has the position
+     * p = i + its keys - its queries. */
+    bool causal;    /* it sees no key j > p */
+    int32_t window; /* if not 0, it sees no key j <= p - window, with any mask or none */
+
+    /* Optional, and then `causal` is ignored. Each sequence's [queries][keys] in turn; true is
+     * visible. A byte each, or if packed a bit each, the lowest first, with each sequence beginning
+     * a new byte. */
+    const uint8_t *mask;
+    int64_t mask_bytes;
+    bool mask_packed;
+
+    float scale;    /* positive; 0: 1 / sqrt(head_dim_qk) */
+    float soft_cap; /* positive; 0: none */
+} isb_attention_options;
+
+/* This call allocates and waits. `ops` must outlive the plan. */
+ISB_API isb_status isb_attention_plan_create(const isb_ops *ops,
+                                             const isb_attention_options *options,
+                                             isb_attention_plan **out, isb_error *err);
+/* No call with it may still be running, and no graph that holds it may be replayed. */
+ISB_API void isb_attention_plan_destroy(isb_attention_plan *plan);
+
+/* Heads of consecutive values. Strides count values; 0 is that of a dense [page][token][head]. On a
+ * GPU each head starts at a multiple of 16 bytes. */
+typedef struct isb_head_rows {
+    void *data;
+    int64_t head_stride;
+    int64_t token_stride;
+    int64_t page_stride; /* only in a paged cache */
+} isb_head_rows;
+
+typedef struct isb_attention_buffers {
+    size_t size;
+    isb_element element; /* of q, k, v and out: bf16 or f16, or on the CPU f32 */
+    int32_t n_queries;   /* rows of q, out and lse. Those of no sequence get zeros and -inf */
+    int32_t n_keys;      /* rows of k and v, or their pages */
+    isb_head_rows q, k, v, out;
+    float *lse;   /* [n_queries][n_qo_heads], or NULL */
+    void *stream; /* as in isb_batch */
+} isb_attention_buffers;
+
+/* `ops` is the plan's, or another on the same device. */
+ISB_API isb_status isb_attention_run(isb_ops *ops, const isb_attention_plan *plan,
+                                     const isb_attention_buffers *buffers, isb_error *err);
+
 /* ---- Causal depthwise convolution ------------------------------------------------------------ */
 
 /* y[t][c] = bias[c] + the sum over i of weight[c][i] * x[t - (width - 1) + i][c], with zeros before

@@ -22,6 +22,7 @@ extern "C" {
 #endif
 
 typedef struct isb_backend isb_backend;
+typedef struct isb_tensor_ops isb_tensor_ops;
 
 /* Each back end's device and runner begin with these. */
 typedef struct isb_device {
@@ -106,6 +107,9 @@ typedef struct isb_heads {
     int32_t n_query;
     int32_t n_kv;  /* divides n_query; query head h reads head h / (n_query / n_kv) */
     int32_t width; /* even */
+    /* Not 0: there is one key head and no value head, and a key's first latent_width values serve
+     * as its value. */
+    int32_t latent_width;
 } isb_heads;
 
 /* Norms each query and key head, rotates the pairs (i, i + width / 2), appends keys and values to
@@ -161,6 +165,7 @@ typedef struct isb_runner_limits {
     int32_t vocab_size;
     isb_heads heads;         /* all 0: `attend` is never called, and steps have no page tables */
     int32_t max_state_width; /* of any scan */
+    bool attends_by_plan;
 } isb_runner_limits;
 
 /* Issues the same operations on the same buffers whenever it is called with one runner, so that a
@@ -168,6 +173,8 @@ typedef struct isb_runner_limits {
 typedef void (*isb_forward_fn)(void *context);
 
 struct isb_backend {
+    const isb_tensor_ops *tensor_ops;
+
     void (*close)(isb_device *device);
 
     /* What could still be allocated and written. */

@@ -102,12 +102,12 @@ static void attention_matches_float64(void **state)
 {
     (void)state;
     static const attention_spec specs[] = {
-        {{2, 2, 64}, false, false, {1, 70, 33}}, {{9, 3, 64}, false, true, {300, 2}},
-        {{8, 2, 128}, true, true, {65, 260}},    {{7, 1, 64}, true, false, {129}},
-        {{8, 1, 128}, false, true, {64, 31}},    {{2, 1, 64}, true, true, {1600}},
-        {{3, 1, 2}, true, true, {300, 5}},       {{4, 2, 80}, true, true, {100}},
-        {{2, 1, 38}, false, true, {40, 290}},    {{131, 1, 6}, false, true, {40}},
-        {{1, 1, 256}, false, true, {70}},
+        {{2, 2, 64, 0}, false, false, {1, 70, 33}}, {{9, 3, 64, 0}, false, true, {300, 2}},
+        {{8, 2, 128, 0}, true, true, {65, 260}},    {{7, 1, 64, 0}, true, false, {129}},
+        {{8, 1, 128, 0}, false, true, {64, 31}},    {{2, 1, 64, 0}, true, true, {1600}},
+        {{3, 1, 2, 0}, true, true, {300, 5}},       {{4, 2, 80, 0}, true, true, {100}},
+        {{2, 1, 38, 0}, false, true, {40, 290}},    {{131, 1, 6, 0}, false, true, {40}},
+        {{1, 1, 256, 0}, false, true, {70}},
     };
     for (int dtype = 0; dtype < rig_count_dtypes(); dtype++) {
         test_rig rig = rig_open(NULL, rig_dtype(dtype), 0);

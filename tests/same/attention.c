@@ -6,10 +6,10 @@
 #include <stdlib.h>
 
 static const attention_spec specs[] = {
-    {{2, 2, 64}, false, true, {257, 1, 64, 33}}, {{6, 2, 64}, true, true, {70, 300, 5}},
-    {{4, 1, 128}, true, true, {270, 31}},        {{7, 1, 64}, false, false, {129, 65}},
-    {{8, 1, 128}, false, true, {66, 2, 100}},    {{3, 1, 2}, true, true, {600, 5}},
-    {{2, 1, 38}, true, true, {40, 290}},         {{131, 1, 6}, false, true, {40}},
+    {{2, 2, 64, 0}, false, true, {257, 1, 64, 33}}, {{6, 2, 64, 0}, true, true, {70, 300, 5}},
+    {{4, 1, 128, 0}, true, true, {270, 31}},        {{7, 1, 64, 0}, false, false, {129, 65}},
+    {{8, 1, 128, 0}, false, true, {66, 2, 100}},    {{3, 1, 2, 0}, true, true, {600, 5}},
+    {{2, 1, 38, 0}, true, true, {40, 290}},         {{131, 1, 6, 0}, false, true, {40}},
 };
 
 static const attention_schedule alone = {.alone = true};
@@ -59,7 +59,7 @@ static void long_sequences_decode_as_they_prefill(void **state)
 {
     (void)state;
     static const isb_heads heads[] = {
-        {3, 1, 64}, {2, 2, 128}, {8, 2, 128}, {7, 1, 128}, {16, 2, 64}};
+        {3, 1, 64, 0}, {2, 2, 128, 0}, {8, 2, 128, 0}, {7, 1, 128, 0}, {16, 2, 64, 0}};
     test_rig rig = rig_open(NULL, ISB_BF16, 2);
     for (size_t i = 0; i < (rig_is_cpu() ? 1 : ISB_COUNT(heads)); i++)
         check_schedules(&rig, (attention_spec){heads[i], i % 2, true, {1570, 40, 513}});
@@ -69,7 +69,7 @@ static void long_sequences_decode_as_they_prefill(void **state)
 static void pages_past_4_gib_work_like_the_first(void **state)
 {
     (void)state;
-    attention_case c = attention_make((attention_spec){{8, 8, 128}, false, true, {40}});
+    attention_case c = attention_make((attention_spec){{8, 8, 128, 0}, false, true, {40}});
     test_rig rig = rig_open(NULL, ISB_BF16, 0);
     float *expected = attention_run(&rig, &c, alone);
     int32_t first_page = 2097152 / rig.device->page_tokens + 1;
@@ -107,7 +107,7 @@ static void a_token_that_is_not_finite_spoils_no_earlier_one(void **state)
 {
     (void)state;
     for (int variant = 0; variant < 8; variant++) {
-        attention_case c = attention_make((attention_spec){{2, 1, 64}, false, true, {60}});
+        attention_case c = attention_make((attention_spec){{2, 1, 64, 0}, false, true, {60}});
         test_rig rig = rig_open(NULL, rig_dtype(rig_is_cpu() ? variant % 2 : 0), 0);
         float *expected = attention_run(&rig, &c, alone);
         size_t spoiled = 44 + (size_t)variant / 2;

@@ -61,8 +61,8 @@ static uint64_t digest_relu2(test_rig *rig)
 static uint64_t digest_attention(test_rig *rig)
 {
     static const attention_spec specs[] = {
-        {{6, 2, 64}, false, true, {40, 3}},
-        {{1, 1, 22}, true, true, {530}},
+        {{6, 2, 64, 0}, false, true, {40, 3}},
+        {{1, 1, 22, 0}, true, true, {530}},
     };
     uint64_t digest = 0;
     for (size_t i = 0; i < ISB_COUNT(specs); i++) {

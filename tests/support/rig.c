@@ -97,7 +97,7 @@ isb_runner *rig_runner(const test_rig *rig, isb_runner_limits limits)
     limits.max_adjustments = ISB_MAX(limits.max_adjustments, 1);
     limits.vocab_size = limits.vocab_size ? limits.vocab_size : 64;
     if (limits.heads.n_kv == 0)
-        limits.heads = (isb_heads){1, 1, 64};
+        limits.heads = (isb_heads){1, 1, 64, 0};
     isb_runner *runner;
     RIG_OK(rig->ops->runner_create(rig->device, &limits, &runner, &err));
     return runner;

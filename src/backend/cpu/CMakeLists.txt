@@ -22,7 +22,5 @@ else()
     isb_add_isa(neon $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
-isb_add_layer(cpu
-    SOURCES attend.c device.c dispatch.c matrix.c memory.c pool.c project.c recur.c runner.c
-            slots.c system.c ${isa_sources}
-    USES isb_base Threads::Threads m)
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+isb_add_layer(cpu SOURCES ${sources} ${isa_sources} USES isb_base Threads::Threads m)

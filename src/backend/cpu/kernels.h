@@ -6,6 +6,7 @@
 #include "backend/cpu/layout.h"
 #include "backend/cpu/pool.h"
 #include "backend/cpu/slots.h"
+#include "backend/cpu/tensor_kernels.h"
 
 /* AMX reads and writes whole tiles, so scratch rows come in multiples of this. */
 enum {
@@ -213,6 +214,7 @@ typedef struct isb_kernels {
     isb_row_fn *gated_norm; /* given an isb_gated_norm */
     isb_row_fn *convert;    /* given an isb_conversion */
     isb_task_fn *sample;
+    isb_tensor_kernels tensor;
 } isb_kernels;
 
 extern const isb_kernels isb_kernels_scalar;

@@ -47,6 +47,8 @@ void isb_cpu_gated_norm(isb_runner *base, const isb_gated_norm *norm);
 void isb_cpu_convert(isb_runner *base, isb_rows to, isb_rows from, int32_t width);
 isb_status isb_cpu_sample(isb_runner *base, const isb_sampling *sampling, isb_error *err);
 
+extern const isb_tensor_ops isb_cpu_tensor_ops;
+
 /* The scratch that each thread needs. */
 size_t isb_cpu_project_bytes(const isb_blocking *blocking);
 size_t isb_cpu_attend_bytes(const isb_heads *heads);

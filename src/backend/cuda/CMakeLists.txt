@@ -11,12 +11,13 @@ endif()
 # GPUs that have no machine code here compile the PTX of sm_80 when they first load it.
 set(portable "-gencode=arch=compute_80,code=[sm_80,compute_80]")
 set(hopper "-gencode=arch=compute_90a,code=sm_90a")
-set(kernels append.cu attention.cu conv.cu convert.cu embed.cu gated_norm.cu norm.cu pack.cu
-            product_portable.cu rotary.cu sample.cu scan.cu scan_transfer.cu spans.cu)
+file(GLOB host_sources CONFIGURE_DEPENDS *.c)
+file(GLOB kernels CONFIGURE_DEPENDS *.cu)
+file(GLOB hopper_kernels CONFIGURE_DEPENDS *_hopper.cu)
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "${portable};${hopper}")
-set_source_files_properties(product_hopper.cu PROPERTIES COMPILE_OPTIONS "${hopper}")
+set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS "${hopper}")
 
-add_library(isobatch_cuda MODULE device.c runner.c step.c product_hopper.cu ${kernels})
+add_library(isobatch_cuda MODULE ${host_sources} ${kernels})
 target_link_libraries(isobatch_cuda PRIVATE isb_base CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_link_options(isobatch_cuda PRIVATE -Wl,--exclude-libs,ALL)
 set_target_properties(isobatch_cuda PROPERTIES OUTPUT_NAME isobatch-cuda CUDA_ARCHITECTURES OFF)

@@ -10,6 +10,7 @@
  * Padding: a page's slots after the task's last token are loaded as zeros. A task's tokens lie in
  *          one page, so no row meets a page that it cannot see.
  * Test:    tests/same/ */
+#include "backend/cuda/attention.h"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/ptx.cuh"
 
@@ -313,8 +314,8 @@ static __global__ void __launch_bounds__(THREADS, 2) attend(const __grid_constan
     let_next_kernel_start();
     const isb_heads &heads = args.attention.heads;
     const auto *tasks = reinterpret_cast<const isb_attention_task *>(
-        reinterpret_cast<const int32_t *>(args.step) + args.step->tasks);
-    int n_jobs = args.step->n_tasks * heads.n_kv;
+        reinterpret_cast<const int32_t *>(args.step) + args.step->attention.tasks);
+    int n_jobs = args.step->attention.n_tasks * heads.n_kv;
 
     /* Tasks come longest first, and are dealt to the blocks back and forth. */
     for (int round = 0;; round++) {
@@ -331,9 +332,9 @@ static __global__ void __launch_bounds__(THREADS, 2) attend(const __grid_constan
     }
 }
 
-extern "C" cudaError_t isb_launch_attention(const isb_queue *queue, const isb_cuda_step *step,
-                                            const isb_attention *attention, float *partials,
-                                            int32_t *arrivals)
+extern "C" cudaError_t isb_launch_step_attention(const isb_queue *queue, const isb_cuda_step *step,
+                                                 const isb_attention *attention,
+                                                 const isb_attention_scratch *scratch)
 {
     bool narrow = attention->heads.width == 64;
     auto kernel = narrow ? attend<64> : attend<128>;
@@ -341,6 +342,6 @@ extern "C" cudaError_t isb_launch_attention(const isb_queue *queue, const isb_cu
     cudaError_t error = allow_shared_bytes(kernel, shared_bytes);
     if (error != cudaSuccess)
         return error;
-    return launch(queue, kernel, {dim3(isb_attention_workers(queue)), THREADS, shared_bytes},
-                  arguments{step, *attention, partials, arrivals});
+    return launch(queue, kernel, {dim3(2 * queue->n_multiprocessors), THREADS, shared_bytes},
+                  arguments{step, *attention, scratch->partials, scratch->arrivals});
 }

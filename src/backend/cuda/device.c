@@ -123,16 +123,8 @@ static isb_status matrix_randomize(const isb_device *device, const isb_matrix *m
     return wait_and_leave(gpu, isb_launch_pack(&gpu->queue, &packing), err);
 }
 
-static size_t page_bytes(const isb_device *device, const isb_heads *heads)
-{
-    (void)device;
-    if ((heads->width != 64 && heads->width != 128) ||
-        heads->n_query / heads->n_kv > ISB_ATTENTION_ROWS)
-        return 0;
-    return (size_t)heads->n_kv * 2 * ISB_PAGE_TOKENS * (size_t)heads->width * sizeof(uint16_t);
-}
-
 static const isb_backend operations = {
+    .tensor_ops = &isb_cuda_tensor_ops,
     .close = close_device,
     .free_bytes = free_bytes,
     .allocate = allocate,
@@ -141,7 +133,7 @@ static const isb_backend operations = {
     .matrix_bytes = matrix_bytes,
     .matrix_write = matrix_write,
     .matrix_randomize = matrix_randomize,
-    .page_bytes = page_bytes,
+    .page_bytes = isb_cuda_page_bytes,
     .conv_slot_bytes = isb_cuda_conv_slot_bytes,
     .scan_slot_bytes = isb_cuda_scan_slot_bytes,
     .runner_create = isb_cuda_runner_create,

@@ -16,15 +16,9 @@ enum {
     /* A packed matrix is panels of 32 rows, each a run of [32][64] tiles: see layout.cuh. */
     ISB_PANEL_ROWS = 32,
     ISB_TILE_INPUTS = 64,
-    /* These two fix the order of attention's sums: changing one changes bits. */
     ISB_PAGE_TOKENS = 64,
-    ISB_SEGMENT_PAGES = 4,
-    /* So does this one for the scan. */
+    /* This fixes the order of the scan's sums: changing it changes bits. */
     ISB_CHUNK_TOKENS = 32,
-    /* The (token, query head) pairs that one thread block attends for at a time. */
-    ISB_ATTENTION_ROWS = 64,
-    /* A segment's result for one query head is its output and then this many floats. */
-    ISB_PARTIAL_EXTRA = 4,
 };
 
 /* Where and how to launch. */
@@ -44,23 +38,17 @@ typedef struct isb_cuda_row {
     int32_t page;
 } isb_cuda_row;
 
-/* Consecutive tokens of one sequence, all in one page, against a run of that sequence's pages. */
-typedef struct isb_attention_task {
-    int32_t first_row;
-    int32_t n_tokens;
-    int32_t first_position;
-    int32_t page_table; /* where the sequence's starts, in words of the step */
-    int32_t first_page, end_page;
-    /* A token's pages may be split into one task per segment. Their results then go to the
-     * partials from this index on, in order. Else -1. */
-    int32_t first_partial;
-} isb_attention_task;
+/* Attention's work: each task for each key head. See attention.h. */
+typedef struct isb_task_list {
+    int32_t n_tasks;
+    int32_t tasks; /* where they start, in words from this struct */
+    int32_t heads_per_pass;
+} isb_task_list;
 
 /* Followed by one isb_cuda_row per row, the arrays of an isb_cuda_batch, the page tables and the
  * tasks. */
 typedef struct isb_cuda_step {
-    int32_t n_tasks;
-    int32_t tasks; /* where they start, in words of the step */
+    isb_task_list attention;
 } isb_cuda_step;
 
 /* Which rows each sequence has, in a step or in a caller's isb_batch. */
@@ -111,18 +99,6 @@ cudaError_t isb_launch_hopper_product(const isb_queue *queue, const isb_product 
 /* Norms and rotates the queries in place, and the keys on their way into the pages. */
 cudaError_t isb_launch_append(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
                               const isb_attention *attention);
-
-/* How many thread blocks share the tasks. */
-static inline int32_t isb_attention_workers(const isb_queue *queue)
-{
-    return 2 * queue->n_multiprocessors;
-}
-
-/* `partials` is [partial][query head][width + ISB_PARTIAL_EXTRA]. `arrivals` is [partial][key
- * head], zero before and after. */
-cudaError_t isb_launch_attention(const isb_queue *queue, const isb_cuda_step *step,
-                                 const isb_attention *attention, float *partials,
-                                 int32_t *arrivals);
 
 /* Fills `starts` and `ends` from the batch's seq_idx. */
 cudaError_t isb_launch_find_spans(const isb_queue *queue, const isb_cuda_batch *batch,

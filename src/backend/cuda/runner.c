@@ -22,31 +22,7 @@ typedef struct recording {
     cudaGraphExec_t graph;
 } recording;
 
-typedef struct cuda_runner {
-    isb_runner base;
-    isb_runner_limits limits;
-    isb_queue queue;
-    cudaError_t error;
-    isb_cuda_batch batch; /* the current one: a step's has the rows of its bucket */
-    recording *recordings;
-
-    /* On the device. */
-    isb_cuda_step *step;
-    int32_t *spans; /* the starts and ends of a batch that came as seq_idx */
-    void *normed;
-    float *partials;
-    int32_t *arrivals;
-    float *saved_logits;
-
-    /* Pinned on the host. All but the step is small, and kernels use it where it is. */
-    isb_cuda_step *staged_step;
-    int32_t *picked_rows;
-    isb_sample_row *sample_rows;
-    isb_adjustment *adjustments;
-    isb_token_value *chosen;
-    isb_token_value *top;
-    bool step_in_use, picked_rows_in_use;
-} cuda_runner;
+typedef isb_cuda_runner cuda_runner;
 
 #define THEN(runner, call) ISB_CUDA_THEN((runner)->error, call)
 /* A spare byte, so that what a runner has no use for needs no special case. */
@@ -84,20 +60,13 @@ static void synchronize(cuda_runner *runner)
 static void allocate_scratch(cuda_runner *runner)
 {
     const isb_runner_limits *limits = &runner->limits;
-    const isb_heads *heads = &limits->heads;
     size_t n_logit_rows = (size_t)limits->max_logit_rows;
     size_t n_normed_rows = ISB_MAX((size_t)limits->max_rows, n_logit_rows);
-    size_t n_partials = (size_t)isb_cuda_max_partials(heads);
-    size_t arrival_bytes = n_partials * (size_t)heads->n_kv * sizeof(int32_t);
 
     ON_DEVICE(runner, step, isb_cuda_step_capacity(limits));
     ON_DEVICE(runner, spans, 2 * (size_t)limits->max_seqs * sizeof(int32_t));
     ON_DEVICE(runner, normed, n_normed_rows * (size_t)limits->max_inputs * sizeof(uint16_t));
-    ON_DEVICE(runner, partials,
-              n_partials * (size_t)heads->n_query * (size_t)(heads->width + ISB_PARTIAL_EXTRA) *
-                  sizeof(float));
-    ON_DEVICE(runner, arrivals, arrival_bytes);
-    THEN(runner, cudaMemsetAsync(runner->arrivals, 0, arrival_bytes, runner->queue.stream));
+    THEN(runner, isb_attention_scratch_create(&runner->queue, limits, &runner->attention));
     ON_DEVICE(runner, saved_logits, (size_t)limits->max_adjustments * sizeof(float));
 
     PINNED(runner, staged_step, isb_cuda_step_capacity(limits));
@@ -147,10 +116,10 @@ void isb_cuda_runner_destroy(isb_runner *base)
         (void)cudaGraphExecDestroy(first->graph);
         free(first);
     }
-    void *on_device[] = {runner->step,     runner->spans,    runner->normed,
-                         runner->partials, runner->arrivals, runner->saved_logits};
+    void *on_device[] = {runner->step, runner->spans, runner->normed, runner->saved_logits};
     void *pinned[] = {runner->staged_step, runner->picked_rows, runner->sample_rows,
                       runner->adjustments, runner->chosen,      runner->top};
+    isb_attention_scratch_destroy(&runner->attention);
     for (size_t i = 0; i < ISB_COUNT(on_device); i++)
         (void)cudaFree(on_device[i]);
     for (size_t i = 0; i < ISB_COUNT(pinned); i++)
@@ -236,7 +205,7 @@ isb_status isb_cuda_run_step(isb_runner *base, const isb_step *step, isb_forward
     isb_bucket bucket = bucket_of(step, &runner->limits);
     runner->batch = isb_cuda_step_batch(runner->step, bucket);
     size_t n_bytes = isb_cuda_step_write(runner->staged_step, step, bucket, &runner->limits.heads,
-                                         isb_attention_workers(&runner->queue));
+                                         &runner->queue);
     THEN(runner, cudaMemcpyAsync(runner->step, runner->staged_step, n_bytes, cudaMemcpyHostToDevice,
                                  runner->queue.stream));
     if (bucket.n_rows > MOST_ROWS)
@@ -311,8 +280,8 @@ void isb_cuda_attend(isb_runner *base, const isb_attention *attention)
 {
     cuda_runner *runner = (cuda_runner *)base;
     THEN(runner, isb_launch_append(&runner->queue, runner->step, runner->batch.n_rows, attention));
-    THEN(runner, isb_launch_attention(&runner->queue, runner->step, attention, runner->partials,
-                                      runner->arrivals));
+    THEN(runner,
+         isb_launch_step_attention(&runner->queue, runner->step, attention, &runner->attention));
 }
 
 void isb_cuda_convolve(isb_runner *base, const isb_conv *conv)

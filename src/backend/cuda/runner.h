@@ -2,7 +2,34 @@
 #ifndef ISB_BACKEND_CUDA_RUNNER_H
 #define ISB_BACKEND_CUDA_RUNNER_H
 
-#include "backend/backend.h"
+#include "backend/cuda/attention.h"
+
+typedef struct isb_cuda_runner {
+    isb_runner base;
+    isb_runner_limits limits;
+    isb_queue queue;
+    cudaError_t error;
+    isb_cuda_batch batch; /* the current one: a step's has the rows of its bucket */
+    struct recording *recordings;
+
+    /* On the device. */
+    isb_cuda_step *step;
+    int32_t *spans; /* the starts and ends of a batch that came as seq_idx */
+    void *normed;
+    isb_attention_scratch attention;
+    float *saved_logits;
+
+    /* Pinned on the host. All but the step is small, and kernels use it where it is. */
+    isb_cuda_step *staged_step;
+    int32_t *picked_rows;
+    isb_sample_row *sample_rows;
+    isb_adjustment *adjustments;
+    isb_token_value *chosen;
+    isb_token_value *top;
+    bool step_in_use, picked_rows_in_use;
+} isb_cuda_runner;
+
+extern const isb_tensor_ops isb_cuda_tensor_ops;
 
 isb_status isb_cuda_runner_create(const isb_device *device, const isb_runner_limits *limits,
                                   isb_runner **out, isb_error *err);

@@ -4,16 +4,6 @@
 
 #include <stdlib.h>
 
-/* Enough for every key head to split a context of 256,000 tokens. */
-enum {
-    PARTIALS_OF_ALL_HEADS = 8192
-};
-
-int32_t isb_cuda_max_partials(const isb_heads *heads)
-{
-    return heads->n_kv ? ISB_CEIL_DIV(PARTIALS_OF_ALL_HEADS, heads->n_kv) : 0;
-}
-
 size_t isb_cuda_step_capacity(const isb_runner_limits *limits)
 {
     size_t n_rows = (size_t)limits->max_rows;
@@ -142,26 +132,27 @@ static int longest_first(const void *left, const void *right)
 }
 
 size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, isb_bucket bucket,
-                           const isb_heads *heads, int32_t n_workers)
+                           const isb_heads *heads, const isb_queue *queue)
 {
+    int32_t n_workers = 2 * queue->n_multiprocessors;
     isb_cuda_batch batch = isb_cuda_step_batch(out, bucket);
     write_rows((isb_cuda_row *)(out + 1), &batch, step, heads->n_kv > 0);
     write_sequences(&batch, step);
 
     int32_t *words = (int32_t *)out;
     int32_t first_page_table = (int32_t)(batch.seq_idx + batch.n_rows - words);
-    *out = (isb_cuda_step){.tasks = first_page_table};
+    *out = (isb_cuda_step){.attention.tasks = first_page_table};
     if (heads->n_kv == 0)
         return (size_t)first_page_table * sizeof *words;
     for (int32_t seq = 0; seq < step->n_seqs; seq++) {
-        memcpy(words + out->tasks, step->page_tables[seq],
+        memcpy(words + out->attention.tasks, step->page_tables[seq],
                (size_t)count_pages(step, seq) * sizeof *words);
-        out->tasks += count_pages(step, seq);
+        out->attention.tasks += count_pages(step, seq);
     }
 
-    isb_attention_task *tasks = (isb_attention_task *)(words + out->tasks);
-    out->n_tasks =
+    isb_attention_task *tasks = (isb_attention_task *)(words + out->attention.tasks);
+    out->attention.n_tasks =
         split_tasks(tasks, write_tasks(tasks, step, first_page_table, heads), heads, n_workers);
-    qsort(tasks, (size_t)out->n_tasks, sizeof *tasks, longest_first);
-    return (size_t)((char *)(tasks + out->n_tasks) - (char *)out);
+    qsort(tasks, (size_t)out->attention.n_tasks, sizeof *tasks, longest_first);
+    return (size_t)((char *)(tasks + out->attention.n_tasks) - (char *)out);
 }

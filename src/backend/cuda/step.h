@@ -2,10 +2,7 @@
 #ifndef ISB_BACKEND_CUDA_STEP_H
 #define ISB_BACKEND_CUDA_STEP_H
 
-#include "backend/cuda/kernels.h"
-
-/* Segments whose results a step may hold at once. */
-int32_t isb_cuda_max_partials(const isb_heads *heads);
+#include "backend/cuda/attention.h"
 
 size_t isb_cuda_step_capacity(const isb_runner_limits *limits);
 
@@ -21,6 +18,6 @@ isb_cuda_batch isb_cuda_step_batch(const isb_cuda_step *step, isb_bucket bucket)
 
 /* Returns how many bytes it wrote. */
 size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, isb_bucket bucket,
-                           const isb_heads *heads, int32_t n_workers);
+                           const isb_heads *heads, const isb_queue *queue);
 
 #endif

@@ -9,6 +9,7 @@
 #include "backend/cpu/kernels/projection.h"
 #include "backend/cpu/kernels/sampler.h"
 #include "backend/cpu/kernels/scan.h"
+#include "backend/cpu/kernels/tensor_table.h"
 
 #define KERNEL_TABLE                                                                              \
     {                                                                                             \
@@ -16,6 +17,7 @@
         .pack_inputs = pack_inputs_task, .multiply = multiply_task, .append = append_task,        \
         .attend = attend_task, .merge = merge_task, .convolve = convolve_task, .scan = scan_task, \
         .gated_norm = gated_norm_row, .convert = convert_row, .sample = sample_task,              \
+        .tensor = TENSOR_KERNEL_TABLE,                                                            \
     }
 
 #endif

@@ -1,0 +1,1 @@
+isb_add_test(unit/ops.c isb_ops)
