@@ -125,7 +125,7 @@ static void very_negative_scores_give_the_mean_of_the_values(void **state)
     enum {
         WIDTH = 128
     };
-    attention_case c = attention_make((attention_spec){{1, 1, WIDTH}, false, false, {2}});
+    attention_case c = attention_make((attention_spec){{1, 1, WIDTH, 0}, false, false, {2}});
     c.scale = 1;
     for (size_t i = 0; i < 2 * c.qkv_width; i++) {
         const float by_head[] = {32, -32, 1, 32, -32, 2};
