@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "formats/fp8.h"
 #include "formats/json.h"
 #include "formats/pytorch.h"
 #include "formats/safetensors.h"
@@ -125,8 +126,10 @@ void isb_checkpoint_destroy(isb_checkpoint *checkpoint)
 {
     if (!checkpoint)
         return;
-    for (size_t i = 0; i < checkpoint->n_tensors; i++)
+    for (size_t i = 0; i < checkpoint->n_tensors; i++) {
         free(checkpoint->tensors[i].name);
+        free(checkpoint->tensors[i].scales);
+    }
     for (size_t i = 0; i < checkpoint->n_files; i++) {
         if (checkpoint->files[i].descriptor >= 0)
             close(checkpoint->files[i].descriptor);
@@ -147,6 +150,9 @@ const isb_tensor *isb_checkpoint_find(const isb_checkpoint *checkpoint, const ch
 isb_status isb_tensor_read(const isb_tensor *tensor, uint64_t first_byte, void *data,
                            size_t n_bytes, isb_error *err)
 {
+    if (tensor->scales)
+        return isb_fp8_read(tensor, first_byte / sizeof(uint16_t), data, n_bytes / sizeof(uint16_t),
+                            err);
     return isb_file_read_at(tensor->file->descriptor, tensor->file->path,
                             tensor->offset + first_byte, data, n_bytes, err);
 }

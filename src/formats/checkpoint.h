@@ -23,6 +23,7 @@ typedef struct isb_tensor {
     char type_name[16]; /* as safetensors spells it */
     bool readable;      /* whether that type is an isb_element */
     isb_element element;
+    struct isb_block_scales *scales; /* if not NULL, the file holds FP8: see fp8.h */
 } isb_tensor;
 
 typedef struct isb_checkpoint {
@@ -50,6 +51,7 @@ void isb_checkpoint_destroy(isb_checkpoint *checkpoint);
 /* NULL if there is none. */
 const isb_tensor *isb_checkpoint_find(const isb_checkpoint *checkpoint, const char *name);
 
+/* Reads whole values. */
 isb_status isb_tensor_read(const isb_tensor *tensor, uint64_t first_byte, void *data,
                            size_t n_bytes, isb_error *err);
 
