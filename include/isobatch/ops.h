@@ -20,7 +20,7 @@
  * - An isb_ops holds scratch memory: use it and its mixers for one call, on one stream, at a time.
  * - An output must not overlap an input.
  * - On a GPU, the weight and bias of a convolution or a norm start at a multiple of 16 bytes.
- * - Sizes have no defaults. isb_rows, isb_state and isb_values have no `size`, and never grow. */
+ * - Sizes have no defaults. A struct that has no `size` never grows. */
 #ifndef ISOBATCH_OPS_H
 #define ISOBATCH_OPS_H
 
@@ -117,7 +117,7 @@ typedef struct isb_attention_options {
     int32_t n_seqs;
     int32_t n_qo_heads;
     int32_t n_kv_heads; /* query head h reads key head h / (n_qo_heads / n_kv_heads) */
-    /* On a GPU both are 64, 128, 192 or 256; or they are 192 and 128. */
+    /* At most 32,768. On a GPU both are 64, 128, 192 or 256; or they are 192 and 128. */
     int32_t head_dim_qk;
     int32_t head_dim_vo;
 
@@ -155,8 +155,9 @@ ISB_API isb_status isb_attention_plan_create(const isb_ops *ops,
 /* No call with it may still be running, and no graph that holds it may be replayed. */
 ISB_API void isb_attention_plan_destroy(isb_attention_plan *plan);
 
-/* Heads of consecutive values. Strides count values; 0 is that of a dense [page][token][head]. On a
- * GPU each head starts at a multiple of 16 bytes. */
+/* Heads of consecutive values. Strides count values. Pages, tokens and heads may nest in any order,
+ * but no two heads may overlap. A stride of 0 just steps over the earlier fields' axes, so all
+ * zeros mean a dense [page][token][head]. On a GPU each head starts at a multiple of 16 bytes. */
 typedef struct isb_head_rows {
     void *data;
     int64_t head_stride;

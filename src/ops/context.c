@@ -38,8 +38,9 @@ isb_status isb_ops_create(const isb_ops_options *options, isb_ops **out, isb_err
     isb_ops *ops = calloc(1, sizeof *ops);
     if (!ops)
         return isb_fail_memory(err);
-    isb_status status = isb_ops_init(ops, chosen.device ? chosen.device : "cpu", chosen.isa,
-                                     ISB_BF16, (isb_runner_limits){.threads = chosen.threads}, err);
+    isb_runner_limits limits = {.threads = chosen.threads, .attends_by_plan = true};
+    isb_status status =
+        isb_ops_init(ops, chosen.device ? chosen.device : "cpu", chosen.isa, ISB_BF16, limits, err);
     if (status == ISB_OK)
         *out = ops;
     else
@@ -162,8 +163,8 @@ isb_status isb_read_batch(const isb_ops *ops, const isb_batch *given, bool has_t
     return has_slots && out->slots ? check_slots(out, state->n_slots, err) : ISB_OK;
 }
 
-static isb_status check_address(const isb_ops *ops, const char *name, const void *data,
-                                size_t value_bytes, int flags, isb_error *err)
+isb_status isb_check_address(const isb_ops *ops, const char *name, const void *data,
+                             size_t value_bytes, int flags, isb_error *err)
 {
     if (!data && !(flags & ISB_OPTIONAL))
         return isb_fail(err, ISB_INVALID, "%s is NULL", name);
@@ -178,14 +179,14 @@ static isb_status check_address(const isb_ops *ops, const char *name, const void
 isb_status isb_check_vector(const isb_ops *ops, const char *name, const float *values, int flags,
                             isb_error *err)
 {
-    return check_address(ops, name, values, sizeof *values, flags, err);
+    return isb_check_address(ops, name, values, sizeof *values, flags, err);
 }
 
 isb_status isb_check_rows(const isb_ops *ops, const char *name, isb_rows *rows, int64_t width,
                           int flags, isb_error *err)
 {
     ISB_TRY(isb_check_element(name, rows->element, err));
-    ISB_TRY(check_address(ops, name, rows->data, isb_element_bytes(rows->element), flags, err));
+    ISB_TRY(isb_check_address(ops, name, rows->data, isb_element_bytes(rows->element), flags, err));
     rows->stride = rows->stride ? rows->stride : width;
     if (rows->stride < width || rows->stride > INT32_MAX)
         return isb_fail(err, ISB_INVALID,

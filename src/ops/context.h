@@ -4,8 +4,8 @@
 
 #include "backend/backend.h"
 
-/* The largest width or count of heads. */
 #define ISB_MAX_OPS_WIDTH (1 << 22)
+#define ISB_MAX_HEADS (1 << 14)
 #define ISB_MAX_STATE_WIDTH 1024
 
 struct isb_ops {
@@ -53,7 +53,9 @@ isb_status isb_check_rows(const isb_ops *ops, const char *name, isb_rows *rows, 
                           int flags, isb_error *err);
 isb_status isb_check_state(isb_state *state, size_t slot_bytes, isb_error *err);
 
-/* With ISB_ANY_LAYOUT a GPU reads it one value at a time. */
+/* With ISB_ANY_LAYOUT a GPU reads these one value at a time. */
+isb_status isb_check_address(const isb_ops *ops, const char *name, const void *data,
+                             size_t value_bytes, int flags, isb_error *err);
 isb_status isb_check_vector(const isb_ops *ops, const char *name, const float *values, int flags,
                             isb_error *err);
 

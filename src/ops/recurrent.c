@@ -4,7 +4,6 @@
 #include "ops/context.h"
 
 enum {
-    MAX_HEADS = 1 << 14,
     MAX_GROUPS = 1 << 14,
     MAX_COLUMNS = 1 << 16
 };
@@ -66,7 +65,7 @@ isb_status isb_measure_scan(const isb_device *device, const isb_scan *scan, size
                             isb_error *err)
 {
     *slot_bytes = 0;
-    ISB_TRY(isb_check_count("n_heads", scan->n_heads, 1, MAX_HEADS, err));
+    ISB_TRY(isb_check_count("n_heads", scan->n_heads, 1, ISB_MAX_HEADS, err));
     ISB_TRY(
         isb_check_count("head_width", scan->head_width, 1, ISB_MAX_OPS_WIDTH / scan->n_heads, err));
     ISB_TRY(isb_check_count("state_width", scan->state_width, 1, ISB_MAX_STATE_WIDTH, err));

@@ -5,7 +5,9 @@
 #include "backend/cpu/pool.h"
 
 typedef struct isb_tensor_kernels {
-    isb_task_fn *attend;
+    /* Where this instruction set's product takes only bf16, the kernels for other types. */
+    const struct isb_kernels *for_floats;
+    isb_task_fn *attend; /* given an isb_plan_job */
 } isb_tensor_kernels;
 
 #endif

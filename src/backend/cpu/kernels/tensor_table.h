@@ -2,9 +2,17 @@
 #ifndef ISB_BACKEND_CPU_KERNELS_TENSOR_TABLE_H
 #define ISB_BACKEND_CPU_KERNELS_TENSOR_TABLE_H
 
-#define TENSOR_KERNEL_TABLE \
-    {                       \
-        0                   \
+#include "backend/cpu/kernels/tensor_attention.h"
+
+#if INPUT_BYTES == 2
+#define FLOAT_KERNELS (&isb_kernels_avx512)
+#else
+#define FLOAT_KERNELS NULL
+#endif
+
+#define TENSOR_KERNEL_TABLE                                     \
+    {                                                           \
+        .for_floats = FLOAT_KERNELS, .attend = attend_tile_task \
     }
 
 #endif
