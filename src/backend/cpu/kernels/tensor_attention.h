@@ -31,7 +31,7 @@ typedef struct query_tile {
     float *products; /* scores, [run][query][32]; then weighted values, [strip][query][32] */
     size_t products_stride;
     isb_inputs weights;
-    float *sums; /* [query][n_strips * 32] */
+    float *sums; /* [query][n_strips * 32], by output_of_column */
     isb_tile_query *states;
 } query_tile;
 
@@ -112,17 +112,17 @@ static void find_seen_runs(const query_tile *t, int64_t first_key, seen_runs *ru
                    runs->heads[i], runs->heads[runs->n_runs + i]);
 }
 
-/* Heads lie far apart, where the processor does not look ahead. `index` is as in runs->heads. */
-static void prefetch_run(const query_tile *t, const seen_runs *runs, int32_t index)
+/* `index` is as in runs->heads. */
+KERNEL_INLINE head_slice slice_run(const query_tile *t, const seen_runs *runs, int32_t index,
+                                   int32_t first_block)
 {
-    if (index >= 2 * runs->n_runs)
-        return;
     int32_t width = index < runs->n_runs ? t->options->head_dim_qk : t->options->head_dim_vo;
-    size_t n_bytes = (size_t)ISB_MIN(width, ISB_PACKED_BLOCKS * ISB_BLOCK) *
-                     isb_element_bytes(t->buffers->element);
-    for (int i = 0; i < ISB_BLOCK; i++)
-        for (size_t offset = 0; offset < n_bytes; offset += ISB_LINE_BYTES)
-            prefetch(runs->heads[index][i] + offset);
+    return (head_slice){runs->heads[index],
+                        runs->heads[ISB_MIN(index + 1, 2 * runs->n_runs - 1)],
+                        t->buffers->element,
+                        first_block * ISB_BLOCK,
+                        width,
+                        ISB_MIN(isb_count_blocks(width) - first_block, ISB_PACKED_BLOCKS)};
 }
 
 /* ---- A segment ------------------------------------------------------------------------------- */
@@ -138,11 +138,8 @@ static void multiply_packed(const query_tile *t, group_product product, const is
 static void score_runs(const query_tile *t, const seen_runs *runs)
 {
     for (int32_t run = 0; run < runs->n_runs; run++) {
-        prefetch_run(t, runs, run + 1);
         for (int32_t block = 0; block < t->queries.n_blocks; block += ISB_PACKED_BLOCKS) {
-            head_slice keys = {runs->heads[run], t->buffers->element, block * ISB_BLOCK,
-                               t->options->head_dim_qk,
-                               ISB_MIN(t->queries.n_blocks - block, ISB_PACKED_BLOCKS)};
+            head_slice keys = slice_run(t, runs, run, block);
             pack_keys(keys, t->packed);
             group_product product = {.weights = t->packed,
                                      .n_blocks = keys.n_blocks,
@@ -261,10 +258,8 @@ static void sum_runs(const query_tile *t, const seen_runs *runs)
     for (int32_t first = 0; first < t->n_strips; first += ISB_PACKED_BLOCKS) {
         int32_t n_strips = ISB_MIN(t->n_strips - first, ISB_PACKED_BLOCKS);
         for (int32_t run = 0; run < runs->n_runs; run++) {
-            prefetch_run(t, runs, runs->n_runs + run + 1);
-            head_slice values = {runs->heads[runs->n_runs + run], t->buffers->element,
-                                 first * ISB_STRIP, t->options->head_dim_vo, n_strips};
-            pack_finite_values(t, values, runs->numbers[run]);
+            pack_finite_values(t, slice_run(t, runs, runs->n_runs + run, first),
+                               runs->numbers[run]);
             for (int32_t strip = 0; strip < n_strips; strip++) {
                 group_product product = {.weights = t->packed + strip * block_bytes,
                                          .n_blocks = 1,
@@ -357,8 +352,15 @@ static void end_query(const query_tile *t, int32_t query)
     const float *sums = t->sums + (ptrdiff_t)query * t->n_strips * ISB_STRIP;
     const ptrdiff_t width = t->options->head_dim_vo;
     vec scale = vec_set(state->weight == 0 ? 0 : 1 / state->weight);
-    for (ptrdiff_t i = 0; i < width; i += ISB_LANES)
-        store_values(out, 0, i, width - i, vec_add(vec_mul(vec_load(sums + i), scale), vec_set(0)));
+    for (ptrdiff_t first = 0; first < width; first += ISB_STRIP) {
+        float columns[ISB_STRIP];
+#pragma GCC unroll WHOLLY
+        for (size_t i = 0; i < ISB_STRIP; i++)
+            columns[i] = sums[first + output_of_column(out.element, i)];
+        for (ptrdiff_t i = first; i < ISB_MIN(first + ISB_STRIP, width); i += ISB_LANES)
+            store_values(out, 0, i, width - i,
+                         vec_add(vec_mul(vec_load(columns + i - first), scale), vec_set(0)));
+    }
     if (buffers->lse)
         buffers->lse[at.row * t->options->n_qo_heads + at.head] =
             state->weight > 0    ? (float)((state->maximum + isb_log(state->weight)) / ISB_LN2)

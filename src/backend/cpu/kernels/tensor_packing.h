@@ -5,10 +5,12 @@
 
 #include "backend/cpu/kernels/inputs.h"
 #include "backend/cpu/kernels/rows.h"
+#include "backend/cpu/tensor_plan.h"
 
 /* The same columns of 32 heads. */
 typedef struct head_slice {
     const char *const *heads;
+    const char *const *next_heads; /* only to prefetch */
     isb_element element;
     ptrdiff_t first_column;
     ptrdiff_t width; /* of a whole head; columns beyond it are packed as zeros */
@@ -41,24 +43,37 @@ static void pack_query(const isb_inputs *queries, int32_t query, isb_element ele
                      load_columns(element, head, block * ISB_BLOCK + ISB_LANES, width));
 }
 
+/* A block of bf16 as 16 words, each holding an even column low and the next one high. */
+KERNEL_INLINE vec load_pairs(const char *head, ptrdiff_t at, ptrdiff_t width)
+{
+    const char *from = head + at * sizeof(uint16_t);
+    if (__builtin_expect(width - at >= ISB_BLOCK, 1))
+        return vec_load(from);
+    uint16_t columns[ISB_BLOCK] = {0};
+    memcpy(columns, from, (size_t)(width - at) * sizeof(uint16_t));
+    return vec_load(columns);
+}
+
+/* A block of a head, as 16 words of two bf16 or as 32 floats. Heads lie far apart, where the
+ * processor does not look ahead, so this fetches the like block of the next slice. */
+KERNEL_INLINE void load_block(isb_element element, const head_slice *from, ptrdiff_t head,
+                              ptrdiff_t block, vec words[2])
+{
+    ptrdiff_t at = from->first_column + block * ISB_BLOCK;
+    uintptr_t next = (uintptr_t)from->next_heads[head] + (size_t)at * isb_element_bytes(element);
+    for (size_t i = 0; i < ISB_BLOCK * isb_element_bytes(element); i += ISB_LINE_BYTES)
+        prefetch((const void *)(next + i)); /* NOLINT(performance-no-int-to-ptr) */
+    if (element == ISB_BF16) {
+        words[0] = load_pairs(from->heads[head], at, from->width);
+    } else {
+        words[0] = load_columns(element, from->heads[head], at, from->width);
+        words[1] = load_columns(element, from->heads[head], at + ISB_LANES, from->width);
+    }
+}
+
 /* ---- Keys: an output for each head ----------------------------------------------------------- */
 
 typedef uint32_t four_words __attribute__((vector_size(16), aligned(4), may_alias));
-
-/* A block of a head, as 16 words of two bf16 or as 32 floats. */
-KERNEL_INLINE void stage_block(isb_element element, const char *head, ptrdiff_t at, ptrdiff_t width,
-                               float words[ISB_BLOCK])
-{
-    if (element != ISB_BF16) {
-        vec_store(words, load_columns(element, head, at, width));
-        vec_store(words + ISB_LANES, load_columns(element, head, at + ISB_LANES, width));
-    } else if (width - at >= ISB_BLOCK) {
-        vec_store(words, vec_load(head + at * sizeof(uint16_t)));
-    } else {
-        vec_store(words, vec_set(0));
-        memcpy(words, head + at * sizeof(uint16_t), (size_t)(width - at) * sizeof(uint16_t));
-    }
-}
 
 /* Four words of four staged heads become four lanes of four lines. */
 KERNEL_INLINE void transpose_words(isb_packing packing, const float *staged, char *lines)
@@ -90,18 +105,21 @@ KERNEL_INLINE void transpose_words(isb_packing packing, const float *staged, cha
 KERNEL_INLINE void pack_keys_of(isb_element element, head_slice from, char *to)
 {
     const isb_packing packing = packing_of(element);
-    const ptrdiff_t n_lines = (ptrdiff_t)isb_block_bytes(packing) / 2 / ISB_LINE_BYTES;
-    for (ptrdiff_t half = 0; half < 2 * (ptrdiff_t)from.n_blocks; half++) {
-        float staged[ISB_LANES][ISB_BLOCK];
+    const size_t block_bytes = isb_block_bytes(packing);
+    const ptrdiff_t n_lines = (ptrdiff_t)block_bytes / 2 / ISB_LINE_BYTES;
+    for (ptrdiff_t half = 0; half < 2; half++) {
+        vec staged[ISB_PACKED_BLOCKS][ISB_LANES][2];
         for (ptrdiff_t lane = 0; lane < ISB_LANES; lane++)
-            stage_block(element, from.heads[half % 2 * ISB_LANES + lane],
-                        from.first_column + half / 2 * ISB_BLOCK, from.width, staged[lane]);
-        for (ptrdiff_t line = 0; line < n_lines; line += 4) {
+            for (ptrdiff_t block = 0; block < from.n_blocks; block++)
+                load_block(element, &from, half * ISB_LANES + lane, block, staged[block][lane]);
+        for (ptrdiff_t block = 0; block < from.n_blocks; block++) {
+            char *lines = to + block * block_bytes + half * block_bytes / 2;
+            for (ptrdiff_t line = 0; line < n_lines; line += 4) {
 #pragma GCC unroll WHOLLY
-            for (ptrdiff_t lane = 0; lane < ISB_LANES; lane += 4)
-                transpose_words(packing, &staged[0][0] + lane * ISB_BLOCK + line,
-                                to + (half * n_lines + line) * ISB_LINE_BYTES +
-                                    lane * sizeof(float));
+                for (ptrdiff_t lane = 0; lane < ISB_LANES; lane += 4)
+                    transpose_words(packing, (const float *)staged[block][lane] + line,
+                                    lines + line * ISB_LINE_BYTES + lane * sizeof(float));
+            }
         }
     }
 }
@@ -109,66 +127,92 @@ KERNEL_INLINE void pack_keys_of(isb_element element, head_slice from, char *to)
 /* One strip of from.n_blocks. */
 static void pack_keys(head_slice from, char *to)
 {
-    if (packing_of(from.element) == ISB_PACK_F32)
-        pack_keys_of(from.element == ISB_F16 ? ISB_F16 : ISB_F32, from, to);
-    else
+    if (packing_of(from.element) != ISB_PACK_F32)
         pack_keys_of(ISB_BF16, from, to);
+    else if (from.element == ISB_F16)
+        pack_keys_of(ISB_F16, from, to);
+    else
+        pack_keys_of(ISB_F32, from, to);
 }
 
 /* ---- Values: an input for each head ---------------------------------------------------------- */
 
-/* Of two vectors of widened bf16. */
-VEC_INLINE vec vec_join_bf16(vec low, vec high)
+/* Where a column is among the outputs of packed values. In bf16 a strip has its even columns first
+ * and its odd ones after, which spares packing any move across lanes. */
+KERNEL_INLINE size_t output_of_column(isb_element element, size_t column)
 {
-    RETURN_PARTS((part_bits)low.parts[i] >> 16 | (part_bits)high.parts[i]);
+    size_t in_strip = column % ISB_STRIP;
+    return element == ISB_BF16 ? column - in_strip + in_strip % 2 * ISB_LANES + in_strip / 2
+                               : column;
 }
 
-/* Inputs `first` to `first` + 3 of a block's half. */
-KERNEL_INLINE void store_four_inputs(isb_packing packing, char *half, ptrdiff_t first,
-                                     const vec x[4])
+/* The even or the odd columns of two heads, as the low and the high halves of words. */
+VEC_INLINE vec join_columns(vec low, vec high, bool odd)
 {
-    if (packing == ISB_PACK_F32) {
-#pragma GCC unroll WHOLLY
-        for (ptrdiff_t i = 0; i < 4; i++)
-            vec_store(half + (first + i) * ISB_LINE_BYTES, x[i]);
-        return;
-    }
-    bool skips = packing == ISB_PACK_BF16_SKIPS;
-    char *lines = half + first / 2 * ISB_LINE_BYTES;
-    vec_store(lines, skips ? vec_join_bf16(x[2], x[0]) : vec_join_bf16(x[0], x[1]));
-    vec_store(lines + ISB_LINE_BYTES,
-              skips ? vec_join_bf16(x[3], x[1]) : vec_join_bf16(x[2], x[3]));
+    RETURN_PARTS(odd ? (part_bits)low.parts[i] >> 16 | ((part_bits)high.parts[i] & 0xFFFF0000U)
+                     : ((part_bits)low.parts[i] & 0xFFFFU) | (part_bits)high.parts[i] << 16);
+}
+
+/* Adding 1 to an exponent of all ones carries into its sign bit, which stays set in `carries`. */
+VEC_INLINE vec note_not_finite(isb_element element, vec carries, vec words)
+{
+    uint32_t exponents = element == ISB_BF16 ? 0x7F807F80U : 0x7F800000U;
+    uint32_t ones = element == ISB_BF16 ? 0x00800080U : 0x00800000U;
+    RETURN_PARTS((part_bits)carries.parts[i] | (((part_bits)words.parts[i] & exponents) + ones));
+}
+
+KERNEL_INLINE bool all_were_finite(vec carries)
+{
+    uint32_t lanes[ISB_LANES];
+    uint32_t any = 0;
+    vec_store(lanes, carries);
+    for (int i = 0; i < ISB_LANES; i++)
+        any |= lanes[i];
+    return (any & 0x80008000U) == 0;
 }
 
 KERNEL_INLINE bool pack_values_of(isb_element element, head_slice from, uint32_t kept, char *to)
 {
     const isb_packing packing = packing_of(element);
-    vec zeros = vec_set(0);
-    for (ptrdiff_t first = 0; first < ISB_BLOCK; first += 4) {
-        for (ptrdiff_t half = 0; half < 2 * (ptrdiff_t)from.n_blocks; half++) {
-            vec x[4];
-            vec products = vec_set(0);
+    const size_t block_bytes = isb_block_bytes(packing);
+    vec carries = vec_set(0);
+    for (ptrdiff_t pair = 0; pair < ISB_BLOCK / 2; pair++) {
+        /* In bf16 these two share words: see layout.h. */
+        bool skips = packing == ISB_PACK_BF16_SKIPS;
+        ptrdiff_t low = skips ? pair / 2 * 4 + pair % 2 + 2 : 2 * pair;
+        ptrdiff_t high = skips ? low - 2 : low + 1;
+        for (ptrdiff_t strip = 0; strip < from.n_blocks; strip++) {
+            vec x[2];
+            vec y[2];
+            load_block(element, &from, low, strip, x);
+            load_block(element, &from, high, strip, y);
 #pragma GCC unroll WHOLLY
-            for (ptrdiff_t i = 0; i < 4; i++) {
-                x[i] = vec_and_bits(load_columns(element, from.heads[first + i],
-                                                 from.first_column + half * ISB_LANES, from.width),
-                                    -(kept >> (first + i) & 1U));
-                products = vec_fma(x[i], vec_set(0), products);
+            for (ptrdiff_t half = 0; half < 2; half++) {
+                char *lines = to + strip * block_bytes + half * block_bytes / 2;
+                ptrdiff_t i = element == ISB_BF16 ? 0 : half;
+                vec a = vec_and_bits(x[i], -(kept >> low & 1U));
+                vec b = vec_and_bits(y[i], -(kept >> high & 1U));
+                carries = note_not_finite(element, note_not_finite(element, carries, a), b);
+                if (element == ISB_BF16) {
+                    vec_store(lines + pair * ISB_LINE_BYTES, join_columns(a, b, half));
+                } else {
+                    vec_store(lines + low * ISB_LINE_BYTES, a);
+                    vec_store(lines + high * ISB_LINE_BYTES, b);
+                }
             }
-            zeros = vec_add(zeros, products);
-            store_four_inputs(packing, to + half * isb_block_bytes(packing) / 2, first, x);
         }
     }
-    return vec_sum(zeros) == 0;
+    return all_were_finite(carries);
 }
 
 /* from.n_blocks strips of one block, with zeros for the heads whose bit in `kept` is clear. Returns
  * whether all that it wrote is finite. */
 static bool pack_values(head_slice from, uint32_t kept, char *to)
 {
-    if (packing_of(from.element) == ISB_PACK_F32)
-        return pack_values_of(from.element == ISB_F16 ? ISB_F16 : ISB_F32, from, kept, to);
-    return pack_values_of(ISB_BF16, from, kept, to);
+    if (packing_of(from.element) != ISB_PACK_F32)
+        return pack_values_of(ISB_BF16, from, kept, to);
+    return from.element == ISB_F16 ? pack_values_of(ISB_F16, from, kept, to)
+                                   : pack_values_of(ISB_F32, from, kept, to);
 }
 
 /* A bit for each head that holds only finite values. */
@@ -176,11 +220,11 @@ static uint32_t find_finite_heads(head_slice from)
 {
     uint32_t finite = 0;
     for (int head = 0; head < ISB_BLOCK; head++) {
-        vec zeros = vec_set(0);
+        vec carries = vec_set(0);
         for (ptrdiff_t at = 0; at < from.width; at += ISB_LANES)
-            zeros = vec_fma(load_columns(from.element, from.heads[head], at, from.width),
-                            vec_set(0), zeros);
-        finite |= (uint32_t)(vec_sum(zeros) == 0) << head;
+            carries = note_not_finite(ISB_F32, carries,
+                                      load_columns(from.element, from.heads[head], at, from.width));
+        finite |= (uint32_t)all_were_finite(carries) << head;
     }
     return finite;
 }
