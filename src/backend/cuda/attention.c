@@ -1,33 +1,76 @@
+/* Attention's scratch memory, and the engine's pages as a problem for its kernels. */
 #include "backend/cuda/attention.h"
 
 #include "backend/cuda/device.h"
 
+enum { NARROWEST = 64 };
+
 cudaError_t isb_attention_scratch_create(const isb_queue *queue, const isb_runner_limits *limits,
                                          isb_attention_scratch *scratch)
 {
-    const isb_heads *heads = &limits->heads;
-    size_t n_partials = (size_t)isb_cuda_max_partials(heads);
-    size_t arrival_bytes = n_partials * (size_t)heads->n_kv * sizeof(int32_t);
-    cudaError_t error =
-        cudaMalloc((void **)&scratch->partials, 1 + n_partials * (size_t)heads->n_query *
-                                                        (size_t)(heads->width + ISB_PARTIAL_EXTRA) *
-                                                        sizeof(float));
-    ISB_CUDA_THEN(error, cudaMalloc((void **)&scratch->arrivals, 1 + arrival_bytes));
-    return ISB_CUDA_THEN(error,
-                         cudaMemsetAsync(scratch->arrivals, 0, arrival_bytes, queue->stream));
+    if (limits->heads.n_kv == 0 && !limits->attends_by_plan)
+        return cudaSuccess;
+    size_t n_stashed = (size_t)queue->n_multiprocessors * ISB_STASH_FLOATS;
+    size_t counter_bytes =
+        (1 + (size_t)ISB_PARTIAL_FLOATS / NARROWEST * ISB_MAX_PARTS) * sizeof(uint32_t);
+    cudaError_t error = cudaMalloc((void **)&scratch->partials, ISB_PARTIAL_FLOATS * sizeof(float));
+    ISB_CUDA_THEN(error, cudaMalloc((void **)&scratch->stashes, n_stashed * sizeof(float)));
+    ISB_CUDA_THEN(error, cudaMalloc((void **)&scratch->counters, counter_bytes));
+    ISB_CUDA_THEN(error, cudaMemsetAsync(scratch->counters, 0, counter_bytes, queue->stream));
+    /* Plans run on their callers' streams. */
+    return ISB_CUDA_THEN(error, cudaStreamSynchronize(queue->stream));
 }
 
 void isb_attention_scratch_destroy(isb_attention_scratch *scratch)
 {
     (void)cudaFree(scratch->partials);
-    (void)cudaFree(scratch->arrivals);
+    (void)cudaFree(scratch->stashes);
+    (void)cudaFree(scratch->counters);
+}
+
+isb_attention_shape isb_attention_shape_of(const isb_heads *heads)
+{
+    return (isb_attention_shape){heads->n_kv, heads->n_kv ? heads->n_query / heads->n_kv : 0,
+                                 heads->width,
+                                 heads->latent_width ? heads->latent_width : heads->width};
 }
 
 size_t isb_cuda_page_bytes(const isb_device *device, const isb_heads *heads)
 {
     (void)device;
-    if ((heads->width != 64 && heads->width != 128) ||
-        heads->n_query / heads->n_kv > ISB_ATTENTION_ROWS)
-        return 0;
-    return (size_t)heads->n_kv * 2 * ISB_PAGE_TOKENS * (size_t)heads->width * sizeof(uint16_t);
+    size_t key_bytes = ISB_PAGE_TOKENS * (size_t)heads->width * sizeof(uint16_t);
+    if (heads->latent_width)
+        return heads->width == ISB_LATENT_KEY_WIDTH && heads->latent_width == ISB_LATENT_VALUE_WIDTH
+                   ? key_bytes
+                   : 0;
+    return heads->width == 64 || heads->width == 128 ? 2 * (size_t)heads->n_kv * key_bytes : 0;
+}
+
+cudaError_t isb_launch_step_attention(const isb_queue *queue, const isb_cuda_step *step,
+                                      const isb_attention *attention,
+                                      const isb_attention_scratch *scratch)
+{
+    const isb_heads *heads = &attention->heads;
+    isb_attention_shape shape = isb_attention_shape_of(heads);
+    int64_t width = heads->width;
+    int64_t n_heads = heads->n_query + (heads->latent_width ? 0 : 2 * heads->n_kv);
+    int64_t values_offset = heads->latent_width ? 0 : ISB_PAGE_TOKENS * width;
+    int64_t head_stride = ISB_PAGE_TOKENS * width + values_offset;
+    isb_attention_problem problem = {
+        .list = &step->attention,
+        .shape = shape,
+        .element = ISB_BF16,
+        .q = {attention->qkv, width, n_heads * width, 0},
+        .k = {attention->pages, head_stride, width, heads->n_kv * head_stride},
+        .out = {attention->output, shape.value_width, (int64_t)heads->n_query * shape.value_width,
+                0},
+        .n_keys = INT32_MAX,
+        .page_tokens = ISB_PAGE_TOKENS,
+        .causal = true,
+        .scale = attention->scale,
+        .scratch = *scratch,
+    };
+    problem.v = problem.k;
+    problem.v.data = (uint16_t *)attention->pages + values_offset;
+    return isb_launch_attention(queue, &problem);
 }

@@ -23,6 +23,16 @@ __device__ inline uint2 pack_bf16(float4 values)
     return {pack_bf16(values.x, values.y), pack_bf16(values.z, values.w)};
 }
 
+/* To f16 if HALF, else to bf16. */
+template <bool HALF> __device__ inline uint32_t pack_pair(float low, float high)
+{
+    if constexpr (!HALF)
+        return pack_bf16(low, high);
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
 __device__ inline float2 unpack_bf16(uint32_t pair)
 {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
@@ -65,6 +75,12 @@ __device__ inline float silu(float x)
     return x * reciprocal(1.0F + power_of_two(-LOG2_E * x));
 }
 
+/* Tells the compiler that a warp's lanes agree on `value`. */
+__device__ inline int uniform(int value)
+{
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
 /* A butterfly over aligned groups of lanes, widest stride first. Every lane gets the same bits. */
 template <int LANES = WARP, typename Value> __device__ inline Value sum_lanes(Value value)
 {
@@ -97,6 +113,33 @@ template <int LANES = WARP, typename Value> __device__ inline Value max_lanes(Va
 __device__ inline void meet()
 {
     asm volatile("barrier.sync 0;" ::: "memory");
+}
+
+/* The same for THREADS threads at a barrier of their own, from 1 to 15. */
+template <int THREADS> __device__ inline void meet_at(int barrier)
+{
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
+/* Counts as having met, without waiting. */
+template <int THREADS> __device__ inline void pass_by(int barrier)
+{
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
+template <int THREADS> __device__ inline bool any_at(int barrier, bool own)
+{
+    uint32_t any;
+    asm volatile("{\n"
+                 ".reg .pred vote;\n"
+                 "setp.ne.u32 vote, %1, 0;\n"
+                 "bar.red.or.pred vote, %2, %3, vote;\n"
+                 "selp.u32 %0, 1, 0, vote;\n"
+                 "}"
+                 : "=r"(any)
+                 : "r"(uint32_t(own)), "r"(barrier), "n"(THREADS)
+                 : "memory");
+    return any;
 }
 
 __device__ inline uint32_t shared_address(const void *pointer)
@@ -160,12 +203,19 @@ __device__ inline uint32_t transpose(uint32_t pair)
 
 /* sums[16][8] += a[16][16] b[8][16]^T. Lane 4r + q holds columns 2q and 2q + 1: of row r in
  * sums[0] and sums[1], and of row r + 8 in sums[2] and sums[3]. */
+template <bool HALF = false>
 __device__ inline void multiply_add(float *sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
 {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, "
-        "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#define MULTIPLY_ADD(type)                                                          \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, " \
+        "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (HALF)
+        MULTIPLY_ADD("f16");
+    else
+        MULTIPLY_ADD("bf16");
+#undef MULTIPLY_ADD
 }
 
 /* The b of two such products: 16 rows of a swizzled tile, at the 16 values from 16 * `step`. */

@@ -5,7 +5,11 @@
 
 constexpr int MAX_HEAD_WIDTH = 128;
 constexpr int MAX_SHARED_BYTES = 92 << 10;
-constexpr int FEEDING_THREADS = 4 * WARP;
+constexpr int MIXING_THREADS = 3 * WARP;
+constexpr int LOADING_THREADS = 3 * WARP;
+constexpr int FEEDING_THREADS = MIXING_THREADS + LOADING_THREADS + WARP;
+/* With wider heads, the keepers and the feeders need more registers than there are. */
+constexpr int MAX_PIPELINED_WIDTH = 80;
 constexpr int COMPACT_STAGES = 2;
 constexpr int PIPELINED_STAGES = 4;
 
@@ -46,49 +50,57 @@ template <int STATE_WIDTH, bool ADVANCES> __device__ static void run_compact(con
     feed.store_pending(stage(walk.n_tokens() / CHUNK));
 }
 
-/* Four more warps feed, ahead of the keepers: loads by three chunks, factors by two and M by one. A
- * long run is a chain of chunks, and this keeps each link short. */
+/* More warps feed, ahead of the keepers: loaders by three chunks, one warp of factors by two and
+ * mixers by one. A long run is a chain of chunks, and this keeps each link short. */
 template <int STATE_WIDTH> __device__ static void run_pipelined(const head_walk &walk)
 {
-    auto stage = [&](int chunk) {
+    auto stage = [&](unsigned chunk) {
         return stages + chunk % PIPELINED_STAGES * stage_bytes(walk.scan);
     };
+    auto factors_of = [](unsigned chunk) -> factors & {
+        return chunk_factors[chunk % PIPELINED_STAGES];
+    };
     int n_chunks = ISB_CEIL_DIV(walk.n_tokens(), CHUNK);
-    int n_keeping = blockDim.x - FEEDING_THREADS;
+    int thread = int(threadIdx.x) - int(blockDim.x - FEEDING_THREADS);
 
-    if (threadIdx.x < n_keeping) {
+    if (thread < 0) {
         keeper<STATE_WIDTH, true> keep = {walk};
         keep.load_state();
         meet();
         for (int chunk = 0; chunk < n_chunks; chunk++) {
             meet();
-            keep.begin(chunk, shared_address(stage(chunk)),
-                       chunk_factors[chunk % PIPELINED_STAGES]);
+            keep.begin(chunk, shared_address(stage(chunk)), factors_of(chunk));
             keep.end(chunk, m[chunk % 2]);
         }
         keep.store_state();
-        return;
-    }
-
-    feeder<STATE_WIDTH> feed = {walk, int(threadIdx.x) - n_keeping, FEEDING_THREADS};
-    bool finds_factors = threadIdx.x >= blockDim.x - WARP;
-    uint32_t dt = finds_factors ? feed.load_dt(0) : 0;
-    feed.load_pending(shared_address(stage(0)));
-    feed.load(0, shared_address(stage(0)));
-    for (int chunk = 0; chunk <= n_chunks; chunk++) {
-        feed.load(chunk + 1, shared_address(stage(chunk + 1)));
-        if (finds_factors && chunk < n_chunks) {
+    } else if (thread < MIXING_THREADS) {
+        feeder<STATE_WIDTH> feed = {walk, thread, MIXING_THREADS};
+        meet();
+        for (int chunk = 0; chunk < n_chunks; chunk++) {
+            feed.mix(chunk, shared_address(stage(chunk)), factors_of(chunk), m[chunk % 2]);
+            meet();
+        }
+    } else if (thread < MIXING_THREADS + LOADING_THREADS) {
+        feeder<STATE_WIDTH> feed = {walk, thread - MIXING_THREADS, LOADING_THREADS};
+        feed.load_pending(shared_address(stage(0)));
+        feed.load(0, shared_address(stage(0)));
+        for (int chunk = 0; chunk <= n_chunks; chunk++) {
+            feed.load(chunk + 1, shared_address(stage(chunk + 1)));
+            wait_for_copies<1>();
+            meet();
+        }
+        feed.store_pending(stage(walk.n_tokens() / CHUNK));
+    } else {
+        feeder<STATE_WIDTH> feed = {walk, thread % WARP, WARP};
+        uint32_t dt = feed.load_dt(0);
+        for (int chunk = 0; chunk < n_chunks; chunk++) {
             uint32_t next_dt = feed.load_dt(chunk + 1);
-            feed.find_factors(chunk, dt, chunk_factors[chunk % PIPELINED_STAGES]);
+            feed.find_factors(chunk, dt, factors_of(chunk));
+            meet();
             dt = next_dt;
         }
-        if (int mixed = chunk - 1; mixed >= 0)
-            feed.mix(mixed, shared_address(stage(mixed)), chunk_factors[mixed % PIPELINED_STAGES],
-                     m[mixed % 2]);
-        wait_for_copies<1>();
         meet();
     }
-    feed.store_pending(stage(walk.n_tokens() / CHUNK));
 }
 
 /* The blocks of one more sequence share out the rows, a warp to each. */
@@ -143,7 +155,7 @@ static cudaError_t launch_width(const isb_queue *queue, const isb_cuda_batch *ba
 {
     bool pipelined = batch->n_rows > CHUNK * batch->n_seqs &&
                      batch->n_seqs * scan->n_heads <= 2 * queue->n_multiprocessors &&
-                     PIPELINED_STAGES * stage_bytes(*scan) <= MAX_SHARED_BYTES;
+                     scan->head_width <= MAX_PIPELINED_WIDTH;
     auto kernel = pipelined ? scan_heads<STATE_WIDTH, true> : scan_heads<STATE_WIDTH, false>;
     cudaError_t error = allow_shared_bytes(kernel, MAX_SHARED_BYTES);
     if (error != cudaSuccess)

@@ -1,8 +1,7 @@
 #include "backend/cuda/step.h"
 
+#include "backend/cuda/attention_tasks.h"
 #include "base/memory.h"
-
-#include <stdlib.h>
 
 size_t isb_cuda_step_capacity(const isb_runner_limits *limits)
 {
@@ -11,8 +10,9 @@ size_t isb_cuda_step_capacity(const isb_runner_limits *limits)
     size_t n_pages = limits->heads.n_kv
                          ? n_seqs * (size_t)ISB_CEIL_DIV(limits->max_context, ISB_PAGE_TOKENS)
                          : 0;
-    size_t n_words = 3 * n_seqs + 1 + n_rows + n_pages;
-    size_t n_tasks = n_rows + (size_t)isb_cuda_max_partials(&limits->heads);
+    size_t n_words = 3 * n_seqs + 1 + n_rows + n_pages + 1; /* the last aligns the tasks */
+    isb_attention_shape shape = isb_attention_shape_of(&limits->heads);
+    size_t n_tasks = (size_t)isb_max_tasks(&shape, limits->max_rows, limits->max_seqs);
     return sizeof(isb_cuda_step) + n_rows * sizeof(isb_cuda_row) + n_words * sizeof(int32_t) +
            n_tasks * sizeof(isb_attention_task);
 }
@@ -68,91 +68,37 @@ static void write_sequences(const isb_cuda_batch *batch, const isb_step *step)
     }
 }
 
-/* Cuts each sequence's tokens at multiples of a power of two, and so at every page's end. */
-static int32_t write_tasks(isb_attention_task *tasks, const isb_step *step, int32_t page_table,
-                           const isb_heads *heads)
-{
-    int32_t task_tokens = ISB_PAGE_TOKENS;
-    while (task_tokens * heads->n_query > ISB_ATTENTION_ROWS * heads->n_kv)
-        task_tokens /= 2;
-    int32_t n_tasks = 0;
-    for (int32_t seq = 0; seq < step->n_seqs; seq++) {
-        int32_t start = step->start_positions[seq];
-        for (int32_t at = start, end = 0; at < end_position(step, seq); at = end) {
-            end = ISB_MIN(ISB_ROUND_UP(at + 1, task_tokens), end_position(step, seq));
-            tasks[n_tasks++] = (isb_attention_task){
-                .first_row = step->cu_seqlens[seq] + at - start,
-                .n_tokens = end - at,
-                .first_position = at,
-                .page_table = page_table,
-                .end_page = at / ISB_PAGE_TOKENS + 1,
-                .first_partial = -1,
-            };
-        }
-        page_table += count_pages(step, seq);
-    }
-    return n_tasks;
-}
-
-/* Splits by segment the single tokens that have more pages than a worker's fair share. */
-static int32_t split_tasks(isb_attention_task *tasks, int32_t n_whole, const isb_heads *heads,
-                           int32_t n_workers)
-{
-    int64_t n_pages = 0;
-    for (int32_t i = 0; i < n_whole; i++)
-        n_pages += tasks[i].end_page;
-    int64_t fair_share = ISB_MAX(n_pages * heads->n_kv / n_workers, ISB_SEGMENT_PAGES);
-
-    int32_t n_tasks = n_whole;
-    int32_t n_partials = 0;
-    for (int32_t i = 0; i < n_whole; i++) {
-        isb_attention_task whole = tasks[i];
-        int32_t n_segments = ISB_CEIL_DIV(whole.end_page, ISB_SEGMENT_PAGES);
-        if (whole.n_tokens > 1 || whole.end_page <= fair_share ||
-            n_partials + n_segments > isb_cuda_max_partials(heads))
-            continue;
-        for (int32_t segment = 0; segment < n_segments; segment++) {
-            isb_attention_task *task = &tasks[segment == 0 ? i : n_tasks++];
-            *task = whole;
-            task->first_page = segment * ISB_SEGMENT_PAGES;
-            task->end_page = ISB_MIN(task->first_page + ISB_SEGMENT_PAGES, whole.end_page);
-            task->first_partial = n_partials;
-        }
-        n_partials += n_segments;
-    }
-    return n_tasks;
-}
-
-static int longest_first(const void *left, const void *right)
-{
-    const isb_attention_task *a = left;
-    const isb_attention_task *b = right;
-    int32_t longer = (b->end_page - b->first_page) - (a->end_page - a->first_page);
-    return longer ? longer : a->first_row - b->first_row;
-}
-
 size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, isb_bucket bucket,
                            const isb_heads *heads, const isb_queue *queue)
 {
-    int32_t n_workers = 2 * queue->n_multiprocessors;
     isb_cuda_batch batch = isb_cuda_step_batch(out, bucket);
     write_rows((isb_cuda_row *)(out + 1), &batch, step, heads->n_kv > 0);
     write_sequences(&batch, step);
 
     int32_t *words = (int32_t *)out;
-    int32_t first_page_table = (int32_t)(batch.seq_idx + batch.n_rows - words);
-    *out = (isb_cuda_step){.attention.tasks = first_page_table};
+    int32_t page_table = (int32_t)(batch.seq_idx + batch.n_rows - words);
     if (heads->n_kv == 0)
-        return (size_t)first_page_table * sizeof *words;
-    for (int32_t seq = 0; seq < step->n_seqs; seq++) {
-        memcpy(words + out->attention.tasks, step->page_tables[seq],
-               (size_t)count_pages(step, seq) * sizeof *words);
-        out->attention.tasks += count_pages(step, seq);
-    }
+        return (size_t)page_table * sizeof *words;
+    int32_t n_words = page_table;
+    for (int32_t seq = 0; seq < step->n_seqs; seq++)
+        n_words += count_pages(step, seq);
 
-    isb_attention_task *tasks = (isb_attention_task *)(words + out->attention.tasks);
-    out->attention.n_tasks =
-        split_tasks(tasks, write_tasks(tasks, step, first_page_table, heads), heads, n_workers);
-    qsort(tasks, (size_t)out->attention.n_tasks, sizeof *tasks, longest_first);
-    return (size_t)((char *)(tasks + out->attention.n_tasks) - (char *)out);
+    isb_task_writer writer = {.queue = queue,
+                              .shape = isb_attention_shape_of(heads),
+                              .tasks = (isb_attention_task *)(words + ISB_ROUND_UP(n_words, 2))};
+    for (int32_t seq = 0; seq < step->n_seqs; seq++) {
+        memcpy(words + page_table, step->page_tables[seq],
+               (size_t)count_pages(step, seq) * sizeof *words);
+        isb_attending_seq attending = {
+            .first_query = step->cu_seqlens[seq],
+            .n_queries = step->cu_seqlens[seq + 1] - step->cu_seqlens[seq],
+            .n_keys = end_position(step, seq),
+            .keys = page_table,
+            .causal = true,
+        };
+        isb_tasks_add(&writer, &attending);
+        page_table += count_pages(step, seq);
+    }
+    isb_tasks_finish(&writer, &out->attention);
+    return (size_t)((char *)(writer.tasks + writer.n_tasks) - (char *)out);
 }
