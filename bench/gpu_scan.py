@@ -10,7 +10,6 @@ brackets.
 import argparse
 import importlib
 import importlib.util
-import statistics
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -18,13 +17,12 @@ from pathlib import Path
 from types import ModuleType
 
 import torch
+from graph_timer import compare, take_turns
 from isobatch_ops import Batch, Ops, Scan, make
-from report import note, print_table, ratios, spread
+from report import print_table, ratios, spread
 
 HEADS, HEAD_WIDTH, STATE_WIDTH = 80, 64, 128
-CHUNK_TOKENS = 32
 PEER_CHUNKS = (64, 128, 256)
-MAX_RELATIVE_GAP = 0.02
 
 
 def import_peer(module: str) -> ModuleType:
@@ -35,27 +33,6 @@ def import_peer(module: str) -> ModuleType:
             raise SystemExit("mamba_ssm is not importable: put its source on PYTHONPATH")
         sys.modules["mamba_ssm"] = importlib.util.module_from_spec(spec)
     return importlib.import_module(f"mamba_ssm.ops.triton.{module}")
-
-
-class Timer:
-    """One chunk's worth of calls, so that a decode's time includes the chunk's end."""
-
-    def __init__(self, work: Callable[[], object]) -> None:
-        self.work = work
-        work()
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph):
-            for _ in range(CHUNK_TOKENS):
-                work()
-
-    def microseconds(self) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self.graph.replay()
-        start.record()
-        self.graph.replay()
-        end.record()
-        end.synchronize()
-        return float(1e3 * start.elapsed_time(end) / CHUNK_TOKENS)
 
 
 class Case:
@@ -113,26 +90,6 @@ class Case:
         )
 
 
-def take_turns(works: list[Callable[[], object]], rounds: int) -> list[list[float]]:
-    timers = [Timer(work) for work in works]
-    turns = [[timer.microseconds() for timer in timers] for _ in range(rounds)]
-    return [list(times) for times in zip(*turns, strict=True)]
-
-
-def compare(
-    name: str, case: Case, peers: dict[str, Callable[[], torch.Tensor]], rounds: int
-) -> list[str]:
-    note(name)
-    y = case.ours().flatten().float()
-    for peer in peers.values():
-        gap = (peer().flatten() - y).norm() / y.norm()
-        if not gap < MAX_RELATIVE_GAP:
-            raise SystemExit(f"not the same computation: the outputs differ by {gap:.3f}")
-    ours, *others = take_turns([case.ours, *peers.values()], rounds)
-    setting, best = min(zip(peers, others, strict=True), key=lambda p: statistics.median(p[1]))
-    return [name, spread(ours, 1), spread(best, 1), spread(ratios(best, ours), 2, "x"), setting]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -150,11 +107,11 @@ def main() -> None:
         peers: dict[str, Callable[[], torch.Tensor]] = {
             f"chunks of {chunk}": partial(case.peer_scan, chunk) for chunk in PEER_CHUNKS
         }
-        rows.append(compare(f"scan of {n_seqs} x {8192 // n_seqs:,}", case, peers, rounds))
+        rows.append(compare(f"scan of {n_seqs} x {8192 // n_seqs:,}", case.ours, peers, rounds))
     case = Case(ops, list(range(65)), 64, resumes=True)
     state = torch.zeros(64, HEADS, HEAD_WIDTH, STATE_WIDTH, device="cuda")
     peers = {"fp32 state": partial(case.peer_update, state)}
-    rows.append(compare("update of 64 sequences", case, peers, rounds))
+    rows.append(compare("update of 64 sequences", case.ours, peers, rounds))
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {rounds} rounds\n")
     print_table([["microseconds", "isobatch", "mamba_ssm", "ratio", "its fastest setting"], *rows])

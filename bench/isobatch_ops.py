@@ -45,6 +45,27 @@ Batch = struct(
     fields(c_int32, "n_tokens n_seqs"),
     fields(c_void_p, "cu_seqlens seq_idx slots resumes stream"),
 )
+AttentionOptions = struct(
+    SIZE,
+    fields(c_int32, "n_seqs n_qo_heads n_kv_heads head_dim_qk head_dim_vo"),
+    fields(c_void_p, "qo_indptr kv_indptr"),
+    fields(c_int32, "page_tokens"),
+    fields(c_void_p, "page_indptr pages"),
+    fields(c_bool, "causal"),
+    fields(c_int32, "window"),
+    fields(c_void_p, "mask"),
+    fields(c_int64, "mask_bytes"),
+    fields(c_bool, "mask_packed"),
+    fields(c_float, "scale soft_cap"),
+)
+HeadRows = struct(fields(c_void_p, "data"), fields(c_int64, "head_stride token_stride page_stride"))
+AttentionBuffers = struct(
+    SIZE,
+    fields(c_int, "element"),
+    fields(c_int32, "n_queries n_keys"),
+    fields(HeadRows, "q k v out"),
+    fields(c_void_p, "lse stream"),
+)
 Conv = struct(
     SIZE,
     fields(c_int32, "n_channels width"),
@@ -94,6 +115,8 @@ def convert(kind: object, value: object) -> object:
         return value
     if kind is Rows:
         return Rows(value.data_ptr(), ELEMENTS[value.dtype], value.stride(0))
+    if kind is HeadRows:
+        return HeadRows(value.data_ptr(), value.stride(-2), value.stride(-3), value.stride(0))
     if kind is Values:
         return Values(value.data_ptr(), ELEMENTS[value.dtype])
     if kind is State:

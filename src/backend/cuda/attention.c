@@ -3,7 +3,9 @@
 
 #include "backend/cuda/device.h"
 
-enum { NARROWEST = 64 };
+enum {
+    NARROWEST = 64
+};
 
 cudaError_t isb_attention_scratch_create(const isb_queue *queue, const isb_runner_limits *limits,
                                          isb_attention_scratch *scratch)

@@ -101,9 +101,9 @@ template <int STAGES, int TILE_BYTES> struct ring {
 template <typename Tiling> struct rings {
     uint32_t base;
     ring<1, 0> queries = {base, shared_address(&query_barriers)};
-    ring<Tiling::stages, Tiling::key_slabs * Tiling::slab_bytes> keys = {
+    ring<Tiling::stages, Tiling::key_slabs *Tiling::slab_bytes> keys = {
         base + Tiling::keys_offset, shared_address(key_barriers)};
-    ring<Tiling::stages, Tiling::value_slabs * Tiling::slab_bytes> values = {
+    ring<Tiling::stages, Tiling::value_slabs *Tiling::slab_bytes> values = {
         base + Tiling::values_offset, shared_address(value_barriers)};
 };
 
@@ -273,7 +273,8 @@ template <typename Tiling, bool HALF> struct attender {
         warpgroup_commit();
     }
 
-    template <typename Ring> __device__ void wait_for(const Ring &ring, int block, uint32_t at) const
+    template <typename Ring>
+    __device__ void wait_for(const Ring &ring, int block, uint32_t at) const
     {
         ring.wait_until_filled(at);
         if (!boxed.has(block))
@@ -368,7 +369,7 @@ template <typename Tiling, bool HALF> struct attender {
     {
         from.queries.release(job_use);
 #pragma unroll 1
-        for (int block = first; block <= last; block++, use++) {
+        for (int block = first; block <= last && threadIdx.x % WARP == 0; block++, use++) {
             from.keys.wait_until_filled(use);
             from.keys.release(use);
             from.values.wait_until_filled(use);
@@ -385,8 +386,8 @@ template <typename Tiling, bool HALF> struct attender {
         else
             return stand_by();
         int first_column = Tiling::latent ? team * Tiling::columns : 0;
-        job_output<HALF, Tiling::columns>{args.p,       work,            first_row,
-                                          first_column, Tiling::columns, OUTPUT_BARRIER + team}
+        job_output<HALF, Tiling::columns>{
+            args.p, work, first_row, first_column, Tiling::columns, OUTPUT_BARRIER + team}
             .store(sums);
     }
 };
@@ -411,8 +412,10 @@ __device__ static void run_attender(const arguments &args, const rings<Tiling> &
         if (!has_boxed_queries<Tiling>(args, n_rows))
             publish_copies();
         attender<Tiling, HALF> part = {
-            args,   from,     work, team, n_rows, n_jobs, n_blocks,
-            {static_cast<float4 *>(stash) + (threadIdx.x - TEAM), 2 * TEAM}};
+            args,     from,
+            work,     team,
+            n_rows,   n_jobs,
+            n_blocks, {static_cast<float4 *>(stash) + (threadIdx.x - TEAM), 2 * TEAM}};
         n_blocks += part.last + 1 - part.first;
         part.run();
         __syncwarp();
@@ -480,7 +483,8 @@ static cudaError_t launch_widths(const isb_queue *queue, const problem &p)
     args.maps_queries = map_queries(queue, &args.query_map, p, Tiling::rows);
     args.maps_keys = map_keys(queue, &args.key_map, p, p.k, KEY_WIDTH) &&
                      map_keys(queue, &args.value_map, p, p.v, VALUE_WIDTH);
-    auto kernel = args.p.element == ISB_F16 ? attend<Tiling, !Tiling::latent> : attend<Tiling, false>;
+    auto kernel =
+        args.p.element == ISB_F16 ? attend<Tiling, !Tiling::latent> : attend<Tiling, false>;
     cudaError_t error = allow_shared_bytes(kernel, Tiling::shared_bytes);
     if (error != cudaSuccess)
         return error;

@@ -39,7 +39,7 @@ template <bool HALF, int COLUMNS> struct job_output {
         bool odd = threadIdx.x % 2;
         if (to && threadIdx.x % 4 == 0)
             store_lse(row, sums.whole[lower]);
-        /* Neighbours trade pairs, so that four lanes fill a sector. */
+            /* Neighbours trade pairs, so that four lanes fill a sector. */
 #pragma unroll
         for (int column = 0; column < COLUMNS; column += 16) {
             const float *own = sums.values + column / 2 + 2 * lower;
@@ -48,7 +48,8 @@ template <bool HALF, int COLUMNS> struct job_output {
             uint32_t traded = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
             if (to && column < n_columns)
                 *reinterpret_cast<uint2 *>(to + first_column + odd * 8 + (threadIdx.x & 2) * 2 +
-                                           column) = odd ? uint2{traded, right} : uint2{left, traded};
+                                           column) =
+                    odd ? uint2{traded, right} : uint2{left, traded};
         }
     }
 
@@ -76,8 +77,9 @@ template <bool HALF, int COLUMNS> struct job_output {
 
     __device__ bool arrives_last() const
     {
-        uint32_t *arrivals = p.scratch.counters + 1 + first_column / ISB_PART_COLUMNS +
-                             (work.task.first_partial * p.shape.n_kv + work.kv_head) * ISB_MAX_PARTS;
+        uint32_t *arrivals =
+            p.scratch.counters + 1 + first_column / ISB_PART_COLUMNS +
+            (work.task.first_partial * p.shape.n_kv + work.kv_head) * ISB_MAX_PARTS;
         uint32_t last = work.task.n_segments - 1;
         __threadfence();
         meet_at<TEAM>(barrier);

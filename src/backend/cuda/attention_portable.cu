@@ -136,7 +136,7 @@ extern "C" cudaError_t isb_launch_portable_attention(const isb_queue *queue, con
 {
     int keys = ISB_BLOCK_KEYS(p->shape.value_width);
     auto kernel = p->element == ISB_F16 ? keys == 64 ? attend<true, 64> : attend<true, 128>
-                  : keys == 64          ? attend<false, 64>
+                  : keys == 64 ? attend<false, 64>
                                         : attend<false, 128>;
     cudaError_t error = allow_shared_bytes(kernel, MAX_SHARED_BYTES);
     if (error != cudaSuccess)

@@ -9,7 +9,9 @@
 
 #include <stdlib.h>
 
-enum { LIST_WORDS = sizeof(isb_task_list) / sizeof(int32_t) };
+enum {
+    LIST_WORDS = sizeof(isb_task_list) / sizeof(int32_t)
+};
 
 typedef struct cuda_plan {
     isb_attention_problem problem; /* without the buffers */
@@ -97,8 +99,9 @@ static isb_status upload_block(const isb_device *device, const isb_attention_opt
     int64_t n_tasks = isb_max_tasks(&writer.shape, n_queries, options->n_seqs);
     layout places = lay_out(options, n_tasks);
     if (places.masks > INT32_MAX || n_tasks * writer.shape.n_kv > INT32_MAX)
-        return isb_fail(err, ISB_UNSUPPORTED, "%s: %d queries of %d heads are too many for one plan",
-                        device->id, n_queries, options->n_qo_heads);
+        return isb_fail(err, ISB_UNSUPPORTED,
+                        "%s: %d queries of %d heads are too many for one plan", device->id,
+                        n_queries, options->n_qo_heads);
 
     plan->n_bytes = (size_t)places.end * sizeof(int32_t);
     int32_t *words = calloc(1, plan->n_bytes);

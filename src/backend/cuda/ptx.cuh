@@ -206,10 +206,10 @@ __device__ inline uint32_t transpose(uint32_t pair)
 template <bool HALF = false>
 __device__ inline void multiply_add(float *sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
 {
-#define MULTIPLY_ADD(type)                                                          \
+#define MULTIPLY_ADD(type)                                                               \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, " \
-        "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+        "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                  \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                     \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
     if constexpr (HALF)
         MULTIPLY_ADD("f16");
