@@ -3,7 +3,7 @@ find_package(CUDAToolkit REQUIRED)
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # A fused multiply-add rounds differently, so the compiler may make none of its own.
-string(APPEND CMAKE_CUDA_FLAGS " --fmad=false -lineinfo -Xcompiler=-Wall")
+string(APPEND CMAKE_CUDA_FLAGS " --fmad=false -lineinfo -Xfatbin=-compress-all -Xcompiler=-Wall")
 if(ISB_WERROR)
     string(APPEND CMAKE_CUDA_FLAGS " -Werror=all-warnings -Xcompiler=-Werror")
 endif()
