@@ -17,7 +17,8 @@
  * - Every pointer is to memory of the device, unless its comment says "host".
  * - On a GPU a call only queues kernels on batch->stream. It never allocates, waits or reads device
  *   memory, so it may be captured in a CUDA graph, which then serves any lengths that fit.
- * - An isb_ops holds scratch memory: use it and its mixers for one call, on one stream, at a time.
+ * - An isb_ops holds scratch memory: use it, its mixers and its matmuls for one call, on one
+ *   stream, at a time.
  * - An output must not overlap an input.
  * - On a GPU, the weight and bias of a convolution or a norm start at a multiple of 16 bytes.
  * - Sizes have no defaults. A struct that has no `size` never grows. */
@@ -57,6 +58,12 @@ typedef struct isb_rows {
     isb_element element;
     int64_t stride; /* values from one row to the next; 0: as many as a row has */
 } isb_rows;
+
+/* Dense values on the host. */
+typedef struct isb_values {
+    const void *data;
+    isb_element element;
+} isb_values;
 
 #define ISB_MAX_BATCH_SEQS 32767
 
@@ -179,6 +186,89 @@ typedef struct isb_attention_buffers {
 ISB_API isb_status isb_attention_run(isb_ops *ops, const isb_attention_plan *plan,
                                      const isb_attention_buffers *buffers, isb_error *err);
 
+/* ---- Appending to a paged cache -------------------------------------------------------------- */
+
+/* Copies each token's keys and values to its position in its sequence's pages, which are listed as
+ * in isb_attention_options. Padding writes nothing, and no two tokens may share a place.
+ *
+ * The CPU refuses a token that has no page in the cache, and then writes nothing. A GPU skips it.
+ */
+typedef struct isb_cache_append {
+    size_t size;
+    isb_element element; /* of all four buffers: bf16 or f16, or on the CPU f32 */
+    int32_t n_kv_heads;
+    int32_t head_dim_qk; /* on a GPU, both are multiples of 8 */
+    int32_t head_dim_vo;
+    int32_t page_tokens;
+    int32_t n_pages;  /* in each cache */
+    int32_t n_listed; /* the room in `pages` */
+
+    const int32_t *positions;   /* [n_seqs]: of each sequence's first token in this batch */
+    const int32_t *page_indptr; /* [n_seqs + 1] */
+    const int32_t *pages;
+
+    isb_head_rows k, v; /* a row for each of the batch's tokens */
+    isb_head_rows k_cache, v_cache;
+} isb_cache_append;
+
+ISB_API isb_status isb_cache_append_run(isb_ops *ops, const isb_batch *batch,
+                                        const isb_cache_append *append, isb_error *err);
+
+/* ---- Matrix product -------------------------------------------------------------------------- */
+
+/* y = x weight^T + bias, summed in fp32: the product that the engine runs. It holds its own packed
+ * copy of the weights. */
+typedef struct isb_matmul isb_matmul;
+
+typedef struct isb_matmul_options {
+    size_t size;
+    int32_t n_inputs; /* on a GPU, a multiple of 64 */
+    int32_t n_outputs;
+    int32_t max_tokens; /* the largest n_tokens of a batch */
+    isb_element dtype;  /* x and the weight are rounded to it: ISB_BF16, or on the CPU ISB_F32 */
+    isb_values weight;  /* [n_outputs][n_inputs] */
+    isb_values bias;    /* [n_outputs]; optional */
+} isb_matmul_options;
+
+/* It runs on the device, instruction set and number of threads of `ops`, which must outlive it.
+ * This call allocates and waits. */
+ISB_API isb_status isb_matmul_create(const isb_ops *ops, const isb_matmul_options *options,
+                                     isb_matmul **out, isb_error *err);
+ISB_API void isb_matmul_destroy(isb_matmul *matmul);
+
+/* `x` may have any element type and alignment on a GPU too, though only dense bf16 spares a copy.
+ * There `y` is dense and starts at a multiple of 16 bytes. It is f32, or if n_outputs is a multiple
+ * of 8, bf16. */
+ISB_API isb_status isb_matmul_run(isb_matmul *matmul, const isb_batch *batch, isb_rows x,
+                                  isb_rows y, isb_error *err);
+
+/* ---- RMSNorm and log-softmax ----------------------------------------------------------------- */
+
+/* y = weight * x / sqrt(mean(x^2) + epsilon) */
+typedef struct isb_rms_norm {
+    size_t size;
+    int32_t width;       /* on a GPU, a multiple of 8 */
+    float epsilon;       /* 0: 1e-5 */
+    const float *weight; /* [width] */
+    isb_rows x;
+    isb_rows y;
+} isb_rms_norm;
+
+ISB_API isb_status isb_rms_norm_run(isb_ops *ops, const isb_batch *batch, const isb_rms_norm *norm,
+                                    isb_error *err);
+
+/* y = x - ln(the sum of e^x), as the engine computes log-probabilities. -inf stays -inf. A row that
+ * holds NaN or +inf, or only -inf, becomes NaN. */
+typedef struct isb_log_softmax {
+    size_t size;
+    int32_t width;
+    isb_rows x; /* both of any element type and alignment on a GPU too */
+    isb_rows y;
+} isb_log_softmax;
+
+ISB_API isb_status isb_log_softmax_run(isb_ops *ops, const isb_batch *batch,
+                                       const isb_log_softmax *softmax, isb_error *err);
+
 /* ---- Causal depthwise convolution ------------------------------------------------------------ */
 
 /* y[t][c] = bias[c] + the sum over i of weight[c][i] * x[t - (width - 1) + i][c], with zeros before
@@ -297,12 +387,6 @@ ISB_API isb_status isb_scan_import(isb_ops *ops, const isb_batch *batch, const i
 /* in_proj, the convolution with SiLU, the scan, the gated norm and out_proj: the code that the
  * engine runs. It holds its own packed copy of the weights. */
 typedef struct isb_mamba2 isb_mamba2;
-
-/* Dense values on the host. */
-typedef struct isb_values {
-    const void *data;
-    isb_element element;
-} isb_values;
 
 /* With inner = n_heads * head_width and channels = inner + 2 * n_groups * state_width. On a GPU,
  * hidden_size and inner are multiples of 64, and n_heads of 8. */

@@ -8,7 +8,6 @@
 enum {
     MAX_THREADS = 1024,
     MAX_TOKENS = 1 << 30,
-    GPU_ALIGNMENT = 16,
     SLOT_ALIGNMENT = 64
 };
 
@@ -169,7 +168,7 @@ isb_status isb_check_address(const isb_ops *ops, const char *name, const void *d
     if (!data && !(flags & ISB_OPTIONAL))
         return isb_fail(err, ISB_INVALID, "%s is NULL", name);
     size_t alignment =
-        ops->device->on_host || (flags & ISB_ANY_LAYOUT) ? value_bytes : GPU_ALIGNMENT;
+        ops->device->on_host || (flags & ISB_ANY_LAYOUT) ? value_bytes : ISB_GPU_ALIGNMENT;
     if ((uintptr_t)data % alignment != 0)
         return isb_fail(err, ISB_INVALID, "on %s, %s must start at a multiple of %zu bytes",
                         ops->device->id, name, alignment);
@@ -196,7 +195,7 @@ isb_status isb_check_rows(const isb_ops *ops, const char *name, isb_rows *rows, 
         return ISB_OK;
     if (rows->element != ISB_BF16)
         return isb_fail(err, ISB_UNSUPPORTED, "on %s, %s must be bf16", ops->device->id, name);
-    if (rows->stride % (GPU_ALIGNMENT / 2) != 0)
+    if (rows->stride % (ISB_GPU_ALIGNMENT / 2) != 0)
         return isb_fail(err, ISB_UNSUPPORTED,
                         "on %s, the stride of %s must be a multiple of 8, not %" PRId64,
                         ops->device->id, name, rows->stride);

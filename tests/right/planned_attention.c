@@ -1,6 +1,6 @@
 /* The attention of ops.h against float64. */
+#include "support/ops_test.h"
 #include "support/planned_case.h"
-#include "support/test.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -14,22 +14,6 @@ static const struct {
     [ISB_F16] = {1.5e-3, 2.5e-4, 8e-4},
     [ISB_F32] = {1e-5, 1e-6, 1e-5},
 };
-
-static ops_rig on;
-
-static int set_up(void **state)
-{
-    (void)state;
-    on = ops_open(NULL, 2);
-    return 0;
-}
-
-static int tear_down(void **state)
-{
-    (void)state;
-    ops_close(&on);
-    return 0;
-}
 
 /* Scores here are small enough to need no maximum. */
 static void attend(const planned_case *c, int32_t seq, int32_t query, int32_t head, double *row)

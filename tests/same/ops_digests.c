@@ -4,6 +4,7 @@
  * Changing a digest means raising the numerics version. */
 #include "base/random.h"
 #include "support/planned_case.h"
+#include "support/rows_case.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -40,12 +41,25 @@ static uint64_t digest_attention(ops_rig *on)
     return digest;
 }
 
+static uint64_t digest_rows(ops_rig *on)
+{
+    uint64_t digest = 0;
+    for (int i = 0; i < rows_count_specs(); i++) {
+        rows_case c = rows_make(on, rows_spec_at(i), 7);
+        digest = absorb(digest, rows_run(on, &c, 0, c.n_rows, ROWS_PLAIN),
+                        (size_t)c.n_rows * (size_t)c.spec.n_outputs);
+        rows_free(&c);
+    }
+    return digest;
+}
+
 static const struct {
     const char *name;
     uint64_t (*digest)(ops_rig *on);
     uint64_t cpu, sm90;
 } kernels[] = {
     {"attention", digest_attention, 0x6CEB3E50319B1105U, 0x0U},
+    {"row kernels", digest_rows, 0xD84726311BFC6348U, 0x0U},
 };
 
 static bool check(const char *isa, int32_t threads)

@@ -1,6 +1,6 @@
 /* What may not change a bit of ops.h's attention. An argument picks tests by a pattern. */
+#include "support/ops_test.h"
 #include "support/planned_case.h"
-#include "support/test.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -13,21 +13,6 @@
 #endif
 
 static const planned_layout dense = {0};
-static ops_rig on;
-
-static int set_up(void **state)
-{
-    (void)state;
-    on = ops_open(NULL, 2);
-    return 0;
-}
-
-static int tear_down(void **state)
-{
-    (void)state;
-    ops_close(&on);
-    return 0;
-}
 
 /* Frees `actual`, the result of `c`. */
 static void expect(const char *what, const planned_case *c, planned_layout layout,

@@ -57,6 +57,11 @@ void *ops_copy_as(ops_rig *on, isb_element element, const float *values, size_t 
     return copy;
 }
 
+void ops_wait(ops_rig *on)
+{
+    RIG_OK(on->rig.ops->upload(on->rig.device, on->spare_byte, "", 1, &err));
+}
+
 void ops_write(ops_rig *on, isb_element element, void *to, const float *values, size_t n)
 {
     void *narrow = host_array(n, isb_element_bytes(element));
@@ -70,7 +75,7 @@ float *ops_read(ops_rig *on, isb_element element, const void *from, size_t n)
 {
     void *narrow = host_array(n, isb_element_bytes(element));
     float *values = host_array(n, sizeof *values);
-    RIG_OK(on->rig.ops->upload(on->rig.device, on->spare_byte, "", 1, &err));
+    ops_wait(on);
     RIG_OK(on->rig.ops->download(on->runner, narrow, from, n * isb_element_bytes(element), &err));
     for (size_t i = 0; i < n; i++)
         values[i] = isb_element_read(element, narrow, i);

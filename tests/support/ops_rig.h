@@ -25,6 +25,9 @@ void round_to_element(isb_element element, float *values, size_t n);
 void *ops_copy(ops_rig *on, const void *bytes, size_t n_bytes);
 void *ops_copy_as(ops_rig *on, isb_element element, const float *values, size_t n);
 
+/* For the stream. */
+void ops_wait(ops_rig *on);
+
 /* Both wait for the stream. The floats are for the caller to free. */
 void ops_write(ops_rig *on, isb_element element, void *to, const float *values, size_t n);
 float *ops_read(ops_rig *on, isb_element element, const void *from, size_t n);

@@ -148,12 +148,81 @@ static void a_mixer_stays_inside_its_buffers(void **state)
     isb_mamba2_destroy(mixer);
 }
 
+static void bad_products_and_rows_are_refused_with_their_numbers(void **state)
+{
+    (void)state;
+    isb_batch batch = {sizeof batch, TOKENS, 1, .cu_seqlens = (int32_t[]){0, TOKENS}};
+    isb_rows x = {numbers, ISB_F32, 0};
+    isb_rows y = {output, ISB_F32, 5};
+    isb_matmul_options options = {sizeof options, 7, 6, TOKENS, .dtype = ISB_F16};
+    isb_matmul *matmul = NULL;
+    assert_refused(isb_matmul_create(ops, &options, &matmul, &err), ISB_INVALID, "dtype must be");
+    options.dtype = ISB_F32;
+    assert_refused(isb_matmul_create(ops, &options, &matmul, &err), ISB_INVALID, "weight is NULL");
+    options.weight = (isb_values){numbers, ISB_F32};
+    assert_ok(isb_matmul_create(ops, &options, &matmul, &err));
+    assert_refused(isb_matmul_run(matmul, &batch, x, y, &err), ISB_INVALID,
+                   "y has a stride of 5, and its rows have 6");
+    batch.n_tokens++;
+    assert_refused(isb_matmul_run(matmul, &batch, x, y, &err), ISB_INVALID,
+                   "10 tokens, and the matmul's max_tokens is 9");
+    isb_matmul_destroy(matmul);
+
+    isb_rms_norm norm = {sizeof norm, 5, .x = x, .y = y};
+    assert_refused(isb_rms_norm_run(ops, &batch, &norm, &err), ISB_INVALID, "weight is NULL");
+    isb_log_softmax softmax = {sizeof softmax, 6, x, y};
+    assert_refused(isb_log_softmax_run(ops, &batch, &softmax, &err), ISB_INVALID,
+                   "y has a stride of 5, and its rows have 6");
+    softmax.width = 0;
+    assert_refused(isb_log_softmax_run(ops, &batch, &softmax, &err), ISB_INVALID, "width is 0");
+}
+
+#define assert_append_refused(change, words)                                                  \
+    do {                                                                                      \
+        int32_t positions[] = {0, 5};                                                         \
+        int32_t pages[] = {2, -1, 0};                                                         \
+        isb_batch batch = {sizeof batch, TOKENS, 2, .cu_seqlens = (int32_t[]){0, 4, 7}};      \
+        isb_cache_append append = {sizeof append,                                             \
+                                   ISB_F32,                                                   \
+                                   2,                                                         \
+                                   3,                                                         \
+                                   5,                                                         \
+                                   4,                                                         \
+                                   3,                                                         \
+                                   3,                                                         \
+                                   positions,                                                 \
+                                   (int32_t[]){0, 1, 3},                                      \
+                                   pages,                                                     \
+                                   .k = {.data = numbers},                                    \
+                                   .v = {.data = numbers},                                    \
+                                   .k_cache = {.data = output},                               \
+                                   .v_cache = {.data = output + 512}};                        \
+        assert_ok(isb_cache_append_run(ops, &batch, &append, &err));                          \
+        change;                                                                               \
+        assert_refused(isb_cache_append_run(ops, &batch, &append, &err), ISB_INVALID, words); \
+    } while (0)
+
+static void tokens_without_a_page_are_refused_with_their_numbers(void **state)
+{
+    (void)state;
+    assert_append_refused(positions[1] = 6, "sequence 1 has 2 pages, and its 9 keys need 3");
+    assert_append_refused(positions[1] = 3, "pages[1] is -1");
+    assert_append_refused(positions[0] = -1, "positions[0] is -1");
+    assert_append_refused(append.n_pages = 2, "pages[0] is 2, and the cache has 2 pages");
+    assert_append_refused(append.n_listed = 2, "page_indptr[1] is 1 and the next 3; n_listed is 2");
+    assert_append_refused(append.positions = NULL, "positions is NULL");
+    assert_append_refused(append.page_tokens = 0, "page_tokens is 0");
+    assert_append_refused(append.v_cache.page_stride = 39, "of 39, and must step over 40");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(bad_batches_are_refused_with_their_numbers),
         cmocka_unit_test(bad_buffers_are_refused_by_name),
         cmocka_unit_test(a_mixer_stays_inside_its_buffers),
+        cmocka_unit_test(bad_products_and_rows_are_refused_with_their_numbers),
+        cmocka_unit_test(tokens_without_a_page_are_refused_with_their_numbers),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);
 }

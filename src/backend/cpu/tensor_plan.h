@@ -6,6 +6,7 @@
 #define ISB_BACKEND_CPU_TENSOR_PLAN_H
 
 #include "backend/cpu/kernels.h"
+#include "backend/tensor_ops.h"
 
 enum {
     ISB_PACKED_BLOCKS = 8, /* of keys or values, packed at once: wider heads take several turns */
@@ -45,14 +46,6 @@ typedef struct isb_plan_job {
     int64_t last_tile; /* tasks count down from it, which starts a prompt's longest first */
     isb_scratch scratch;
 } isb_plan_job;
-
-static inline char *isb_locate_head(const isb_head_rows *rows, isb_element element, int64_t page,
-                                    int64_t token, int64_t head)
-{
-    int64_t index =
-        page * rows->page_stride + token * rows->token_stride + head * rows->head_stride;
-    return (char *)rows->data + (size_t)index * isb_element_bytes(element);
-}
 
 isb_status isb_cpu_plan_create(const isb_device *device, const isb_attention_options *options,
                                void **out, isb_error *err);

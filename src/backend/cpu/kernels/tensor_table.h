@@ -3,6 +3,7 @@
 #define ISB_BACKEND_CPU_KERNELS_TENSOR_TABLE_H
 
 #include "backend/cpu/kernels/tensor_attention.h"
+#include "backend/cpu/kernels/tensor_softmax.h"
 
 #if INPUT_BYTES == 2
 #define FLOAT_KERNELS (&isb_kernels_avx512)
@@ -10,9 +11,9 @@
 #define FLOAT_KERNELS NULL
 #endif
 
-#define TENSOR_KERNEL_TABLE                                     \
-    {                                                           \
-        .for_floats = FLOAT_KERNELS, .attend = attend_tile_task \
+#define TENSOR_KERNEL_TABLE                                                                     \
+    {                                                                                           \
+        .for_floats = FLOAT_KERNELS, .attend = attend_tile_task, .log_softmax = log_softmax_row \
     }
 
 #endif
