@@ -2,7 +2,7 @@
  *
  * Each block is persistent. One team, the loader, claims jobs and keeps rings of keys and values
  * full. Two more attend, to 64 rows each; with a latent, to the same rows and half of the columns
- * each. While one of them runs its softmax, the other has the tensor cores. */
+ * each. Making the two take turns at the tensor cores gains nothing on an H200. */
 #include "backend/cuda/attention_output.cuh"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/ptx_hopper.cuh"
@@ -11,9 +11,10 @@
 constexpr int THREADS = 3 * TEAM;
 constexpr int TILE_ALIGNMENT = 1024;
 constexpr int BOX_KEYS = 64;
+constexpr int SHORT_KEYS = 64;
 constexpr int MAX_STAGES = 4;
-/* Named barriers. The last two have one for each attending team. */
-constexpr int LOADER_BARRIER = 1, TURN_BARRIER = 2, OUTPUT_BARRIER = 4;
+/* Named barriers. Each attending team has an output barrier of its own. */
+constexpr int LOADER_BARRIER = 1, OUTPUT_BARRIER = 2;
 
 template <int KEY_WIDTH, int VALUE_WIDTH> struct tiling {
     static constexpr bool latent = KEY_WIDTH == ISB_LATENT_KEY_WIDTH;
@@ -149,6 +150,7 @@ template <typename Tiling> struct loader {
         constexpr int BOXES_DOWN = KEYS / BOX_KEYS, WARPS_ACROSS = TEAM / WARP / BOXES_DOWN;
         int warp = uniform(threadIdx.x / WARP);
         int first_key = warp % BOXES_DOWN * BOX_KEYS, first_slab = warp / BOXES_DOWN;
+        uint64_t policy = work.task.n_rows < Tiling::rows ? EVICT_FIRST : EVICT_NORMAL;
         key_place at = work.place_of(args.p, block * KEYS + first_key);
         ring.wait_until_empty(use);
         if (threadIdx.x % WARP == 0) {
@@ -156,7 +158,7 @@ template <typename Tiling> struct loader {
             barrier_arrive_expecting(ring.filled(use), n_boxes * BOX_KEYS * SLAB_ROW_BYTES);
             for (int slab = first_slab; slab < SLABS; slab += WARPS_ACROSS)
                 copy_box(ring.tile(use) + (slab * KEYS + first_key) * SLAB_ROW_BYTES, &map,
-                         at.token, work.kv_head, at.page, ring.filled(use), EVICT_NORMAL,
+                         at.token, work.kv_head, at.page, ring.filled(use), policy,
                          slab * SLAB_COLUMNS);
         }
         __syncwarp();
@@ -169,6 +171,14 @@ template <typename Tiling> struct loader {
             copy_box(to.queries.tile(0) + slab * Tiling::rows * SLAB_ROW_BYTES, &args.query_map,
                      work.head(args.p, 0), work.task.first_query, 0, to.queries.filled(0),
                      EVICT_FIRST, slab * SLAB_COLUMNS);
+    }
+
+    /* They are loaded only when the job before has its last scores, and are needed soon after. */
+    __device__ void prefetch_queries() const
+    {
+        if (const uint16_t *row = work.row_at(args.p, args.p.q, threadIdx.x))
+            for (int slab = 0; slab < Tiling::key_slabs; slab++)
+                prefetch_line(row + slab * SLAB_COLUMNS);
     }
 
     __device__ void hand_over()
@@ -217,7 +227,8 @@ template <typename Tiling> struct loader {
         work = job::find(args.p, blockIdx.x);
         if (args.maps_keys && threadIdx.x < 2)
             prefetch_map(threadIdx.x ? &args.value_map : &args.key_map);
-        work.prefetch(args.p);
+        if (2 * n_all <= gridDim.x) /* more would not stay in the L2 cache */
+            work.prefetch(args.p);
         wait_for_earlier_kernels();
         for (;;) {
             load_job();
@@ -225,6 +236,7 @@ template <typename Tiling> struct loader {
             if (index >= n_all)
                 break;
             work = job::find(args.p, index);
+            prefetch_queries();
         }
         work.task.n_rows = 0;
         hand_over();
@@ -248,8 +260,9 @@ template <typename Tiling, bool HALF> struct attender {
     int first = uniform(work.first_block<KEYS>()), last = uniform(work.last_block<KEYS>());
     boxed_blocks<KEYS> boxed = {args, work.task};
     sight<KEYS> view = {args.p, work, first_row};
+    uint32_t weights[KEYS / 4];
 
-    __device__ void start_scores(float (&scores)[KEYS / 2]) const
+    template <int N> __device__ void start_scores(float (&scores)[N]) const
     {
         uint64_t a = describe_operand(from.queries.tile(0) + first_row * SLAB_ROW_BYTES);
         uint64_t b = describe_operand(from.keys.tile(use));
@@ -262,13 +275,13 @@ template <typename Tiling, bool HALF> struct attender {
         warpgroup_commit();
     }
 
-    __device__ void start_values(uint32_t (&weights)[KEYS / 4], uint32_t tile)
+    template <int N_KEYS = KEYS> __device__ void start_values(uint32_t tile)
     {
         uint64_t b = describe_operand(tile, Tiling::slab_bytes);
         pin(weights);
         warpgroup_begin(sums.values);
 #pragma unroll
-        for (int step = 0; step < KEYS / 16; step++)
+        for (int step = 0; step < N_KEYS / 16; step++)
             warpgroup_multiply_add<HALF>(sums.values, weights + 4 * step, b + step * 16 * 8);
         warpgroup_commit();
     }
@@ -292,7 +305,7 @@ template <typename Tiling, bool HALF> struct attender {
         return block > first && unsigned(block) % Tiling::segment_blocks == 0;
     }
 
-    __device__ void weigh(float (&scores)[KEYS / 2], int block, visibility mask)
+    template <int N> __device__ void weigh(float (&scores)[N], int block, visibility mask)
     {
         if (block == last)
             from.queries.release(job_use);
@@ -302,12 +315,9 @@ template <typename Tiling, bool HALF> struct attender {
         pin(scores);
     }
 
-    /* A block's scores are made, and weighed, while the block before meets its values. */
-    __device__ void run_overlapped()
+    template <int N_KEYS> __device__ void begin()
     {
-        bool takes_turns = n_rows > ISB_TEAM_ROWS;
-        float scores[KEYS / 2];
-        uint32_t weights[KEYS / 4];
+        float scores[N_KEYS / 2];
         visibility mask = view.read_mask(first);
         wait_for(from.keys, first, use);
         start_scores(scores);
@@ -316,33 +326,54 @@ template <typename Tiling, bool HALF> struct attender {
         weigh(scores, first, mask);
         round_weights<HALF>(weights, scores);
         wait_for_next_keys(first);
+    }
 
-#pragma unroll 1
-        for (int block = first + 1; block <= last; block++) {
-            use++;
-            mask = view.read_mask(block);
-            wait_for(from.values, block - 1, use - 1);
-            if (takes_turns)
-                meet_at<2 * TEAM>(TURN_BARRIER + team);
-            start_scores(scores);
-            start_values(weights, from.values.tile(use - 1));
-            if (takes_turns)
-                pass_by<2 * TEAM>(TURN_BARRIER + 1 - team);
-            warpgroup_wait<1>(scores);
-            from.keys.release(use);
-            weigh(scores, block, mask);
-            /* Here, its branch keeps the assembler from moving the next wait above the softmax. */
-            wait_for_next_keys(block);
-            warpgroup_wait<0>(sums.values);
-            pin(weights);
-            from.values.release(use - 1);
-            round_weights<HALF>(weights, scores);
-            sums.rescale(opens_segment(block));
-        }
+    /* A block's scores are made, and weighed, while the block before meets its values. */
+    template <int N_KEYS> __device__ void advance(int block)
+    {
+        float scores[N_KEYS / 2];
+        visibility mask = view.read_mask(block);
+        wait_for(from.values, block - 1, use++);
+        start_scores(scores);
+        start_values(from.values.tile(use - 1));
+        warpgroup_wait<1>(scores);
+        from.keys.release(use);
+        weigh(scores, block, mask);
+        /* Here, its branch keeps the assembler from moving the next wait above the softmax. */
+        wait_for_next_keys(block);
+        warpgroup_wait<0>(sums.values);
+        pin(weights);
+        from.values.release(use - 1);
+        round_weights<HALF>(weights, scores);
+        sums.rescale(opens_segment(block));
+    }
+
+    template <int N_KEYS> __device__ void end()
+    {
         wait_for(from.values, last, use);
-        start_values(weights, from.values.tile(use));
+        start_values<N_KEYS>(from.values.tile(use));
         warpgroup_wait<0>(sums.values);
         from.values.release(use);
+    }
+
+    /* Short prompts gain from leaving out the half of a last block that no row sees. */
+    __device__ void run_overlapped()
+    {
+        int last_token = work.token(args.p, min(first_row + ISB_TEAM_ROWS, n_rows) - 1);
+        bool ends_short =
+            KEYS > SHORT_KEYS && uniform(view.end_key(last_token)) - last * KEYS <= SHORT_KEYS;
+        if (ends_short && first == last) {
+            begin<SHORT_KEYS>();
+            return end<SHORT_KEYS>();
+        }
+        begin<KEYS>();
+#pragma unroll 1
+        for (int block = first + 1; block <= last - ends_short; block++)
+            advance<KEYS>(block);
+        if (!ends_short)
+            return end<KEYS>();
+        advance<SHORT_KEYS>(last);
+        end<SHORT_KEYS>();
     }
 
     /* The keys serve as values, so holding two blocks would leave no stage to load. */
@@ -351,15 +382,14 @@ template <typename Tiling, bool HALF> struct attender {
 #pragma unroll 1
         for (int block = first; block <= last; block++, use++) {
             float scores[KEYS / 2];
-            uint32_t weights[KEYS / 4];
             wait_for(from.keys, block, use);
             start_scores(scores);
             warpgroup_wait<0>(scores);
             weigh(scores, block, view.read_mask(block));
             sums.rescale(opens_segment(block));
             round_weights<HALF>(weights, scores);
-            start_values(weights, from.keys.tile(use) +
-                                      team * Tiling::columns / SLAB_COLUMNS * Tiling::slab_bytes);
+            start_values(from.keys.tile(use) +
+                         team * Tiling::columns / SLAB_COLUMNS * Tiling::slab_bytes);
             warpgroup_wait<0>(sums.values);
             from.keys.release(use);
         }
@@ -399,8 +429,6 @@ __device__ static void run_attender(const arguments &args, const rings<Tiling> &
     void *stash = Tiling::stashes_in_shared
                       ? static_cast<void *>(tiles + Tiling::stash_offset)
                       : args.p.scratch.stashes + blockIdx.x * ISB_STASH_FLOATS;
-    if (team == 1)
-        pass_by<2 * TEAM>(TURN_BARRIER);
     wait_for_earlier_kernels();
 
     for (uint32_t n_jobs = 0, n_blocks = 0;; n_jobs++) {
@@ -420,8 +448,6 @@ __device__ static void run_attender(const arguments &args, const rings<Tiling> &
         part.run();
         __syncwarp();
     }
-    if (team == 0)
-        meet_at<2 * TEAM>(TURN_BARRIER);
 }
 
 template <typename Tiling, bool HALF>

@@ -186,7 +186,8 @@ template <int KEYS> struct sight {
                  __ldg(words + int64_t(tokens[1]) * task.mask_stride)}};
     }
 
-    __device__ void hide(float (&scores)[KEYS / 2], int block, visibility mask) const
+    /* The scores may be those of the block's first keys only. */
+    template <int N> __device__ void hide(float (&scores)[N], int block, visibility mask) const
     {
         if (block >= first_plain && block < end_plain)
             return;
@@ -197,7 +198,7 @@ template <int KEYS> struct sight {
                 bits = bits_before(end_key(tokens[lower]) - block * KEYS) &
                        ~bits_before(first_key(tokens[lower]) - block * KEYS);
 #pragma unroll
-            for (int i = 0; i < KEYS / 4; i++) {
+            for (int i = 0; i < N / 2; i++) {
                 float &score = scores[i / 2 * 4 + 2 * lower + i % 2];
                 score = bits & 1U << i ? score : -INFINITY;
             }

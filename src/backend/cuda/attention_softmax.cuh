@@ -166,7 +166,7 @@ template <int COLUMNS> struct tally {
 
 /* Each four are the operand a for 16 keys. */
 template <bool HALF, int N>
-__device__ inline void round_weights(uint32_t (&out)[N / 2], const float (&weights)[N])
+__device__ inline void round_weights(uint32_t *out, const float (&weights)[N])
 {
 #pragma unroll
     for (int i = 0; i < N / 2; i++)

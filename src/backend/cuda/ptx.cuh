@@ -121,12 +121,6 @@ template <int THREADS> __device__ inline void meet_at(int barrier)
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
-/* Counts as having met, without waiting. */
-template <int THREADS> __device__ inline void pass_by(int barrier)
-{
-    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
-}
-
 template <int THREADS> __device__ inline bool any_at(int barrier, bool own)
 {
     uint32_t any;

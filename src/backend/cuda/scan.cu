@@ -153,7 +153,7 @@ template <int STATE_WIDTH>
 static cudaError_t launch_width(const isb_queue *queue, const isb_cuda_batch *batch,
                                 const isb_scan *scan)
 {
-    bool pipelined = batch->n_rows > CHUNK * batch->n_seqs &&
+    bool pipelined = batch->n_rows > PIPELINED_STAGES * CHUNK * batch->n_seqs &&
                      batch->n_seqs * scan->n_heads <= 2 * queue->n_multiprocessors &&
                      scan->head_width <= MAX_PIPELINED_WIDTH;
     auto kernel = pipelined ? scan_heads<STATE_WIDTH, true> : scan_heads<STATE_WIDTH, false>;
