@@ -39,6 +39,13 @@ bool isb_path_exists(const char *path)
     return lstat(path, &status) == 0;
 }
 
+bool isb_folder_has(const char *folder, const char *name)
+{
+    isb_path path;
+    return isb_path_format(&path, NULL, "%s/%s", folder, name) == ISB_OK &&
+           isb_path_exists(path.text);
+}
+
 isb_status isb_fail_errno(isb_error *err, const char *path)
 {
     int code = errno;

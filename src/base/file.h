@@ -15,6 +15,7 @@ bool isb_path_stays_inside(const char *name);
 
 /* True for a dangling link too, so that it is reported rather than taken for an absent file. */
 bool isb_path_exists(const char *path);
+bool isb_folder_has(const char *folder, const char *name);
 
 /* Reports errno as "<path>: <cause>". */
 isb_status isb_fail_errno(isb_error *err, const char *path);

@@ -13,7 +13,6 @@
 #include <unistd.h>
 
 static const char *const tokenizer_files[] = {
-    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -231,7 +230,10 @@ static isb_status fill_snapshot(locator *job, isb_error *err)
 {
     ISB_TRY(isb_path_format(&job->snapshot, err, "%s/snapshots/%s", job->cache.folder.text,
                             job->commit));
-    ISB_TRY(fetch(job, job->only_tokenizer ? "tokenizer.json" : "config.json", err));
+    bool by_rank = !is_available(job, "tokenizer.json") && is_available(job, "tiktoken.model");
+    const char *vocabulary = by_rank ? "tiktoken.model" : "tokenizer.json";
+    ISB_TRY(fetch(job, job->only_tokenizer ? vocabulary : "config.json", err));
+    ISB_TRY(fetch_if_available(job, vocabulary, err));
     for (size_t i = 0; i < ISB_COUNT(tokenizer_files); i++)
         ISB_TRY(fetch_if_available(job, tokenizer_files[i], err));
     if (job->only_tokenizer)

@@ -1,4 +1,4 @@
-/* Finding tokenizer.json's added_tokens in text, before it is cut into words. */
+/* Finding added tokens in text, before it is cut into words. */
 #ifndef ISB_TEXT_ADDED_TOKENS_H
 #define ISB_TEXT_ADDED_TOKENS_H
 

@@ -10,11 +10,9 @@ static const char mamba2_tokenizer[] = "EleutherAI/gpt-neox-20b";
 static bool has_tokenizer(const char *folder)
 {
     static const char *const names[] = {"tokenizer.json", "tokenizer_config.json",
-                                        "tokenizer.model", "vocab.json"};
-    isb_path path;
+                                        "tokenizer.model", "tiktoken.model", "vocab.json"};
     for (size_t i = 0; i < ISB_COUNT(names); i++)
-        if (isb_path_format(&path, NULL, "%s/%s", folder, names[i]) == ISB_OK &&
-            isb_path_exists(path.text))
+        if (isb_folder_has(folder, names[i]))
             return true;
     return false;
 }

@@ -139,6 +139,16 @@ void isb_bpe_scratch_release(isb_bpe_scratch *scratch)
     free(scratch->heap);
 }
 
+/* With no byte dropped, a symbol's position is its offset in the word. */
+static merge merge_by_spelling(const isb_bpe *bpe, const isb_bpe_scratch *scratch, int32_t position)
+{
+    int32_t after = scratch->symbols[scratch->symbols[position].next].next;
+    size_t end = after < 0 ? scratch->word.n_bytes : (size_t)after;
+    int32_t id = isb_vocabulary_find(&bpe->vocabulary, scratch->word.text + position,
+                                     end - (size_t)position);
+    return (merge){.merged = id, .rank = (uint32_t)(id + 1)};
+}
+
 /* Looks up the pair that starts at `position`. The heap gives the lowest rank, leftmost first. */
 static void queue_pair(const isb_bpe *bpe, isb_bpe_scratch *scratch, int32_t position)
 {
@@ -146,13 +156,14 @@ static void queue_pair(const isb_bpe *bpe, isb_bpe_scratch *scratch, int32_t pos
     left->rank = 0;
     if (left->next < 0)
         return;
-    const merge *found = find_merge(bpe, left->id, scratch->symbols[left->next].id);
-    if (found->rank == 0)
+    merge found = bpe->merges ? *find_merge(bpe, left->id, scratch->symbols[left->next].id)
+                              : merge_by_spelling(bpe, scratch, position);
+    if (found.rank == 0)
         return;
-    left->rank = found->rank;
-    left->merged = found->merged;
+    left->rank = found.rank;
+    left->merged = found.merged;
 
-    uint64_t key = (uint64_t)found->rank << 32 | (uint32_t)position;
+    uint64_t key = (uint64_t)found.rank << 32 | (uint32_t)position;
     size_t at = scratch->n_queued++;
     for (; at > 0 && scratch->heap[(at - 1) / 2] > key; at = (at - 1) / 2)
         scratch->heap[at] = scratch->heap[(at - 1) / 2];
@@ -220,6 +231,7 @@ isb_status isb_bpe_encode(const isb_bpe *bpe, isb_bpe_scratch *scratch, const ch
     if (n_symbols == 0)
         return ISB_OK;
     scratch->symbols[n_symbols - 1].next = -1;
+    scratch->word = (isb_string){word, n_bytes};
     merge_symbols(bpe, scratch, n_symbols);
     for (int32_t position = 0; position >= 0; position = scratch->symbols[position].next)
         ids->items[ids->n++] = scratch->symbols[position].id;

@@ -13,8 +13,10 @@ isb_status isb_ids_append(isb_ids *ids, const int32_t *items, size_t n, isb_erro
 
 typedef struct isb_bpe {
     isb_vocabulary vocabulary;
-    int32_t byte_ids[256];        /* -1 for a byte that has no token: it is dropped */
-    struct isb_bpe_merge *merges; /* a hash table, by pair of ids */
+    int32_t byte_ids[256]; /* -1 for a byte that has no token: it is dropped */
+    /* A hash table, by pair of ids. Without one, every byte has a token, and two tokens merge if
+     * together they spell a third: the lower its id, the sooner. */
+    struct isb_bpe_merge *merges;
     size_t merge_mask;
     bool ignore_merges; /* a word that is a token is taken whole */
 } isb_bpe;
@@ -25,6 +27,7 @@ void isb_bpe_release(isb_bpe *bpe);
 
 /* Memory that one thread reuses from word to word. Starts zeroed. */
 typedef struct isb_bpe_scratch {
+    isb_string word;
     struct isb_bpe_symbol *symbols;
     uint64_t *heap;
     size_t symbol_capacity, heap_capacity, n_queued;

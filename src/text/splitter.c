@@ -150,6 +150,20 @@ isb_status isb_splitter_read(const json_t *pre_tokenizer, isb_splitter **out, is
     return status;
 }
 
+isb_status isb_splitter_compile(const char *pattern, isb_splitter **out, isb_error *err)
+{
+    *out = calloc(1, sizeof **out);
+    if (!*out)
+        return isb_fail_memory(err);
+    (*out)->n_stages = 1;
+    isb_status status = compile_regex((*out)->stages, pattern, err);
+    if (status != ISB_OK) {
+        isb_splitter_destroy(*out);
+        *out = NULL;
+    }
+    return status;
+}
+
 void isb_splitter_destroy(isb_splitter *splitter)
 {
     for (size_t i = 0; splitter && i < splitter->n_stages; i++)

@@ -7,6 +7,8 @@
 typedef struct isb_splitter isb_splitter;
 
 isb_status isb_splitter_read(const json_t *pre_tokenizer, isb_splitter **out, isb_error *err);
+/* As one Split that isolates the pattern's matches. */
+isb_status isb_splitter_compile(const char *pattern, isb_splitter **out, isb_error *err);
 void isb_splitter_destroy(isb_splitter *splitter);
 
 typedef isb_status (*isb_word_fn)(void *user, const char *word, size_t n_bytes, isb_error *err);

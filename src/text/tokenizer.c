@@ -1,6 +1,9 @@
 /* Opening a tokenizer: everything in tokenizer.json is implemented or refused by name. */
 #include "text/tokenizer.h"
 
+#include "base/file.h"
+#include "text/tiktoken.h"
+
 #include <stdlib.h>
 
 static const char *type_of(const json_t *config)
@@ -90,7 +93,8 @@ static isb_status read_added_token(isb_tokenizer *tokenizer, const json_t *confi
         .lstrip = json_is_true(json_object_get(config, "lstrip")),
         .rstrip = json_is_true(json_object_get(config, "rstrip")),
     };
-    ISB_TRY(isb_vocabulary_define(&tokenizer->bpe.vocabulary, id, text, token.special, err));
+    ISB_TRY(isb_vocabulary_define(&tokenizer->bpe.vocabulary, isb_id_of_json(id), text,
+                                  token.special, err));
 
     bool normalized = json_is_true(json_object_get(config, "normalized"));
     isb_added_tokens *tokens = normalized ? &tokenizer->normalized_tokens : &tokenizer->raw_tokens;
@@ -121,16 +125,24 @@ static isb_status read_parts(isb_tokenizer *tokenizer, const json_t *file, isb_e
     return ISB_OK;
 }
 
-static isb_status read_folder(isb_tokenizer *tokenizer, const char *folder, isb_error *err)
+static isb_status read_json(isb_tokenizer *tokenizer, const char *folder, isb_error *err)
 {
     json_t *file = NULL;
     ISB_TRY(isb_json_read(folder, "tokenizer.json", &file, err));
     isb_status status = read_parts(tokenizer, file, err);
     json_decref(file);
-    if (status == ISB_OK)
-        return isb_chat_template_read(&tokenizer->chat, folder, err);
-    isb_error_prefix(err, "%s/tokenizer.json", folder);
+    if (status != ISB_OK)
+        isb_error_prefix(err, "%s/tokenizer.json", folder);
     return status;
+}
+
+static isb_status read_folder(isb_tokenizer *tokenizer, const char *folder, isb_error *err)
+{
+    bool by_rank =
+        !isb_folder_has(folder, "tokenizer.json") && isb_folder_has(folder, "tiktoken.model");
+    ISB_TRY(by_rank ? isb_tiktoken_read(tokenizer, folder, err)
+                    : read_json(tokenizer, folder, err));
+    return isb_chat_template_read(&tokenizer->chat, folder, err);
 }
 
 isb_status isb_tokenizer_open(const char *folder, isb_tokenizer **out, isb_error *err)

@@ -68,10 +68,9 @@ int32_t isb_vocabulary_find(const isb_vocabulary *vocabulary, const char *bytes,
 }
 
 /* Gives `id` the bytes from `offset` to the end of the store. */
-static isb_status set_entry(isb_vocabulary *vocabulary, const json_t *id, size_t offset,
-                            bool special, isb_error *err)
+static isb_status set_entry(isb_vocabulary *vocabulary, int64_t index, size_t offset, bool special,
+                            isb_error *err)
 {
-    json_int_t index = json_is_integer(id) ? json_integer_value(id) : -1;
     if (index < 0 || index > MAX_TOKEN_ID)
         return isb_fail(err, ISB_DAMAGED, "a token's id is not an integer from 0 to %d",
                         MAX_TOKEN_ID);
@@ -85,7 +84,7 @@ static isb_status set_entry(isb_vocabulary *vocabulary, const json_t *id, size_t
     return ISB_OK;
 }
 
-isb_status isb_vocabulary_define(isb_vocabulary *vocabulary, const json_t *id, isb_string text,
+isb_status isb_vocabulary_define(isb_vocabulary *vocabulary, int64_t id, isb_string text,
                                  bool special, isb_error *err)
 {
     size_t offset = vocabulary->bytes.n_bytes;
@@ -93,28 +92,48 @@ isb_status isb_vocabulary_define(isb_vocabulary *vocabulary, const json_t *id, i
     return set_entry(vocabulary, id, offset, special, err);
 }
 
+/* set_entry, for a token that isb_vocabulary_find knows. */
+static isb_status set_reachable(isb_vocabulary *vocabulary, int64_t id, size_t offset,
+                                isb_error *err)
+{
+    ISB_TRY(set_entry(vocabulary, id, offset, false, err));
+    size_t n_bytes = vocabulary->bytes.n_bytes - offset;
+    *find_slot(vocabulary, vocabulary->bytes.bytes + offset, n_bytes) =
+        (slot){(uint32_t)offset, (uint32_t)n_bytes, (int32_t)id};
+    return ISB_OK;
+}
+
+isb_status isb_vocabulary_reserve(isb_vocabulary *vocabulary, size_t n_tokens, isb_error *err)
+{
+    vocabulary->slot_mask = isb_table_mask(n_tokens);
+    vocabulary->slots = calloc(vocabulary->slot_mask + 1, sizeof(slot));
+    return vocabulary->slots ? ISB_OK : isb_fail_memory(err);
+}
+
+isb_status isb_vocabulary_add(isb_vocabulary *vocabulary, int64_t id, isb_string bytes,
+                              isb_error *err)
+{
+    size_t offset = vocabulary->bytes.n_bytes;
+    isb_buffer_append(&vocabulary->bytes, bytes.text, bytes.n_bytes);
+    return set_reachable(vocabulary, id, offset, err);
+}
+
 isb_status isb_vocabulary_read(isb_vocabulary *vocabulary, json_t *vocab, isb_error *err)
 {
     if (json_object_size(vocab) == 0)
         return isb_fail(err, ISB_DAMAGED, "model.vocab is missing or empty");
-    vocabulary->slot_mask = isb_table_mask(json_object_size(vocab));
-    vocabulary->slots = calloc(vocabulary->slot_mask + 1, sizeof(slot));
-    if (!vocabulary->slots)
-        return isb_fail_memory(err);
+    ISB_TRY(isb_vocabulary_reserve(vocabulary, json_object_size(vocab), err));
 
     for (void *item = json_object_iter(vocab); item; item = json_object_iter_next(vocab, item)) {
         const char *spelling = json_object_iter_key(item);
-        const json_t *id = json_object_iter_value(item);
+        int64_t id = isb_id_of_json(json_object_iter_value(item));
         size_t offset = vocabulary->bytes.n_bytes;
         if (!isb_append_token_bytes(&vocabulary->bytes, spelling, strlen(spelling))) {
             isb_string literal = {spelling, strlen(spelling)};
             ISB_TRY(isb_vocabulary_define(vocabulary, id, literal, false, err));
             continue;
         }
-        ISB_TRY(set_entry(vocabulary, id, offset, false, err));
-        size_t n_bytes = vocabulary->bytes.n_bytes - offset;
-        *find_slot(vocabulary, vocabulary->bytes.bytes + offset, n_bytes) =
-            (slot){(uint32_t)offset, (uint32_t)n_bytes, (int32_t)json_integer_value(id)};
+        ISB_TRY(set_reachable(vocabulary, id, offset, err));
     }
     return ISB_OK;
 }

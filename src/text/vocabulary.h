@@ -22,8 +22,19 @@ typedef struct isb_vocabulary {
 isb_status isb_vocabulary_read(isb_vocabulary *vocabulary, json_t *vocab, isb_error *err);
 void isb_vocabulary_release(isb_vocabulary *vocabulary);
 
+/* Or: makes room in a zeroed vocabulary, and then adds up to so many tokens, none of them empty. */
+isb_status isb_vocabulary_reserve(isb_vocabulary *vocabulary, size_t n_tokens, isb_error *err);
+isb_status isb_vocabulary_add(isb_vocabulary *vocabulary, int64_t id, isb_string bytes,
+                              isb_error *err);
+
+/* What is no integer gives an id that is refused. */
+static inline int64_t isb_id_of_json(const json_t *id)
+{
+    return json_is_integer(id) ? json_integer_value(id) : -1;
+}
+
 /* Says what an added token decodes to. isb_vocabulary_find does not change. */
-isb_status isb_vocabulary_define(isb_vocabulary *vocabulary, const json_t *id, isb_string text,
+isb_status isb_vocabulary_define(isb_vocabulary *vocabulary, int64_t id, isb_string text,
                                  bool special, isb_error *err);
 
 /* The id of these bytes, or -1. */

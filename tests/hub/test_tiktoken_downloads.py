@@ -1,0 +1,30 @@
+"""A repository's tiktoken.model is downloaded where it has no tokenizer.json."""
+
+import json
+import os
+
+import pytest
+
+from support import made_tiktoken, made_tokenizers
+from support.mock_hub import MODEL, MockHub
+
+
+@pytest.mark.parametrize("has_json", [False, True])
+@pytest.mark.parametrize("flag", ["--model", "--tokenizer"])
+def test_only_the_vocabulary_in_use_is_fetched(isobatch, tmp_path, monkeypatch, flag, has_json):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    expected = made_tiktoken.save(folder, [*made_tiktoken.BYTES, b"fish"]).encode("fish!")
+    if has_json:
+        made_tokenizers.save(folder, vocab_size=259)
+        expected = made_tokenizers.load(folder).encode("fish!").ids
+    files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"config.json": b"{}"}
+    for name in [name for name in os.environ if name.startswith("HF_")]:
+        monkeypatch.delenv(name)
+
+    names = ["--model", MODEL] if flag == "--model" else ["--model", folder, "--tokenizer", MODEL]
+    with MockHub(files) as hub:
+        env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
+        done = isobatch.run("tokenize", *names, "--prompt", "fish!", "--json", env=env)
+    assert json.loads(done.stdout)["token_ids"] == expected
+    assert any(tmp_path.glob("hub/*/snapshots/*/tiktoken.model")) != has_json
