@@ -68,7 +68,7 @@ static isb_status measure_keys(const isb_attention_options *options, int64_t *n_
             return isb_fail(err, ISB_INVALID,
                             "sequence %d has %d pages, and its %" PRId64 " keys need %d", seq,
                             n_listed, n_keys, n_used);
-        for (int32_t i = first; i < first + n_used; i++) {
+        for (int32_t i = first; options->pages && i < first + n_used; i++) {
             if (options->pages[i] < 0)
                 return isb_fail(err, ISB_INVALID, "pages[%d] is %d", i, options->pages[i]);
             *n_needed = ISB_MAX(*n_needed, (int64_t)options->pages[i] + 1);

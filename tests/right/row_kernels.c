@@ -20,7 +20,7 @@ static void compute_row(const rows_case *c, const float *x, double *y)
     const rows_spec *spec = &c->spec;
     double total = 0;
     for (int32_t i = 0; i < spec->n_inputs; i++)
-        total += spec->kernel == RMS_NORM ? (double)x[i] * x[i] : exp(x[i]);
+        total += spec->kernel == RMS_NORM ? (double)x[i] * x[i] : exp((double)x[i]);
     for (ptrdiff_t i = 0; i < spec->n_outputs; i++) {
         if (spec->kernel == RMS_NORM) {
             y[i] = (double)c->weight[i] * x[i] / sqrt(total / spec->n_inputs + ROWS_EPSILON);

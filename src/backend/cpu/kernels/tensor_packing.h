@@ -43,15 +43,22 @@ static void pack_query(const isb_inputs *queries, int32_t query, isb_element ele
                      load_columns(element, head, block * ISB_BLOCK + ISB_LANES, width));
 }
 
+/* vec_load, from an address that is only even. */
+VEC_INLINE vec vec_load_words(const void *from)
+{
+    typedef uint32_t loose_words __attribute__((vector_size(sizeof(part)), aligned(2), may_alias));
+    RETURN_PARTS(((const loose_words *)from)[i]);
+}
+
 /* A block of bf16 as 16 words, each holding an even column low and the next one high. */
 KERNEL_INLINE vec load_pairs(const char *head, ptrdiff_t at, ptrdiff_t width)
 {
     const char *from = head + at * sizeof(uint16_t);
     if (__builtin_expect(width - at >= ISB_BLOCK, 1))
-        return vec_load(from);
+        return vec_load_words(from);
     uint16_t columns[ISB_BLOCK] = {0};
     memcpy(columns, from, (size_t)(width - at) * sizeof(uint16_t));
-    return vec_load(columns);
+    return vec_load_words(columns);
 }
 
 /* A block of a head, as 16 words of two bf16 or as 32 floats. Heads lie far apart, where the
