@@ -14,6 +14,9 @@ constexpr int BINS = 1 << DIGIT_BITS;
 constexpr int KEY_DIGITS = 5;
 static_assert(u64(ISB_MAX_VOCAB) << 32 <= u64(1) << (KEY_DIGITS * DIGIT_BITS));
 
+/* The halves of each bin's weight, for keep_first. */
+static __shared__ uint32_t low[BINS], high[BINS];
+
 /* Gives every thread the values of all the warps, one to a lane. */
 template <typename Value> __device__ static Value exchange_warps(Value value)
 {
@@ -49,10 +52,19 @@ struct distribution {
     float temperature = 1;
     u64 min_key = 0; /* with the next, which tokens are kept */
     u64 min_mass = 0;
+    /* The best of the thread's tokens. Once `narrowed`, the threads' own are all the tokens that
+     * can still be kept, and no more logits are read. */
+    isb_token_value own = {-1, -INFINITY};
+    bool narrowed = false;
 
     template <typename Visit> __device__ void for_each(Visit visit) const
     {
         constexpr int AHEAD = 16;
+        if (narrowed) {
+            if (own.token >= 0)
+                visit(own.value, own.token);
+            return;
+        }
         for (int first = threadIdx.x; first < n_tokens; first += AHEAD * THREADS) {
             float values[AHEAD];
 #pragma unroll
@@ -77,7 +89,12 @@ struct distribution {
 
     __device__ void measure()
     {
-        best = isb_rank_token(largest_key_below(~u64(0)));
+        own = {int(threadIdx.x) < n_tokens ? int(threadIdx.x) : -1, -INFINITY};
+        for_each([&](float logit, int token) {
+            own = logit > own.value ? isb_token_value{token, logit} : own;
+        });
+        u64 key = own.token < 0 ? 0 : isb_rank_key(own.value, own.token);
+        best = isb_rank_token(max_lanes(exchange_warps(max_lanes(key))));
         peak = logits[best];
         float total = 0;
         for_each([&](float logit, int) { total += power_of_two((logit - peak) * LOG2_E); });
@@ -108,7 +125,6 @@ struct distribution {
     template <typename Weigh, typename Target>
     __device__ void keep_first(Weigh weigh, Target target)
     {
-        __shared__ uint32_t low[BINS], high[BINS];
         auto bin = [&](int index) { return u64(high[index]) << 32 | low[index]; };
         int lane = threadIdx.x % WARP;
         u64 prefix = 0;
@@ -147,6 +163,50 @@ struct distribution {
         }
     }
 
+    __device__ void keep_top(int k)
+    {
+        keep_first([](float, int) { return u64(1); }, [&](u64) { return u64(k); });
+    }
+
+    /* The k first tokens rank no lower than the k-th of the threads' bests, and few others do. If
+     * there are threads enough, each takes one of those. */
+    __device__ void narrow(int k)
+    {
+        __shared__ isb_token_value listed[THREADS];
+        __shared__ int n_listed;
+        if (threadIdx.x == 0)
+            n_listed = 0;
+        narrowed = true;
+        keep_top(k);
+        narrowed = false;
+        bool is_kept = own.token >= 0 && isb_rank_key(own.value, own.token) >= min_key;
+        float least = -max_lanes(exchange_warps(max_lanes(is_kept ? -own.value : -INFINITY)));
+        for_each([&](float logit, int token) {
+            int index = logit >= least ? atomicAdd(&n_listed, 1) : THREADS;
+            if (index < THREADS)
+                listed[index] = {token, logit};
+        });
+        __syncthreads();
+        narrowed = n_listed <= THREADS;
+        own = int(threadIdx.x) < n_listed ? listed[threadIdx.x] : isb_token_value{-1, -INFINITY};
+    }
+
+    __device__ int draw_narrowed(u64 random)
+    {
+        __shared__ u64 masses[THREADS];
+        __shared__ int tokens[THREADS];
+        u64 length = own.token < 0 ? 0 : mass(own.value, own.token);
+        masses[threadIdx.x] = length;
+        tokens[threadIdx.x] = own.token;
+        u64 total = sum_lanes(exchange_warps(sum_lanes(length)));
+        log_total = isb_log_mass(total);
+        u64 start = 0;
+        for (int i = 0; length > 0 && i < THREADS && tokens[i] >= 0; i++)
+            start += tokens[i] < own.token ? masses[i] : 0;
+        bool is_drawn = isb_mass_point(random, total) - start < length;
+        return max_lanes(exchange_warps(max_lanes(is_drawn ? own.token : -1)));
+    }
+
     /* Each warp sums a 32nd of the range that is left, until one token is. */
     __device__ int draw(u64 random)
     {
@@ -177,13 +237,16 @@ struct distribution {
     __device__ int sample(const isb_sample_row &row)
     {
         temperature = row.temperature;
-        if (row.top_k > 0 && row.top_k < n_tokens)
-            keep_first([](float, int) { return u64(1); }, [&](u64) { return u64(row.top_k); });
+        bool has_top_k = row.top_k > 0 && row.top_k < n_tokens;
+        if (has_top_k && row.top_k <= THREADS / 2)
+            narrow(row.top_k);
+        if (has_top_k)
+            keep_top(row.top_k);
         if (row.top_p < 1)
             keep_first([&](float logit, int token) { return mass(logit, token); },
                        [&](u64 total) { return isb_mass_share(row.top_p, total); });
         min_mass = isb_mass_share(row.min_p, u64(ISB_FULL_MASS));
-        return draw(row.random);
+        return narrowed ? draw_narrowed(row.random) : draw(row.random);
     }
 
     __device__ void write_top(isb_token_value *top, int n_top) const
