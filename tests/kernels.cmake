@@ -1,11 +1,11 @@
 # The tests of the back end table run on the device that $ISOBATCH_TEST_DEVICE names.
-set(rig_sources support/rig.c support/attention_case.c support/product_case.c
-                support/sampler_case.c)
+set(rig_sources support/rig.c support/attention_case.c support/experts_case.c
+                support/product_case.c support/sampler_case.c)
 add_library(kernel_rig STATIC ${rig_sources})
 target_include_directories(kernel_rig PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(kernel_rig PUBLIC isb_backend)
 
-foreach(kernel attention product sampler)
+foreach(kernel attention experts product sampler)
     isb_add_test(right/${kernel}.c kernel_rig)
     isb_add_test(same/${kernel}.c kernel_rig)
 endforeach()

@@ -94,6 +94,78 @@ typedef struct isb_projection {
     void *output;
 } isb_projection;
 
+#define ISB_MAX_EXPERTS 512
+#define ISB_MAX_EXPERT_GROUPS 32
+#define ISB_MAX_SHARED_EXPERTS 32
+#define ISB_MAX_STACKED 1024
+
+/* How a row's experts are chosen. Ties go to the lower index. */
+typedef struct isb_router {
+    int32_t n_experts;
+    int32_t n_chosen;
+    int32_t n_shared; /* more experts, numbered from n_experts, that every row takes at weight 1 */
+    /* Experts lie in equal groups, each ranked by the sum of its two best. */
+    int32_t n_groups;
+    int32_t n_open_groups; /* that may be chosen from */
+    bool sigmoid;          /* a score is the logit's sigmoid, and not its softmax */
+    bool normalizes;       /* a weight is score / (the chosen scores' sum + 1e-20) */
+    float scale;           /* of the weights */
+} isb_router;
+
+/* Gives each row n_chosen + n_shared places, and each place an expert, in ascending order. The
+ * runner keeps the experts until its next routing. */
+typedef struct isb_routing {
+    isb_router router;
+    const float *logits; /* fp32, [n_experts] a row */
+    const float *bias;   /* device; added to scores for choosing, not for weighing. May be NULL */
+    float *weights;      /* fp32, one a place */
+} isb_routing;
+
+/* Activations for each place of each row. Strides are in values. */
+typedef struct isb_places {
+    void *data;
+    int64_t row_stride;
+    int64_t place_stride;
+} isb_places;
+
+/* A projection in which each place of a row, an expert's or a head's, has its own matrix. Only the
+ * matrices in use are read, and each sum is that of `project`. */
+typedef struct isb_grouped_projection {
+    isb_places input, output;
+    int32_t n_places;
+    bool routed; /* a place's matrix is its expert's; otherwise place i has matrix i */
+    const isb_matrix *first_matrix; /* the others follow it, `matrix_bytes` apart */
+    int32_t n_matrices;             /* up to ISB_MAX_STACKED */
+    isb_epilogue epilogue;          /* ISB_STORE or ISB_SWIGLU */
+} isb_grouped_projection;
+
+/* residual += the sum of a row's terms, in order, each times its weight; or += the norm of its only
+ * term. Then output = norm(residual). */
+typedef struct isb_join {
+    float *residual;
+    int32_t width;
+    const void *terms;    /* activations, [n_terms][width] a row */
+    int32_t n_terms;      /* may be 0 */
+    const float *weights; /* fp32, [n_terms] a row; NULL with term_norm */
+    isb_norm term_norm;
+    isb_norm norm; /* without one there is no output */
+    void *output;  /* activations */
+} isb_join;
+
+/* Ends a pass of a looped network: residual = norm(residual). With a gate, a row's chance of going
+ * on is multiplied by 1 - sigmoid(gate . residual + gate_bias). In the first pass after which it is
+ * `least_chance` or less, the row is copied to `exits` as it was before the norm. */
+typedef struct isb_pass_end {
+    float *residual;
+    int32_t width;
+    isb_norm norm;
+    const float *gate, *gate_bias; /* device; NULL: nothing below is used */
+    bool is_first, is_last;        /* every row that is left takes the last */
+    float least_chance;
+    float *chances; /* fp32, one a row; negative once it has left */
+    float *exits;   /* fp32 */
+} isb_pass_end;
+
 /* Fills `table` with, for each of the step's rows, n_pairs cosines and then n_pairs sines:
  * (float)isb_sincos((float)position * frequency, rounded to float) * scale. */
 typedef struct isb_rotary {
@@ -126,6 +198,21 @@ typedef struct isb_attention {
     void *pages;  /* device: this layer's pool, each page `page_bytes` long */
     void *output; /* activations, [n_query * width] a row */
 } isb_attention;
+
+/* Attention over a latent. A key is the normed latent and then a rotated part, which all heads
+ * share. A row of `qkv` is only the query heads, each with its first latent_width values filled in;
+ * its rotated part is put after them. Each head's output is latent_width wide. */
+typedef struct isb_latent_attention {
+    isb_attention attention; /* key_norm is the latent's; there is no query_norm */
+    isb_places unrotated;    /* of each query head */
+    isb_places key;          /* one a row, neither normed nor rotated. May be overwritten */
+    bool adjacent_pairs;     /* (2i, 2i + 1) turn together, and not the two halves */
+} isb_latent_attention;
+
+static inline int32_t isb_value_width(const isb_heads *heads)
+{
+    return heads->latent_width ? heads->latent_width : heads->width;
+}
 
 /* The operations of the public ops.h are given that header's structs, checked and with every stride
  * filled in. Activation rows are to them ISB_BF16 or ISB_F32, by their size. Unlike the others they
@@ -166,6 +253,10 @@ typedef struct isb_runner_limits {
     isb_heads heads;         /* all 0: `attend` is never called, and steps have no page tables */
     int32_t max_state_width; /* of any scan */
     bool attends_by_plan;
+    /* Of any grouped projection. */
+    int32_t max_places;
+    int32_t max_matrices;
+    int64_t max_place_inputs; /* of all of a row's places together */
 } isb_runner_limits;
 
 /* Issues the same operations on the same buffers whenever it is called with one runner, so that a
@@ -227,7 +318,12 @@ struct isb_backend {
     void (*embed)(isb_runner *runner, const isb_matrix *table, float *output);
     void (*rotary)(isb_runner *runner, const isb_rotary *rotary);
     void (*project)(isb_runner *runner, const isb_projection *projection);
+    void (*route)(isb_runner *runner, const isb_routing *routing);
+    void (*project_groups)(isb_runner *runner, const isb_grouped_projection *projection);
+    void (*join)(isb_runner *runner, const isb_join *join);
+    void (*end_pass)(isb_runner *runner, const isb_pass_end *end);
     void (*attend)(isb_runner *runner, const isb_attention *attention);
+    void (*attend_latent)(isb_runner *runner, const isb_latent_attention *latent);
     void (*convolve)(isb_runner *runner, const isb_conv *conv);
     void (*scan)(isb_runner *runner, const isb_scan *scan);
     void (*gated_norm)(isb_runner *runner, const isb_gated_norm *norm);

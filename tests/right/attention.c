@@ -10,34 +10,53 @@
 #define BF16_TOLERANCE 4e-2
 #define BF16_RMS_TOLERANCE 4e-3
 
-static void prepare_head(const attention_case *c, double *x, const float *norm, int32_t position)
+static void norm_head(double *x, int32_t width, const float *norm)
 {
-    int32_t width = c->spec.heads.width;
     double squares = 0;
     for (int32_t i = 0; i < width; i++)
         squares += x[i] * x[i];
     for (int32_t i = 0; norm && i < width; i++)
         x[i] *= norm[i] / sqrt(squares / width + ATTENTION_EPSILON);
-    for (int32_t i = 0; c->frequencies && i < width / 2; i++) {
+}
+
+static void rotate_head(const attention_case *c, double *head, int32_t position)
+{
+    const isb_heads *heads = &c->spec.heads;
+    ptrdiff_t n_pairs = (heads->width - heads->latent_width) / 2;
+    bool adjacent = heads->latent_width && c->spec.has_norms;
+    for (ptrdiff_t i = 0; c->frequencies && i < n_pairs; i++) {
+        double *first = head + heads->latent_width + (adjacent ? 2 * i : i);
+        double *second = first + (adjacent ? 1 : n_pairs);
         double angle = (float)position * c->frequencies[i];
-        double a = x[i] * c->rotary_scale;
-        double b = x[i + width / 2] * c->rotary_scale;
-        x[i] = a * cos(angle) - b * sin(angle);
-        x[i + width / 2] = b * cos(angle) + a * sin(angle);
+        double a = *first * c->rotary_scale;
+        double b = *second * c->rotary_scale;
+        *first = a * cos(angle) - b * sin(angle);
+        *second = b * cos(angle) + a * sin(angle);
     }
+}
+
+/* Of the queries, keys and values, or the queries and a latent's key. */
+static size_t row_width(const attention_case *c)
+{
+    return c->qkv_width + (c->latent_keys ? (size_t)c->spec.heads.width : 0);
 }
 
 static double *prepare_sequence(const attention_case *c, int32_t seq)
 {
     const isb_heads *heads = &c->spec.heads;
-    size_t n_values = (size_t)c->spec.lengths[seq] * c->qkv_width;
-    double *qkv = host_array(n_values, sizeof *qkv);
-    for (size_t i = 0; i < n_values; i++)
-        qkv[i] = c->qkv[c->first_rows[seq] * c->qkv_width + i];
-    for (int32_t position = 0; position < c->spec.lengths[seq]; position++)
-        for (ptrdiff_t head = 0; head < heads->n_query + heads->n_kv; head++)
-            prepare_head(c, qkv + position * c->qkv_width + head * heads->width,
-                         head < heads->n_query ? c->query_norm : c->key_norm, position);
+    double *qkv = host_array((size_t)c->spec.lengths[seq] * row_width(c), sizeof *qkv);
+    for (int32_t position = 0; position < c->spec.lengths[seq]; position++) {
+        size_t row = (size_t)c->first_rows[seq] + (size_t)position;
+        double *x = qkv + position * row_width(c);
+        for (size_t i = 0; i < row_width(c); i++)
+            x[i] = i < c->qkv_width ? c->qkv[row * c->qkv_width + i]
+                                    : c->latent_keys[row * (size_t)heads->width + i - c->qkv_width];
+        for (int32_t head = 0; head < heads->n_query + heads->n_kv; head++, x += heads->width) {
+            norm_head(x, isb_value_width(heads),
+                      head < heads->n_query ? c->query_norm : c->key_norm);
+            rotate_head(c, x, position);
+        }
+    }
     return qkv;
 }
 
@@ -47,20 +66,22 @@ static void attend(const attention_case *c, const double *qkv, int32_t position,
 {
     const isb_heads *heads = &c->spec.heads;
     ptrdiff_t width = heads->width;
-    const double *query = qkv + position * c->qkv_width + head * width;
+    const double *query = qkv + position * row_width(c) + head * width;
     const double *key = qkv + (heads->n_query + head / (heads->n_query / heads->n_kv)) * width;
     double total = 0;
-    memset(output, 0, (size_t)width * sizeof *output);
-    for (int32_t seen = 0; seen <= position; seen++, key += c->qkv_width) {
+    ptrdiff_t value_width = isb_value_width(heads);
+    ptrdiff_t key_to_value = heads->latent_width ? 0 : heads->n_kv * width;
+    memset(output, 0, (size_t)value_width * sizeof *output);
+    for (int32_t seen = 0; seen <= position; seen++, key += row_width(c)) {
         double score = 0;
         for (ptrdiff_t i = 0; i < width; i++)
             score += query[i] * key[i];
         double weight = exp(score * c->scale);
         total += weight;
-        for (ptrdiff_t i = 0; i < width; i++)
-            output[i] += weight * key[heads->n_kv * width + i];
+        for (ptrdiff_t i = 0; i < value_width; i++)
+            output[i] += weight * key[key_to_value + i];
     }
-    for (ptrdiff_t i = 0; i < width; i++)
+    for (ptrdiff_t i = 0; i < value_width; i++)
         output[i] /= total;
 }
 
@@ -78,7 +99,7 @@ static void check(test_rig *rig, attention_spec spec)
         for (int32_t position = 0; position < spec.lengths[seq];
              position += position < 66 ? 1 : 19) {
             for (ptrdiff_t head = 0; head < spec.heads.n_query; head++)
-                attend(&c, qkv, position, head, expected + head * spec.heads.width);
+                attend(&c, qkv, position, head, expected + head * isb_value_width(&spec.heads));
             const float *actual = outputs + (c.first_rows[seq] + position) * c.output_width;
             for (size_t i = 0; i < c.output_width; i++, n_checked++) {
                 double error = fabs(actual[i] - expected[i]);
@@ -107,7 +128,8 @@ static void attention_matches_float64(void **state)
         {{8, 1, 128, 0}, false, true, {64, 31}},    {{2, 1, 64, 0}, true, true, {1600}},
         {{3, 1, 2, 0}, true, true, {300, 5}},       {{4, 2, 80, 0}, true, true, {100}},
         {{2, 1, 38, 0}, false, true, {40, 290}},    {{131, 1, 6, 0}, false, true, {40}},
-        {{1, 1, 256, 0}, false, true, {70}},
+        {{1, 1, 256, 0}, false, true, {70}},        {{3, 1, 576, 512}, true, true, {66, 3}},
+        {{2, 1, 576, 512}, false, true, {20}},      {{5, 1, 43, 37}, false, true, {270}},
     };
     for (int dtype = 0; dtype < rig_count_dtypes(); dtype++) {
         test_rig rig = rig_open(NULL, rig_dtype(dtype), 0);

@@ -10,6 +10,7 @@ static const attention_spec specs[] = {
     {{4, 1, 128, 0}, true, true, {270, 31}},        {{7, 1, 64, 0}, false, false, {129, 65}},
     {{8, 1, 128, 0}, false, true, {66, 2, 100}},    {{3, 1, 2, 0}, true, true, {600, 5}},
     {{2, 1, 38, 0}, true, true, {40, 290}},         {{131, 1, 6, 0}, false, true, {40}},
+    {{3, 1, 576, 512}, true, true, {35, 2}},        {{3, 1, 43, 37}, false, true, {270, 9}},
 };
 
 static const attention_schedule alone = {.alone = true};
@@ -58,8 +59,8 @@ static void neighbours_slicing_pages_and_nan_change_nothing(void **state)
 static void long_sequences_decode_as_they_prefill(void **state)
 {
     (void)state;
-    static const isb_heads heads[] = {
-        {3, 1, 64, 0}, {2, 2, 128, 0}, {8, 2, 128, 0}, {7, 1, 128, 0}, {16, 2, 64, 0}};
+    static const isb_heads heads[] = {{3, 1, 64, 0},  {2, 2, 128, 0}, {8, 2, 128, 0},
+                                      {7, 1, 128, 0}, {16, 2, 64, 0}, {16, 1, 576, 512}};
     test_rig rig = rig_open(NULL, ISB_BF16, 2);
     for (size_t i = 0; i < (rig_is_cpu() ? 1 : ISB_COUNT(heads)); i++)
         check_schedules(&rig, (attention_spec){heads[i], i % 2, true, {1570, 40, 513}});
@@ -123,6 +124,23 @@ static void a_token_that_is_not_finite_spoils_no_earlier_one(void **state)
     }
 }
 
+static void a_latent_that_is_not_finite_spoils_no_earlier_token(void **state)
+{
+    (void)state;
+    attention_case c = attention_make((attention_spec){{2, 1, 576, 512}, true, true, {20}});
+    size_t spoiled = 13;
+    test_rig rig = rig_open(NULL, ISB_BF16, 0);
+    float *expected = attention_run(&rig, &c, alone);
+    c.latent_keys[spoiled * 576 + 300] = INFINITY;
+    float *actual = attention_run(&rig, &c, alone);
+    assert_true(same_bits(expected, actual, spoiled, c.output_width));
+    assert_true(isnan(actual[(spoiled + 1) * c.output_width]));
+    free(actual);
+    free(expected);
+    rig_close(&rig);
+    attention_free(&c);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -131,6 +149,7 @@ int main(void)
         cmocka_unit_test(pages_past_4_gib_work_like_the_first),
         cmocka_unit_test(threads_and_instruction_sets_change_nothing),
         cmocka_unit_test(a_token_that_is_not_finite_spoils_no_earlier_one),
+        cmocka_unit_test(a_latent_that_is_not_finite_spoils_no_earlier_token),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -5,6 +5,7 @@
  * Changing a digest means raising the numerics version. */
 #include "base/random.h"
 #include "support/attention_case.h"
+#include "support/experts_case.h"
 #include "support/product_case.h"
 #include "support/recurrent_case.h"
 #include "support/sampler_case.h"
@@ -75,6 +76,32 @@ static uint64_t digest_attention(test_rig *rig)
     return digest;
 }
 
+static uint64_t digest_latent(test_rig *rig)
+{
+    attention_case c = attention_make((attention_spec){{3, 1, 43, 37}, true, true, {40, 3}});
+    uint64_t digest = absorb(0, attention_run(rig, &c, (attention_schedule){.poisoned = true}),
+                             (size_t)c.n_rows * c.output_width * sizeof(float));
+    attention_free(&c);
+    return digest;
+}
+
+static uint64_t digest_experts(test_rig *rig)
+{
+    static const experts_spec specs[] = {
+        {{21, 3, 0, 1, 1, false, true, 1}, 9, 45, 19},
+        {{6, 2, 1, 3, 2, true, true, 2.5F}, 35, 33, 40},
+    };
+    uint64_t digest = 0;
+    for (size_t i = 0; i < ISB_COUNT(specs); i++) {
+        experts_case c = experts_make(specs[i]);
+        expert_stacks stacks = experts_load(rig, &c);
+        digest = absorb(digest, experts_run(rig, &c, &stacks, c.spec.n_rows, 2),
+                        (size_t)c.spec.n_rows * 2 * (size_t)c.spec.hidden * sizeof(float));
+        experts_free(&c);
+    }
+    return digest;
+}
+
 /* How these are cut into tasks depends on the number of threads. */
 static uint64_t digest_recurrent(test_rig *rig)
 {
@@ -116,6 +143,9 @@ static const struct {
     {"squared ReLU", digest_relu2, ISB_BF16, 2, 0xE4588CBD9669038CU},
     {"attention, bf16", digest_attention, ISB_BF16, 2, 0x714E3C433E3D32A1U},
     {"attention, f32", digest_attention, ISB_F32, 2, 0x6F722171A398F412U},
+    {"latent", digest_latent, ISB_BF16, 2, 0xA56CF4DA6A52026EU},
+    {"experts, bf16", digest_experts, ISB_BF16, 2, 0x2E3542C0A7020799U},
+    {"experts, f32", digest_experts, ISB_F32, 3, 0x62568FFC1D297301U},
     {"Mamba2", digest_recurrent, ISB_BF16, 1, RECURRENT_DIGEST},
     {"Mamba2, threads", digest_recurrent, ISB_F32, 7, RECURRENT_DIGEST},
     {"sampler", digest_sampler, ISB_BF16, 2, 0x148E93B2E2E52545U},

@@ -7,10 +7,11 @@
 attention_case attention_make(attention_spec spec)
 {
     size_t width = (size_t)spec.heads.width;
+    size_t rank = (size_t)spec.heads.latent_width;
     attention_case c = {
         .spec = spec,
-        .qkv_width = (size_t)(spec.heads.n_query + 2 * spec.heads.n_kv) * width,
-        .output_width = (size_t)spec.heads.n_query * width,
+        .qkv_width = (size_t)(spec.heads.n_query + (rank ? 0 : 2 * spec.heads.n_kv)) * width,
+        .output_width = (size_t)spec.heads.n_query * (size_t)isb_value_width(&spec.heads),
         .scale = 1.5F / sqrtf((float)width),
         .rotary_scale = 1.125F,
     };
@@ -20,14 +21,18 @@ attention_case attention_make(attention_spec spec)
     uint64_t state = c.qkv_width << 32 | (uint64_t)c.n_rows;
     c.qkv = random_floats(&state, (size_t)c.n_rows * c.qkv_width, 0, 2);
     round_to_bf16(c.qkv, (size_t)c.n_rows * c.qkv_width);
-    if (spec.has_norms) {
+    if (rank > 0) {
+        c.latent_keys = random_floats(&state, (size_t)c.n_rows * width, 0, 2);
+        round_to_bf16(c.latent_keys, (size_t)c.n_rows * width);
+        c.key_norm = random_floats(&state, width, 1, 0.5F);
+    } else if (spec.has_norms) {
         c.query_norm = random_floats(&state, width, 1, 0.5F);
         c.key_norm = random_floats(&state, width, 1, 0.5F);
     }
     if (spec.has_rotary) {
         c.frequencies = host_array(width / 2, sizeof(float));
         for (size_t pair = 0; pair < width / 2; pair++)
-            c.frequencies[pair] = (float)isb_exp(-18.0 * (double)pair / (double)width);
+            c.frequencies[pair] = (float)isb_exp(-18.0 * (double)pair / (double)(width - rank));
     }
     return c;
 }
@@ -35,6 +40,7 @@ attention_case attention_make(attention_spec spec)
 void attention_free(attention_case *c)
 {
     free(c->qkv);
+    free(c->latent_keys);
     free(c->query_norm);
     free(c->key_norm);
     free(c->frequencies);
@@ -51,6 +57,7 @@ typedef struct attention_call {
     isb_runner *runner;
     isb_rotary rotary;
     isb_attention attention;
+    isb_latent_attention latent; /* all but its `attention` */
 } attention_call;
 
 static void attend(void *context)
@@ -59,7 +66,11 @@ static void attend(void *context)
     const isb_backend *ops = call->runner->device->ops;
     if (call->rotary.frequencies)
         ops->rotary(call->runner, &call->rotary);
-    ops->attend(call->runner, &call->attention);
+    call->latent.attention = call->attention;
+    if (call->latent.key.data)
+        ops->attend_latent(call->runner, &call->latent);
+    else
+        ops->attend(call->runner, &call->attention);
 }
 
 static attention_call prepare_call(test_rig *rig, const attention_case *c, int32_t max_rows)
@@ -73,14 +84,22 @@ static attention_call prepare_call(test_rig *rig, const attention_case *c, int32
     float *table = c->frequencies ? rig_allocate(rig, max_rows * width * sizeof(float)) : NULL;
     attention_call call = {
         .runner = rig_runner(rig, limits),
-        .rotary = {rig_copy(rig, c->frequencies, width / 2), heads->width / 2, c->rotary_scale,
-                   table},
+        .rotary = {rig_copy(rig, c->frequencies, width / 2),
+                   (heads->width - heads->latent_width) / 2, c->rotary_scale, table},
         .attention = {.heads = *heads, .rotary_table = table, .scale = c->scale},
     };
     call.attention.query_norm = (isb_norm){rig_copy(rig, c->query_norm, width), ATTENTION_EPSILON};
     call.attention.key_norm = (isb_norm){rig_copy(rig, c->key_norm, width), ATTENTION_EPSILON};
     call.attention.qkv = rig_allocate(rig, max_rows * c->qkv_width * value_bytes);
     call.attention.output = rig_allocate(rig, max_rows * c->output_width * value_bytes);
+    if (c->latent_keys) {
+        call.latent.key =
+            (isb_places){rig_allocate(rig, max_rows * width * value_bytes), heads->width, 0};
+        char *unrotated = rig_allocate(rig, max_rows * c->qkv_width * value_bytes);
+        call.latent.unrotated = (isb_places){unrotated + heads->latent_width * value_bytes,
+                                             (int64_t)c->qkv_width, heads->width};
+        call.latent.adjacent_pairs = c->spec.has_norms;
+    }
     return call;
 }
 
@@ -142,6 +161,16 @@ static planned_step plan_step(const attention_case *c, attention_schedule *sched
     return plan;
 }
 
+static void write_rows(test_rig *rig, const planned_step *plan, void *to, const float *from,
+                       size_t width)
+{
+    size_t value_bytes = (size_t)rig->device->activation_bytes;
+    for (int32_t i = 0; i < plan->n_seqs; i++)
+        rig_write(rig, (char *)to + plan->cu_seqlens[i] * width * value_bytes,
+                  from + plan->first_rows[i] * width,
+                  (plan->cu_seqlens[i + 1] - plan->cu_seqlens[i]) * width, value_bytes);
+}
+
 static void run_planned(test_rig *rig, const attention_case *c, attention_call *call,
                         const planned_step *plan, int32_t n_padding, float *outputs)
 {
@@ -152,10 +181,14 @@ static void run_planned(test_rig *rig, const attention_case *c, attention_call *
     rig->ops->poison(call->runner, qkv, (n_tokens + n_padding) * c->qkv_width * value_bytes);
     rig->ops->poison(call->runner, output, n_tokens * c->output_width * value_bytes);
     RIG_OK(rig->ops->wait(call->runner, &err));
-    for (int32_t i = 0; i < plan->n_seqs; i++)
-        rig_write(rig, qkv + plan->cu_seqlens[i] * c->qkv_width * value_bytes,
-                  c->qkv + plan->first_rows[i] * c->qkv_width,
-                  (plan->cu_seqlens[i + 1] - plan->cu_seqlens[i]) * c->qkv_width, value_bytes);
+    write_rows(rig, plan, qkv, c->qkv, c->qkv_width);
+    if (c->latent_keys) {
+        const isb_heads *heads = &c->spec.heads;
+        write_rows(rig, plan,
+                   (char *)call->latent.unrotated.data - heads->latent_width * value_bytes, c->qkv,
+                   c->qkv_width);
+        write_rows(rig, plan, call->latent.key.data, c->latent_keys, (size_t)heads->width);
+    }
 
     int32_t *tokens = host_array(n_tokens, sizeof *tokens);
     isb_step step = {

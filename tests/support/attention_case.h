@@ -12,7 +12,7 @@ enum {
 
 typedef struct attention_spec {
     isb_heads heads;
-    bool has_norms;
+    bool has_norms; /* a latent always has its norm and rotary; this then picks adjacent pairs */
     bool has_rotary;
     int32_t lengths[MAX_SEQS]; /* until the first 0 */
 } attention_spec;
@@ -27,7 +27,8 @@ typedef struct attention_case {
     size_t output_width;
     float scale;
     float rotary_scale;
-    float *qkv; /* bf16 values */
+    float *qkv;         /* bf16 values */
+    float *latent_keys; /* with a latent, where `qkv` is only the queries */
     float *query_norm;
     float *key_norm;
     float *frequencies;

@@ -97,13 +97,15 @@ static int32_t list_visits(isb_cpu_runner *runner, int32_t n_spans)
     return n_visits;
 }
 
-void isb_cpu_attend(isb_runner *base, const isb_attention *attention)
+static void attend(isb_runner *base, const isb_attention *attention,
+                   const isb_latent_attention *latent)
 {
     isb_cpu_runner *runner = (isb_cpu_runner *)base;
     const isb_kernels *kernels = isb_cpu_kernels(base->device);
     const isb_heads *heads = &attention->heads;
     isb_attention_job job = {
         .attention = attention,
+        .latent = latent,
         .packing = isb_cpu_packing(base->device, ISB_F32),
         .spans = runner->spans,
         .visits = runner->visits,
@@ -120,4 +122,14 @@ void isb_cpu_attend(isb_runner *base, const isb_attention *attention)
     isb_pool_run(runner->pool, kernels->append, &job, n_spans * heads->n_kv);
     isb_pool_run(runner->pool, kernels->attend, &job, n_visits * heads->n_kv);
     isb_pool_run(runner->pool, kernels->merge, &job, n_split * heads->n_kv);
+}
+
+void isb_cpu_attend(isb_runner *base, const isb_attention *attention)
+{
+    attend(base, attention, NULL);
+}
+
+void isb_cpu_attend_latent(isb_runner *base, const isb_latent_attention *latent)
+{
+    attend(base, &latent->attention, latent);
 }

@@ -61,7 +61,21 @@ typedef struct isb_product_job {
     int32_t n_bands;
     int32_t n_ranges;
     isb_scratch scratch;
+    /* NULL, or the rows are these places of `grouped`, each row * n_places + place. */
+    const int32_t *members;
+    const isb_grouped_projection *grouped;
 } isb_product_job;
+
+static inline float *isb_locate_place(isb_places places, ptrdiff_t row, ptrdiff_t place)
+{
+    return (float *)places.data + row * places.row_stride + place * places.place_stride;
+}
+
+/* A task is a row. */
+typedef struct isb_routing_job {
+    const isb_routing *routing;
+    int32_t *experts; /* [row][place] */
+} isb_routing_job;
 
 /* ---- Attention ------------------------------------------------------------------------------- */
 
@@ -118,6 +132,7 @@ typedef struct isb_attention_offsets {
 /* A task is one key/value head of one span or visit. */
 typedef struct isb_attention_job {
     const isb_attention *attention;
+    const isb_latent_attention *latent; /* NULL, or what `attention` is part of */
     isb_packing packing;
     const isb_span *spans;
     const isb_visit *visits;
@@ -206,9 +221,12 @@ typedef struct isb_kernels {
     isb_blocking blocking;
     isb_task_fn *pack_inputs; /* a task per group of rows */
     isb_task_fn *multiply;
-    isb_task_fn *append; /* by span */
-    isb_task_fn *attend; /* by visit */
-    isb_task_fn *merge;  /* by split span */
+    isb_task_fn *route;
+    isb_task_fn *join;     /* by row, given an isb_join */
+    isb_task_fn *end_pass; /* by row, given an isb_pass_end */
+    isb_task_fn *append;   /* by span */
+    isb_task_fn *attend;   /* by visit */
+    isb_task_fn *merge;    /* by split span */
     isb_task_fn *convolve;
     isb_task_fn *scan;
     isb_row_fn *gated_norm; /* given an isb_gated_norm */

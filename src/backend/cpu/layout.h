@@ -5,7 +5,8 @@
  * past the last are zero. A gated matrix's strip is 16 gates and their 16 values.
  *
  * A page holds, for each key/value head, two such matrices: the keys, as one strip with an output
- * per position; then the values, as strips of one block with an input per position. */
+ * per position; then the values, as strips of one block with an input per position. A latent is
+ * held in both forms. */
 #ifndef ISB_BACKEND_CPU_LAYOUT_H
 #define ISB_BACKEND_CPU_LAYOUT_H
 
@@ -65,7 +66,7 @@ static inline size_t isb_output_index(isb_packing packing, size_t output)
     return output / ISB_LANES * ISB_LANES * ISB_BLOCK + output % ISB_LANES * per_lane;
 }
 
-/* Of one head's keys in a page, and of its values too. */
+/* Of one head's keys in a page, or of its values. */
 static inline size_t isb_head_bytes(isb_packing packing, int32_t width)
 {
     return (size_t)isb_count_blocks(width) * isb_block_bytes(packing);
@@ -73,7 +74,8 @@ static inline size_t isb_head_bytes(isb_packing packing, int32_t width)
 
 static inline size_t isb_page_bytes(isb_packing packing, const isb_heads *heads)
 {
-    return 2 * (size_t)heads->n_kv * isb_head_bytes(packing, heads->width);
+    return (size_t)heads->n_kv * (isb_head_bytes(packing, heads->width) +
+                                  isb_head_bytes(packing, isb_value_width(heads)));
 }
 
 #endif

@@ -46,9 +46,7 @@ static size_t lay_out(isb_cpu_runner *runner)
     carver from = {runner->memory, 0};
     runner->positions = carve(&from, max_rows, sizeof(int32_t));
     runner->sequences = carve(&from, (size_t)limits->max_seqs, sizeof(isb_extent));
-    runner->inputs = carve(&from, 1,
-                           isb_inputs_bytes(ISB_MAX(limits->max_rows, limits->max_logit_rows),
-                                            isb_count_blocks(limits->max_inputs)));
+    runner->inputs = carve(&from, 1, isb_cpu_inputs_bytes(limits));
     runner->thread_scratch =
         carve_scratch(&from, runner->base.threads, ISB_MAX(thread_bytes, scan_bytes));
     runner->sampling_scratch = carve_scratch(&from, runner->n_sampling_pieces,
@@ -58,6 +56,9 @@ static size_t lay_out(isb_cpu_runner *runner)
     runner->visits = carve(&from, max_rows + (size_t)runner->max_partials, sizeof(isb_visit));
     runner->partials = carve(&from, (size_t)runner->max_partials * (size_t)limits->heads.n_query,
                              isb_partial_bytes(limits->heads.width));
+    runner->experts = carve(&from, max_rows * (size_t)limits->max_places, sizeof(int32_t));
+    runner->members = carve(&from, max_rows * (size_t)limits->max_places, sizeof(int32_t));
+    runner->groups = carve(&from, (size_t)limits->max_matrices, sizeof(isb_group));
     return from.n_bytes;
 }
 
@@ -225,6 +226,25 @@ void isb_cpu_rotary(isb_runner *base, const isb_rotary *rotary)
     isb_cpu_runner *runner = (isb_cpu_runner *)base;
     isb_pool_run(runner->pool, fill_rotary_row, &(rotary_job){rotary, runner->positions},
                  runner->n_tokens);
+}
+
+void isb_cpu_route(isb_runner *base, const isb_routing *routing)
+{
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    isb_pool_run(runner->pool, isb_cpu_kernels(base->device)->route,
+                 &(isb_routing_job){routing, runner->experts}, runner->n_tokens);
+}
+
+void isb_cpu_join(isb_runner *base, const isb_join *join)
+{
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    isb_pool_run(runner->pool, isb_cpu_kernels(base->device)->join, join, runner->n_tokens);
+}
+
+void isb_cpu_end_pass(isb_runner *base, const isb_pass_end *end)
+{
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    isb_pool_run(runner->pool, isb_cpu_kernels(base->device)->end_pass, end, runner->n_tokens);
 }
 
 isb_status isb_cpu_sample(isb_runner *base, const isb_sampling *sampling, isb_error *err)

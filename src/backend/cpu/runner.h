@@ -4,6 +4,14 @@
 
 #include "backend/cpu/device.h"
 
+/* One matrix's share of a grouped projection. */
+typedef struct isb_group {
+    isb_matrix matrix;
+    isb_projection projection;
+    isb_product_job job;
+    int32_t first_task;
+} isb_group;
+
 typedef struct isb_cpu_runner {
     isb_runner base;
     isb_runner_limits limits;
@@ -27,6 +35,9 @@ typedef struct isb_cpu_runner {
     isb_visit *visits;    /* [max_rows + max_partials] */
     char *partials;
     int32_t max_partials;
+    int32_t *experts;  /* [max_rows][places], from the last routing */
+    int32_t *members;  /* the same places, sorted by matrix */
+    isb_group *groups; /* [max_matrices] */
 } isb_cpu_runner;
 
 isb_status isb_cpu_runner_create(const isb_device *device, const isb_runner_limits *limits,
@@ -40,7 +51,12 @@ void isb_cpu_copy(isb_runner *base, void *to, const void *from, size_t n_bytes);
 void isb_cpu_embed(isb_runner *base, const isb_matrix *table, float *output);
 void isb_cpu_rotary(isb_runner *base, const isb_rotary *rotary);
 void isb_cpu_project(isb_runner *base, const isb_projection *projection);
+void isb_cpu_route(isb_runner *base, const isb_routing *routing);
+void isb_cpu_project_groups(isb_runner *base, const isb_grouped_projection *grouped);
+void isb_cpu_join(isb_runner *base, const isb_join *join);
+void isb_cpu_end_pass(isb_runner *base, const isb_pass_end *end);
 void isb_cpu_attend(isb_runner *base, const isb_attention *attention);
+void isb_cpu_attend_latent(isb_runner *base, const isb_latent_attention *latent);
 void isb_cpu_convolve(isb_runner *base, const isb_conv *conv);
 void isb_cpu_scan(isb_runner *base, const isb_scan *scan);
 void isb_cpu_gated_norm(isb_runner *base, const isb_gated_norm *norm);
@@ -48,6 +64,9 @@ void isb_cpu_convert(isb_runner *base, isb_rows to, isb_rows from, int32_t width
 isb_status isb_cpu_sample(isb_runner *base, const isb_sampling *sampling, isb_error *err);
 
 extern const isb_tensor_ops isb_cpu_tensor_ops;
+
+/* For the packed inputs of any product. */
+size_t isb_cpu_inputs_bytes(const isb_runner_limits *limits);
 
 /* The scratch that each thread needs. */
 size_t isb_cpu_project_bytes(const isb_blocking *blocking);

@@ -12,12 +12,6 @@
 
 constexpr int THREADS = 128;
 
-__device__ static bool all_finite(uint4 packed)
-{
-    auto finite = [](uint32_t pair) { return make_finite(pair) == pair; };
-    return finite(packed.x) && finite(packed.y) && finite(packed.z) && finite(packed.w);
-}
-
 /* A lane's share of a head: 8 values of its first half, and the 8 that they rotate with. */
 template <int WIDTH> struct share {
     static constexpr int LANES = WIDTH / 16;
@@ -40,9 +34,12 @@ template <int WIDTH> struct share {
     }
 
     /* All the lanes of a warp call this together. */
-    __device__ share transformed(isb_norm norm, const float *rotation) const
+    __device__ share transformed(isb_norm norm, const eight (&gains)[2],
+                                 const float *rotation) const
     {
         eight x = unpack_eight(low), y = unpack_eight(high);
+        eight cosines = rotation ? load_eight(rotation + first()) : eight{};
+        eight sines = rotation ? load_eight(rotation + HALF + first()) : eight{};
         float squares = 0;
 #pragma unroll
         for (int i = 0; i < 8; i++)
@@ -50,17 +47,13 @@ template <int WIDTH> struct share {
         squares = sum_lanes<LANES>(squares);
         if (norm.weight) {
             float scale = 1.0F / sqrtf(squares / WIDTH + norm.epsilon);
-            eight x_gains = load_eight(norm.weight + first());
-            eight y_gains = load_eight(norm.weight + HALF + first());
 #pragma unroll
             for (int i = 0; i < 8; i++) {
-                x.values[i] = x.values[i] * scale * x_gains.values[i];
-                y.values[i] = y.values[i] * scale * y_gains.values[i];
+                x.values[i] = x.values[i] * scale * gains[0].values[i];
+                y.values[i] = y.values[i] * scale * gains[1].values[i];
             }
         }
         if (rotation) {
-            eight cosines = load_eight(rotation + first());
-            eight sines = load_eight(rotation + HALF + first());
 #pragma unroll
             for (int i = 0; i < 8; i++) {
                 float turned =
@@ -85,6 +78,12 @@ static __global__ void __launch_bounds__(THREADS)
     int wanted_head = (blockIdx.y * THREADS + threadIdx.x) / part::LANES;
     int head = min(wanted_head, heads.n_query + heads.n_kv - 1);
     bool is_query = head < heads.n_query;
+    isb_norm norm = is_query ? attention.query_norm : attention.key_norm;
+    eight gains[2] = {};
+    if (norm.weight) {
+        gains[0] = load_eight(norm.weight + part::first());
+        gains[1] = load_eight(norm.weight + part::HALF + part::first());
+    }
     wait_for_earlier_kernels();
     if (row.token < 0)
         return;
@@ -93,8 +92,7 @@ static __global__ void __launch_bounds__(THREADS)
                    (row_index * (heads.n_query + 2 * heads.n_kv) + head) * WIDTH;
     part value = is_query ? part{} : part::load(source + heads.n_kv * WIDTH);
     part rotated = part::load(source).transformed(
-        is_query ? attention.query_norm : attention.key_norm,
-        attention.rotary_table ? attention.rotary_table + row_index * WIDTH : nullptr);
+        norm, gains, attention.rotary_table ? attention.rotary_table + row_index * WIDTH : nullptr);
     if (sum_lanes<part::LANES>(int(!all_finite(value.low) || !all_finite(value.high)))) {
         value = {};
         rotated.low.x = 0xFFFFFFFF;

@@ -28,4 +28,10 @@ __device__ inline eight load_eight(const float *from)
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
 }
 
+__device__ inline bool all_finite(uint4 packed)
+{
+    auto finite = [](uint32_t pair) { return make_finite(pair) == pair; };
+    return finite(packed.x) && finite(packed.y) && finite(packed.z) && finite(packed.w);
+}
+
 #endif

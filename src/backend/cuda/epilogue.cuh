@@ -1,4 +1,4 @@
-/* What both product kernels do with their sums.
+/* What the product kernels do with their sums.
  *
  *     y[m][n] = sum over k of x[m][k] * w[n][k]
  *
@@ -46,15 +46,21 @@ __device__ inline float4 biased(const isb_product &product, const float *sums, i
     return {sums[0] + bias[0], sums[1] + bias[1], sums[4] + bias[2], sums[5] + bias[3]};
 }
 
-template <isb_epilogue EPILOGUE>
-__device__ inline void write_outputs(const isb_product &product, int64_t row, int column, float4 y)
+template <isb_epilogue EPILOGUE> __device__ inline int count_outputs(const isb_product &product)
 {
-    int width = product.matrix.shape.n_rows / (EPILOGUE == ISB_SWIGLU ? 2 : 1);
+    return product.matrix.shape.n_rows / (EPILOGUE == ISB_SWIGLU ? 2 : 1);
+}
+
+template <isb_epilogue EPILOGUE>
+__device__ inline void write_outputs(const isb_product &product, int64_t start, int column,
+                                     float4 y)
+{
+    int width = count_outputs<EPILOGUE>(product);
     if (column >= width)
         return;
     if constexpr (EPILOGUE == ISB_RELU2)
         y = {squared_relu(y.x), squared_relu(y.y), squared_relu(y.z), squared_relu(y.w)};
-    int64_t at = row * width + column;
+    int64_t at = start + column;
     float *wide = static_cast<float *>(product.output) + at;
     if constexpr (EPILOGUE == ISB_ADD_F32) {
         add_to(wide, y);
@@ -71,33 +77,41 @@ __device__ inline void write_outputs(const isb_product &product, int64_t row, in
     }
 }
 
+/* A thread's sums for its upper or its lower row, whose outputs begin `start` values in. */
+template <isb_epilogue EPILOGUE, int N_SUMS>
+__device__ inline void finish_row(const isb_product &product, const float (&sums)[N_SUMS],
+                                  int lower, int64_t start, int first_panel)
+{
+    int lane = threadIdx.x % WARP;
+#pragma unroll
+    for (int panel = 0; panel < N_SUMS / 16; panel++) {
+        const float *half = sums + 16 * panel + 2 * lower;
+        if constexpr (EPILOGUE == ISB_SWIGLU) {
+            int column = (first_panel + panel) * HALF_PANEL + lane % 4 * 4;
+            float4 g = biased(product, half, column);
+            float4 v = biased(product, half + 8, column + product.matrix.shape.n_rows / 2);
+            write_outputs<EPILOGUE>(
+                product, start, column,
+                {silu(g.x) * v.x, silu(g.y) * v.y, silu(g.z) * v.z, silu(g.w) * v.w});
+        } else {
+            int column = (first_panel + panel) * ISB_PANEL_ROWS + lane % 4 * 4;
+            write_outputs<EPILOGUE>(product, start, column, biased(product, half, column));
+            column += HALF_PANEL;
+            write_outputs<EPILOGUE>(product, start, column, biased(product, half + 8, column));
+        }
+    }
+}
+
 template <isb_epilogue EPILOGUE, int N_SUMS>
 __device__ inline void finish_as(const isb_product &product, const float (&sums)[N_SUMS],
                                  int first_row, int first_panel, int min_row)
 {
-    int lane = threadIdx.x % WARP;
 #pragma unroll
     for (int lower = 0; lower < 2; lower++) {
-        int row = first_row + lane / 4 + 8 * lower;
-        if (row < min_row || row >= product.n_rows)
-            continue;
-#pragma unroll
-        for (int panel = 0; panel < N_SUMS / 16; panel++) {
-            const float *half = sums + 16 * panel + 2 * lower;
-            if constexpr (EPILOGUE == ISB_SWIGLU) {
-                int column = (first_panel + panel) * HALF_PANEL + lane % 4 * 4;
-                float4 g = biased(product, half, column);
-                float4 v = biased(product, half + 8, column + product.matrix.shape.n_rows / 2);
-                write_outputs<EPILOGUE>(
-                    product, row, column,
-                    {silu(g.x) * v.x, silu(g.y) * v.y, silu(g.z) * v.z, silu(g.w) * v.w});
-            } else {
-                int column = (first_panel + panel) * ISB_PANEL_ROWS + lane % 4 * 4;
-                write_outputs<EPILOGUE>(product, row, column, biased(product, half, column));
-                column += HALF_PANEL;
-                write_outputs<EPILOGUE>(product, row, column, biased(product, half + 8, column));
-            }
-        }
+        int row = first_row + threadIdx.x % WARP / 4 + 8 * lower;
+        if (row >= min_row && row < product.n_rows)
+            finish_row<EPILOGUE>(product, sums, lower,
+                                 int64_t(row) * count_outputs<EPILOGUE>(product), first_panel);
     }
 }
 

@@ -17,6 +17,7 @@ enum {
     ISB_PANEL_ROWS = 32,
     ISB_TILE_INPUTS = 64,
     ISB_PAGE_TOKENS = 64,
+    ISB_COUNT_STRIDE = 32, /* a cache line, so that atomics on different counts do not queue */
     /* This fixes the order of the scan's sums: changing it changes bits. */
     ISB_CHUNK_TOKENS = 32,
 };
@@ -95,6 +96,35 @@ typedef struct isb_product {
 /* These two give the same bits. */
 cudaError_t isb_launch_portable_product(const isb_queue *queue, const isb_product *product);
 cudaError_t isb_launch_hopper_product(const isb_queue *queue, const isb_product *product);
+
+/* The places that the last routing gave each matrix, in no fixed order: no sum depends on it. */
+typedef struct isb_routes {
+    int32_t *counts;  /* ISB_COUNT_STRIDE apart */
+    int32_t *members; /* [matrix][max_rows], each row * ISB_MAX_STACKED + place */
+    int32_t max_rows;
+} isb_routes;
+
+cudaError_t isb_launch_route(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
+                             const isb_routing *routing, isb_routes routes);
+
+typedef struct isb_grouped_product {
+    isb_grouped_projection projection;
+    isb_matrix first_matrix; /* where the device can read it */
+    int32_t n_rows;
+    isb_routes routes;
+    bool follows_routing; /* and not another grouped product, which has already waited for that */
+} isb_grouped_product;
+/* These two give the bits of the two above. */
+cudaError_t isb_launch_portable_groups(const isb_queue *queue, const isb_grouped_product *product);
+cudaError_t isb_launch_hopper_groups(const isb_queue *queue, const isb_grouped_product *product);
+
+cudaError_t isb_launch_join(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
+                            const isb_join *join);
+cudaError_t isb_launch_end_pass(const isb_queue *queue, int32_t n_rows, const isb_pass_end *end);
+
+/* Completes the queries, and writes each row's key to its page. */
+cudaError_t isb_launch_append_latent(const isb_queue *queue, const isb_cuda_step *step,
+                                     int32_t n_rows, const isb_latent_attention *latent);
 
 /* Norms and rotates the queries in place, and the keys on their way into the pages. */
 cudaError_t isb_launch_append(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,

@@ -68,6 +68,10 @@ static void allocate_scratch(cuda_runner *runner)
     ON_DEVICE(runner, normed, n_normed_rows * (size_t)limits->max_inputs * sizeof(uint16_t));
     THEN(runner, isb_attention_scratch_create(&runner->queue, limits, &runner->attention));
     ON_DEVICE(runner, saved_logits, (size_t)limits->max_adjustments * sizeof(float));
+    size_t n_matrices = (size_t)limits->max_matrices;
+    runner->routes.max_rows = limits->max_rows;
+    ON_DEVICE(runner, routes.counts, n_matrices * ISB_COUNT_STRIDE * sizeof(int32_t));
+    ON_DEVICE(runner, routes.members, n_matrices * (size_t)limits->max_rows * sizeof(int32_t));
 
     PINNED(runner, staged_step, isb_cuda_step_capacity(limits));
     PINNED(runner, picked_rows, n_logit_rows * sizeof(int32_t));
@@ -116,7 +120,8 @@ void isb_cuda_runner_destroy(isb_runner *base)
         (void)cudaGraphExecDestroy(first->graph);
         free(first);
     }
-    void *on_device[] = {runner->step, runner->spans, runner->normed, runner->saved_logits};
+    void *on_device[] = {runner->step,         runner->spans,         runner->normed,
+                         runner->saved_logits, runner->routes.counts, runner->routes.members};
     void *pinned[] = {runner->staged_step, runner->picked_rows, runner->sample_rows,
                       runner->adjustments, runner->chosen,      runner->top};
     isb_attention_scratch_destroy(&runner->attention);
@@ -276,12 +281,52 @@ void isb_cuda_project(isb_runner *base, const isb_projection *projection)
     leave(runner);
 }
 
+void isb_cuda_route(isb_runner *base, const isb_routing *routing)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner, isb_launch_route(&runner->queue, runner->step, runner->batch.n_rows, routing,
+                                  runner->routes));
+    runner->has_just_routed = true;
+}
+
+void isb_cuda_project_groups(isb_runner *base, const isb_grouped_projection *projection)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    isb_grouped_product product = {*projection, *projection->first_matrix, runner->batch.n_rows,
+                                   runner->routes, projection->routed && runner->has_just_routed};
+    THEN(runner, runner->queue.hopper ? isb_launch_hopper_groups(&runner->queue, &product)
+                                      : isb_launch_portable_groups(&runner->queue, &product));
+    if (projection->routed)
+        runner->has_just_routed = false;
+}
+
+void isb_cuda_join(isb_runner *base, const isb_join *join)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner, isb_launch_join(&runner->queue, runner->step, runner->batch.n_rows, join));
+}
+
+void isb_cuda_end_pass(isb_runner *base, const isb_pass_end *end)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner, isb_launch_end_pass(&runner->queue, runner->batch.n_rows, end));
+}
+
 void isb_cuda_attend(isb_runner *base, const isb_attention *attention)
 {
     cuda_runner *runner = (cuda_runner *)base;
     THEN(runner, isb_launch_append(&runner->queue, runner->step, runner->batch.n_rows, attention));
     THEN(runner,
          isb_launch_step_attention(&runner->queue, runner->step, attention, &runner->attention));
+}
+
+void isb_cuda_attend_latent(isb_runner *base, const isb_latent_attention *latent)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner,
+         isb_launch_append_latent(&runner->queue, runner->step, runner->batch.n_rows, latent));
+    THEN(runner, isb_launch_step_attention(&runner->queue, runner->step, &latent->attention,
+                                           &runner->attention));
 }
 
 void isb_cuda_convolve(isb_runner *base, const isb_conv *conv)

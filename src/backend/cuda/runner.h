@@ -18,6 +18,8 @@ typedef struct isb_cuda_runner {
     void *normed;
     isb_attention_scratch attention;
     float *saved_logits;
+    isb_routes routes;
+    bool has_just_routed;
 
     /* Pinned on the host. All but the step is small, and kernels use it where it is. */
     isb_cuda_step *staged_step;
@@ -43,7 +45,12 @@ isb_status isb_cuda_run_batch(isb_runner *base, const isb_batch *batch, isb_forw
 void isb_cuda_embed(isb_runner *base, const isb_matrix *table, float *output);
 void isb_cuda_rotary(isb_runner *base, const isb_rotary *rotary);
 void isb_cuda_project(isb_runner *base, const isb_projection *projection);
+void isb_cuda_route(isb_runner *base, const isb_routing *routing);
+void isb_cuda_project_groups(isb_runner *base, const isb_grouped_projection *projection);
+void isb_cuda_join(isb_runner *base, const isb_join *join);
+void isb_cuda_end_pass(isb_runner *base, const isb_pass_end *end);
 void isb_cuda_attend(isb_runner *base, const isb_attention *attention);
+void isb_cuda_attend_latent(isb_runner *base, const isb_latent_attention *latent);
 void isb_cuda_convolve(isb_runner *base, const isb_conv *conv);
 void isb_cuda_scan(isb_runner *base, const isb_scan *scan);
 void isb_cuda_gated_norm(isb_runner *base, const isb_gated_norm *norm);

@@ -25,7 +25,8 @@ typedef struct query_set {
     int32_t kv_head;
     int32_t n_sharing;
     int32_t last_page;
-    size_t head_bytes;
+    size_t key_bytes, value_bytes; /* of a head in a page */
+    int32_t n_strips;              /* of the values */
     size_t sums_stride;
     isb_inputs queries;
     float *scores; /* [page][query][32] */
@@ -72,7 +73,7 @@ KERNEL_INLINE void merge_partial(isb_partial *into, float maximum, float weight,
 static void write_output(const isb_attention *attention, ptrdiff_t row, ptrdiff_t head,
                          const isb_partial *partial)
 {
-    ptrdiff_t width = attention->heads.width;
+    ptrdiff_t width = isb_value_width(&attention->heads);
     float *output = (float *)attention->output + (row * attention->heads.n_query + head) * width;
     vec scale = vec_set(1 / partial->weight);
     for (ptrdiff_t i = 0; i < width; i += ISB_LANES) {
@@ -97,9 +98,9 @@ static void copy_last_values(const query_set *set)
     }
 
     const char *from =
-        locate_keys(set->job, &set->span, set->last_page, set->kv_head) + set->head_bytes;
+        locate_keys(set->job, &set->span, set->last_page, set->kv_head) + set->key_bytes;
     char *to = set->last_values;
-    for (const char *end = from + set->head_bytes; from < end;) {
+    for (const char *end = from + set->value_bytes; from < end;) {
         for (size_t line = 0; line < half_lines; line++) {
             uint32_t kept = kept_bits[line];
             vec_store(to, kept ? vec_and_bits(vec_load(from), kept) : vec_set(0));
@@ -112,7 +113,7 @@ static void copy_last_values(const query_set *set)
 static bool last_values_are_finite(const query_set *set)
 {
     vec zeros = vec_set(0);
-    for (size_t offset = 0; offset < set->head_bytes; offset += ISB_LINE_BYTES) {
+    for (size_t offset = 0; offset < set->value_bytes; offset += ISB_LINE_BYTES) {
         vec words = vec_load(set->last_values + offset);
         vec products = vec_mul(words, vec_set(0));
         if (set->job->packing != ISB_PACK_F32)
@@ -170,13 +171,13 @@ static void attend_segment(const query_set *set, int32_t segment)
     const int32_t n_pages = ISB_MIN(set->last_page + 1 - first_page, ISB_SEGMENT_PAGES);
     const int32_t n_queries = set->queries.n_rows;
     const int32_t n_groups = ISB_CEIL_DIV(n_queries, GROUP_ROWS);
-    const int32_t n_strips = set->queries.n_blocks;
+    const int32_t n_strips = set->n_strips;
 
     const char *reads[2 * ISB_SEGMENT_PAGES + 1];
     for (int32_t page = 0; page < n_pages; page++) {
         reads[page] = locate_keys(job, &set->span, first_page + page, set->kv_head);
         reads[n_pages + page] =
-            first_page + page == set->last_page ? set->last_values : reads[page] + set->head_bytes;
+            first_page + page == set->last_page ? set->last_values : reads[page] + set->key_bytes;
     }
     reads[n_pages + n_pages] =
         locate_keys(job, &set->span, ISB_MIN(first_page + n_pages, set->last_page), set->kv_head);
@@ -185,7 +186,7 @@ static void attend_segment(const query_set *set, int32_t segment)
         group_product product = {
             .weights = reads[page],
             .packing = job->packing,
-            .n_blocks = n_strips,
+            .n_blocks = set->queries.n_blocks,
             .sums = set->scores + page * set->sums_stride,
             .ahead = reads[page + 1],
         };
@@ -236,7 +237,9 @@ static query_set gather_queries(const isb_attention_job *job, isb_span span, int
         .kv_head = kv_head,
         .n_sharing = n_sharing,
         .last_page = span.first_position / ISB_PAGE_TOKENS,
-        .head_bytes = isb_head_bytes(job->packing, heads->width),
+        .key_bytes = isb_head_bytes(job->packing, heads->width),
+        .value_bytes = isb_head_bytes(job->packing, isb_value_width(heads)),
+        .n_strips = isb_count_blocks(isb_value_width(heads)),
         .sums_stride = isb_sums_stride(n_queries),
         .queries = {scratch + job->offsets.queries, n_queries, isb_count_blocks(heads->width),
                     rounded},
@@ -257,7 +260,7 @@ static query_set gather_queries(const isb_attention_job *job, isb_span span, int
 static void attend_segments(const query_set *set, int32_t first_segment, int32_t end_segment)
 {
     for (int32_t query = 0; query < set->queries.n_rows; query++)
-        clear_partial(locate_partial(set->job, set->partials, query), set->queries.n_blocks);
+        clear_partial(locate_partial(set->job, set->partials, query), set->n_strips);
     for (int32_t segment = first_segment; segment < end_segment; segment++)
         attend_segment(set, segment);
 }
@@ -322,7 +325,7 @@ static void merge_task(const void *context, int32_t task, int32_t thread)
         for (int32_t segment = 1; segment < isb_span_segments(span); segment++) {
             const isb_partial *next = locate_shared_partial(job, span, segment, head);
             merge_partial(whole, next->maximum, next->weight, next->weighted, ISB_STRIP,
-                          isb_count_blocks(heads->width));
+                          isb_count_blocks(isb_value_width(heads)));
         }
         write_output(job->attention, span->first_row, head, whole);
     }

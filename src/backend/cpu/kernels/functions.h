@@ -1,4 +1,5 @@
-/* exp, SiLU, softplus and the RMS norm, from operations that round alike everywhere. */
+/* exp, SiLU, the sigmoid, softplus and the RMS norm, from operations that round alike everywhere.
+ */
 #ifndef ISB_BACKEND_CPU_KERNELS_FUNCTIONS_H
 #define ISB_BACKEND_CPU_KERNELS_FUNCTIONS_H
 
@@ -36,6 +37,13 @@ KERNEL_INLINE vec vec_silu(vec x)
     vec small = vec_exp(vec_or_bits(x, 0x80000000U));
     vec numerator = vec_if_less(x, vec_set(0), vec_mul(x, small), x);
     return vec_div(numerator, vec_add(vec_set(1), small));
+}
+
+/* 1 / (1 + exp(-x)), likewise. */
+KERNEL_INLINE vec vec_sigmoid(vec x)
+{
+    vec small = vec_exp(vec_or_bits(x, 0x80000000U));
+    return vec_div(vec_if_less(x, vec_set(0), small, vec_set(1)), vec_add(vec_set(1), small));
 }
 
 /* log(1 + exp(x)) = max(x, 0) + log(1 + e), where e = exp(-|x|). That log is 2 atanh(s) for

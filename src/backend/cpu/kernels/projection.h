@@ -21,6 +21,12 @@ typedef struct slab {
     size_t sums_stride;
 } slab;
 
+KERNEL_INLINE float *locate_member(const isb_product_job *job, isb_places places, ptrdiff_t row)
+{
+    int32_t n_places = job->grouped->n_places;
+    return isb_locate_place(places, job->members[row] / n_places, job->members[row] % n_places);
+}
+
 static void pack_inputs_task(const void *context, int32_t group, int32_t thread)
 {
     (void)thread;
@@ -30,8 +36,9 @@ static void pack_inputs_task(const void *context, int32_t group, int32_t thread)
     for (int32_t i = 0; i < rows_in_group(&job->inputs, group); i++) {
         int32_t row = group * GROUP_ROWS + i;
         int32_t source = projection->picked_rows ? projection->picked_rows[row] : row;
-        pack_row(job->inputs, row, (const float *)projection->input + source * n_inputs, n_inputs,
-                 projection->norm);
+        const float *x = job->members ? locate_member(job, job->grouped->input, row)
+                                      : (const float *)projection->input + source * n_inputs;
+        pack_row(job->inputs, row, x, n_inputs, projection->norm);
     }
 }
 
@@ -93,14 +100,16 @@ KERNEL_INLINE vec load_biased(const float *sums, const float *bias, ptrdiff_t ma
     return bias ? vec_add(y, vec_load_first(bias + matrix_row, n, 0)) : y;
 }
 
-static void finish_row(const isb_projection *projection, const slab *outputs, ptrdiff_t row,
+static void finish_row(const isb_product_job *job, const slab *outputs, ptrdiff_t row,
                        const float *sums)
 {
+    const isb_projection *projection = job->projection;
     const float *bias = projection->bias;
     const isb_epilogue epilogue = projection->epilogue;
     ptrdiff_t n_outputs = projection->matrix->shape.n_rows / (epilogue == ISB_SWIGLU ? 2 : 1);
-    float *output = (float *)projection->output + row * n_outputs;
-    const float *ahead = output + OUTPUT_AHEAD_ROWS * n_outputs;
+    float *output = job->members ? locate_member(job, job->grouped->output, row)
+                                 : (float *)projection->output + row * n_outputs;
+    const float *ahead = job->members ? output : output + OUTPUT_AHEAD_ROWS * n_outputs;
     for (ptrdiff_t strip = outputs->first_strip; strip < outputs->end_strip; strip++) {
         if (epilogue == ISB_SWIGLU) {
             ptrdiff_t at = strip * ISB_LANES;
@@ -153,7 +162,7 @@ static void multiply_task(const void *context, int32_t task, int32_t thread)
         next.end_strip = first_strip + isb_share_start(n_strips, n_slabs, i + 1);
         multiply_slab(job, &next);
         for (ptrdiff_t row = 0; row < n_rows; row++)
-            finish_row(job->projection, &next, first_row + row, next.sums + row * ISB_STRIP);
+            finish_row(job, &next, first_row + row, next.sums + row * ISB_STRIP);
     }
     end_products();
 }

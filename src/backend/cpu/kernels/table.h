@@ -7,6 +7,8 @@
 #include "backend/cpu/kernels/convolution.h"
 #include "backend/cpu/kernels/gated_norm.h"
 #include "backend/cpu/kernels/projection.h"
+#include "backend/cpu/kernels/residual.h"
+#include "backend/cpu/kernels/routing.h"
 #include "backend/cpu/kernels/sampler.h"
 #include "backend/cpu/kernels/scan.h"
 #include "backend/cpu/kernels/tensor_table.h"
@@ -17,6 +19,7 @@
         .pack_inputs = pack_inputs_task, .multiply = multiply_task, .append = append_task,        \
         .attend = attend_task, .merge = merge_task, .convolve = convolve_task, .scan = scan_task, \
         .gated_norm = gated_norm_row, .convert = convert_row, .sample = sample_task,              \
+        .route = route_task, .join = join_task, .end_pass = end_pass_task,                        \
         .tensor = TENSOR_KERNEL_TABLE,                                                            \
     }
 
