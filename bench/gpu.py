@@ -3,7 +3,8 @@
     python bench/gpu.py MODEL_FOLDER
 
 The folder needs only a config.json: both engines get random weights. They take turns, and figures
-are medians, with the least and the most in brackets.
+are medians, with the least and the most in brackets. Use --one-sequence for Ouro, which
+transformers lacks, and with experts, of which a batch reads more than is counted here.
 """
 
 import argparse
@@ -120,6 +121,7 @@ def main() -> None:
         "--library", type=Path, default=Path(__file__).parents[1] / "build/libisobatch.so"
     )
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--one-sequence", action="store_true", help="time only its decoding")
     arguments = parser.parse_args()
     rounds = arguments.rounds
     model = isobatch_runner.Model(arguments.library, arguments.model, "cuda", random_weights=True)
@@ -132,8 +134,11 @@ def main() -> None:
     rows = [
         time_decode(model, limits, make_workload(model, *shape, new_tokens), rounds)
         for shape in DECODES
+        if shape[0] == 1 or not arguments.one_sequence
     ]
     print_table([["decode after", "ms a step", "GB/s", "the memory's GB/s", "share"], *rows])
+    if arguments.one_sequence:
+        return
 
     note("prefill")
     peer = Peer(arguments.model)

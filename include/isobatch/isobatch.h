@@ -188,6 +188,10 @@ typedef struct isb_model_options {
     /* A folder to take the tokenizer from; default: the model's own. With a Mamba2 config in
      * transformers' format it also says which ids are padding, and so is in the fingerprint. */
     const char *tokenizer;
+
+    /* How many times a looped model (Ouro) runs its layers; default: the config's total_ut_steps.
+     * It changes results, and so the fingerprint. */
+    int64_t passes;
 } isb_model_options;
 
 /* The instruction sets that this CPU can run, from index 0, "scalar", until NULL. */

@@ -60,6 +60,24 @@ static bool open_tokenizer(loaded_model *loaded, isb_error *err)
     return ok;
 }
 
+/* Before a first download, the config alone says whether the weights could be held. */
+static bool may_fit(const options *flags, isb_error *err)
+{
+    isb_locate_options locating = {sizeof locating, .offline = true};
+    isb_error cause = {ISB_OK, ""};
+    char *folder = NULL;
+    isb_model *model = NULL;
+    if (isb_model_locate(flags->model, &locating, &folder, NULL) != ISB_OK) {
+        locating = (isb_locate_options){sizeof locating, true, show_bytes, "downloading", false};
+        if (isb_model_locate(flags->model, &locating, &folder, err) != ISB_OK)
+            return false;
+        (void)isb_model_open(folder, &flags->loading, &model, &cause);
+    }
+    isb_model_destroy(model);
+    isb_free(folder);
+    return cause.status != ISB_NO_MEMORY || fail(err, "%s", cause.message);
+}
+
 bool load_model(loaded_model *loaded, const options *flags, input *source, isb_error *err)
 {
     bool only_text = flags->command == TOKENIZE;
@@ -77,7 +95,8 @@ bool load_model(loaded_model *loaded, const options *flags, input *source, isb_e
 
     isb_locate_options locating = {sizeof locating, only_text || flags->loading.random_weights,
                                    show_bytes, "downloading", .offline = false};
-    bool ok = isb_model_locate(flags->model, &locating, &loaded->folder, err) == ISB_OK &&
+    bool ok = (locating.skip_weights || may_fit(flags, err)) &&
+              isb_model_locate(flags->model, &locating, &loaded->folder, err) == ISB_OK &&
               locate_tokenizer(loaded, flags, source, err) &&
               (only_text ? open_tokenizer(loaded, err) : reload_model(loaded, flags, NULL, err));
     clear_progress();

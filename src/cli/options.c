@@ -67,6 +67,7 @@ static const flag flags[] = {
     {"random-weights", "", SWITCH, WITH_WEIGHTS, AT(loading.random_weights),
      "seeded weights: only config.json is needed"},
     {"config", "KEY=VALUE", WORDS, WITH_WEIGHTS, AT(config), "override a key of config.json"},
+    {"passes", "N", COUNT_64, WITH_WEIGHTS, AT(loading.passes), "through a looped model's layers"},
 
     {"Engine flags that never do", "", HEADING, WITH_WEIGHTS, 0, ""},
     {"threads", "N", COUNT_32, WITH_WEIGHTS, AT(engine.threads),

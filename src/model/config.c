@@ -93,16 +93,28 @@ const char *isb_config_string(const isb_config *config, const char *key, const c
     return fallback ? fallback : "";
 }
 
-int32_t isb_config_count(const isb_config *config, const char *key, int32_t fallback, int32_t max)
+static int32_t read_integer(const isb_config *config, const char *key, int32_t fallback,
+                            int32_t min, int32_t max)
 {
     const json_t *value = isb_config_get(config, key);
     double number = value ? json_number_value(value) : fallback;
-    if (number >= 1 && number <= max && number == (int32_t)number)
+    if ((!value || json_is_number(value)) && number >= min && number <= max &&
+        number == (int32_t)number)
         return (int32_t)number;
     char expected[64];
-    (void)snprintf(expected, sizeof expected, "an integer from 1 to %d", max);
+    (void)snprintf(expected, sizeof expected, "an integer from %d to %d", min, max);
     fail_value(config, key, expected);
-    return 1;
+    return min;
+}
+
+int32_t isb_config_count(const isb_config *config, const char *key, int32_t fallback, int32_t max)
+{
+    return read_integer(config, key, fallback, 1, max);
+}
+
+int32_t isb_config_index(const isb_config *config, const char *key, int32_t fallback, int32_t max)
+{
+    return read_integer(config, key, fallback, 0, max);
 }
 
 double isb_config_number(const isb_config *config, const char *key, double fallback, double min,

@@ -33,6 +33,8 @@ bool isb_config_flag(const isb_config *config, const char *key, bool fallback);
 const char *isb_config_string(const isb_config *config, const char *key, const char *fallback);
 /* An integer from 1 to `max`. */
 int32_t isb_config_count(const isb_config *config, const char *key, int32_t fallback, int32_t max);
+/* An integer from 0 to `max`. */
+int32_t isb_config_index(const isb_config *config, const char *key, int32_t fallback, int32_t max);
 /* A number from `min` to `max`. */
 double isb_config_number(const isb_config *config, const char *key, double fallback, double min,
                          double max);

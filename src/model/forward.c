@@ -1,15 +1,12 @@
+/* The memory that a model runs in. */
 #include "model/forward.h"
 
 #include "base/memory.h"
-
-#include <math.h>
 
 enum {
     ALIGNMENT_BYTES = 1024,
     MIN_ADJUSTMENTS = 1 << 16
 };
-
-/* ---- Memory ---------------------------------------------------------------------------------- */
 
 static isb_status allocate(const isb_device *device, size_t n_bytes, const char *purpose,
                            void **out, isb_error *err)
@@ -39,27 +36,79 @@ static void *take_buffer(isb_forward *forward, size_t n_rows, size_t row_bytes)
     return forward->workspace ? (char *)forward->workspace + offset : NULL;
 }
 
-static void lay_out_workspace(isb_forward *forward)
+static int32_t count_places(const isb_router *router)
+{
+    return router->n_chosen + router->n_shared;
+}
+
+/* The buffers that most networks have no use for. */
+static void lay_out_extras(isb_forward *forward)
 {
     const isb_network *network = &forward->model->network;
     const isb_heads *heads = &network->heads;
     size_t activation = (size_t)forward->model->device->activation_bytes;
     size_t n_rows = (size_t)forward->limits.max_rows;
+    size_t hidden = (size_t)network->hidden_size;
+    size_t n_places = (size_t)count_places(&network->router);
+    size_t n_terms = ISB_MAX(n_places, (size_t)(network->blocks[0].mixer.output_norm != NULL));
+    size_t latent_heads = heads->latent_width ? (size_t)heads->n_query : 0;
+    size_t gated_rows = network->exit_threshold < 1 ? n_rows : 0;
+
+    forward->normed =
+        take_buffer(forward, n_terms || latent_heads ? n_rows : 0, hidden * activation);
+    forward->terms = take_buffer(forward, n_rows, n_terms * hidden * activation);
+    forward->term_weights = take_buffer(forward, n_rows, n_places * sizeof(float));
+    forward->router_logits =
+        take_buffer(forward, n_rows, (size_t)network->router.n_experts * sizeof(float));
+    forward->low_rank =
+        take_buffer(forward, n_rows, (size_t)network->latent.query_rank * sizeof(float));
+    forward->absorbed =
+        take_buffer(forward, n_rows * latent_heads, (size_t)heads->width * activation);
+    forward->attended =
+        take_buffer(forward, n_rows * latent_heads, (size_t)heads->latent_width * activation);
+    forward->exits = take_buffer(forward, gated_rows, hidden * sizeof(float));
+    forward->chances = take_buffer(forward, gated_rows, sizeof(float));
+}
+
+static size_t attention_input_width(const isb_network *network)
+{
+    const isb_heads *heads = &network->heads;
+    if (heads->latent_width)
+        return (size_t)heads->n_query * (size_t)isb_latent_query_width(network) +
+               (size_t)heads->width;
+    return (size_t)(heads->n_query + 2 * heads->n_kv) * (size_t)heads->width;
+}
+
+static void lay_out_workspace(isb_forward *forward)
+{
+    const isb_network *network = &forward->model->network;
+    size_t activation = (size_t)forward->model->device->activation_bytes;
+    size_t n_rows = (size_t)forward->limits.max_rows;
     size_t n_pairs = (size_t)network->frequencies.n_pairs;
-    size_t qkv_width = (size_t)(heads->n_query + 2 * heads->n_kv) * (size_t)heads->width;
+    size_t qkv_width = attention_input_width(network);
     const isb_mamba2_shape *mamba2 = &network->mamba2;
     size_t mixer_width = ISB_MAX(qkv_width, (size_t)isb_mamba2_projected(mamba2));
     size_t inner_width = (size_t)ISB_MAX(forward->limits.max_inputs, isb_mamba2_channels(mamba2));
+    size_t experts_width = (size_t)count_places(&network->router) * (size_t)network->expert_width;
 
     forward->workspace_bytes = 0;
     forward->frequencies = take_buffer(forward, 1, n_pairs * sizeof(float));
     forward->rotary_table = take_buffer(forward, n_rows, 2 * n_pairs * sizeof(float));
     forward->residual = take_buffer(forward, n_rows, (size_t)network->hidden_size * sizeof(float));
     forward->mixer_input = take_buffer(forward, n_rows, mixer_width * activation);
-    forward->inner = take_buffer(forward, n_rows, inner_width * activation);
+    forward->inner = take_buffer(forward, n_rows, ISB_MAX(inner_width, experts_width) * activation);
     forward->scanned = take_buffer(forward, n_rows, (size_t)isb_mamba2_inner(mamba2) * activation);
+    lay_out_extras(forward);
     forward->logits = take_buffer(forward, (size_t)forward->limits.max_logit_rows,
                                   (size_t)network->vocab_size * sizeof(float));
+}
+
+static void limit_stack(isb_runner_limits *limits, int32_t n_places, int32_t n_matrices,
+                        int32_t n_inputs)
+{
+    limits->max_places = ISB_MAX(limits->max_places, n_places);
+    limits->max_matrices = ISB_MAX(limits->max_matrices, n_matrices);
+    limits->max_place_inputs = ISB_MAX(limits->max_place_inputs, (int64_t)n_places * n_inputs);
 }
 
 isb_status isb_forward_init(isb_forward *forward, const isb_model *model, isb_runner_limits limits,
@@ -74,6 +123,12 @@ isb_status isb_forward_init(isb_forward *forward, const isb_model *model, isb_ru
     limits.vocab_size = network->vocab_size;
     limits.heads = network->heads;
     limits.max_state_width = network->mamba2.state_width;
+    const isb_router *router = &network->router;
+    limit_stack(&limits, count_places(router), router->n_experts + router->n_shared,
+                ISB_MAX(network->hidden_size, network->expert_width));
+    if (network->heads.latent_width)
+        limit_stack(&limits, network->heads.n_query, network->heads.n_query,
+                    ISB_MAX(network->heads.latent_width, network->latent.plain_width));
     *forward = (isb_forward){.model = model, .ops = device->ops, .limits = limits};
 
     lay_out_workspace(forward);
@@ -155,126 +210,4 @@ void isb_forward_poison(isb_forward *forward, const isb_step *step)
                  at < forward->cache_bytes; at += forward->layer_bytes)
                 forward->ops->poison(forward->runner, forward->cache + at, page_bytes);
     }
-}
-
-/* ---- The pass -------------------------------------------------------------------------------- */
-
-static isb_norm norm_of(const isb_forward *forward, const isb_weight *gains)
-{
-    return (isb_norm){isb_weight_vector(gains), forward->model->network.norm_epsilon};
-}
-
-static void read_residual(isb_forward *forward, const isb_weight *norm, const isb_linear *linear,
-                          isb_epilogue epilogue, void *output)
-{
-    isb_projection projection = {
-        .input = forward->residual,
-        .norm = norm_of(forward, norm),
-        .matrix = &linear->matrix->matrix,
-        .bias = isb_weight_vector(linear->bias),
-        .epilogue = epilogue,
-        .output = output,
-    };
-    forward->ops->project(forward->runner, &projection);
-}
-
-static void add_to_residual(isb_forward *forward, const isb_linear *linear)
-{
-    isb_projection projection = {
-        .input = forward->inner,
-        .matrix = &linear->matrix->matrix,
-        .bias = isb_weight_vector(linear->bias),
-        .epilogue = ISB_ADD_F32,
-        .output = forward->residual,
-    };
-    forward->ops->project(forward->runner, &projection);
-}
-
-static void run_attention(isb_forward *forward, const isb_block *block, size_t cache_layer)
-{
-    const isb_heads *heads = &forward->model->network.heads;
-    read_residual(forward, block->mixer.norm, &block->mixer.in, ISB_STORE, forward->mixer_input);
-    isb_attention attention = {
-        .heads = *heads,
-        .qkv = forward->mixer_input,
-        .query_norm = norm_of(forward, block->mixer.query_norm),
-        .key_norm = norm_of(forward, block->mixer.key_norm),
-        .rotary_table = forward->model->network.frequencies.n_pairs ? forward->rotary_table : NULL,
-        .scale = 1.0F / sqrtf((float)heads->width),
-        .pages = forward->cache + cache_layer * forward->layer_bytes,
-        .output = forward->inner,
-    };
-    forward->ops->attend(forward->runner, &attention);
-    add_to_residual(forward, &block->mixer.out);
-}
-
-static void run_mamba2(isb_forward *forward, const isb_block *block, size_t state_layer)
-{
-    read_residual(forward, block->mixer.norm, &block->mixer.in, ISB_STORE, forward->mixer_input);
-    isb_mamba2_layer layer = {
-        .conv_weight = isb_weight_vector(block->mixer.conv.matrix),
-        .conv_bias = isb_weight_vector(block->mixer.conv.bias),
-        .a = isb_weight_vector(block->mixer.a),
-        .d = isb_weight_vector(block->mixer.d),
-        .dt_bias = isb_weight_vector(block->mixer.dt_bias),
-        .norm_weight = isb_weight_vector(block->mixer.gated_norm),
-        .state = {forward->states + state_layer * forward->model->state_bytes, forward->n_slots,
-                  slot_bytes(forward)},
-        .projected = forward->mixer_input,
-        .scanned = forward->scanned,
-        .output = forward->inner,
-    };
-    isb_mamba2_mix(forward->runner, &forward->model->network.mamba2, &layer);
-    add_to_residual(forward, &block->mixer.out);
-}
-
-static void run_mlp(isb_forward *forward, const isb_block *block)
-{
-    isb_epilogue activation = block->feed_forward.kind == ISB_GATED_MLP ? ISB_SWIGLU : ISB_RELU2;
-    read_residual(forward, block->feed_forward.norm, &block->feed_forward.in, activation,
-                  forward->inner);
-    add_to_residual(forward, &block->feed_forward.out);
-}
-
-static void run_network(void *context)
-{
-    isb_forward *forward = context;
-    const isb_network *network = &forward->model->network;
-    isb_rotary rotary = {forward->frequencies, network->frequencies.n_pairs,
-                         network->frequencies.scale, forward->rotary_table};
-    if (rotary.n_pairs > 0)
-        forward->ops->rotary(forward->runner, &rotary);
-    forward->ops->embed(forward->runner, &network->embeddings->matrix, forward->residual);
-
-    size_t cache_layer = 0;
-    size_t state_layer = 0;
-    for (int32_t i = 0; i < network->n_blocks; i++) {
-        const isb_block *block = &network->blocks[i];
-        if (block->mixer.kind == ISB_ATTENTION)
-            run_attention(forward, block, cache_layer++);
-        if (block->mixer.kind == ISB_MAMBA2)
-            run_mamba2(forward, block, state_layer++);
-        if (block->feed_forward.kind != ISB_NO_FEED_FORWARD)
-            run_mlp(forward, block);
-    }
-}
-
-isb_status isb_forward_step(isb_forward *forward, const isb_step *step, isb_error *err)
-{
-    return forward->ops->run_step(forward->runner, step, run_network, forward, err);
-}
-
-void isb_forward_logits(isb_forward *forward, const int32_t *rows, int32_t n_rows)
-{
-    const isb_network *network = &forward->model->network;
-    isb_projection projection = {
-        .input = forward->residual,
-        .norm = norm_of(forward, network->final_norm),
-        .picked_rows = rows,
-        .n_picked = n_rows,
-        .matrix = &network->head->matrix,
-        .epilogue = ISB_STORE_F32,
-        .output = forward->logits,
-    };
-    forward->ops->project(forward->runner, &projection);
 }

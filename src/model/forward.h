@@ -19,6 +19,13 @@ typedef struct isb_forward {
     void *mixer_input;
     void *inner; /* what a mixer or an MLP feeds its last product */
     void *scanned;
+    void *normed;
+    void *terms; /* what is about to join the residual */
+    float *term_weights;
+    float *router_logits;
+    float *low_rank;           /* queries on their way */
+    void *absorbed, *attended; /* each head's query and output, as wide as the latent's */
+    float *exits, *chances;    /* with an exit gate; see isb_pass_end */
     float *logits;
 
     char *cache; /* [cache layer][page] */
@@ -35,7 +42,7 @@ isb_status isb_forward_allocate_cache(isb_forward *forward, int32_t n_pages, isb
 isb_status isb_forward_allocate_slots(isb_forward *forward, int32_t n_slots, isb_error *err);
 void isb_forward_release(isb_forward *forward);
 
-/* Runs every block over the step. */
+/* Runs every block over the step. This and the next are in pass.c. */
 isb_status isb_forward_step(isb_forward *forward, const isb_step *step, isb_error *err);
 
 /* Fills `logits` for up to limits.max_logit_rows rows of the last step. */

@@ -1,6 +1,7 @@
 #include "model/model.h"
 
 #include "base/memory.h"
+#include "formats/fp8.h"
 #include "text/tokenizer.h"
 
 #include <inttypes.h>
@@ -9,6 +10,8 @@
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
+
+#define PASSES_KEY "total_ut_steps"
 
 /* What is needed only while a model is being opened. */
 typedef struct opening {
@@ -26,21 +29,74 @@ static isb_status read_config(opening *from, isb_error *err)
         return isb_fail_memory(err);
     for (size_t i = 0; i < from->options.n_config_overrides; i++)
         ISB_TRY(isb_config_override(config, from->options.config_overrides[i], err));
-    return ISB_OK;
+    if (from->options.passes == 0)
+        return ISB_OK;
+    if (from->options.passes < 0 || from->options.passes > ISB_MAX_PASSES)
+        return isb_fail(err, ISB_INVALID, "passes is %" PRId64 ", but must be from 1 to %d",
+                        from->options.passes, ISB_MAX_PASSES);
+    char assignment[64];
+    (void)snprintf(assignment, sizeof assignment, PASSES_KEY "=%" PRId64, from->options.passes);
+    return isb_config_override(config, assignment, err);
+}
+
+/* Only block-scaled FP8 is read. Returns false if the weights are not quantised. */
+static bool read_quantization(const isb_config *config, int64_t block[2])
+{
+    if (!isb_config_has(config, "quantization_config"))
+        return false;
+    isb_config scheme = isb_config_section(config, "quantization_config");
+    const json_t *sizes = isb_config_get(&scheme, "weight_block_size");
+    for (size_t i = 0; i < 2; i++)
+        block[i] = json_integer_value(json_array_get(sizes, i));
+    if (!isb_json_is(isb_config_get(&scheme, "quant_method"), "fp8") || !sizes)
+        isb_config_fail(
+            config, ISB_UNSUPPORTED,
+            "quantization_config is not supported, except fp8 with a weight_block_size");
+    if (json_array_size(sizes) != 2 || ISB_MIN(block[0], block[1]) < 1 ||
+        ISB_MAX(block[0], block[1]) > ISB_MAX_SIZE)
+        isb_config_fail(config, ISB_DAMAGED, "weight_block_size must be two sizes from 1 to %d",
+                        ISB_MAX_SIZE);
+    isb_config_only(&scheme, "fmt", "\"e4m3\"");
+    return true;
+}
+
+static void open_checkpoint(opening *from, isb_error *fault)
+{
+    int64_t block[2];
+    bool is_fp8 = read_quantization(&from->config, block);
+    if (from->options.random_weights || isb_config_failed(&from->config) ||
+        isb_checkpoint_open(from->config.folder, &from->checkpoint, fault) != ISB_OK)
+        return;
+    if (is_fp8 && isb_checkpoint_widen_fp8(from->checkpoint, block[0], block[1], fault) != ISB_OK) {
+        isb_checkpoint_destroy(from->checkpoint);
+        from->checkpoint = NULL;
+    }
+}
+
+/* A model that could not be held says so before anyone goes looking for its files. */
+static isb_status blame_files(isb_model *model, const opening *from, const isb_error *fault,
+                              isb_error *err)
+{
+    if (isb_place_network(&model->network, &from->options, &model->device, &model->notice, err) ==
+        ISB_NO_MEMORY)
+        return ISB_NO_MEMORY;
+    return isb_fail(err, fault->status, "%s", fault->message);
 }
 
 static isb_status describe_network(isb_model *model, opening *from, isb_error *err)
 {
     /* A config that is refused says more than the files it lacks, so it is reported first. */
     isb_error checkpoint_fault = {ISB_OK, ""};
-    if (!from->options.random_weights)
-        (void)isb_checkpoint_open(from->config.folder, &from->checkpoint, &checkpoint_fault);
+    open_checkpoint(from, &checkpoint_fault);
     isb_network_describe(&model->network, &from->config, from->checkpoint);
     isb_generation_read(&from->config, &model->generation);
-    const isb_error *fault =
-        isb_config_failed(&from->config) ? from->config.fault : &checkpoint_fault;
-    if (fault->status != ISB_OK)
-        return isb_fail(err, fault->status, "%s", fault->message);
+    if (isb_config_failed(&from->config))
+        return isb_fail(err, from->config.fault->status, "%s", from->config.fault->message);
+    if (checkpoint_fault.status != ISB_OK)
+        return blame_files(model, from, &checkpoint_fault, err);
+    if (from->options.passes > 0 && json_object_get(from->config.unread, PASSES_KEY))
+        return isb_fail(err, ISB_INVALID, "passes is set, but a %s model does not loop",
+                        model->network.family);
     const char *ignored = json_object_iter_key(json_object_iter(from->config.unread));
     if (ignored)
         isb_notice_add(&model->notice,
@@ -63,6 +119,20 @@ static isb_status open_tokenizer(isb_model *model, const opening *from, isb_erro
     isb_status status =
         isb_tokenizer_open(named ? named : from->config.folder, &model->tokenizer, err);
     return status == ISB_NOT_FOUND && !named ? ISB_OK : status;
+}
+
+static void add_end_of_turn(isb_model *model)
+{
+    const char *text = model->network.end_of_turn;
+    isb_generation *generation = &model->generation;
+    int32_t *ids = NULL;
+    size_t n_ids = 0;
+    if (text && model->tokenizer && generation->n_end_tokens < ISB_MAX_END_TOKENS &&
+        isb_tokenizer_encode(model->tokenizer, text, strlen(text), ISB_ENCODE_BARE, &ids, &n_ids,
+                             NULL) == ISB_OK &&
+        n_ids == 1)
+        generation->end_tokens[generation->n_end_tokens++] = ids[0];
+    free(ids);
 }
 
 /* A folder with no tokenizer borrows GPT-NeoX's. Whether that is at hand must change no result. */
@@ -102,7 +172,6 @@ static void fill_info(isb_model *model)
 {
     const isb_network *network = &model->network;
     const isb_device *device = model->device;
-    bool tied = network->head == network->embeddings;
     if (network->heads.n_kv > 0)
         model->page_bytes = device->ops->page_bytes(device, &network->heads);
     if (network->mamba2.n_heads > 0)
@@ -118,8 +187,7 @@ static void fill_info(isb_model *model)
         .context_tokens = network->context_tokens,
         .n_parameters = network->weights.n_parameters,
         .weight_bytes = network->weights.n_bytes,
-        .step_weight_bytes =
-            network->weights.n_bytes - (tied ? 0 : isb_weight_bytes(network->embeddings, device)),
+        .step_weight_bytes = isb_network_step_bytes(network),
         .cache_bytes_per_token = model->page_bytes *
                                  (uint64_t)isb_network_count_mixers(network, ISB_ATTENTION) /
                                  (uint64_t)device->page_tokens,
@@ -135,6 +203,7 @@ static isb_status fill_model(isb_model *model, opening *from, isb_error *err)
     ISB_TRY(describe_network(model, from, err));
     ISB_TRY(isb_place_network(&model->network, options, &model->device, &model->notice, err));
     ISB_TRY(open_tokenizer(model, from, err));
+    add_end_of_turn(model);
     if (model->network.padded_to_tokenizer)
         model->network.first_padding_id = find_padding(model);
     ISB_TRY(isb_weights_load(&model->network.weights, model->device, from->checkpoint,

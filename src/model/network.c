@@ -6,8 +6,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static const isb_family *const families[] = {&isb_llama, &isb_qwen2, &isb_qwen3, &isb_mamba2_family,
-                                             &isb_nemotron_h};
+static const isb_family *const families[] = {&isb_llama,         &isb_qwen2,      &isb_qwen3,
+                                             &isb_mamba2_family, &isb_nemotron_h, &isb_qwen3_moe,
+                                             &isb_deepseek_v3,   &isb_ouro};
 
 void isb_network_describe(isb_network *network, const isb_config *config,
                           const isb_checkpoint *checkpoint)
@@ -19,9 +20,10 @@ void isb_network_describe(isb_network *network, const isb_config *config,
     for (size_t i = 0; i < ISB_COUNT(families); i++) {
         if (strcmp(type, families[i]->model_type) == 0) {
             isb_config_only(config, "architectures", families[i]->architecture);
-            isb_config_refuse(config, "quantization_config");
             isb_config_refuse(config, "quantization");
             network->family = families[i]->model_type;
+            network->n_passes = 1;
+            network->exit_threshold = 1;
             families[i]->describe(&(isb_builder){network, config, checkpoint, ""});
             return;
         }
@@ -44,7 +46,23 @@ int32_t isb_network_count_mixers(const isb_network *network, isb_mixer_kind kind
     int32_t n_layers = 0;
     for (int32_t i = 0; i < network->n_blocks; i++)
         n_layers += network->blocks[i].mixer.kind == kind;
-    return n_layers;
+    return n_layers * network->n_passes;
+}
+
+uint64_t isb_network_step_bytes(const isb_network *network)
+{
+    const isb_device *device = network->weights.device;
+    uint64_t head_bytes = isb_weight_bytes(network->head, device);
+    uint64_t pass_bytes = network->weights.n_bytes - head_bytes;
+    if (network->embeddings != network->head)
+        pass_bytes -= isb_weight_bytes(network->embeddings, device);
+    uint64_t n_idle = (uint64_t)(network->router.n_experts - network->router.n_chosen);
+    for (const isb_block *block = network->blocks; block < network->blocks + network->n_blocks;
+         block++)
+        if (block->feed_forward.kind == ISB_EXPERTS)
+            pass_bytes -= n_idle * (isb_weight_bytes(block->feed_forward.in.matrix, device) +
+                                    isb_weight_bytes(block->feed_forward.out.matrix, device));
+    return pass_bytes * (uint64_t)network->n_passes + head_bytes;
 }
 
 isb_status isb_network_check(const isb_network *network, const isb_device *device, isb_error *err)
@@ -57,6 +75,13 @@ isb_status isb_network_check(const isb_network *network, const isb_device *devic
                             weight->parts[0].name, n_inputs, device->id, device->size_multiple);
     }
     const isb_heads *heads = &network->heads;
+    if (heads->latent_width > 0 && device->ops->page_bytes(device, heads) == 0)
+        return isb_fail(err, ISB_UNSUPPORTED,
+                        "%s has no attention kernel for kv_lora_rank %d with qk_rope_head_dim %d",
+                        device->id, heads->latent_width, heads->width - heads->latent_width);
+    if (network->latent.value_width % device->size_multiple != 0)
+        return isb_fail(err, ISB_UNSUPPORTED, "v_head_dim is %d, and %s needs a multiple of %d",
+                        network->latent.value_width, device->id, device->size_multiple);
     if (heads->n_kv > 0 && device->ops->page_bytes(device, heads) == 0)
         return isb_fail(err, ISB_UNSUPPORTED,
                         "%s has no attention kernel for %d heads on %d with head_dim %d",

@@ -63,6 +63,7 @@ static void scale_yarn(const isb_config *scheme, double theta, double original_c
                       ? yarn_gain(factor, mscale) / yarn_gain(factor, mscale_all)
                       : yarn_gain(factor, 1);
     out->scale = (float)isb_config_positive(scheme, "attention_factor", gain);
+    out->latent_gain = (float)(yarn_gain(factor, mscale_all) * yarn_gain(factor, mscale_all));
 
     /* The pairs that turn beta_fast and beta_slow times over the original context. */
     double pairs_per_log = out->n_pairs / isb_log(theta);
@@ -96,7 +97,7 @@ void isb_frequencies_read(const isb_config *config, int32_t head_width, int32_t 
 
     const isb_config *theta_holder = isb_config_has(&scheme, "rope_theta") ? &scheme : config;
     double theta = isb_config_number(theta_holder, "rope_theta", 10000, 2, 1e30);
-    *out = (isb_frequencies){.n_pairs = head_width / 2, .scale = 1};
+    *out = (isb_frequencies){.n_pairs = head_width / 2, .scale = 1, .latent_gain = 1};
     /* Rounded where transformers rounds, since a position multiplies the difference. */
     for (int32_t pair = 0; pair < out->n_pairs; pair++) {
         float exponent = (float)(2 * pair) / (float)head_width;

@@ -11,7 +11,8 @@
 typedef struct isb_frequencies {
     int32_t n_pairs;
     float values[ISB_MAX_HEAD_WIDTH / 2];
-    float scale; /* of each cosine and sine */
+    float scale;       /* of each cosine and sine */
+    float latent_gain; /* what DeepSeek's YaRN multiplies attention's scale by */
 } isb_frequencies;
 
 /* Reads the default, linear, llama3 or YaRN scheme, in old or new spelling. YaRN may raise

@@ -8,13 +8,16 @@
 #include <stdlib.h>
 
 enum {
-    ALIGNMENT_BYTES = 256
+    ALIGNMENT_BYTES = 256, /* divides a packed matrix's bytes, so a stack has no gaps */
+    MAX_WEIGHTS = 1 << 18,
 };
 
 isb_weight *isb_weights_declare(isb_weights *weights, const isb_config *config,
                                 isb_weight_kind kind, const char *prefix, const isb_part *parts,
                                 int32_t n_inputs)
 {
+    if (weights->count++ == MAX_WEIGHTS)
+        isb_config_fail(config, ISB_UNSUPPORTED, "the model has more than %d weights", MAX_WEIGHTS);
     isb_weight *weight = isb_config_failed(config) ? NULL : calloc(1, sizeof *weight);
     if (!weight) {
         isb_config_fail(config, ISB_NO_MEMORY, "out of memory");
@@ -64,9 +67,14 @@ static isb_status match_part(isb_weight *weight, int32_t part, const isb_checkpo
                         tensor->file->path, name, tensor->type_name);
 
     isb_matrix_shape *shape = &weight->matrix.shape;
-    int32_t n_dims = isb_weight_is_matrix(weight) ? 2 : weight->kind == ISB_TAPS ? 3 : 1;
+    bool has_columns = isb_weight_is_matrix(weight) || weight->kind == ISB_GATE;
+    int32_t n_dims = has_columns ? 2 : weight->kind == ISB_TAPS ? 3 : 1;
     int64_t dims[] = {weight->parts[part].n_rows, n_dims == 2 ? shape->n_inputs : 1,
                       shape->n_inputs};
+    if (weight->cut.n_rows > 0) {
+        dims[0] = weight->cut.n_rows;
+        dims[1] = weight->cut.n_columns;
+    }
     if (tensor->n_dims != n_dims || memcmp(tensor->dims, dims, (size_t)n_dims * sizeof *dims) != 0)
         return isb_fail(err, ISB_DAMAGED, "%s: tensor %s has shape [%s], but the config needs [%s]",
                         tensor->file->path, name, format_shape(tensor->dims, tensor->n_dims).text,
@@ -75,34 +83,53 @@ static isb_status match_part(isb_weight *weight, int32_t part, const isb_checkpo
     return ISB_OK;
 }
 
+/* A stack of mixed element types is held in fp32. Returns the weight after it. */
+static isb_weight *pack_alike(isb_weight *first)
+{
+    isb_weight *end = first->next;
+    bool mixed = false;
+    for (; end && end->joins_stack; end = end->next)
+        mixed |= end->matrix.shape.element != first->matrix.shape.element;
+    for (isb_weight *weight = first; mixed && weight != end; weight = weight->next)
+        weight->matrix.shape.element = ISB_F32;
+    return end;
+}
+
 isb_status isb_weights_match(isb_weights *weights, const isb_checkpoint *checkpoint, isb_error *err)
 {
     for (isb_weight *weight = weights->first; weight; weight = weight->next)
         for (int32_t part = 0; part < weight->n_parts; part++)
             ISB_TRY(match_part(weight, part, checkpoint, err));
+    for (isb_weight *weight = weights->first; weight;)
+        weight = pack_alike(weight);
     return ISB_OK;
 }
 
-static bool is_declared(const isb_weights *weights, const char *name)
+/* An unused head is a copy of the embeddings, and old files store rotary frequencies. */
+static bool is_harmless(const isb_weights *weights, const char *name)
 {
-    for (const isb_weight *weight = weights->first; weight; weight = weight->next)
-        for (int32_t part = 0; part < weight->n_parts; part++)
-            if (strcmp(weight->parts[part].name, name) == 0)
-                return true;
-    return false;
+    size_t n_skipped = strlen(weights->skipped);
+    return strcmp(name, "lm_head.weight") == 0 || strstr(name, ".inv_freq") ||
+           (n_skipped > 0 && strncmp(name, weights->skipped, n_skipped) == 0);
 }
 
 size_t isb_weights_count_unused(const isb_weights *weights, const isb_checkpoint *checkpoint,
                                 const char **first_name)
 {
+    bool *used = calloc(checkpoint->n_tensors, sizeof *used);
+    if (!used)
+        return 0;
+    for (const isb_weight *weight = weights->first; weight; weight = weight->next)
+        for (int32_t part = 0; part < weight->n_parts; part++)
+            used[isb_checkpoint_find(checkpoint, weight->parts[part].name) - checkpoint->tensors] =
+                true;
     size_t n_unused = 0;
     for (size_t i = 0; i < checkpoint->n_tensors; i++) {
         const char *name = checkpoint->tensors[i].name;
-        /* An unused head is a copy of the embeddings, and old files store rotary frequencies. */
-        bool harmless = strcmp(name, "lm_head.weight") == 0 || strstr(name, ".inv_freq");
-        if (!harmless && !is_declared(weights, name) && n_unused++ == 0)
+        if (!used[i] && !is_harmless(weights, name) && n_unused++ == 0)
             *first_name = name;
     }
+    free(used);
     return n_unused;
 }
 

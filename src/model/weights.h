@@ -15,10 +15,12 @@ typedef enum isb_weight_kind {
     ISB_GAINS,
     ISB_BIASES,
     ISB_TAPS, /* a convolution's: [rows][1][n_inputs] */
-    /* Mamba2's, one a head, named without a suffix. */
+    ISB_GATE, /* a matrix of one row */
+    /* Named without a suffix. The first three are Mamba2's, one a head. */
     ISB_DECAYS, /* stored as log(-a) */
     ISB_SKIPS,
     ISB_STEP_BIASES,
+    ISB_SCORE_BIASES,
 } isb_weight_kind;
 
 /* A tensor of the checkpoint, under a prefix and before ".weight" or ".bias". */
@@ -27,11 +29,20 @@ typedef struct isb_part {
     int32_t n_rows;
 } isb_part;
 
-/* One or more tensors, stacked by rows. */
+/* Where a matrix's part lies in a larger tensor. */
+typedef struct isb_cut {
+    int32_t n_rows, n_columns; /* of the tensor; 0: the part is all of it */
+    int32_t first_row, first_column;
+    bool transposed; /* the tensor's rows are the matrix's inputs */
+} isb_cut;
+
+/* One or more tensors, stacked by rows. Weights lie in memory in the order of their declaring. */
 typedef struct isb_weight {
     struct isb_weight *next;
     isb_weight_kind kind;
     isb_matrix matrix; /* of a vector, only the sizes and the address */
+    bool joins_stack;  /* it follows the one before it, and must be packed alike */
+    isb_cut cut;
     int32_t n_parts;
     struct {
         char name[96];
@@ -41,7 +52,9 @@ typedef struct isb_weight {
 
 typedef struct isb_weights {
     isb_weight *first, *last;
+    int32_t count;
     uint64_t n_parameters;
+    char skipped[32];         /* the start of the names of tensors that inference has no use for */
     const isb_device *device; /* the rest is set by loading */
     void *memory;
     uint64_t n_bytes;
@@ -64,7 +77,8 @@ isb_weight *isb_weights_declare(isb_weights *weights, const isb_config *config,
 isb_status isb_weights_match(isb_weights *weights, const isb_checkpoint *checkpoint,
                              isb_error *err);
 
-/* Counts the tensors that no weight uses and that might matter, and names the first. */
+/* After a match, counts the tensors that no weight uses and that might matter, and names the first.
+ */
 size_t isb_weights_count_unused(const isb_weights *weights, const isb_checkpoint *checkpoint,
                                 const char **first_name);
 

@@ -42,23 +42,57 @@ static const isb_tensor *begin_part(loader *load, const isb_weight *weight, int3
     return tensor;
 }
 
+/* Drops from the piece's rows the columns that are not the matrix's. */
+static void keep_columns(loader *load, const isb_weight *weight, const isb_tensor *tensor,
+                         size_t n_rows)
+{
+    size_t value_bytes = isb_element_bytes(tensor->element);
+    size_t kept_bytes = (size_t)weight->matrix.shape.n_inputs * value_bytes;
+    size_t row_bytes = (size_t)tensor->dims[1] * value_bytes;
+    const char *first = load->piece + (size_t)weight->cut.first_column * value_bytes;
+    for (size_t row = 0; row < n_rows && kept_bytes < row_bytes; row++)
+        memmove(load->piece + row * kept_bytes, first + row * row_bytes, kept_bytes);
+}
+
 static isb_status read_matrix(loader *load, const isb_weight *weight, isb_error *err)
 {
     int32_t first_row = 0;
     for (int32_t part = 0; part < weight->n_parts; part++) {
         const isb_tensor *tensor = begin_part(load, weight, part);
         int32_t n_rows = weight->parts[part].n_rows;
-        size_t row_bytes = tensor->n_bytes / (size_t)n_rows;
+        size_t row_bytes = (size_t)tensor->dims[1] * isb_element_bytes(tensor->element);
         int32_t piece_rows = (int32_t)ISB_ROUND_UP(PIECE_BYTES / row_bytes + 1, PIECE_ROW_MULTIPLE);
         for (int32_t row = 0; row < n_rows; row += piece_rows) {
             int32_t n_read = ISB_MIN(piece_rows, n_rows - row);
-            ISB_TRY(read_piece(load, tensor, row * row_bytes, n_read * row_bytes, err));
+            ISB_TRY(read_piece(load, tensor, (weight->cut.first_row + row) * row_bytes,
+                               n_read * row_bytes, err));
+            keep_columns(load, weight, tensor, (size_t)n_read);
             ISB_TRY(load->device->ops->matrix_write(load->device, &weight->matrix, first_row + row,
                                                     n_read, tensor->element, load->piece, err));
         }
         first_row += n_rows;
     }
     return ISB_OK;
+}
+
+/* It has one part, which is whole rows of its tensor. */
+static isb_status read_transposed(loader *load, const isb_weight *weight, isb_error *err)
+{
+    const isb_tensor *tensor = begin_part(load, weight, 0);
+    size_t n_rows = (size_t)weight->matrix.shape.n_rows;
+    size_t n_inputs = (size_t)weight->matrix.shape.n_inputs;
+    size_t value_bytes = isb_element_bytes(tensor->element);
+    size_t n_bytes = n_rows * n_inputs * value_bytes;
+    if (!ISB_GROW(load->piece, load->piece_capacity, 2 * n_bytes))
+        return isb_fail_memory(err);
+    ISB_TRY(read_piece(load, tensor, weight->cut.first_row * n_rows * value_bytes, n_bytes, err));
+    char *turned = load->piece + n_bytes;
+    for (size_t row = 0; row < n_rows; row++)
+        for (size_t input = 0; input < n_inputs; input++)
+            memcpy(turned + (row * n_inputs + input) * value_bytes,
+                   load->piece + (input * n_rows + row) * value_bytes, value_bytes);
+    return load->device->ops->matrix_write(load->device, &weight->matrix, 0, (int32_t)n_rows,
+                                           tensor->element, turned, err);
 }
 
 static isb_status read_vector(loader *load, const isb_weight *weight, float *values, isb_error *err)
@@ -74,7 +108,9 @@ static isb_status read_vector(loader *load, const isb_weight *weight, float *val
 
 static uint64_t seed_of(const isb_weight *weight)
 {
-    return XXH3_64bits(weight->parts[0].name, strlen(weight->parts[0].name));
+    return XXH3_64bits_withSeed(weight->parts[0].name, strlen(weight->parts[0].name),
+                                (uint64_t)weight->cut.first_row +
+                                    (uint64_t)weight->cut.first_column);
 }
 
 /* In the ranges that trained models have. */
@@ -83,8 +119,9 @@ static void make_vector(const isb_weight *weight, float *values)
     static const struct {
         float center, bound;
     } ranges[] = {
-        [ISB_GAINS] = {1, 0.25F}, [ISB_BIASES] = {0, 0.25F}, [ISB_TAPS] = {0, 0.75F},
-        [ISB_DECAYS] = {1, 1.5F}, [ISB_SKIPS] = {1, 0.25F},  [ISB_STEP_BIASES] = {-4, 2},
+        [ISB_GAINS] = {1, 0.25F}, [ISB_BIASES] = {0, 0.25F},      [ISB_TAPS] = {0, 0.75F},
+        [ISB_DECAYS] = {1, 1.5F}, [ISB_SKIPS] = {1, 0.25F},       [ISB_STEP_BIASES] = {-4, 2},
+        [ISB_GATE] = {0, 0.1F},   [ISB_SCORE_BIASES] = {0, 0.1F},
     };
     uint64_t seed = seed_of(weight);
     for (size_t i = 0; i < isb_weight_values(weight); i++)
@@ -117,7 +154,7 @@ static isb_status load_weight(loader *load, const isb_weight *weight, isb_error 
     if (!isb_weight_is_matrix(weight))
         return load_vector(load, weight, err);
     if (load->checkpoint)
-        return read_matrix(load, weight, err);
+        return (weight->cut.transposed ? read_transposed : read_matrix)(load, weight, err);
     /* With this bound a product keeps the variance of its input. */
     float bound = sqrtf(3.0F / (float)weight->matrix.shape.n_inputs);
     return load->device->ops->matrix_randomize(load->device, &weight->matrix, seed_of(weight),

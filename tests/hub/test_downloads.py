@@ -70,6 +70,13 @@ def test_only_needed_files_come_and_only_once(hub, generate, files, expected):
     assert sorted(hub.downloads) == [(name, 0) for name in sorted(files)]
 
 
+def test_a_model_too_big_to_hold_is_refused_before_its_weights_come(isobatch, hub):
+    huge = ["--config", "intermediate_size=4000000", "--config", "num_hidden_layers=4000"]
+    done = isobatch.run("generate", "--model", MODEL, *huge, *PROMPT, status=1)
+    assert "the weights need 9216" in done.stderr
+    assert not any(name.endswith(".safetensors") for name, _ in hub.downloads)
+
+
 def test_tokenize_and_random_weights_fetch_no_weights(isobatch, hub):
     isobatch.run("tokenize", "--model", MODEL, *PROMPT)
     isobatch.run("generate", "--model", MODEL, "--random-weights", *PROMPT)

@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from support import accuracy
@@ -14,11 +15,13 @@ from support.tiny_models import (
     VARIANTS,
     YARN_ROPE,
     edit_json,
+    load_reference,
     write_model,
 )
 
 DEVICE = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
 TEXTS = accuracy.random_texts(ODD["vocab_size"])
+CHOOSING = ("qwen3-moe", "qwen3-moe-mixed", "deepseek-v3", "moonlight", "ouro-gated")
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -32,7 +35,10 @@ def test_f32_matches_transformers(isobatch, tmp_path, variant):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_bf16_errs_no_more_than_transformers(isobatch, tmp_path, variant):
     folder = write_model(tmp_path, variant, ODD if DEVICE == "cpu" else ROUND)
-    accuracy.assert_bf16_no_worse_than_transformers(isobatch, folder, TEXTS, DEVICE)
+    if variant in CHOOSING:
+        accuracy.assert_bf16_mostly_no_worse_than_transformers(isobatch, folder, TEXTS, DEVICE)
+    else:
+        accuracy.assert_bf16_no_worse_than_transformers(isobatch, folder, TEXTS, DEVICE)
 
 
 @pytest.mark.parametrize(
@@ -64,3 +70,36 @@ def test_a_dropped_bias_misses_the_tolerance(isobatch, tmp_path):
     save_file(tensors, wrong / "model.safetensors")
     results = accuracy.score(isobatch, wrong, TEXTS, "--dtype", "f32")
     assert accuracy.worst_error(results, right) > 0.05
+
+
+def test_swapped_experts_miss_the_tolerance(isobatch, tmp_path):
+    right = write_model(tmp_path / "right", "deepseek-v3")
+    wrong = shutil.copytree(right, tmp_path / "wrong")
+    tensors = load_file(right / "model.safetensors")
+    first, second = (f"model.layers.1.mlp.experts.{i}.down_proj.weight" for i in (2, 3))
+    tensors[first], tensors[second] = tensors[second], tensors[first]
+    save_file(tensors, wrong / "model.safetensors")
+    results = accuracy.score(isobatch, wrong, TEXTS, "--dtype", "f32")
+    assert accuracy.worst_error(results, right) > 0.05
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys"),
+    [
+        (["--passes", 1], dict(total_ut_steps=1)),
+        (["--passes", 5], dict(total_ut_steps=5)),
+        (["--config", "early_exit_step=1"], dict(early_exit_step=1)),
+    ],
+)
+def test_ouro_runs_the_passes_asked_for(isobatch, tmp_path, flags, keys):
+    folder = write_model(tmp_path, "ouro-gated")
+    results = accuracy.score(isobatch, folder, TEXTS[:2], "--dtype", "f32", *flags)
+    assert accuracy.worst_error(results, folder) > 0.05
+    edit_json(folder / "config.json", **keys)
+    assert accuracy.worst_error(results, folder) < 1e-3
+
+
+def test_the_gated_ouro_leaves_at_every_pass(tmp_path):
+    model = load_reference(write_model(tmp_path, "ouro-gated"))
+    exits = model.choose_exits(model.run_passes(torch.tensor(TEXTS[2:])))
+    assert exits[0].bincount(minlength=3).min() >= 10

@@ -157,6 +157,24 @@ static void no_schedule_changes_nemotron_h(void **state)
     check_schedules("nemotron_h", "bf16");
 }
 
+static void no_schedule_changes_qwen3_moe(void **state)
+{
+    (void)state;
+    check_schedules("qwen3_moe", "bf16");
+}
+
+static void no_schedule_changes_deepseek_v3(void **state)
+{
+    (void)state;
+    check_schedules("deepseek_v3", "bf16");
+}
+
+static void no_schedule_changes_ouro(void **state)
+{
+    (void)state;
+    check_schedules("ouro", "bf16");
+}
+
 static void scoring_gives_the_bits_of_generating(void **state)
 {
     workload *work = make_workload(*state, "bf16");
@@ -204,6 +222,9 @@ static void each_family_keeps_its_bits(void **state)
         {"qwen3", "bf16", 0xC2BE52D89910B757, 0x1EEED414FBC5EBA4},
         {"mamba2", "bf16", 0x0DF0F87444ED39CE, 0x6236A62E6E583236},
         {"nemotron_h", "bf16", 0x62BCD9BD64F13261, 0x9654D4098C152295},
+        {"qwen3_moe", "bf16", 0xA1511E1D374D6FA7, 0x7B0CF9CD9A13191E},
+        {"deepseek_v3", "bf16", 0xBCBA6B8C8008F3EC, 0xC31C8B214BD9BFFB},
+        {"ouro", "bf16", 0x087D57F1A7EB7EA0, 0x80A4A00599687637},
         {"mamba2", "f32", 0x415E3533E5EEFEA8, 0},
         {"nemotron_h", "f32", 0x542D1B23E878ED0C, 0},
         {"llama", "f32", 0x4C89891CD7B8B003, 0},
@@ -244,6 +265,9 @@ int main(int argc, char **argv)
         cmocka_unit_test(no_schedule_changes_qwen3),
         cmocka_unit_test(no_schedule_changes_mamba2),
         cmocka_unit_test(no_schedule_changes_nemotron_h),
+        cmocka_unit_test(no_schedule_changes_qwen3_moe),
+        cmocka_unit_test(no_schedule_changes_deepseek_v3),
+        cmocka_unit_test(no_schedule_changes_ouro),
         cmocka_unit_test_prestate(scoring_gives_the_bits_of_generating, "qwen3"),
         cmocka_unit_test_prestate(scoring_gives_the_bits_of_generating, "nemotron_h"),
         cmocka_unit_test(a_completion_goes_on_from_its_middle_as_it_would_have),

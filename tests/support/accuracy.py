@@ -65,6 +65,19 @@ def assert_bf16_no_worse_than_transformers(isobatch, folder, texts, device):
     assert 0 < ours <= theirs
 
 
+def assert_bf16_mostly_no_worse_than_transformers(isobatch, folder, texts, device):
+    """For models that choose an expert or a pass. In either engine rounding tips a few close
+    choices, and those tokens' errors would swamp a mean of squares."""
+    comparison = Comparison(score(isobatch, folder, texts, "--dtype", "bf16", "--device", device))
+    exact = comparison.reference(folder)
+    ours, theirs = (
+        (values - exact).abs().quantile(torch.tensor([0.5, 0.9], dtype=exact.dtype))
+        for values in (comparison.ours, comparison.reference(folder, torch.bfloat16))
+    )
+    print(f"median and 90th percentile of the error: {ours}, and {theirs} for transformers")
+    assert (ours > 0).all() and (ours <= theirs).all()
+
+
 def assert_greedy_tokens_match(isobatch, folder, prompt, n_tokens=64):
     request = {"prompt_token_ids": prompt, "max_tokens": n_tokens, "ignore_eos": True}
     (result,) = isobatch.answer("generate", folder, [request], "--temperature", 0, "--dtype", "f32")

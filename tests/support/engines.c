@@ -1,6 +1,7 @@
 #include "support/engines.h"
 
 #include "base/file.h"
+#include "base/memory.h"
 #include "base/random.h"
 
 #include <inttypes.h>
@@ -25,24 +26,41 @@ static isb_path write_file(const char *folder, const char *name, const char *tex
     return path;
 }
 
+static const struct {
+    const char *name, *keys;
+} families[] = {
+    {"llama", "\"num_attention_heads\": 3, \"head_dim\": 64"},
+    {"qwen2", "\"num_attention_heads\": 2, \"head_dim\": 64"},
+    {"qwen3", "\"num_attention_heads\": 2, \"head_dim\": 128"},
+    {"mamba2", "\"num_heads\": 8, \"head_dim\": 32, \"n_groups\": 1, \"state_size\": 64"},
+    {"nemotron_h", "\"hybrid_override_pattern\": \"M*-M\", \"num_hidden_layers\": 4, "
+                   "\"num_attention_heads\": 2, \"head_dim\": 64, \"mamba_num_heads\": 8, "
+                   "\"mamba_head_dim\": 16, \"n_groups\": 2, \"ssm_state_size\": 64"},
+    {"qwen3_moe", "\"num_attention_heads\": 2, \"head_dim\": 64, \"num_experts\": 10, "
+                  "\"num_experts_per_tok\": 3, \"moe_intermediate_size\": 64"},
+    {"deepseek_v3", "\"num_attention_heads\": 2, \"q_lora_rank\": 64, \"qk_nope_head_dim\": 64, "
+                    "\"v_head_dim\": 64, \"first_k_dense_replace\": 1, \"n_routed_experts\": 12, "
+                    "\"n_group\": 4, \"topk_group\": 2, \"num_experts_per_tok\": 3, "
+                    "\"moe_intermediate_size\": 64"},
+    {"ouro", "\"num_attention_heads\": 2, \"head_dim\": 64, \"num_hidden_layers\": 1, "
+             "\"total_ut_steps\": 3, \"early_exit_threshold\": 0.6"},
+};
+
 isb_model *open_random_model(const char *family, const char *dtype, const char *override,
                              const char *generation_config)
 {
-    const char *own_keys =
-        strcmp(family, "llama") == 0   ? "\"num_attention_heads\": 3, \"head_dim\": 64"
-        : strcmp(family, "qwen2") == 0 ? "\"num_attention_heads\": 2, \"head_dim\": 64"
-        : strcmp(family, "qwen3") == 0 ? "\"num_attention_heads\": 2, \"head_dim\": 128"
-        : strcmp(family, "mamba2") == 0
-            ? "\"num_heads\": 8, \"head_dim\": 32, \"n_groups\": 1, \"state_size\": 64"
-            : "\"hybrid_override_pattern\": \"M*-M\", \"num_hidden_layers\": 4, "
-              "\"num_attention_heads\": 2, \"head_dim\": 64, \"mamba_num_heads\": 8, "
-              "\"mamba_head_dim\": 16, \"n_groups\": 2, \"ssm_state_size\": 64";
+    size_t index = 0;
+    while (strcmp(families[index].name, family) != 0)
+        assert_true(++index < ISB_COUNT(families));
     char config[512];
     (void)snprintf(config, sizeof config,
                    "{\"model_type\": \"%s\", \"vocab_size\": %d, \"max_position_embeddings\": %d, "
                    "\"hidden_size\": 128, \"intermediate_size\": 192, \"num_hidden_layers\": 2, "
                    "\"num_key_value_heads\": 1, %s}",
-                   family, MODEL_VOCAB, MODEL_CONTEXT, own_keys);
+                   family, MODEL_VOCAB, MODEL_CONTEXT, families[index].keys);
+    /* A latent as wide as the GPU's would only slow the CPU's tests. */
+    const char *overrides[] = {"kv_lora_rank=48", override};
+    size_t n_skipped = strcmp(family, "deepseek_v3") != 0 || models_run_on_gpu();
     char folder[] = "/tmp/isobatch-test-XXXXXX";
     assert_non_null(mkdtemp(folder));
     isb_path files[] = {
@@ -54,8 +72,8 @@ isb_model *open_random_model(const char *family, const char *dtype, const char *
         .device = models_run_on_gpu() ? "cuda" : "cpu",
         .dtype = dtype,
         .random_weights = true,
-        .config_overrides = &override,
-        .n_config_overrides = override != NULL,
+        .config_overrides = overrides + n_skipped,
+        .n_config_overrides = 1 + (override != NULL) - n_skipped,
     };
     isb_model *model = NULL;
     assert_ok(isb_model_open(folder, &options, &model, &err));

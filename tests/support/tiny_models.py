@@ -10,6 +10,8 @@ import json
 import torch
 import transformers
 
+from support import ouro  # noqa: F401 (it registers the family)
+
 # Sizes that are multiples of nothing, and sizes that the GPU's kernels take.
 ODD = dict(
     vocab_size=331,
@@ -75,6 +77,47 @@ VARIANTS = {
         dict(n_groups=2, hybrid_override_pattern="M-M*-", time_step_min=1e-12),
         torch.bfloat16,
     ),
+    "qwen3-moe": (
+        "qwen3_moe",
+        dict(num_experts=9, num_experts_per_tok=3, norm_topk_prob=True),
+        torch.bfloat16,
+    ),
+    "qwen3-moe-mixed": (
+        "qwen3_moe",
+        dict(
+            num_experts=5,
+            num_experts_per_tok=2,
+            num_hidden_layers=4,
+            decoder_sparse_step=2,
+            mlp_only_layers=[3],
+        ),
+        torch.float16,
+    ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        dict(
+            n_group=4,
+            topk_group=2,
+            first_k_dense_replace=1,
+            rope_parameters=YARN_ROPE | dict(mscale=1.0, mscale_all_dim=1.0),
+        ),
+        torch.bfloat16,
+    ),
+    "moonlight": (
+        "deepseek_v3",
+        dict(
+            q_lora_rank=None,
+            n_group=1,
+            topk_group=1,
+            n_shared_experts=2,
+            first_k_dense_replace=0,
+            rms_norm_eps=1e-2,
+            rope_interleave=False,
+        ),
+        torch.float32,
+    ),
+    "ouro": ("ouro", dict(total_ut_steps=3, early_exit_threshold=1.0), torch.bfloat16),
+    "ouro-gated": ("ouro", dict(total_ut_steps=3, early_exit_threshold=0.7), torch.bfloat16),
 }
 
 
@@ -96,6 +139,24 @@ def family_sizes(model_type, sizes):
         mixer = (6, 13, 19) if odd else (8, 80, 64)
         names = ("mamba_num_heads", "mamba_head_dim", "ssm_state_size")
         return dict(sizes, **dict(zip(names, mixer, strict=True)), chunk_size=16)
+    if model_type == "deepseek_v3":
+        names = (
+            "q_lora_rank",
+            "kv_lora_rank",
+            "qk_nope_head_dim",
+            "qk_rope_head_dim",
+            "v_head_dim",
+        )
+        widths = (29, 37, 13, 10, 21) if odd else (128, 512, 128, 64, 64)
+        sizes = dict(sizes, **dict(zip(names, widths, strict=True)))
+        sizes.update(
+            num_key_value_heads=sizes["num_attention_heads"],
+            n_routed_experts=12,
+            num_experts_per_tok=3,
+        )
+        del sizes["head_dim"]
+    if model_type in ("deepseek_v3", "qwen3_moe"):
+        sizes = dict(sizes, moe_intermediate_size=35 if odd else 128)
     return dict(sizes, num_hidden_layers=2)
 
 
@@ -121,6 +182,9 @@ def write_model(folder, variant, sizes=ODD, max_shard_size="1GB", **overrides):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             weight.copy_(random_weight(name, weight.shape, generator))
+        for name, bias in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                bias.copy_(0.3 * torch.rand(bias.shape, generator=generator))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
 
@@ -133,7 +197,9 @@ def edit_json(path, remove=(), **changes):
 
 
 def load_reference(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager"
+    ).eval()
 
 
 def reference_logprobs(model, token_ids):

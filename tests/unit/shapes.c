@@ -39,6 +39,29 @@ static void real_shapes_have_their_parameter_counts(void **state)
          "\"M-M-M-M*-M-M-M-M*-M-M-M-M*-M-M-M-M*-M-M-M-M*-M-M-M-M*-M-M-M-M-\", "
          "\"num_attention_heads\": 40, \"num_key_value_heads\": 8, \"head_dim\": 128, "
          "\"mamba_num_heads\": 128, \"mamba_head_dim\": 80, \"tie_word_embeddings\": false}"},
+        /* Qwen3-30B-A3B */
+        {30532122624,
+         "{\"model_type\": \"qwen3_moe\", \"vocab_size\": 151936, \"hidden_size\": 2048, "
+         "\"num_hidden_layers\": 48, \"num_attention_heads\": 32, \"num_key_value_heads\": 4, "
+         "\"head_dim\": 128, \"num_experts\": 128, \"num_experts_per_tok\": 8, "
+         "\"moe_intermediate_size\": 768}"},
+        /* Moonlight-16B-A3B */
+        {15960110208,
+         "{\"model_type\": \"deepseek_v3\", \"vocab_size\": 163840, \"hidden_size\": 2048, "
+         "\"intermediate_size\": 11264, \"num_hidden_layers\": 27, \"num_attention_heads\": 16, "
+         "\"q_lora_rank\": null, \"first_k_dense_replace\": 1, \"moe_intermediate_size\": 1408, "
+         "\"n_routed_experts\": 64, \"n_shared_experts\": 2, \"num_experts_per_tok\": 6, "
+         "\"n_group\": 1, \"topk_group\": 1}"},
+        /* DeepSeek-V3 */
+        {671026419200,
+         "{\"model_type\": \"deepseek_v3\", \"vocab_size\": 129280, \"hidden_size\": 7168, "
+         "\"intermediate_size\": 18432, \"num_hidden_layers\": 61, \"num_attention_heads\": 128, "
+         "\"q_lora_rank\": 1536, \"moe_intermediate_size\": 2048, \"n_routed_experts\": 256, "
+         "\"num_experts_per_tok\": 8}"},
+        /* Ouro-1.4B */
+        {1434652673,
+         "{\"model_type\": \"ouro\", \"vocab_size\": 49152, \"hidden_size\": 2048, "
+         "\"intermediate_size\": 5632, \"num_hidden_layers\": 24, \"num_attention_heads\": 16}"},
     };
     for (size_t i = 0; i < ISB_COUNT(shapes); i++) {
         isb_error fault = {ISB_OK, ""};

@@ -27,8 +27,8 @@ void isb_build_blocks(isb_builder *build, int32_t n_blocks)
     network->n_blocks = network->blocks ? n_blocks : 0;
 }
 
-static const isb_weight *declare(isb_builder *build, isb_weight_kind kind, const isb_part *parts,
-                                 int32_t n_inputs)
+isb_weight *isb_build_weight(isb_builder *build, isb_weight_kind kind, const isb_part *parts,
+                             int32_t n_inputs)
 {
     return isb_weights_declare(&build->network->weights, build->config, kind, build->prefix, parts,
                                n_inputs);
@@ -37,15 +37,15 @@ static const isb_weight *declare(isb_builder *build, isb_weight_kind kind, const
 static const isb_weight *vector(isb_builder *build, isb_weight_kind kind, const char *name,
                                 int32_t n_values)
 {
-    return declare(build, kind, ISB_PARTS({name, n_values}), 1);
+    return isb_build_weight(build, kind, ISB_PARTS({name, n_values}), 1);
 }
 
 static isb_linear linear(isb_builder *build, isb_weight_kind kind, const isb_part *parts,
                          int32_t n_inputs, bool bias)
 {
-    isb_linear out = {declare(build, kind, parts, n_inputs), NULL};
+    isb_linear out = {isb_build_weight(build, kind, parts, n_inputs), NULL};
     if (bias)
-        out.bias = declare(build, ISB_BIASES, parts, 1);
+        out.bias = isb_build_weight(build, ISB_BIASES, parts, 1);
     return out;
 }
 
@@ -70,9 +70,9 @@ void isb_build_vocabulary(isb_builder *build, const char *embeddings, bool tied)
     const isb_part *table =
         tied && out && !in ? head : ISB_PARTS({embeddings, network->vocab_size});
     build->prefix[0] = '\0';
-    network->embeddings = declare(build, ISB_MATRIX, table, network->hidden_size);
-    network->head =
-        tied ? network->embeddings : declare(build, ISB_MATRIX, head, network->hidden_size);
+    network->embeddings = isb_build_weight(build, ISB_MATRIX, table, network->hidden_size);
+    network->head = tied ? network->embeddings
+                         : isb_build_weight(build, ISB_MATRIX, head, network->hidden_size);
 }
 
 isb_heads isb_read_heads(const isb_config *config, int32_t hidden_size, int32_t default_width)

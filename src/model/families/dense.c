@@ -16,11 +16,13 @@ void isb_dense_describe(isb_builder *build, const isb_dense_traits *traits)
     network->vocab_size = isb_config_count(config, "vocab_size", ISB_REQUIRED, ISB_MAX_VOCAB);
     network->hidden_size = isb_config_count(config, "hidden_size", ISB_REQUIRED, ISB_MAX_SIZE);
     network->norm_epsilon = (float)isb_config_number(config, "rms_norm_eps", 1e-6, 0, 1);
-    network->heads = isb_read_heads(config, network->hidden_size, traits->default_head_width);
+    bool latent = network->heads.latent_width > 0;
+    if (!latent)
+        network->heads = isb_read_heads(config, network->hidden_size, traits->default_head_width);
     network->context_tokens = isb_config_count(config, "max_position_embeddings",
                                                traits->default_context, ISB_MAX_CONTEXT);
-    isb_frequencies_read(config, network->heads.width, &network->context_tokens,
-                         &network->frequencies);
+    isb_frequencies_read(config, network->heads.width - network->heads.latent_width,
+                         &network->context_tokens, &network->frequencies);
 
     isb_build_vocabulary(build, "model.embed_tokens",
                          isb_config_flag(config, "tie_word_embeddings", false));
@@ -33,8 +35,14 @@ void isb_dense_describe(isb_builder *build, const isb_dense_traits *traits)
         block->mixer.norm = isb_build_norm(build, "input_layernorm");
         block->feed_forward.norm = isb_build_norm(build, "post_attention_layernorm");
         isb_build_under(build, "model.layers.%d.self_attn.", i);
-        isb_build_attention(build, traits->attention, block);
+        if (latent)
+            isb_build_latent_attention(build, block);
+        else
+            isb_build_attention(build, traits->attention, block);
         isb_build_under(build, "model.layers.%d.mlp.", i);
-        isb_build_mlp(build, ISB_GATED_MLP, traits->mlp_bias, block);
+        if (traits->has_experts && traits->has_experts(config, i))
+            isb_build_experts(build, block);
+        else
+            isb_build_mlp(build, ISB_GATED_MLP, traits->mlp_bias, block);
     }
 }

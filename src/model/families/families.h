@@ -10,17 +10,21 @@ typedef struct isb_family {
     void (*describe)(isb_builder *build);
 } isb_family;
 
-extern const isb_family isb_llama, isb_qwen2, isb_qwen3, isb_mamba2_family, isb_nemotron_h;
+extern const isb_family isb_llama, isb_qwen2, isb_qwen3, isb_mamba2_family, isb_nemotron_h,
+    isb_qwen3_moe, isb_deepseek_v3, isb_ouro;
 
 /* How a family differs from a plain stack of attention and gated MLPs under Llama's names. */
 typedef struct isb_dense_traits {
     isb_attention_traits attention;
     bool mlp_bias;
+    /* NULL, or which layers have the network's experts in place of an MLP. */
+    bool (*has_experts)(const isb_config *config, int32_t layer);
     /* For keys that are absent; 0 derives the value from the other keys. */
     int32_t default_head_width;
     int32_t default_context;
 } isb_dense_traits;
 
+/* A network whose heads already have a latent gets attention over that. */
 void isb_dense_describe(isb_builder *build, const isb_dense_traits *traits);
 
 #endif
