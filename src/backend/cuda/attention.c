@@ -30,17 +30,28 @@ void isb_attention_scratch_destroy(isb_attention_scratch *scratch)
     (void)cudaFree(scratch->counters);
 }
 
+isb_attention_shape isb_attention_shape_make(int32_t n_query, int32_t n_kv, int32_t key_width,
+                                             int32_t value_width)
+{
+    if (n_kv == 0)
+        return (isb_attention_shape){0};
+    int32_t group = n_query / n_kv;
+    return (isb_attention_shape){n_kv, group, key_width, value_width,
+                                 (uint32_t)(INT32_MAX / group) + 1};
+}
+
 isb_attention_shape isb_attention_shape_of(const isb_heads *heads)
 {
-    return (isb_attention_shape){heads->n_kv, heads->n_kv ? heads->n_query / heads->n_kv : 0,
-                                 heads->width,
-                                 heads->latent_width ? heads->latent_width : heads->width};
+    return isb_attention_shape_make(heads->n_query, heads->n_kv, heads->width,
+                                    heads->latent_width ? heads->latent_width : heads->width);
 }
 
 size_t isb_cuda_page_bytes(const isb_device *device, const isb_heads *heads)
 {
     (void)device;
     size_t key_bytes = ISB_PAGE_TOKENS * (size_t)heads->width * sizeof(uint16_t);
+    if (heads->n_query / heads->n_kv > ISB_MAX_GROUP)
+        return 0;
     if (heads->latent_width)
         return heads->width == ISB_LATENT_KEY_WIDTH && heads->latent_width == ISB_LATENT_VALUE_WIDTH
                    ? key_bytes

@@ -18,6 +18,7 @@ enum {
     ISB_LATENT_VALUE_WIDTH = 512,
     /* The rows of four warps. A row is one query head of one token. */
     ISB_TEAM_ROWS = 64,
+    ISB_MAX_GROUP = 1 << 15, /* up to which multiplying by its inverse is exact */
     /* A partial is a row's values, its peak and its total, and padding. */
     ISB_PARTIAL_EXTRA = 4,
     ISB_PARTIAL_FLOATS = 4 << 20,
@@ -33,6 +34,7 @@ typedef struct isb_attention_shape {
     int32_t n_kv;
     int32_t group; /* query heads to a key head */
     int32_t key_width, value_width;
+    uint32_t group_inverse; /* 2^31 / group, rounded up */
 } isb_attention_shape;
 
 /* Consecutive rows of one sequence against a run of its keys. Rows count a group's heads, then
@@ -91,6 +93,8 @@ cudaError_t isb_attention_scratch_create(const isb_queue *queue, const isb_runne
                                          isb_attention_scratch *scratch);
 void isb_attention_scratch_destroy(isb_attention_scratch *scratch);
 
+isb_attention_shape isb_attention_shape_make(int32_t n_query, int32_t n_kv, int32_t key_width,
+                                             int32_t value_width);
 isb_attention_shape isb_attention_shape_of(const isb_heads *heads);
 
 /* A page is [key head][keys, then values][position][width]; a latent one is [position][width]. */

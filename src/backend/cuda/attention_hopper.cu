@@ -49,7 +49,7 @@ struct barrier_pair {
     uint64_t filled, emptied;
 };
 
-static __shared__ barrier_pair query_barriers, key_barriers[MAX_STAGES], value_barriers[MAX_STAGES];
+static __shared__ barrier_pair barrier_pairs[1 + 2 * MAX_STAGES];
 /* Handed over with the queries. One without rows ends the block. */
 static __shared__ job jobs[2];
 
@@ -94,18 +94,19 @@ template <int STAGES, int TILE_BYTES> struct ring {
     }
     __device__ void release(uint32_t use) const
     {
-        if (threadIdx.x % WARP == 0)
-            barrier_arrive(emptied(use));
+        warp_arrive(emptied(use));
     }
 };
 
 template <typename Tiling> struct rings {
     uint32_t base;
-    ring<1, 0> queries = {base, shared_address(&query_barriers)};
+    /* Else the address is worked out anew at each use, from a slow special register. */
+    uint32_t barriers = uniform(shared_address(barrier_pairs));
+    ring<1, 0> queries = {base, barriers};
     ring<Tiling::stages, Tiling::key_slabs *Tiling::slab_bytes> keys = {
-        base + Tiling::keys_offset, shared_address(key_barriers)};
+        base + Tiling::keys_offset, barriers + uint32_t(sizeof(barrier_pair))};
     ring<Tiling::stages, Tiling::value_slabs *Tiling::slab_bytes> values = {
-        base + Tiling::values_offset, shared_address(value_barriers)};
+        base + Tiling::values_offset, barriers + uint32_t((1 + MAX_STAGES) * sizeof(barrier_pair))};
 };
 
 /* The copy engine takes the blocks that need no zeros. */
@@ -135,12 +136,13 @@ template <typename Tiling> struct loader {
     rings<Tiling> to;
     job work;
     uint32_t n_jobs = 0, n_blocks = 0;
+    int warp = uniform(threadIdx.x / WARP);
 
     template <int SLABS, typename Ring>
     __device__ void load_block(const Ring &ring, const isb_head_rows &rows, const CUtensorMap &map,
-                               int block, uint32_t use) const
+                               boxed_blocks<KEYS> boxed, int block, uint32_t use) const
     {
-        if (!boxed_blocks<KEYS>(args, work.task).has(block)) {
+        if (!boxed.has(block)) {
             const uint16_t *own = work.key_at(args.p, rows, block * KEYS + loaded_row<KEYS>());
             ring.wait_until_empty(use);
             load_tile<KEYS>(ring.tile(use), own, SLABS);
@@ -148,7 +150,6 @@ template <typename Tiling> struct loader {
             return;
         }
         constexpr int BOXES_DOWN = KEYS / BOX_KEYS, WARPS_ACROSS = TEAM / WARP / BOXES_DOWN;
-        int warp = uniform(threadIdx.x / WARP);
         int first_key = warp % BOXES_DOWN * BOX_KEYS, first_slab = warp / BOXES_DOWN;
         uint64_t policy = work.task.n_rows < Tiling::rows ? EVICT_FIRST : EVICT_NORMAL;
         key_place at = work.place_of(args.p, block * KEYS + first_key);
@@ -156,6 +157,7 @@ template <typename Tiling> struct loader {
         if (threadIdx.x % WARP == 0) {
             int n_boxes = (SLABS - first_slab + WARPS_ACROSS - 1) / WARPS_ACROSS;
             barrier_arrive_expecting(ring.filled(use), n_boxes * BOX_KEYS * SLAB_ROW_BYTES);
+#pragma unroll 1
             for (int slab = first_slab; slab < SLABS; slab += WARPS_ACROSS)
                 copy_box(ring.tile(use) + (slab * KEYS + first_key) * SLAB_ROW_BYTES, &map,
                          at.token, work.kv_head, at.page, ring.filled(use), policy,
@@ -195,29 +197,30 @@ template <typename Tiling> struct loader {
         to.queries.fill(n_jobs++);
     }
 
-    /* Keys run one block ahead of values, as they are used. */
-    __device__ void load_job()
+    /* Keys run one block ahead of values, as they are used. Returns the next job's index, which it
+     * claims near the end. With one claim for each job, the counter ends where it began. */
+    __device__ uint32_t load_job(uint32_t n_all)
     {
+        __shared__ uint32_t claims[2];
+        uint32_t claim = 0;
+        boxed_blocks<KEYS> boxed(args, work.task);
         int first = uniform(work.first_block<KEYS>()), last = uniform(work.last_block<KEYS>());
 #pragma unroll 1
         for (int block = first; block <= last + 1; block++) {
+            if (block == max(last - 1, first) && threadIdx.x == 0)
+                claim = atomicInc(args.p.scratch.counters, n_all - 1);
             if (block <= last)
-                load_block<Tiling::key_slabs>(to.keys, args.p.k, args.key_map, block, n_blocks);
+                load_block<Tiling::key_slabs>(to.keys, args.p.k, args.key_map, boxed, block,
+                                              n_blocks);
             if (block == first)
                 hand_over();
             else if (!Tiling::latent)
-                load_block<Tiling::value_slabs>(to.values, args.p.v, args.value_map, block - 1,
-                                                n_blocks - 1);
+                load_block<Tiling::value_slabs>(to.values, args.p.v, args.value_map, boxed,
+                                                block - 1, n_blocks - 1);
             n_blocks += block <= last;
         }
-    }
-
-    /* Each job is followed by one claim, so the counter ends where it began. */
-    __device__ uint32_t claim(uint32_t n_all) const
-    {
-        __shared__ uint32_t claims[2];
         if (threadIdx.x == 0)
-            claims[n_jobs % 2] = gridDim.x + atomicInc(args.p.scratch.counters, n_all - 1);
+            claims[n_jobs % 2] = gridDim.x + claim;
         meet_at<TEAM>(LOADER_BARRIER);
         return uniform(claims[n_jobs % 2]);
     }
@@ -231,8 +234,7 @@ template <typename Tiling> struct loader {
             work.prefetch(args.p);
         wait_for_earlier_kernels();
         for (;;) {
-            load_job();
-            uint32_t index = claim(n_all);
+            uint32_t index = load_job(n_all);
             if (index >= n_all)
                 break;
             work = job::find(args.p, index);
@@ -286,18 +288,20 @@ template <typename Tiling, bool HALF> struct attender {
         warpgroup_commit();
     }
 
-    template <typename Ring>
+    /* A PLAIN block is not the last, is seen whole and without a cap, and lies among boxed ones. A
+     * warp's own chain of instructions bounds the speed, so those are spared every test. */
+    template <bool PLAIN = false, typename Ring>
     __device__ void wait_for(const Ring &ring, int block, uint32_t at) const
     {
         ring.wait_until_filled(at);
-        if (!boxed.has(block))
+        if (!PLAIN && !boxed.has(block))
             publish_copies();
     }
 
-    __device__ void wait_for_next_keys(int block) const
+    template <bool PLAIN = false> __device__ void wait_for_next_keys(int block) const
     {
-        if (block < last)
-            wait_for(from.keys, block + 1, use + 1);
+        if (PLAIN || block < last)
+            wait_for<PLAIN>(from.keys, block + 1, use + 1);
     }
 
     __device__ bool opens_segment(int block) const
@@ -305,12 +309,14 @@ template <typename Tiling, bool HALF> struct attender {
         return block > first && unsigned(block) % Tiling::segment_blocks == 0;
     }
 
-    template <int N> __device__ void weigh(float (&scores)[N], int block, visibility mask)
+    template <bool PLAIN = false, int N>
+    __device__ void weigh(float (&scores)[N], int block, visibility mask)
     {
-        if (block == last)
+        if (!PLAIN && block == last)
             from.queries.release(job_use);
-        float factor = cap_scores(scores, args.p.scale, args.p.soft_cap);
-        view.hide(scores, block, mask);
+        float factor = cap_scores(scores, args.p.scale, PLAIN ? 0 : args.p.soft_cap);
+        if (!PLAIN)
+            view.hide(scores, block, mask);
         sums.weigh(scores, factor, opens_segment(block));
         pin(scores);
     }
@@ -329,27 +335,29 @@ template <typename Tiling, bool HALF> struct attender {
     }
 
     /* A block's scores are made, and weighed, while the block before meets its values. */
-    template <int N_KEYS> __device__ void advance(int block)
+    template <int N_KEYS, bool PLAIN = false> __device__ void advance(int block)
     {
         float scores[N_KEYS / 2];
-        visibility mask = view.read_mask(block);
-        wait_for(from.values, block - 1, use++);
+        use++;
         start_scores(scores);
+        visibility mask = PLAIN ? visibility{} : view.read_mask(block);
+        sums.rescale(opens_segment(block - 1));
+        wait_for<PLAIN>(from.values, block - 1, use - 1);
         start_values(from.values.tile(use - 1));
         warpgroup_wait<1>(scores);
         from.keys.release(use);
-        weigh(scores, block, mask);
+        weigh<PLAIN>(scores, block, mask);
         /* Here, its branch keeps the assembler from moving the next wait above the softmax. */
-        wait_for_next_keys(block);
+        wait_for_next_keys<PLAIN>(block);
         warpgroup_wait<0>(sums.values);
         pin(weights);
         from.values.release(use - 1);
         round_weights<HALF>(weights, scores);
-        sums.rescale(opens_segment(block));
     }
 
     template <int N_KEYS> __device__ void end()
     {
+        sums.rescale(opens_segment(last));
         wait_for(from.values, last, use);
         start_values<N_KEYS>(from.values.tile(use));
         warpgroup_wait<0>(sums.values);
@@ -367,9 +375,17 @@ template <typename Tiling, bool HALF> struct attender {
             return end<SHORT_KEYS>();
         }
         begin<KEYS>();
+        int first_plain = max(view.first_plain, boxed.first + 1);
+        int end_plain = args.p.soft_cap ? 0 : min(min(view.end_plain, last), boxed.end - 1);
 #pragma unroll 1
-        for (int block = first + 1; block <= last - ends_short; block++)
+        for (int block = first + 1;; block++) {
+#pragma unroll 1
+            for (; block >= first_plain && block < end_plain; block++)
+                advance<KEYS, true>(block);
+            if (block > last - ends_short)
+                break;
             advance<KEYS>(block);
+        }
         if (!ends_short)
             return end<KEYS>();
         advance<SHORT_KEYS>(last);
@@ -395,15 +411,16 @@ template <typename Tiling, bool HALF> struct attender {
         }
     }
 
+    /* One lane does it, so that none can lag a phase behind. */
     __device__ void stand_by()
     {
         from.queries.release(job_use);
 #pragma unroll 1
         for (int block = first; block <= last && threadIdx.x % WARP == 0; block++, use++) {
             from.keys.wait_until_filled(use);
-            from.keys.release(use);
+            barrier_arrive(from.keys.emptied(use));
             from.values.wait_until_filled(use);
-            from.values.release(use);
+            barrier_arrive(from.values.emptied(use));
         }
     }
 
@@ -458,7 +475,8 @@ static __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constan
     uint32_t n_jobs = uniform(args.p.list->n_tasks * args.p.shape.n_kv);
     if (blockIdx.x >= n_jobs)
         return;
-    rings<Tiling> shared = {ISB_ROUND_UP(shared_address(memory), TILE_ALIGNMENT)};
+    rings<Tiling> shared = {
+        uint32_t(uniform(ISB_ROUND_UP(shared_address(memory), TILE_ALIGNMENT)))};
     if (threadIdx.x == 0) {
         shared.queries.init();
         shared.keys.init();

@@ -51,11 +51,11 @@ struct job {
     /* Counted from the task's first. */
     __device__ int token(const problem &p, int row) const
     {
-        return unsigned(task.first_head + row) / p.shape.group;
+        return __umulhi(2 * (task.first_head + row), p.shape.group_inverse);
     }
     __device__ int head(const problem &p, int row) const
     {
-        return kv_head * p.shape.group + unsigned(task.first_head + row) % p.shape.group;
+        return (kv_head - token(p, row)) * p.shape.group + task.first_head + row;
     }
     /* Of q or out; null if the task has no such row. */
     __device__ uint16_t *row_at(const problem &p, const isb_head_rows &rows, int row) const

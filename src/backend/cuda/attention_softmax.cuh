@@ -74,8 +74,7 @@ template <int COLUMNS> struct tally {
     float values[COLUMNS / 2] = {};
     softmax segment[2], whole[2];
     bool has_stash = false;
-    float keep[2];
-    fold folds[2];
+    fold folds[2]; /* pending. Inside a segment, only `keep` counts */
 
     __device__ void close_segment()
     {
@@ -106,8 +105,9 @@ template <int COLUMNS> struct tally {
             }
             float peak = fmaxf(segment[lower].peak, max_lanes<4>(fmaxf(even, odd)) * factor);
             origins[lower] = origin_of(peak);
-            keep[lower] = power_of_two(segment[lower].peak - origins[lower]);
-            segment[lower] = {peak, segment[lower].total * keep[lower]};
+            float keep = power_of_two(segment[lower].peak - origins[lower]);
+            segment[lower] = {peak, segment[lower].total * keep};
+            folds[lower].keep = opens ? folds[lower].keep : keep;
         }
         if (__builtin_expect(fmaxf(fabsf(origins[0]), fabsf(origins[1])) > MAX_FUSED_PEAK, 0)) {
 #pragma unroll
@@ -144,7 +144,7 @@ template <int COLUMNS> struct tally {
         if (!opens) {
 #pragma unroll
             for (int i = 0; i < COLUMNS / 2; i++)
-                values[i] *= keep[i / 2 % 2];
+                values[i] *= folds[i / 2 % 2].keep;
             return;
         }
         fold_stash_in();

@@ -128,12 +128,15 @@ isb_status isb_cuda_plan_create(const isb_device *device, const isb_attention_op
                         "%s: head_dim_qk is %d and head_dim_vo is %d; a GPU takes 64, 128, 192 or "
                         "256 for both, or 192 and 128",
                         device->id, options->head_dim_qk, options->head_dim_vo);
+    if (options->n_qo_heads / options->n_kv_heads > ISB_MAX_GROUP)
+        return isb_fail(err, ISB_UNSUPPORTED, "%s: %d query heads to a key head; a GPU takes %d",
+                        device->id, options->n_qo_heads / options->n_kv_heads, ISB_MAX_GROUP);
     cuda_plan *plan = calloc(1, sizeof *plan);
     if (!plan)
         return isb_fail_memory(err);
     plan->problem = (isb_attention_problem){
-        .shape = {options->n_kv_heads, options->n_qo_heads / options->n_kv_heads,
-                  options->head_dim_qk, options->head_dim_vo},
+        .shape = isb_attention_shape_make(options->n_qo_heads, options->n_kv_heads,
+                                          options->head_dim_qk, options->head_dim_vo),
         .page_tokens = options->page_tokens,
         .causal = options->causal,
         .window = options->window,

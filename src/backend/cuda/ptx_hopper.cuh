@@ -54,6 +54,17 @@ __device__ inline void barrier_arrive(uint32_t barrier)
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+/* Once for a whole warp. */
+__device__ inline void warp_arrive(uint32_t barrier)
+{
+    asm volatile("{\n"
+                 ".reg .pred elected;\n"
+                 "elect.sync _|elected, 0xFFFFFFFF;\n"
+                 "@elected mbarrier.arrive.shared::cta.b64 _, [%0];\n"
+                 "}" ::"r"(barrier)
+                 : "memory");
+}
+
 /* Holds the barrier's phase open until this thread's copy_async calls so far have landed. */
 __device__ inline void barrier_await_copies(uint32_t barrier)
 {
