@@ -58,8 +58,8 @@ static const struct {
     uint64_t (*digest)(ops_rig *on);
     uint64_t cpu, sm90;
 } kernels[] = {
-    {"attention", digest_attention, 0x6CEB3E50319B1105U, 0x0U},
-    {"row kernels", digest_rows, 0xD84726311BFC6348U, 0x0U},
+    {"attention", digest_attention, 0x6CEB3E50319B1105U, 0xCC632AB39A896969U},
+    {"row kernels", digest_rows, 0xD84726311BFC6348U, 0x89ABB2ACF00C0E87U},
 };
 
 static bool check(const char *isa, int32_t threads)

@@ -11,6 +11,7 @@
 constexpr int THREADS = 3 * TEAM;
 constexpr int TILE_ALIGNMENT = 1024;
 constexpr int BOX_KEYS = 64;
+constexpr int WARP_ROWS = 16;
 constexpr int SHORT_KEYS = 64;
 constexpr int MAX_STAGES = 4;
 /* Named barriers. Each attending team has an output barrier of its own. */
@@ -40,7 +41,7 @@ template <int KEY_WIDTH, int VALUE_WIDTH> struct tiling {
 };
 
 struct arguments {
-    CUtensorMap query_map, key_map, value_map;
+    CUtensorMap query_map, output_map, key_map, value_map;
     problem p;
     bool maps_queries, maps_keys;
 };
@@ -175,14 +176,6 @@ template <typename Tiling> struct loader {
                      EVICT_FIRST, slab * SLAB_COLUMNS);
     }
 
-    /* They are loaded only when the job before has its last scores, and are needed soon after. */
-    __device__ void prefetch_queries() const
-    {
-        if (const uint16_t *row = work.row_at(args.p, args.p.q, threadIdx.x))
-            for (int slab = 0; slab < Tiling::key_slabs; slab++)
-                prefetch_line(row + slab * SLAB_COLUMNS);
-    }
-
     __device__ void hand_over()
     {
         const uint16_t *own = work.row_at(args.p, args.p.q, loaded_row<Tiling::rows>());
@@ -238,7 +231,6 @@ template <typename Tiling> struct loader {
             if (index >= n_all)
                 break;
             work = job::find(args.p, index);
-            prefetch_queries();
         }
         work.task.n_rows = 0;
         hand_over();
@@ -329,6 +321,7 @@ template <typename Tiling, bool HALF> struct attender {
         start_scores(scores);
         warpgroup_wait<0>(scores);
         from.keys.release(use);
+        wait_for_stores(); /* the job before may have left its output in the stash */
         weigh(scores, first, mask);
         round_weights<HALF>(weights, scores);
         wait_for_next_keys(first);
@@ -424,6 +417,39 @@ template <typename Tiling, bool HALF> struct attender {
         }
     }
 
+    /* Through the warp's own stash, so that it need not wait for the memory. */
+    __device__ void box_output(const job_output<HALF, Tiling::columns> &output)
+    {
+        constexpr int BOX_BYTES = WARP_ROWS * SLAB_ROW_BYTES;
+        int lane = threadIdx.x % WARP;
+        uint32_t tile = shared_address(sums.stash - lane);
+        sums.close();
+        const float scales[] = {normalizer(sums.whole[0]), normalizer(sums.whole[1])};
+        __syncwarp();
+#pragma unroll
+        for (int step = 0; step < Tiling::columns / 16; step++) {
+            const float *values = sums.values + 8 * step;
+            uint32_t pairs[4];
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                pairs[i] = normalize<HALF>(values[2 * i], values[2 * i + 1], scales[i % 2]);
+            store_matrices(tile + step / 4 * BOX_BYTES +
+                               swizzled<SLAB_ROW_BYTES>(lane % 16, step % 4 * 2 + lane / 16),
+                           pairs);
+        }
+        publish_copies();
+        __syncwarp();
+        int row = first_row + own_row(0);
+        if (lane == 0)
+            for (int slab = 0; slab < Tiling::value_slabs; slab++)
+                store_box(&args.output_map, slab * SLAB_COLUMNS, work.head(args.p, row),
+                          work.task.first_query + work.token(args.p, row), tile + slab * BOX_BYTES);
+        if (args.p.lse && lane % 4 == 0) {
+            output.store_lse(row, sums.whole[0]);
+            output.store_lse(row + 8, sums.whole[1]);
+        }
+    }
+
     __device__ void run()
     {
         if constexpr (Tiling::latent)
@@ -433,9 +459,12 @@ template <typename Tiling, bool HALF> struct attender {
         else
             return stand_by();
         int first_column = Tiling::latent ? team * Tiling::columns : 0;
-        job_output<HALF, Tiling::columns>{
-            args.p, work, first_row, first_column, Tiling::columns, OUTPUT_BARRIER + team}
-            .store(sums);
+        job_output<HALF, Tiling::columns> output = {
+            args.p, work, first_row, first_column, Tiling::columns, OUTPUT_BARRIER + team};
+        if (Tiling::stashes_in_shared && has_boxed_queries<Tiling>(args, n_rows))
+            box_output(output);
+        else
+            output.store(sums);
     }
 };
 
@@ -446,6 +475,8 @@ __device__ static void run_attender(const arguments &args, const rings<Tiling> &
     void *stash = Tiling::stashes_in_shared
                       ? static_cast<void *>(tiles + Tiling::stash_offset)
                       : args.p.scratch.stashes + blockIdx.x * ISB_STASH_FLOATS;
+    float4 *own_stash =
+        static_cast<float4 *>(stash) + stash_index<Tiling::columns>(threadIdx.x - TEAM);
     wait_for_earlier_kernels();
 
     for (uint32_t n_jobs = 0, n_blocks = 0;; n_jobs++) {
@@ -456,15 +487,13 @@ __device__ static void run_attender(const arguments &args, const rings<Tiling> &
             break;
         if (!has_boxed_queries<Tiling>(args, n_rows))
             publish_copies();
-        attender<Tiling, HALF> part = {
-            args,     from,
-            work,     team,
-            n_rows,   n_jobs,
-            n_blocks, {static_cast<float4 *>(stash) + (threadIdx.x - TEAM), 2 * TEAM}};
+        attender<Tiling, HALF> part = {args,   from,   work,     team,
+                                       n_rows, n_jobs, n_blocks, {own_stash}};
         n_blocks += part.last + 1 - part.first;
         part.run();
         __syncwarp();
     }
+    wait_for_stores();
 }
 
 template <typename Tiling, bool HALF>
@@ -507,13 +536,14 @@ static bool map_keys(const isb_queue *queue, CUtensorMap *map, const problem &p,
                       {SLAB_COLUMNS, BOX_KEYS, 1, 1});
 }
 
-static bool map_queries(const isb_queue *queue, CUtensorMap *map, const problem &p, int n_rows)
+static bool map_rows(const isb_queue *queue, CUtensorMap *map, const problem &p,
+                     const isb_head_rows &rows, cuuint64_t width, int n_rows)
 {
     cuuint32_t box_heads = ISB_MIN(p.shape.group, n_rows);
-    cuuint64_t token_bytes = 2 * p.q.token_stride, head_bytes = 2 * p.q.head_stride;
+    cuuint64_t token_bytes = 2 * rows.token_stride, head_bytes = 2 * rows.head_stride;
     cuuint64_t n_heads = p.shape.n_kv * p.shape.group;
     return ISB_MAX(p.shape.group, n_rows) % box_heads == 0 &&
-           encode_map(queue, map, p.q.data, {cuuint64_t(p.shape.key_width), n_heads, INT32_MAX, 1},
+           encode_map(queue, map, rows.data, {width, n_heads, INT32_MAX, 1},
                       {head_bytes, token_bytes, token_bytes},
                       {SLAB_COLUMNS, box_heads, n_rows / box_heads, 1});
 }
@@ -524,7 +554,8 @@ static cudaError_t launch_widths(const isb_queue *queue, const problem &p)
     using Tiling = tiling<KEY_WIDTH, VALUE_WIDTH>;
     arguments args = {};
     args.p = p;
-    args.maps_queries = map_queries(queue, &args.query_map, p, Tiling::rows);
+    args.maps_queries = map_rows(queue, &args.query_map, p, p.q, KEY_WIDTH, Tiling::rows) &&
+                        map_rows(queue, &args.output_map, p, p.out, VALUE_WIDTH, WARP_ROWS);
     args.maps_keys = map_keys(queue, &args.key_map, p, p.k, KEY_WIDTH) &&
                      map_keys(queue, &args.value_map, p, p.v, VALUE_WIDTH);
     auto kernel =

@@ -81,7 +81,7 @@ template <bool HALF, int KEYS> struct worker {
                                            work.row_at(p, p.q, min(own_row(1), last_row))};
         sight<KEYS> view(p, work, 0);
         auto *stashes = reinterpret_cast<float4 *>(p.scratch.stashes);
-        tally<COLUMNS> sums = {stashes + blockIdx.x * TEAM * COLUMNS / 8 + threadIdx.x, TEAM};
+        tally<COLUMNS> sums = {stashes + stash_index<COLUMNS>(blockIdx.x * TEAM + threadIdx.x)};
 
         for (int block = first; block <= last; block++) {
             visibility mask = view.read_mask(block);

@@ -67,10 +67,15 @@ template <int N> __device__ inline float cap_scores(float (&scores)[N], float sc
     return cap * LOG2_E;
 }
 
+/* Where a thread's stash begins. A warp's are interleaved, and lie together. */
+template <int COLUMNS> __device__ inline int stash_index(int thread)
+{
+    return thread / WARP * WARP * (COLUMNS / 8) + thread % WARP;
+}
+
 /* A lane's share of two rows' running sums. Values and scores lie as multiply_add leaves them. */
 template <int COLUMNS> struct tally {
-    float4 *stash; /* this thread's values of earlier segments, `stash_stride` apart */
-    int stash_stride;
+    float4 *stash; /* this thread's values of earlier segments */
     float values[COLUMNS / 2] = {};
     softmax segment[2], whole[2];
     bool has_stash = false;
@@ -130,7 +135,7 @@ template <int COLUMNS> struct tally {
             return;
 #pragma unroll
         for (int i = 0; i < COLUMNS / 2; i += 4) {
-            float4 earlier = stash[i / 4 * stash_stride];
+            float4 earlier = stash[i / 4 * WARP];
             values[i] = folds[0](earlier.x, values[i]);
             values[i + 1] = folds[0](earlier.y, values[i + 1]);
             values[i + 2] = folds[1](earlier.z, values[i + 2]);
@@ -151,7 +156,7 @@ template <int COLUMNS> struct tally {
         has_stash = true;
 #pragma unroll
         for (int i = 0; i < COLUMNS / 2; i += 4) {
-            stash[i / 4 * stash_stride] = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+            stash[i / 4 * WARP] = {values[i], values[i + 1], values[i + 2], values[i + 3]};
             values[i] = values[i + 1] = values[i + 2] = values[i + 3] = 0;
         }
     }

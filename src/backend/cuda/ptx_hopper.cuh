@@ -71,7 +71,7 @@ __device__ inline void barrier_await_copies(uint32_t barrier)
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-/* Lets warpgroup products read what copy_async wrote. */
+/* Lets warpgroup products and the copy engine read what threads or copy_async wrote. */
 __device__ inline void publish_copies()
 {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -84,6 +84,30 @@ __device__ inline void copy_box(uint32_t to, const CUtensorMap *map, int y, int 
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
                  "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier), "l"(policy)
+                 : "memory");
+}
+
+/* The other way, to (x, y, z, 0). */
+__device__ inline void store_box(const CUtensorMap *map, int x, int y, int z, uint32_t from)
+{
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
+        "cp.async.bulk.commit_group;" ::"l"(map),
+        "r"(x), "r"(y), "r"(z), "r"(0), "r"(from)
+        : "memory");
+}
+
+/* Until this thread's store_box calls have read their shared memory. */
+__device__ inline void wait_for_stores()
+{
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/* The reverse of load_matrices. */
+__device__ inline void store_matrices(uint32_t address, const uint32_t (&pairs)[4])
+{
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                  : "memory");
 }
 
