@@ -89,23 +89,6 @@ struct job {
         key_place at = place_of(p, key);
         return head_at(rows, at.page, at.token, kv_head);
     }
-
-    /* By a team. A hint only, so it may run before earlier kernels have ended. */
-    __device__ void prefetch(const problem &p) const
-    {
-        constexpr int MOST_KEYS = 512;
-#pragma unroll 1
-        for (int i = threadIdx.x % TEAM; i < MOST_KEYS; i += TEAM) {
-            const uint16_t *key = key_at(p, p.k, task.first_key + i);
-            const uint16_t *value = key_at(p, p.v, task.first_key + i);
-#pragma unroll 1
-            for (int column = 0; key && column < p.shape.key_width; column += SLAB_COLUMNS) {
-                prefetch_line(key + column);
-                if (value != key && column < p.shape.value_width)
-                    prefetch_line(value + column);
-            }
-        }
-    }
 };
 
 /* The row of a tile whose address this thread gives to load_tile. */

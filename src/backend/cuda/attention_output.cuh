@@ -81,12 +81,9 @@ template <bool HALF, int COLUMNS> struct job_output {
             p.scratch.counters + 1 + first_column / ISB_PART_COLUMNS +
             (work.task.first_partial * p.shape.n_kv + work.kv_head) * ISB_MAX_PARTS;
         uint32_t last = work.task.n_segments - 1;
-        __threadfence();
         meet_at<TEAM>(barrier);
-        if (!any_at<TEAM>(barrier, threadIdx.x % TEAM == 0 && atomicInc(arrivals, last) == last))
-            return false;
-        __threadfence();
-        return true;
+        return any_at<TEAM>(barrier,
+                            threadIdx.x % TEAM == 0 && count_arrival(arrivals, last) == last);
     }
 
     /* Eight columns of a row. Several segments' loads are in flight together. */

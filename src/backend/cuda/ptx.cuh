@@ -165,6 +165,18 @@ template <int PENDING> __device__ inline void wait_for_copies()
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+/* atomicInc, after which the writes that any earlier caller's block made before its own call, and
+ * before a barrier, can be read. */
+__device__ inline uint32_t count_arrival(uint32_t *counter, uint32_t last)
+{
+    uint32_t before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(last)
+                 : "memory");
+    return before;
+}
+
 __device__ inline void prefetch_line(const void *address)
 {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -87,7 +87,15 @@ __device__ inline void copy_box(uint32_t to, const CUtensorMap *map, int y, int 
                  : "memory");
 }
 
-/* The other way, to (x, y, z, 0). */
+/* Only to the L2 cache. */
+__device__ inline void prefetch_box(const CUtensorMap *map, int x, int y, int z, int w)
+{
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+                 "r"(x), "r"(y), "r"(z), "r"(w)
+                 : "memory");
+}
+
+/* From shared memory to (x, y, z, 0). */
 __device__ inline void store_box(const CUtensorMap *map, int x, int y, int z, uint32_t from)
 {
     asm volatile(
