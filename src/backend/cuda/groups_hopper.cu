@@ -111,19 +111,18 @@ __device__ void multiply_tiles(const grouped_problem &p, const directory<Tiling>
 }
 
 template <typename Tiling>
-static __global__ void __launch_bounds__(Tiling::threads + GATHERERS, 1)
+static __global__ void __launch_bounds__(Tiling::multipliers + GATHERERS + WARP, 1)
     multiply_groups(const __grid_constant__ grouped_problem p)
 {
-    constexpr int multipliers = Tiling::warpgroups * WARPGROUP;
     __shared__ directory<Tiling> tiles;
     cursor<Tiling> start = open_ring<Tiling>(p.loaded_rows, p.n_stages, 1 + GATHERERS);
-    if (threadIdx.x == multipliers + GATHERERS)
+    if (threadIdx.x == Tiling::multipliers + GATHERERS)
         prefetch_map(&p.weights);
     tiles.fill(p.product);
 
-    if (threadIdx.x < multipliers)
+    if (threadIdx.x < Tiling::multipliers)
         multiply_tiles(p, tiles, start);
-    else if (threadIdx.x < multipliers + GATHERERS)
+    else if (threadIdx.x < Tiling::multipliers + GATHERERS)
         gather_inputs(p, tiles, start);
     else if (threadIdx.x % WARP == 0)
         stream_weights(p, tiles, start);
@@ -147,9 +146,10 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_grouped_produc
     if (error != cudaSuccess)
         return error;
     int n_blocks = ISB_MIN(bound_tiles<Tiling>(*product), queue->n_multiprocessors);
-    return launch(
-        queue, multiply_groups<Tiling>,
-        {dim3(n_blocks), Tiling::threads + GATHERERS, p.n_stages * stage_bytes + RING_SLACK}, p);
+    return launch(queue, multiply_groups<Tiling>,
+                  {dim3(n_blocks), Tiling::multipliers + GATHERERS + WARP,
+                   p.n_stages * stage_bytes + RING_SLACK},
+                  p);
 }
 
 extern "C" cudaError_t isb_launch_hopper_groups(const isb_queue *queue,

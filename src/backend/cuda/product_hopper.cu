@@ -1,8 +1,8 @@
 /* The matrix product for sm_90a. Its order is in epilogue.cuh.
  *
- * Each block is persistent. One thread, the loader, keeps a ring of stages full through the copy
- * engine; one or two warpgroups, of 64 rows each, multiply. Weights do not depend on the kernel
- * before, so the loader fetches them while that one still runs. */
+ * Each block is persistent. Two threads keep a ring of stages full through the copy engine; one or
+ * two warpgroups, of 64 rows each, multiply. Weights do not depend on the kernel before, so the
+ * thread that loads them never waits for that one. */
 #include "backend/cuda/epilogue.cuh"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/product_ring.cuh"
@@ -40,41 +40,42 @@ template <typename Tiling> __device__ origin locate(const problem &p, int index)
             row};
 }
 
-template <typename Tiling>
-__device__ void load_weights(const problem &p, const cursor<Tiling> &at, int panel, int tile)
-{
-    barrier_arrive_expecting(at.filled(), at.input_bytes + Tiling::weight_bytes);
-    copy_box(at.weights(), &p.weights, 0, panel, tile, at.filled(), p.weight_policy);
-}
-
-template <typename Tiling> __device__ void run_loader(const problem &p, cursor<Tiling> at)
+/* Calls `load` for each of the block's stages, once it is empty. */
+template <typename Tiling, typename Load>
+__device__ void fill_stages(const problem &p, cursor<Tiling> at, Load load)
 {
     int n_tiles = p.product.matrix.shape.n_inputs / ISB_TILE_INPUTS;
-    int n_early = min(p.n_stages * Tiling::depth, n_tiles);
-    int first_panel = locate<Tiling>(p, blockIdx.x).panel;
-    prefetch_map(&p.inputs);
-    cursor<Tiling> early = at;
-    for (int tile = 0; tile < n_early; tile += Tiling::depth, early.advance())
-        load_weights(p, early, first_panel, tile);
-    wait_for_earlier_kernels();
-
     for (int index = blockIdx.x; index < p.blocks_down * p.blocks_across; index += gridDim.x) {
         origin from = locate<Tiling>(p, index);
         for (int tile = 0; tile < n_tiles; tile += Tiling::depth, at.advance()) {
-            if (tile >= n_early) {
-                barrier_wait(at.emptied(), at.parity ^ 1);
-                load_weights(p, at, from.panel, tile);
-            }
-            copy_box(at.inputs(), &p.inputs, from.row, 0, tile, at.filled(), EVICT_NORMAL);
+            barrier_wait(at.emptied(), at.parity ^ 1);
+            load(at, from, tile);
         }
-        n_early = 0;
     }
+}
+
+template <typename Tiling> __device__ void load_weights(const problem &p, cursor<Tiling> start)
+{
+    fill_stages(p, start, [&](const cursor<Tiling> &at, origin from, int tile) {
+        barrier_arrive_expecting(at.filled(), Tiling::weight_bytes);
+        copy_box(at.weights(), &p.weights, 0, from.panel, tile, at.filled(), p.weight_policy);
+    });
+}
+
+template <typename Tiling> __device__ void load_inputs(const problem &p, cursor<Tiling> start)
+{
+    prefetch_map(&p.inputs);
+    wait_for_earlier_kernels();
+    fill_stages(p, start, [&](const cursor<Tiling> &at, origin from, int tile) {
+        barrier_arrive_expecting(at.filled(), at.input_bytes);
+        copy_box(at.inputs(), &p.inputs, from.row, 0, tile, at.filled(), EVICT_NORMAL);
+    });
 }
 
 template <typename Tiling> __device__ void run_multiplier(const problem &p, cursor<Tiling> at)
 {
     int n_tiles = p.product.matrix.shape.n_inputs / ISB_TILE_INPUTS;
-    int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    int warp = uniform(threadIdx.x / WARP);
     wait_for_earlier_kernels();
 
     for (int index = blockIdx.x; index < p.blocks_down * p.blocks_across; index += gridDim.x) {
@@ -87,17 +88,19 @@ template <typename Tiling> __device__ void run_multiplier(const problem &p, curs
 }
 
 template <typename Tiling>
-static __global__ void __launch_bounds__(Tiling::threads, 1)
+static __global__ void __launch_bounds__(Tiling::multipliers + 2 * WARP, 1)
     multiply(const __grid_constant__ problem p)
 {
     let_next_kernel_start();
-    cursor<Tiling> start = open_ring<Tiling>(p.loaded_rows, p.n_stages, 1);
+    cursor<Tiling> start = open_ring<Tiling>(p.loaded_rows, p.n_stages, 2);
     __syncthreads();
 
-    if (threadIdx.x < Tiling::warpgroups * WARPGROUP)
+    if (threadIdx.x < Tiling::multipliers)
         run_multiplier(p, start);
-    else if (threadIdx.x % WARP == 0)
-        run_loader(p, start);
+    else if (threadIdx.x == Tiling::multipliers)
+        load_weights(p, start);
+    else if (threadIdx.x == Tiling::multipliers + WARP)
+        load_inputs(p, start);
 }
 
 template <typename Tiling>
@@ -128,19 +131,19 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_product *produ
     if (error != cudaSuccess)
         return error;
     int n_blocks = ISB_MIN(p.blocks_down * p.blocks_across, queue->n_multiprocessors);
-    return launch(queue, multiply<Tiling>,
-                  {dim3(n_blocks), Tiling::threads, p.n_stages * stage_bytes + RING_SLACK}, p);
+    /* The fewest blocks that take no more turns: the next kernel starts on the other
+     * multiprocessors. */
+    if (Tiling::swapped)
+        n_blocks = ISB_CEIL_DIV(p.blocks_across, ISB_CEIL_DIV(p.blocks_across, n_blocks));
+    return launch(
+        queue, multiply<Tiling>,
+        {dim3(n_blocks), Tiling::multipliers + 2 * WARP, p.n_stages * stage_bytes + RING_SLACK}, p);
 }
 
 struct candidate {
     int rows, columns;
     int wave_microseconds; /* for one block on every multiprocessor of an H100, at 4,096 inputs */
     cudaError_t (*launch)(const isb_queue *, const isb_product *);
-
-    bool suits(const isb_product *product) const
-    {
-        return rows == 8 ? product->n_rows <= 8 : product->n_rows > ISB_MAX(rows - 64, 8);
-    }
 
     int estimate(const isb_queue *queue, const isb_product *product) const
     {
@@ -151,7 +154,6 @@ struct candidate {
 };
 
 static const candidate candidates[] = {
-    {8, 32, 12, launch_tiled<tiling<8, 32>>},       {8, 64, 15, launch_tiled<tiling<8, 64>>},
     {64, 32, 12, launch_tiled<tiling<64, 32>>},     {64, 64, 15, launch_tiled<tiling<64, 64>>},
     {128, 64, 18, launch_tiled<tiling<128, 64>>},   {128, 128, 24, launch_tiled<tiling<128, 128>>},
     {128, 256, 43, launch_tiled<tiling<128, 256>>},
@@ -159,10 +161,12 @@ static const candidate candidates[] = {
 
 extern "C" cudaError_t isb_launch_hopper_product(const isb_queue *queue, const isb_product *product)
 {
-    const candidate *best = nullptr;
+    if (product->n_rows <= 8)
+        return launch_tiled<tiling<8, 32>>(queue, product);
+    const candidate *best = candidates;
     for (const candidate &other : candidates)
-        if (other.suits(product) &&
-            (!best || other.estimate(queue, product) < best->estimate(queue, product)))
+        if (other.rows - 64 < product->n_rows &&
+            other.estimate(queue, product) < best->estimate(queue, product))
             best = &other;
     return best->launch(queue, product);
 }

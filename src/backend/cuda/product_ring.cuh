@@ -17,14 +17,14 @@ constexpr int RING_BYTES = 200 << 10;
 constexpr int RING_SLACK = STAGE_ALIGNMENT + 2 * TILE_VALUES;
 
 /* With 8 rows the operands change places: the weights are the 64 rows of each step, and the inputs
- * its 8 columns. That gives the same bits, and a chain of such steps runs twice as fast. */
+ * its 8 columns. That gives the same bits, and a faster chain. */
 template <int ROWS, int COLUMNS> struct tiling {
     static constexpr bool swapped = ROWS == 8;
     static constexpr int warpgroups = ISB_CEIL_DIV(ROWS, 64);
     static constexpr int rows = ROWS;
     static constexpr int columns = COLUMNS;
     static constexpr int panels = COLUMNS / ISB_PANEL_ROWS;
-    static constexpr int threads = warpgroups * WARPGROUP + WARP;
+    static constexpr int multipliers = warpgroups * WARPGROUP;
     /* Tiles of 64 inputs in a stage: narrow blocks take several, to wait less often. */
     static constexpr int depth = COLUMNS >= 128 ? 1 : 128 / COLUMNS;
     static constexpr int weight_bytes = depth * COLUMNS * TILE_ROW_BYTES;

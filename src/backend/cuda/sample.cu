@@ -181,11 +181,12 @@ struct distribution {
         narrowed = false;
         bool is_kept = own.token >= 0 && isb_rank_key(own.value, own.token) >= min_key;
         float least = -max_lanes(exchange_warps(max_lanes(is_kept ? -own.value : -INFINITY)));
-        for_each([&](float logit, int token) {
-            int index = logit >= least ? atomicAdd(&n_listed, 1) : THREADS;
-            if (index < THREADS)
-                listed[index] = {token, logit};
-        });
+        if (own.value >= least)
+            for_each([&](float logit, int token) {
+                int index = logit >= least ? atomicAdd(&n_listed, 1) : THREADS;
+                if (index < THREADS)
+                    listed[index] = {token, logit};
+            });
         __syncthreads();
         narrowed = n_listed <= THREADS;
         own = int(threadIdx.x) < n_listed ? listed[threadIdx.x] : isb_token_value{-1, -INFINITY};
