@@ -75,7 +75,7 @@ def assert_bf16_mostly_no_worse_than_transformers(isobatch, folder, texts, devic
         for values in (comparison.ours, comparison.reference(folder, torch.bfloat16))
     )
     print(f"median and 90th percentile of the error: {ours}, and {theirs} for transformers")
-    assert (ours > 0).all() and (ours <= theirs).all()
+    assert ((ours > 0) & (ours <= theirs)).all()
 
 
 def assert_greedy_tokens_match(isobatch, folder, prompt, n_tokens=64):

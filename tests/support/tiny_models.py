@@ -114,7 +114,7 @@ VARIANTS = {
             rms_norm_eps=1e-2,
             rope_interleave=False,
         ),
-        torch.float32,
+        torch.bfloat16,
     ),
     "ouro": ("ouro", dict(total_ut_steps=3, early_exit_threshold=1.0), torch.bfloat16),
     "ouro-gated": ("ouro", dict(total_ut_steps=3, early_exit_threshold=0.7), torch.bfloat16),

@@ -126,14 +126,19 @@ def test_ouro_stops_at_the_end_of_a_turn_that_its_config_leaves_out(isobatch, tm
         assert result["finish_reason"] == reason
 
 
-def test_a_prediction_layer_and_an_expert_of_another_type_change_nothing(score, tmp_path):
-    write_model(tmp_path, "deepseek-v3")
+def test_a_prediction_layer_and_weights_of_another_type_change_nothing(score, tmp_path):
+    write_model(tmp_path, "deepseek-v3", n_shared_experts=2)
     edit_json(tmp_path / "config.json", num_nextn_predict_layers=1)
     expected = json.loads(score(None, "--dtype", "f32").stdout)["logprobs"]
     tensors = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
     tensors["model.layers.2.eh_proj.weight"] = torch.ones(2, 2)
-    name = "model.layers.1.mlp.experts.5.down_proj.weight"
-    tensors[name] = tensors[name].float()
+    for matrix in (
+        "mlp.experts.5.down_proj",
+        "mlp.shared_experts.down_proj",
+        "self_attn.kv_b_proj",
+    ):
+        name = f"model.layers.1.{matrix}.weight"
+        tensors[name] = tensors[name].float()
     save_file(tensors, tmp_path / "model.safetensors")
     done = score(None, "--dtype", "f32")
     assert "unused" not in done.stderr

@@ -98,8 +98,7 @@ __device__ void multiply_tiles(const grouped_problem &p, const directory<Tiling>
         if (Tiling::warpgroups > 1 && warp / 4 * 64 >= uniform(tile.n_rows)) {
             for (int k = 0; k < count_input_tiles(p); k += Tiling::depth, at.advance()) {
                 barrier_wait(at.filled(), at.parity);
-                __syncwarp();
-                release_stage(at.emptied());
+                warp_arrive(at.emptied());
             }
             continue;
         }

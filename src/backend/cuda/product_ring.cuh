@@ -80,9 +80,10 @@ __device__ cursor<Tiling> open_ring(int loaded_rows, int n_stages, int n_fillers
 {
     extern __shared__ char ring[];
     __shared__ uint64_t barriers[2 * MAX_STAGES];
-    cursor<Tiling> start = {ISB_ROUND_UP(shared_address(ring), STAGE_ALIGNMENT),
-                            shared_address(barriers), Tiling::depth * loaded_rows * TILE_ROW_BYTES,
-                            n_stages};
+    /* Else each use works the addresses out anew, from a slow special register. */
+    uint32_t stages = uniform(ISB_ROUND_UP(shared_address(ring), STAGE_ALIGNMENT));
+    cursor<Tiling> start = {stages, uint32_t(uniform(shared_address(barriers))),
+                            Tiling::depth * loaded_rows * TILE_ROW_BYTES, n_stages};
     if (threadIdx.x == 0) {
         for (cursor<Tiling> at = start; at.parity == 0; at.advance()) {
             barrier_init(at.filled(), n_fillers);
@@ -91,12 +92,6 @@ __device__ cursor<Tiling> open_ring(int loaded_rows, int n_stages, int n_fillers
         publish_barriers();
     }
     return start;
-}
-
-__device__ inline void release_stage(uint32_t emptied)
-{
-    if (threadIdx.x % WARP == 0)
-        barrier_arrive(emptied);
 }
 
 /* As warpgroup_multiply_add of ptx_hopper.cuh, for 8 columns. */
@@ -144,17 +139,17 @@ __device__ void run_chains(float (&sums)[N], cursor<Tiling> &at, int warp, int n
             warpgroup_commit();
             warpgroup_wait<1>(sums);
             if (tile > 0)
-                release_stage(held);
+                warp_arrive(held);
             held = at.emptied();
         } else {
             warpgroup_end(sums);
-            release_stage(at.emptied());
+            warp_arrive(at.emptied());
         }
         at.advance();
     } while ((tile += Tiling::depth) < n_input_tiles);
     if constexpr (overlaps) {
         warpgroup_wait<0>(sums);
-        release_stage(held);
+        warp_arrive(held);
     }
 }
 
@@ -163,11 +158,11 @@ __device__ inline void turn_sums(float (&sums)[16], const float (&swapped)[4], i
 {
     __shared__ float turned[8][64 + 4];
     int upper = threadIdx.x % WARP / 4, pair = threadIdx.x % 4 * 2;
-    asm volatile("barrier.sync 1, 128;" ::: "memory");
+    meet_at<WARPGROUP>(1);
 #pragma unroll
     for (int i = 0; i < 4; i++)
         turned[pair + i % 2][16 * warp + upper + i / 2 * 8] = swapped[i];
-    asm volatile("barrier.sync 1, 128;" ::: "memory");
+    meet_at<WARPGROUP>(1);
 #pragma unroll
     for (int i = 0; i < 8; i++)
         sums[i / 2 * 4 + i % 2] =

@@ -7,11 +7,11 @@
 
 #include <stdlib.h>
 
-/* Steps are padded to 8, 16, 32 or a multiple of 64 rows, and where they have recurrent state to a
- * power of two of sequences. Each such bucket is one graph. Beyond the last, the kernels take so
+/* Steps are padded to 1, 8, 16, 32 or a multiple of 64 rows, and where they have recurrent state to
+ * a power of two of sequences. Each such bucket is one graph. Beyond the last, the kernels take so
  * long that launching them one by one costs nothing. */
 enum {
-    FEWEST_ROWS = 8,
+    FEW_ROWS = 8,
     ROW_STEP = 64,
     MOST_ROWS = 1024,
 };
@@ -152,7 +152,7 @@ static isb_bucket bucket_of(const isb_step *step, const isb_runner_limits *limit
 {
     if (step->n_rows > MOST_ROWS)
         return (isb_bucket){step->n_rows, step->n_seqs};
-    int32_t unit = FEWEST_ROWS;
+    int32_t unit = step->n_rows == 1 ? 1 : FEW_ROWS;
     while (unit < step->n_rows && unit < ROW_STEP)
         unit *= 2;
     int32_t n_rows = ISB_MIN(ISB_ROUND_UP(step->n_rows, unit), limits->max_rows);
