@@ -89,7 +89,16 @@ static void run_schedule(workload *work, isb_engine *engine, uint64_t seed)
         assert_same_outcome(&work->batched[i], &work->alone[i], seed);
 }
 
-static void check_schedules(const char *family, const char *dtype)
+/* Sanitizers slow the kernels fifty times, so under them the costlier families get only the
+ * schedule that has a little of everything. */
+#ifdef __SANITIZE_ADDRESS__
+#define COSTLY_FAMILY_SCHEDULES (1U << 5)
+#else
+#define COSTLY_FAMILY_SCHEDULES ~0U
+#endif
+
+/* `chosen` has a bit for each schedule. */
+static void check_schedules(const char *family, const char *dtype, unsigned chosen)
 {
     static const isb_engine_options limits[N_SCHEDULES] = {
         {.max_step_tokens = 2048},
@@ -102,6 +111,8 @@ static void check_schedules(const char *family, const char *dtype)
     workload *work = make_workload(family, dtype);
     isb_engine_stats seen = {0};
     for (uint64_t seed = 0; seed < N_SCHEDULES; seed++) {
+        if (!(chosen >> seed & 1))
+            continue;
         isb_engine_options options = limits[seed];
         options.poison = true;
         isb_engine *engine = create_engine(work->model, options);
@@ -130,49 +141,49 @@ static void check_schedules(const char *family, const char *dtype)
 static void no_schedule_changes_llama(void **state)
 {
     (void)state;
-    check_schedules("llama", "bf16");
+    check_schedules("llama", "bf16", ~0U);
 }
 
 static void no_schedule_changes_qwen2(void **state)
 {
     (void)state;
-    check_schedules("qwen2", models_run_on_gpu() ? "bf16" : "f32");
+    check_schedules("qwen2", models_run_on_gpu() ? "bf16" : "f32", ~0U);
 }
 
 static void no_schedule_changes_qwen3(void **state)
 {
     (void)state;
-    check_schedules("qwen3", "bf16");
+    check_schedules("qwen3", "bf16", ~0U);
 }
 
 static void no_schedule_changes_mamba2(void **state)
 {
     (void)state;
-    check_schedules("mamba2", models_run_on_gpu() ? "bf16" : "f32");
+    check_schedules("mamba2", models_run_on_gpu() ? "bf16" : "f32", ~0U);
 }
 
 static void no_schedule_changes_nemotron_h(void **state)
 {
     (void)state;
-    check_schedules("nemotron_h", "bf16");
+    check_schedules("nemotron_h", "bf16", ~0U);
 }
 
 static void no_schedule_changes_qwen3_moe(void **state)
 {
     (void)state;
-    check_schedules("qwen3_moe", "bf16");
+    check_schedules("qwen3_moe", "bf16", COSTLY_FAMILY_SCHEDULES);
 }
 
 static void no_schedule_changes_deepseek_v3(void **state)
 {
     (void)state;
-    check_schedules("deepseek_v3", "bf16");
+    check_schedules("deepseek_v3", "bf16", COSTLY_FAMILY_SCHEDULES);
 }
 
 static void no_schedule_changes_ouro(void **state)
 {
     (void)state;
-    check_schedules("ouro", "bf16");
+    check_schedules("ouro", "bf16", COSTLY_FAMILY_SCHEDULES);
 }
 
 static void scoring_gives_the_bits_of_generating(void **state)
