@@ -7,16 +7,17 @@ and the most in brackets.
 """
 
 import argparse
-from ctypes import byref, c_void_p
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
+import checkout  # noqa: F401
 import torch
 from graph_timer import Work, compare, take_turns
-from isobatch_ops import AttentionBuffers, AttentionOptions, Ops, make
 from report import print_table, ratios, spread
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+
+from isobatch import ops
 
 PAGE_TOKENS = 64
 
@@ -25,7 +26,6 @@ PAGE_TOKENS = 64
 class Case:
     """Random inputs for both contestants: equal sequences, each as [token][head][value]."""
 
-    ops: Ops
     n_seqs: int
     n_queries: int
     n_keys: int
@@ -43,7 +43,7 @@ class Case:
     def starts(self, length: int) -> torch.Tensor:
         return torch.arange(self.n_seqs + 1, dtype=torch.int32) * length
 
-    def ours(self, paged: bool = False, **options: object) -> Work:
+    def ours(self, paged: bool = False, **options: Any) -> Work:
         k, v = self.k.flatten(0, 1), self.v.flatten(0, 1)
         if paged:
             order = torch.randperm(len(k) // PAGE_TOKENS)
@@ -53,27 +53,10 @@ class Case:
                 "page_indptr": self.starts(self.n_keys // PAGE_TOKENS),
                 "pages": order.int(),
             }
-        asked = make(
-            AttentionOptions,
-            n_seqs=self.n_seqs,
-            n_qo_heads=self.heads[0],
-            n_kv_heads=self.heads[1],
-            head_dim_qk=self.widths[0],
-            head_dim_vo=self.widths[1],
-            qo_indptr=self.starts(self.n_queries),
-            kv_indptr=self.starts(self.n_keys),
-            **options,
-        )
-        plan = c_void_p()
-        self.ops.call("isb_attention_plan_create", self.ops.handle, byref(asked), byref(plan))
+        starts = self.starts(self.n_queries), self.starts(self.n_keys)
+        plan = ops.AttentionPlan(*starts, *self.heads, *self.widths, device="cuda", **options)
         q, out = self.q.flatten(0, 1), self.out.flatten(0, 1)
-        buffers = make(AttentionBuffers, n_queries=len(q), n_keys=len(k), q=q, k=k, v=v, out=out)
-
-        def run() -> torch.Tensor:
-            self.ops.call("isb_attention_run", self.ops.handle, plan, self.ops.on_stream(buffers))
-            return self.out
-
-        return run
+        return lambda: plan.run(q, k, v, out=out)
 
     def peers(self) -> dict[str, Work]:
         def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
@@ -98,19 +81,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument(
-        "--library", type=Path, default=Path(__file__).parents[1] / "build/libisobatch.so"
-    )
     parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
-    ops, rounds = Ops(arguments.library, "cuda"), arguments.rounds
+    rounds = parser.parse_args().rounds
 
     cases = {
-        "causal, 1 x 8,192": Case(ops, 1, 8192, 8192),
-        "causal, 16 x 512": Case(ops, 16, 512, 512),
-        "causal, 1 x 4,096, 192/128": Case(ops, 1, 4096, 4096, (128, 128), (192, 128)),
-        "decode, 64 x 2,048": Case(ops, 64, 1, 2048),
-        "decode, 1 x 32,768": Case(ops, 1, 1, 32768),
+        "causal, 1 x 8,192": Case(1, 8192, 8192),
+        "causal, 16 x 512": Case(16, 512, 512),
+        "causal, 1 x 4,096, 192/128": Case(1, 4096, 4096, (128, 128), (192, 128)),
+        "decode, 64 x 2,048": Case(64, 1, 2048),
+        "decode, 1 x 32,768": Case(1, 1, 32768),
     }
     rows = [
         compare(name, case.ours(paged=case.n_queries == 1, causal=True), case.peers(), rounds)
@@ -120,9 +99,9 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, cuDNN {cudnn}, {rounds} rounds\n")
     print_table([["microseconds", "isobatch", "cuDNN", "ratio", "its fastest setting"], *rows])
 
-    case = Case(ops, 1, 4096, 4096)
+    case = Case(1, 4096, 4096)
     mask = torch.rand(case.n_queries, case.n_keys) < 0.5
-    plain, masked = take_turns([case.ours(), case.ours(mask=mask, mask_bytes=mask.numel())], rounds)
+    plain, masked = take_turns([case.ours(), case.ours(mask=mask)], rounds)
     print(
         f"\n1 x 4,096 takes {spread(plain, 1)} microseconds with no mask, and with a random one "
         f"{spread(masked, 1)}: {spread(ratios(masked, plain), 2, 'x')}."

@@ -13,13 +13,14 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 
+import checkout  # noqa: F401
 import torch
 from graph_timer import compare, take_turns
-from isobatch_ops import Batch, Ops, Scan, make
 from report import print_table, ratios, spread
+
+from isobatch import ops
 
 HEADS, HEAD_WIDTH, STATE_WIDTH = 80, 64, 128
 PEER_CHUNKS = (64, 128, 256)
@@ -38,38 +39,27 @@ def import_peer(module: str) -> ModuleType:
 class Case:
     """Random inputs for both contestants."""
 
-    def __init__(self, ops: Ops, cu_seqlens: list[int], n_tokens: int, resumes: bool) -> None:
+    def __init__(self, cu_seqlens: list[int], n_tokens: int, resumes: bool) -> None:
         def noise(*shape: int) -> torch.Tensor:
             return torch.randn(n_tokens, *shape, dtype=torch.bfloat16, device="cuda")
 
-        self.ops, self.n_seqs = ops, len(cu_seqlens) - 1
+        self.n_seqs = len(cu_seqlens) - 1
         self.x, self.y, self.dt = noise(HEADS, HEAD_WIDTH), noise(HEADS, HEAD_WIDTH), noise(HEADS)
         self.b, self.c = noise(1, STATE_WIDTH), noise(1, STATE_WIDTH)
         self.a = -1 - 15 * torch.rand(HEADS, device="cuda")
         self.d = torch.rand(HEADS, device="cuda")
         self.dt_bias = self.d - 4
-        sizes = {"n_heads": HEADS, "head_width": HEAD_WIDTH, "state_width": STATE_WIDTH}
-        slot_bytes = ops.slot_bytes("scan", make(Scan, **sizes, n_groups=1))
-        self.scan = make(
-            Scan,
-            **sizes,
-            **{name: getattr(self, name) for name in ("x", "y", "dt", "b", "c", "a", "d")},
-            n_groups=1,
-            dt_bias=self.dt_bias,
-            dt_softplus=True,
-            state=torch.zeros(self.n_seqs, slot_bytes, dtype=torch.uint8, device="cuda"),
-        )
-        self.batch = make(
-            Batch,
-            n_tokens=n_tokens,
-            n_seqs=self.n_seqs,
-            cu_seqlens=torch.tensor(cu_seqlens, dtype=torch.int32, device="cuda"),
+        self.state = ops.ScanState(self.n_seqs, HEADS, HEAD_WIDTH, STATE_WIDTH, like=self.x)
+        self.batch = ops.Batch(
+            torch.tensor(cu_seqlens, dtype=torch.int32, device="cuda"),
             resumes=torch.full([self.n_seqs], int(resumes), dtype=torch.int32, device="cuda"),
         )
 
     def ours(self) -> torch.Tensor:
-        self.ops.run("scan_run", self.batch, self.scan)
-        return self.y
+        return ops.scan(
+            self.x, self.dt, self.a, self.b, self.c, self.d,
+            dt_bias=self.dt_bias, dt_softplus=True, batch=self.batch, state=self.state, out=self.y,
+        )  # fmt: skip
 
     def peer_scan(self, chunk: int) -> torch.Tensor:
         """Equal sequences go in as a batch, which spares the peer seq_idx."""
@@ -94,21 +84,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument(
-        "--library", type=Path, default=Path(__file__).parents[1] / "build/libisobatch.so"
-    )
     parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
-    ops, rounds = Ops(arguments.library, "cuda"), arguments.rounds
+    rounds = parser.parse_args().rounds
 
     rows = []
     for n_seqs in (1, 32):
-        case = Case(ops, list(range(0, 8193, 8192 // n_seqs)), 8192, resumes=False)
+        case = Case(list(range(0, 8193, 8192 // n_seqs)), 8192, resumes=False)
         peers: dict[str, Callable[[], torch.Tensor]] = {
             f"chunks of {chunk}": partial(case.peer_scan, chunk) for chunk in PEER_CHUNKS
         }
         rows.append(compare(f"scan of {n_seqs} x {8192 // n_seqs:,}", case.ours, peers, rounds))
-    case = Case(ops, list(range(65)), 64, resumes=True)
+    case = Case(list(range(65)), 64, resumes=True)
     state = torch.zeros(64, HEADS, HEAD_WIDTH, STATE_WIDTH, device="cuda")
     peers = {"fp32 state": partial(case.peer_update, state)}
     rows.append(compare("update of 64 sequences", case.ours, peers, rounds))
@@ -116,7 +102,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {rounds} rounds\n")
     print_table([["microseconds", "isobatch", "mamba_ssm", "ratio", "its fastest setting"], *rows])
     exact, padded = take_turns(
-        [Case(ops, [0, 10, 15, 37], n_tokens, resumes=False).ours for n_tokens in (37, 128)], rounds
+        [Case([0, 10, 15, 37], n_tokens, resumes=False).ours for n_tokens in (37, 128)], rounds
     )
     print(
         f"\n37 tokens take {spread(exact, 2)} microseconds, and padded to 128 "

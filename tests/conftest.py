@@ -13,6 +13,8 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A sanitizer's report must not pass for the status 1 that a test expects.
 for sanitizer in ("ASAN", "UBSAN"):
     os.environ.setdefault(f"{sanitizer}_OPTIONS", "exitcode=99")
+# JAX would take most of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 class Command:
@@ -77,5 +79,6 @@ def chat_model(tmp_path_factory):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "real_model" in item.fixturenames:
+        # Python cannot load a sanitized library.
+        if "real_model" in item.fixturenames or item.path.parent == ROOT / "tests/python":
             item.add_marker("heavy")

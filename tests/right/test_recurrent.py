@@ -11,7 +11,6 @@ from support.recurrent import (
     ScanKernel,
     assert_same_bits,
     kernel_fixture,  # noqa: F401
-    ops_fixture,  # noqa: F401
     packed,
     relative_error,
 )
@@ -34,15 +33,15 @@ def test_each_sequence_follows_the_formula(kernel, dtype):
 
 
 @pytest.mark.skipif(ON_GPU, reason="a GPU's products are bf16")
-def test_a_mixer_in_f32_rounds_nothing(ops):
-    mixer = MixerKernel(ops, 35, 6, 9, 2, 5, f32=True)
+def test_a_mixer_in_f32_rounds_nothing():
+    mixer = MixerKernel(35, 6, 9, 2, 5, f32=True)
     inputs = mixer.inputs(50, torch.float32)
     assert relative_error(mixer(packed([50]), inputs), mixer.reference(inputs)) < 1e-5
 
 
-def test_errors_do_not_grow_over_16384_tokens(ops):
+def test_errors_do_not_grow_over_16384_tokens():
     torch.manual_seed(0)
-    scan, conv = ScanKernel(ops, 4, 64, 2, 128), ConvKernel(ops, 64, 4)
+    scan, conv = ScanKernel(4, 64, 2, 128), ConvKernel(64, 4)
     inputs = scan.inputs(16384, EXACT)
     state = scan.new_state(1)
     y = scan(packed([16384]), inputs, state)
@@ -56,18 +55,18 @@ def test_errors_do_not_grow_over_16384_tokens(ops):
     assert relative_error(conv(packed([16384]), inputs), conv.reference(inputs)) < TOLERANCES[EXACT]
 
 
-def test_groups_that_alternate_miss_the_tolerance(ops):
-    scan = ScanKernel(ops, 6, 16, 2, 64)
+def test_groups_that_alternate_miss_the_tolerance():
+    scan = ScanKernel(6, 16, 2, 64)
     inputs = scan.inputs(40)
     x, b, c, z, dt, filler = inputs.split(scan.parts, dim=1)
-    alternating = ScanKernel(ops, 6, 16, 6, 64)
+    alternating = ScanKernel(6, 16, 6, 64)
     alternating.d, alternating.dt_bias = scan.d, scan.dt_bias
     spread = torch.cat([x, b.repeat(1, 3), c.repeat(1, 3), z, dt, filler], 1)
     assert relative_error(scan(packed([40]), inputs), alternating.reference(spread)) > 0.3
 
 
-def test_a_scan_goes_on_from_an_exported_state(ops):
-    scan = ScanKernel(ops, 6, 80, 2, 64)
+def test_a_scan_goes_on_from_an_exported_state():
+    scan = ScanKernel(6, 80, 2, 64)
     inputs = scan.inputs(120, EXACT)
     whole = scan(packed([120]), inputs)
     first, second = scan.new_state(1), scan.new_state(3, 0xFF)
@@ -77,8 +76,8 @@ def test_a_scan_goes_on_from_an_exported_state(ops):
     assert relative_error(dense[0], expected.flatten()) < TOLERANCES[EXACT]
     assert not dense[1].any()
 
-    scan.transfer("import", second, [2, -1], dense)
-    assert (second[:2] == 0xFF).all()
+    second.from_dense(dense.unflatten(1, scan.dense_shape), [2, -1])
+    assert (second.buffer[:2] == 0xFF).all()
     assert relative_error(scan.dense(second, [2]), dense[:1].cpu().double()) < 1e-7
     rest = scan(packed([75], slots=[2]), inputs[45:], second)
     assert relative_error(rest, scan.reference(inputs)[45:]) < TOLERANCES[EXACT]
@@ -88,8 +87,8 @@ def test_a_scan_goes_on_from_an_exported_state(ops):
 
 @pytest.mark.parametrize("channels_fastest", [False, True])
 @pytest.mark.parametrize(("width", "n_columns"), [(4, 4), (4, 3), (2, 5)])
-def test_a_convolution_exports_its_last_inputs(ops, width, n_columns, channels_fastest):
-    conv = ConvKernel(ops, 24, width)
+def test_a_convolution_exports_its_last_inputs(width, n_columns, channels_fastest):
+    conv = ConvKernel(24, width)
     inputs = conv.inputs(12)
     first, second = conv.new_state(2), conv.new_state(2, 0xFF)
     conv(packed([2, 6]), inputs[:8], first)
@@ -97,10 +96,10 @@ def test_a_convolution_exports_its_last_inputs(ops, width, n_columns, channels_f
     for seq, part in enumerate(inputs[:8].split([2, 6])):
         kept = part[1 - width :]
         expected[seq, -len(kept) :] = kept
-    expected = expected if channels_fastest else expected.mT.contiguous()
+    expected = expected.mT if channels_fastest else expected.mT.contiguous()
 
-    layout = dict(n_columns=n_columns, channels_fastest=channels_fastest)
-    dense = conv.transfer("export", first, [0, 1], torch.full_like(expected, torch.nan), **layout)
+    dense = first.to_dense(out=torch.full_like(expected, torch.nan))
+    assert dense.stride() == expected.stride()
     assert_same_bits(dense, expected)
-    conv.transfer("import", second, [1, 0], dense, **layout)
+    second.from_dense(dense, [1, 0])
     assert_same_bits(conv(packed([4]), inputs[8:], second), conv(packed([10]), inputs[2:])[6:])

@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
-from isobatch_ops import Batch, make
 
+from isobatch.ops import Batch
 from support.recurrent import (
     DEVICE,
     ON_GPU,
@@ -14,7 +14,6 @@ from support.recurrent import (
     assert_same_bits,
     ints,
     kernel_fixture,  # noqa: F401
-    ops_fixture,  # noqa: F401
     packed,
 )
 
@@ -34,10 +33,10 @@ def assert_zero(padding):
 
 
 @pytest.fixture(scope="module")
-def nemotron(ops):
+def nemotron():
     """Nemotron-Nano-12B-v2's mixer, 128 tokens, and what their first 37 give unpadded."""
     torch.manual_seed(0)
-    mixer = MixerKernel(ops, 5120, 128, 80, 8, 128)
+    mixer = MixerKernel(5120, 128, 80, 8, 128)
     inputs = mixer.inputs(128)
     state = mixer.new_state(3)
     y = mixer(packed(LENGTHS), inputs[:37], state)
@@ -58,11 +57,11 @@ def test_37_tokens_in_a_buffer_of_128(nemotron, dummy, nan):
     if nan:
         inputs[37:] = torch.nan
     state = mixer.new_state(4)
-    y = mixer(packed(LENGTHS + dummy, 128), inputs, state)
+    y = mixer(packed(LENGTHS + dummy), inputs, state)
     assert_equals_unpadded(y, state)
     if not dummy:
         assert_zero(y[37:])
-        assert_zero(state[3])
+        assert_zero(state.buffer[3])
 
 
 @pytest.mark.parametrize("piece", [37, 1], ids=["each-alone", "token-by-token"])
@@ -88,10 +87,10 @@ def test_37_tokens_from_a_graph_captured_with_other_lengths(nemotron, form):
     layout, state, y = ints(captured), mixer.new_state(3), torch.empty_like(inputs)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        mixer(make(Batch, n_tokens=128, n_seqs=3, **{form: layout}), inputs, state, y)
+        mixer(Batch(n_seqs=3, **{form: layout}), inputs, state, y)
     graph.replay()
     layout.copy_(ints(replayed))
-    state.zero_()
+    state.buffer.zero_()
     graph.replay()
     assert_equals_unpadded(y, state)
     assert_zero(y[37:])
@@ -126,9 +125,7 @@ def test_random_lengths_cuts_slots_and_padding_change_nothing(kernel, seed):
         pieces = [s[at : at + cut] for s, at, cut in zip(sequences, done, cuts, strict=True)]
         # One more, whose negative slot makes it padding.
         buffer, owners, layout = lay_out(rng, [*pieces, kernel.inputs(rng.choice([0, 4]))])
-        batch = make(
-            Batch,
-            n_tokens=len(buffer),
+        batch = Batch(
             n_seqs=len(pieces) + 1,
             slots=ints([*slots, -1]),
             resumes=ints([*done, 1]),
@@ -145,13 +142,13 @@ def test_random_lengths_cuts_slots_and_padding_change_nothing(kernel, seed):
         assert_same_bits(torch.cat(output), y)
         assert_same_bits(kernel.dense(state, [slot]), dense)
         assert_same_bits(kernel(packed([len(sequence)]), sequence), y)
-    assert (state[[slot for slot in range(9) if slot not in slots]] == 0xFF).all()
+    assert (state.buffer[[slot for slot in range(9) if slot not in slots]] == 0xFF).all()
 
 
 def test_three_tokens_left_padded_to_twenty(kernel):
     inputs = kernel.inputs(20)
     state = kernel.new_state(1)
-    y = kernel(make(Batch, n_tokens=20, n_seqs=1, seq_idx=ints([-1] * 17 + [0] * 3)), inputs, state)
+    y = kernel(Batch(n_seqs=1, seq_idx=ints([-1] * 17 + [0] * 3)), inputs, state)
     expected, dense = alone(kernel, inputs[17:])
     assert_zero(y[:17])
     assert_same_bits(y[17:], expected)
@@ -159,7 +156,7 @@ def test_three_tokens_left_padded_to_twenty(kernel):
 
 
 def test_a_batch_with_no_sequence_is_all_padding(kernel):
-    assert_zero(kernel(packed([], 7), kernel.inputs(7)))
+    assert_zero(kernel(packed([]), kernel.inputs(7)))
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -173,8 +170,8 @@ def test_a_token_that_is_not_finite_spoils_no_earlier_one(kernel, value):
 
 
 @pytest.mark.skipif(not ON_GPU, reason="takes 13 GB; the CPU's test is the next one")
-def test_420000_packed_tokens_pass_2_to_the_31(ops):
-    scan = ScanKernel(ops, 80, 64, 1, 128)
+def test_420000_packed_tokens_pass_2_to_the_31():
+    scan = ScanKernel(80, 64, 1, 128)
     inputs = torch.randn(420_000, scan.n_inputs, dtype=torch.bfloat16, device=DEVICE)
     y = scan(packed([419_900, 100]), inputs)
     assert_same_bits(y[-100:], scan(packed([100]), inputs[-100:]))

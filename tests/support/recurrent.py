@@ -9,27 +9,19 @@ import os
 import pytest
 import torch
 import torch.nn.functional as functional
-from isobatch_ops import Batch, Conv, DenseState, GatedNorm, Mixer, Ops, Scan, make
+
+from isobatch import ops
 
 DEVICE = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
 ON_GPU = DEVICE != "cpu"
-F32_ELEMENT = 2
 
 
 def ints(values):
     return None if values is None else torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
-def packed(lengths, n_tokens=None, slots=None, resumes=None):
-    cu_seqlens = [0, *itertools.accumulate(lengths)]
-    return make(
-        Batch,
-        n_tokens=cu_seqlens[-1] if n_tokens is None else n_tokens,
-        n_seqs=len(lengths),
-        cu_seqlens=ints(cu_seqlens),
-        slots=ints(slots),
-        resumes=ints(resumes),
-    )
+def packed(lengths, slots=None):
+    return ops.Batch(ints([0, *itertools.accumulate(lengths)]), slots=ints(slots))
 
 
 def uniform(low, high, *shape):
@@ -74,13 +66,13 @@ def gated_norm(x, z, weight, n_groups):
 
 
 class Kernel:
-    slot_bytes = 64
-
     def inputs(self, n_tokens, dtype=torch.bfloat16):
         return torch.randn(n_tokens, self.n_inputs).to(DEVICE, dtype)
 
     def new_state(self, n_slots, fill=0):
-        return torch.full((n_slots, self.slot_bytes), fill, dtype=torch.uint8, device=DEVICE)
+        state = self.make_state(n_slots, like=ints([0]))
+        state.buffer.fill_(fill)
+        return state
 
     def __call__(self, batch, inputs, state=None, y=None):
         if y is None:
@@ -90,71 +82,54 @@ class Kernel:
 
     def dense(self, state, slots):
         """All of the slots' states, exported, one row a slot."""
-        return torch.zeros(len(slots), 1)
+        values = torch.full((len(slots), *self.dense_shape), torch.nan, device=DEVICE)
+        return state.to_dense(ints(slots), out=values).flatten(1)
 
 
-class Transferring(Kernel):
-    def transfer(self, direction, state, slots, values, **layout):
-        batch = make(Batch, n_seqs=len(slots), slots=ints(slots))
-        dense = make(DenseState, data=values, element=F32_ELEMENT, **layout)
-        self.ops.run(f"{self.name}_{direction}", batch, self.arguments(state=state), dense)
-        return values
-
-    def dense(self, state, slots):
-        values = torch.full((len(slots), self.n_dense), torch.nan, device=DEVICE)
-        return self.transfer("export", state, slots, values)
-
-
-class ConvKernel(Transferring):
-    name = "conv"
-
-    def __init__(self, ops, n_channels, width, bias=True, silu=True):
-        self.ops, self.silu = ops, silu
+class ConvKernel(Kernel):
+    def __init__(self, n_channels, width, bias=True, silu=True):
+        self.silu = silu
         self.n_inputs = self.n_outputs = n_channels
-        self.n_dense = n_channels * width
+        self.dense_shape = n_channels, width
         self.weight = torch.randn(n_channels, width)
         self.bias = torch.randn(n_channels) if bias else None
-        self.fixed = dict(n_channels=n_channels, width=width, silu=silu)
-        self.fixed |= on_device(weight=self.weight, bias=self.bias)
-        self.slot_bytes = ops.slot_bytes("conv", self.arguments())
+        self.fixed = dict(on_device(weight=self.weight, bias=self.bias), silu=silu)
 
-    def arguments(self, **more):
-        return make(Conv, **self.fixed, **more)
+    def make_state(self, n_slots, like):
+        return ops.ConvState(n_slots, *self.dense_shape, like=like)
 
     def run(self, batch, inputs, y, state):
-        self.ops.run("conv_run", batch, self.arguments(x=inputs, y=y, state=state))
+        ops.conv(inputs, **self.fixed, batch=batch, state=state, out=y)
 
     def reference(self, inputs):
         y = convolve(inputs.cpu().double(), self.weight.double(), self.bias)
         return functional.silu(y) if self.silu else y
 
 
-class ScanKernel(Transferring):
-    name = "scan"
-
-    def __init__(self, ops, n_heads, head_width, n_groups, state_width, gate=False, limit=None):
-        self.ops, self.gate, self.limit = ops, gate, limit
+class ScanKernel(Kernel):
+    def __init__(self, n_heads, head_width, n_groups, state_width, gate=False, limit=None):
+        self.gate, self.limit = gate, limit
         self.shape = n_heads, head_width, n_groups, state_width
         self.n_outputs = n_heads * head_width
-        self.n_dense = self.n_outputs * state_width
+        self.dense_shape = n_heads, head_width, state_width
         grouped = n_groups * state_width
         self.parts = [self.n_outputs, grouped, grouped, self.n_outputs, n_heads, -n_heads % 8]
         self.n_inputs = sum(self.parts)
         # From heads that forget at once to heads that remember thousands of tokens.
         self.a = -torch.logspace(-2, 1, n_heads)
         self.d, self.dt_bias = uniform(0, 1, n_heads), uniform(-3, -1, n_heads)
-        names = ("n_heads", "head_width", "n_groups", "state_width")
-        self.fixed = dict(zip(names, self.shape, strict=True), dt_softplus=True, dt_limit=limit)
-        self.fixed |= on_device(a=self.a, d=self.d, dt_bias=self.dt_bias)
-        self.slot_bytes = ops.slot_bytes("scan", self.arguments())
+        self.fixed = on_device(a=self.a, d=self.d, dt_bias=self.dt_bias)
+        self.fixed |= dict(dt_softplus=True, dt_limit=limit)
 
-    def arguments(self, **more):
-        return make(Scan, **self.fixed, **more)
+    def make_state(self, n_slots, like):
+        return ops.ScanState(n_slots, *self.dense_shape, self.shape[2], like=like)
 
     def run(self, batch, inputs, y, state):
         x, b, c, z, dt, _ = inputs.split(self.parts, dim=1)
-        rows = dict(x=x, b=b, c=c, z=z if self.gate else None, dt=dt, y=y)
-        self.ops.run("scan_run", batch, self.arguments(state=state, **rows))
+        x, z, y = (t.unflatten(1, self.shape[:2]) for t in (x, z, y))
+        b, c = (t.unflatten(1, self.shape[2:]) for t in (b, c))
+        z = z if self.gate else None
+        ops.scan(x, dt, b=b, c=c, z=z, **self.fixed, batch=batch, state=state, out=y)
 
     def reference_with_state(self, inputs):
         n_heads, _, n_groups, _ = self.shape
@@ -169,17 +144,22 @@ class ScanKernel(Transferring):
 
 
 class NormKernel(Kernel):
-    def __init__(self, ops, width, n_groups, gate=True):
-        self.ops, self.n_groups, self.gate = ops, n_groups, gate
+    def __init__(self, width, n_groups, gate=True):
+        self.n_groups, self.gate = n_groups, gate
         self.n_inputs, self.n_outputs = 2 * width, width
         self.weight = uniform(0.5, 1.5, width)
-        self.fixed = dict(width=width, n_groups=n_groups, epsilon=1e-5)
-        self.fixed |= on_device(weight=self.weight)
+        self.fixed = dict(on_device(weight=self.weight), n_groups=n_groups)
+
+    def make_state(self, n_slots, like):
+        """It has none: this is only for the tests that every kernel shares."""
+        return ops.ConvState(n_slots, 8, 2, like=like)
+
+    def dense(self, state, slots):
+        return torch.zeros(len(slots), 1)
 
     def run(self, batch, inputs, y, state):
         x, z = inputs.chunk(2, dim=1)
-        norm = make(GatedNorm, **self.fixed, x=x, z=z if self.gate else None, y=y)
-        self.ops.run("gated_norm_run", batch, norm)
+        ops.gated_norm(x, z=z if self.gate else None, **self.fixed, batch=batch, out=y)
 
     def reference(self, inputs):
         x, z = inputs.cpu().double().chunk(2, dim=1)
@@ -187,62 +167,51 @@ class NormKernel(Kernel):
 
 
 class MixerKernel(Kernel):
-    def __init__(self, ops, hidden, n_heads, head_width, n_groups, state_width, f32=False):
+    def __init__(self, hidden, n_heads, head_width, n_groups, state_width, f32=False):
         self.n_inputs = self.n_outputs = hidden
         inner = n_heads * head_width
         channels = inner + 2 * n_groups * state_width
         self.parts = [inner, channels, n_heads]
-        self.conv = ConvKernel(ops, channels, 4)
-        self.scan = ScanKernel(ops, n_heads, head_width, n_groups, state_width)
+        self.conv = ConvKernel(channels, 4)
+        self.scan = ScanKernel(n_heads, head_width, n_groups, state_width)
 
         def matrix(n_rows, n_inputs):
             bound = (3 / n_inputs) ** 0.5
             return torch.empty(n_rows, n_inputs, dtype=torch.bfloat16).uniform_(-bound, bound)
 
-        self.weights = dict(
-            in_proj_weight=matrix(sum(self.parts), hidden),
-            in_proj_bias=uniform(-0.2, 0.2, sum(self.parts)),
-            conv1d_weight=self.conv.weight,
-            conv1d_bias=self.conv.bias,
-            a_log=(-self.scan.a).log(),
-            d=self.scan.d,
-            dt_bias=self.scan.dt_bias,
-            norm_weight=uniform(0.5, 1.5, inner).half(),
-            out_proj_weight=matrix(hidden, inner),
-            out_proj_bias=uniform(-0.2, 0.2, hidden),
+        self.weights = {
+            "in_proj.weight": matrix(sum(self.parts), hidden),
+            "in_proj.bias": uniform(-0.2, 0.2, sum(self.parts)),
+            "conv1d.weight": self.conv.weight[:, None],
+            "conv1d.bias": self.conv.bias,
+            "A_log": (-self.scan.a).log(),
+            "D": self.scan.d,
+            "dt_bias": self.scan.dt_bias,
+            "norm.weight": uniform(0.5, 1.5, inner).half(),
+            "out_proj.weight": matrix(hidden, inner),
+            "out_proj.bias": uniform(-0.2, 0.2, hidden),
+        }
+        dtype = "f32" if f32 else "bf16"
+        self.mixer = ops.Mamba2Mixer(
+            self.weights, n_groups=n_groups, max_tokens=1024, dtype=dtype, device=DEVICE
         )
-        sizes = dict(n_heads=n_heads, head_width=head_width, n_groups=n_groups, conv_width=4)
-        self.mixer = Mixer(
-            ops,
-            **sizes,
-            **self.weights,
-            hidden_size=hidden,
-            state_width=state_width,
-            epsilon=1e-5,
-            max_tokens=1024,
-            dtype=F32_ELEMENT if f32 else 0,
-        )
-        self.slot_bytes = self.mixer.slot_bytes
-
-    def __del__(self):
-        if hasattr(self, "mixer"):
-            self.mixer.close()
+        self.make_state = self.mixer.new_state
 
     def run(self, batch, inputs, y, state):
-        self.mixer.run(batch, inputs, y, state)
+        self.mixer(inputs, batch=batch, state=state, out=y)
 
     def dense(self, state, slots):
-        scan_state = state[:, self.conv.slot_bytes :]
-        return torch.cat([self.conv.dense(state, slots), self.scan.dense(scan_state, slots)], 1)
+        parts = self.conv.dense(state.conv, slots), self.scan.dense(state.scan, slots)
+        return torch.cat(parts, 1)
 
     def reference(self, inputs):
         w = {name: value.double() for name, value in self.weights.items()}
-        projected = functional.linear(inputs.cpu().double(), w["in_proj_weight"], w["in_proj_bias"])
+        projected = functional.linear(inputs.cpu().double(), w["in_proj.weight"], w["in_proj.bias"])
         z, channels, dt = projected.split(self.parts, dim=1)
         filler = torch.zeros(len(z), self.scan.parts[-1])
         y = self.scan.reference(torch.cat([self.conv.reference(channels), z, dt, filler], 1))
-        normed = gated_norm(y, z, w["norm_weight"], self.scan.shape[2])
-        return functional.linear(normed, w["out_proj_weight"], w["out_proj_bias"])
+        normed = gated_norm(y, z, w["norm.weight"], self.scan.shape[2])
+        return functional.linear(normed, w["out_proj.weight"], w["out_proj.bias"])
 
 
 # Sizes that every device takes, and then some that only the CPU does.
@@ -267,15 +236,8 @@ if not ON_GPU:
     }
 
 
-@pytest.fixture(name="ops", scope="module")
-def ops_fixture(build_folder):
-    opened = Ops(build_folder / "libisobatch.so", DEVICE)
-    yield opened
-    opened.close()
-
-
 @pytest.fixture(name="kernel", params=KERNELS)
-def kernel_fixture(request, ops):
+def kernel_fixture(request):
     torch.manual_seed(0)
     kind, *sizes = KERNELS[request.param]
-    return kind(ops, *sizes)
+    return kind(*sizes)
