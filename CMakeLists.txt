@@ -22,6 +22,7 @@ add_subdirectory(src/model)
 add_subdirectory(src/engine)
 isb_add_public_library()
 add_subdirectory(src/cli)
+add_subdirectory(src/server)
 include(cmake/Install.cmake)
 
 if(ISB_TESTS)

@@ -124,7 +124,7 @@ ISB_API isb_status isb_tokenizer_locate(const char *model_folder, const char *na
 
 typedef struct isb_tokenizer isb_tokenizer;
 
-/* Reads tokenizer.json and the chat template from a model's folder, and no weights. Fails with
+/* Reads tokenizer.json or tiktoken.model, and the chat template, from a model's folder. Fails with
  * ISB_NOT_FOUND if the folder has no tokenizer. */
 ISB_API isb_status isb_tokenizer_open(const char *folder, isb_tokenizer **out, isb_error *err);
 ISB_API void isb_tokenizer_destroy(isb_tokenizer *tokenizer);
@@ -156,6 +156,7 @@ ISB_API isb_status isb_tokenizer_encode_chat(const isb_tokenizer *tokenizer, con
 
 enum {
     ISB_DECODE_SKIP_SPECIAL = 1,
+    ISB_DECODE_RAW = 2, /* give the tokens' bytes as they are, though they be no UTF-8 */
 };
 
 /* Ids that the tokenizer does not know decode to nothing, and bytes that are no UTF-8 to U+FFFD.
@@ -222,6 +223,7 @@ typedef struct isb_model_info {
     uint64_t step_weight_bytes;        /* of those, what a step of one token must read */
     uint64_t cache_bytes_per_token;    /* of the attention cache */
     uint64_t state_bytes_per_sequence; /* of recurrent layers, whatever the length */
+    int64_t max_new_tokens;            /* from generation_config.json; 0 if it has none */
 } isb_model_info;
 
 /* Both live as long as the model. The tokenizer is NULL if the folder has none. */

@@ -7,5 +7,6 @@
 bool run_requests(const options *flags, isb_error *err); /* generate, score and tokenize */
 bool run_verify(const options *flags, isb_error *err);
 bool run_bench(const options *flags, isb_error *err);
+bool run_server(const options *flags, isb_error *err);
 
 #endif

@@ -11,6 +11,6 @@ PRINTF(2) void set_failure(isb_error *err, const char *format, ...);
 
 /* Fills `err` and gives false. A macro, so that static analysis sees the false. */
 #define fail(err, ...) (set_failure((err), __VA_ARGS__), false)
-#define fail_memory(err) fail((err), "out of memory")
+#define fail_memory(err) (set_failure((err), "out of memory"), (err)->status = ISB_NO_MEMORY, false)
 
 #endif

@@ -39,7 +39,7 @@ static bool locate_tokenizer(loaded_model *loaded, const options *flags, input *
         return fail(err, "--tokenizer: %s", cause.message);
 
     bool all_need_it = flags->command == TOKENIZE || flags->prompts.n > 0;
-    if (all_need_it || (source && foresee_text(source))) {
+    if (all_need_it || flags->command == SERVE || (source && foresee_text(source))) {
         locating.offline = false;
         if (!isb_tokenizer_locate(loaded->folder, NULL, &locating, folder, &cause))
             return true;
@@ -47,7 +47,7 @@ static bool locate_tokenizer(loaded_model *loaded, const options *flags, input *
             return fail(err, "%s. Name a folder or hub id with --tokenizer", cause.message);
         report("%s", cause.message);
     }
-    if (flags->command == GENERATE)
+    if (flags->command == GENERATE || flags->command == SERVE)
         report("running without a tokenizer: results have no text. --tokenizer names one");
     return true;
 }

@@ -23,6 +23,8 @@ static bool run(const options *flags, isb_error *err)
     catch_interruptions();
     if (flags->quiet)
         silence_progress();
+    if (flags->command == SERVE)
+        return run_server(flags, err);
     if (flags->command == VERIFY)
         return run_verify(flags, err);
     return flags->command == BENCH ? run_bench(flags, err) : run_requests(flags, err);

@@ -9,8 +9,8 @@
 enum {
     WITH_REQUESTS = GENERATE | SCORE | TOKENIZE | VERIFY,
     WITH_RESULTS = GENERATE | SCORE | TOKENIZE,
-    WITH_WEIGHTS = GENERATE | SCORE | VERIFY | BENCH,
-    EVERY_COMMAND = WITH_REQUESTS | BENCH,
+    WITH_WEIGHTS = GENERATE | SCORE | VERIFY | BENCH | SERVE,
+    EVERY_COMMAND = WITH_REQUESTS | BENCH | SERVE,
 };
 
 static const struct {
@@ -22,6 +22,7 @@ static const struct {
     {TOKENIZE, "tokenize", "show the token ids that generate would feed the model"},
     {VERIFY, "verify", "check, on this machine, that no batch changes one bit"},
     {BENCH, "bench", "measure speed"},
+    {SERVE, "serve", "answer OpenAI's API over HTTP"},
 };
 
 typedef enum flag_kind {
@@ -32,6 +33,7 @@ typedef enum flag_kind {
     WORDS,
     COUNT_32,
     COUNT_64,
+    PORT,
 } flag_kind;
 
 typedef struct flag {
@@ -56,7 +58,8 @@ static const flag flags[] = {
     {"output", "FILE", WORD, WITH_RESULTS, AT(output), "default: standard output"},
     {"overwrite", "", SWITCH, WITH_RESULTS, AT(overwrite), "replace the output if it exists"},
     {"chat", "", SWITCH, WITH_REQUESTS, AT(chat), "send each prompt as a user's message"},
-    {"date", "YYYY-MM-DD", WORD, WITH_REQUESTS, AT(date), "for chat templates that print the date"},
+    {"date", "YYYY-MM-DD", WORD, WITH_REQUESTS | SERVE, AT(date),
+     "for chat templates that print the date"},
     {"json", "", SWITCH, WITH_RESULTS | BENCH, AT(json), "write JSON, not text"},
     {"digest", "", SWITCH, GENERATE | SCORE, AT(digest), "add a hash of all the logits"},
     {"quiet", "", SWITCH, EVERY_COMMAND, AT(quiet), "show no progress"},
@@ -87,6 +90,18 @@ static const flag flags[] = {
     {"prompt-tokens", "N", COUNT_32, BENCH, AT(prompt_tokens), "default 512"},
     {"new-tokens", "N", COUNT_32, BENCH, AT(new_tokens), "default 64; 1 measures only prefill"},
     {"repeats", "N", COUNT_32, BENCH, AT(repeats), "timed runs after one to warm up; default 3"},
+
+    {"The server", "", HEADING, SERVE, 0, ""},
+    {"host", "ADDRESS", WORD, SERVE, AT(serving.host), "default 127.0.0.1"},
+    {"port", "N", PORT, SERVE, AT(serving.port), "default 8000; 0 takes a free one"},
+    {"api-key", "KEY", WORD, SERVE, AT(serving.api_key), "default: $ISOBATCH_API_KEY, else none"},
+    {"served-model-name", "NAME", WORD, SERVE, AT(serving.name), "default: M"},
+    {"max-connections", "N", COUNT_32, SERVE, AT(serving.max_connections), "default 512"},
+    {"max-queue", "N", COUNT_32, SERVE, AT(serving.max_queue),
+     "sequences beyond a full batch; default 1024"},
+    {"max-body-bytes", "N", COUNT_32, SERVE, AT(serving.max_body_bytes), "default 4194304"},
+    {"idle-timeout", "SECONDS", COUNT_32, SERVE, AT(serving.idle_seconds),
+     "for a request to arrive; default 60"},
 };
 
 /* The spellings of Mamba's own generation script. */
@@ -138,6 +153,11 @@ static bool set_count(const flag *found, void *field, const char *value, isb_err
     char *end = NULL;
     errno = 0;
     long long count = strtoll(value, &end, 10);
+    if (found->kind == PORT) {
+        *(uint16_t *)field = (uint16_t)count;
+        return (end != value && !*end && count == (uint16_t)count) ||
+               fail(err, "--%s needs a number from 0 to 65535, not \"%s\"", found->name, value);
+    }
     if (*end || errno || count < 1 || (found->kind == COUNT_32 && count > INT32_MAX))
         return fail(err, "--%s needs a whole number from 1, not \"%s\"", found->name, value);
     if (found->kind == COUNT_32)
@@ -289,11 +309,17 @@ bool parse_options(int n_words, char **words, options *out, isb_error *err)
         .loading.size = sizeof out->loading,
         .engine.size = sizeof out->engine,
         .defaults = json_object(),
+        .serving = {.host = "127.0.0.1",
+                    .port = 8000,
+                    .max_connections = 512,
+                    .max_queue = 1024,
+                    .max_body_bytes = 4 << 20,
+                    .idle_seconds = 60},
     };
     if (!out->prompts.items || !out->config.items || !out->defaults)
         return fail_memory(err);
     if (n_words < 2)
-        return fail(err, "name a command: generate, score, tokenize, verify or bench");
+        return fail(err, "name a command: generate, score, tokenize, verify, bench or serve");
     for (cursor at = {.rest = words + 1}; *at.rest;) {
         if (!read_word(out, &at, err))
             return false;
@@ -338,10 +364,13 @@ void print_help(command chosen)
         else if (flags[i].commands & shown)
             print_flag(flags[i].name, flags[i].value_name, flags[i].help);
     }
-    if (shown & WITH_REQUESTS) {
-        puts("\nA request is one line such as {\"id\": \"a\", \"prompt\": \"Hi\", \"max_tokens\": "
-             "3}, "
-             "with\nprompt, prompt_token_ids or messages. These set defaults for its other keys:");
+    if (shown & (WITH_REQUESTS | SERVE)) {
+        puts(chosen == SERVE ? "\nDefaults for what a request leaves out:"
+                             : "\nA request is one line such as {\"id\": \"a\", \"prompt\": "
+                               "\"Hi\", \"max_tokens\": "
+                               "3}, "
+                               "with\nprompt, prompt_token_ids or messages. These set defaults for "
+                               "its other keys:");
         for (const request_key *key = request_keys; key->name; key++) {
             char name[64];
             spell_as_flag(name, key->name, strlen(key->name));

@@ -10,12 +10,19 @@ typedef enum command {
     TOKENIZE = 4,
     VERIFY = 8,
     BENCH = 16,
+    SERVE = 32,
 } command;
 
 typedef struct word_list {
     const char **items;
     size_t n;
 } word_list;
+
+typedef struct serving_options {
+    const char *host, *api_key, *name;
+    uint16_t port;
+    int32_t max_connections, max_queue, max_body_bytes, idle_seconds;
+} serving_options;
 
 /* Strings point into argv. */
 typedef struct options {
@@ -28,6 +35,7 @@ typedef struct options {
     isb_engine_options engine;
     json_t *defaults; /* of the requests' keys */
     int32_t sequences, prompt_tokens, new_tokens, repeats;
+    serving_options serving;
 } options;
 
 /* A failure is wrong usage. Release `out` either way. */

@@ -1,5 +1,7 @@
 #include "request.h"
 
+#include "values.h"
+
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
@@ -31,18 +33,6 @@ const request_key request_keys[] = {
 
 static const char *const prompt_keys[] = {"prompt", "prompt_token_ids", "messages"};
 static const char *const completion_keys[] = {"completion", "completion_token_ids"};
-
-/* A key that is null counts as absent. */
-static json_t *member(const json_t *object, const char *key)
-{
-    json_t *value = json_object_get(object, key);
-    return json_is_null(value) ? NULL : value;
-}
-
-static bool is_text(const json_t *value, const char *text)
-{
-    return json_string_length(value) == strlen(text) && strcmp(json_string_value(value), text) == 0;
-}
 
 /* Data frames write 3 as 3.0. */
 static bool is_whole(const json_t *value)

@@ -1,39 +1,15 @@
 #include "result.h"
 
+#include "values.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
-
-/* Both take over `item`, and give the container, or NULL once anything has failed. */
-
-static json_t *push(json_t *list, json_t *item)
-{
-    if (json_array_append_new(list, item) == 0)
-        return list;
-    json_decref(list);
-    return NULL;
-}
-
-static json_t *put(json_t *object, const char *key, json_t *item)
-{
-    if (json_object_set_new(object, key, item) == 0)
-        return object;
-    json_decref(object);
-    return NULL;
-}
 
 /* Jansson writes 17 digits: the float's exact value, read as a float or as a double. */
 static json_t *float_json(float value)
 {
     return isfinite(value) ? json_real(value) : json_null();
-}
-
-static json_t *ids_json(const int32_t *ids, size_t n_ids)
-{
-    json_t *list = json_array();
-    for (size_t i = 0; i < n_ids; i++)
-        list = push(list, json_integer(ids[i]));
-    return list;
 }
 
 static json_t *top_json(const isb_token_value *top, int32_t n_top)
@@ -115,14 +91,5 @@ json_t *tokens_json(json_t *id, const isb_tokenizer *tokenizer, const int32_t *i
 
 json_t *error_json(json_t *id, const char *message)
 {
-    json_t *text = json_string(message);
-    if (!text) { /* it quotes bytes that are no UTF-8, or was cut inside a character */
-        isb_error ascii;
-        set_failure(&ascii, "%s", message);
-        for (char *at = ascii.message; *at; at++)
-            if ((unsigned char)*at >= 0x80)
-                *at = '?';
-        text = json_string(ascii.message);
-    }
-    return json_pack("{sOso}", "id", id, "error", text);
+    return json_pack("{sOso}", "id", id, "error", message_json(message));
 }

@@ -55,6 +55,7 @@ void isb_generation_read(const isb_config *model_config, isb_generation *out)
         !isb_config_has(model_config, "eos_token_id"))
         out->end_tokens[out->n_end_tokens++] = 0;
     out->defaults = read_defaults(&config);
+    out->max_new_tokens = isb_config_has(&config, "max_new_tokens") ? out->defaults.max_tokens : 0;
     read_end_tokens(isb_config_has(&config, "eos_token_id") ? &config : model_config, out);
     json_decref(config.json);
 }

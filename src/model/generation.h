@@ -8,6 +8,7 @@
 
 typedef struct isb_generation {
     isb_request defaults;
+    int32_t max_new_tokens; /* 0 if the file does not say */
     int32_t end_tokens[ISB_MAX_END_TOKENS];
     size_t n_end_tokens;
 } isb_generation;

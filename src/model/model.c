@@ -185,6 +185,7 @@ static void fill_info(isb_model *model)
         .notice = model->notice.text[0] ? model->notice.text : NULL,
         .vocab_size = network->vocab_size,
         .context_tokens = network->context_tokens,
+        .max_new_tokens = model->generation.max_new_tokens,
         .n_parameters = network->weights.n_parameters,
         .weight_bytes = network->weights.n_bytes,
         .step_weight_bytes = isb_network_step_bytes(network),

@@ -103,7 +103,7 @@ isb_status isb_tokenizer_decode(const isb_tokenizer *tokenizer, const int32_t *i
     *text = NULL;
     *text_bytes = 0;
     ISB_TRY(isb_tokenizer_require(tokenizer, err));
-    if (flags & ~(uint32_t)ISB_DECODE_SKIP_SPECIAL)
+    if (flags & ~(uint32_t)(ISB_DECODE_SKIP_SPECIAL | ISB_DECODE_RAW))
         return isb_fail(err, ISB_INVALID, "unknown decoding flags %#x", flags);
 
     isb_buffer raw = {0};
@@ -114,7 +114,9 @@ isb_status isb_tokenizer_decode(const isb_tokenizer *tokenizer, const int32_t *i
                                                 flags & ISB_DECODE_SKIP_SPECIAL);
         isb_buffer_append(&raw, token.text, token.n_bytes);
     }
-    if (!raw.failed)
+    if (!raw.failed && (flags & ISB_DECODE_RAW))
+        isb_buffer_append(&repaired, raw.bytes, raw.n_bytes);
+    else if (!raw.failed)
         isb_append_repaired(&repaired, raw.bytes, raw.n_bytes, false);
     free(raw.bytes);
     if (raw.failed || repaired.failed) {

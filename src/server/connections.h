@@ -1,0 +1,59 @@
+/* What libevent's HTTP server lacks: a cap on connections, a deadline for each request to arrive,
+ * and word of a client that leaves before its answer has begun. */
+#ifndef ISB_SERVER_CONNECTIONS_H
+#define ISB_SERVER_CONNECTIONS_H
+
+#include "../cli/failure.h"
+
+#include <event2/event.h>
+#include <event2/http.h>
+#include <sys/queue.h>
+
+typedef struct connection {
+    LIST_ENTRY(connection) link;
+    struct connections *all;
+    struct bufferevent *stream;
+    struct evhttp_connection *http; /* NULL for a moment after it is accepted */
+    struct event *deadline;
+    bool is_excess;                 /* it came past the cap, and gets only a refusal */
+    bool is_busy;                   /* from a request's arrival until its answer is written */
+    struct evhttp_request *request; /* until its answer is ended */
+    void *work;                     /* the user's, for on_gone */
+    const char *route;
+    double start_time;
+} connection;
+
+typedef struct connection_limits {
+    int32_t max_connections;
+    int32_t max_body_bytes;
+    int32_t idle_seconds;
+} connection_limits;
+
+typedef struct connections {
+    /* Set by the user. */
+    connection_limits limits;
+    void (*on_request)(void *user, connection *client);
+    void (*on_gone)(void *user, connection *client); /* if it has `work` */
+    void *user;
+
+    struct event_base *base;
+    struct evhttp *http;
+    struct evhttp_bound_socket *listener; /* NULL when draining */
+    LIST_HEAD(, connection) open;
+    int32_t n_open, n_excess;
+    char url[128];
+    bool is_local;
+} connections;
+
+/* Release `all` whether or not this succeeds. */
+bool listen_on(connections *all, const char *host, uint16_t port, isb_error *err);
+void release_connections(connections *all);
+
+/* Accepts no more, and ends the event loop when every request has its answer. */
+void drain_connections(connections *all);
+
+/* Not from on_request. */
+void drop_connection(connection *client);
+size_t count_unread_bytes(const connection *client);
+
+#endif

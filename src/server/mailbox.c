@@ -1,0 +1,53 @@
+#include "mailbox.h"
+
+#include <sys/eventfd.h>
+
+static void join(letters *list, letters more)
+{
+    *(list->first ? &list->last->next : &list->first) = more.first;
+    list->last = more.last;
+}
+
+void add_letter(letters *list, letter *item)
+{
+    item->next = NULL;
+    join(list, (letters){item, item});
+}
+
+void post_all(mailbox *box, letters list)
+{
+    if (!list.first)
+        return;
+    pthread_mutex_lock(&box->lock);
+    join(&box->waiting, list);
+    pthread_cond_signal(&box->arrival);
+    pthread_mutex_unlock(&box->lock);
+    if (box->bell >= 0)
+        (void)eventfd_write(box->bell, 1);
+}
+
+void post(mailbox *box, letter *item)
+{
+    item->next = NULL;
+    post_all(box, (letters){item, item});
+}
+
+letter *take_letter(mailbox *box, bool waits)
+{
+    pthread_mutex_lock(&box->lock);
+    while (waits && !box->waiting.first && !box->closed)
+        pthread_cond_wait(&box->arrival, &box->lock);
+    letter *first = box->waiting.first;
+    if (first)
+        box->waiting.first = first->next;
+    pthread_mutex_unlock(&box->lock);
+    return first;
+}
+
+void close_mailbox(mailbox *box)
+{
+    pthread_mutex_lock(&box->lock);
+    box->closed = true;
+    pthread_cond_broadcast(&box->arrival);
+    pthread_mutex_unlock(&box->lock);
+}

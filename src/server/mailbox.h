@@ -1,0 +1,37 @@
+/* Queues between threads. Whoever has taken a letter owns it. */
+#ifndef ISB_SERVER_MAILBOX_H
+#define ISB_SERVER_MAILBOX_H
+
+#include <pthread.h>
+#include <stdbool.h>
+
+typedef struct letter {
+    struct letter *next;
+    bool is_update; /* else it is a call */
+} letter;
+
+typedef struct letters {
+    letter *first, *last;
+} letters;
+
+void add_letter(letters *list, letter *item);
+
+typedef struct mailbox {
+    pthread_mutex_t lock;
+    pthread_cond_t arrival;
+    letters waiting;
+    bool closed;
+    int bell; /* an eventfd that is written to when letters come, or -1 */
+} mailbox;
+
+#define NEW_MAILBOX(bell) \
+    ((mailbox){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, {NULL, NULL}, false, (bell)})
+
+void post_all(mailbox *box, letters list);
+void post(mailbox *box, letter *item);
+
+/* NULL if there is none; or with `waits`, if there is none and the box is closed. */
+letter *take_letter(mailbox *box, bool waits);
+void close_mailbox(mailbox *box);
+
+#endif

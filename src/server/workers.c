@@ -1,0 +1,209 @@
+#include "workers.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+static void *run_reader(void *argument)
+{
+    workers *team = argument;
+    for (call *asked; (asked = (call *)take_letter(&team->to_readers, true));) {
+        if (!atomic_load(&asked->abandoned))
+            read_call(asked);
+        post(asked->n_choices ? &team->to_stepper : &team->to_network, &asked->letter);
+    }
+    return NULL;
+}
+
+static bool submit(workers *team, call *asked)
+{
+    refusal *why = &asked->refusal;
+    const isb_engine_stats *stats = isb_engine_describe(team->engine);
+    uint64_t room = (uint64_t)stats->max_batch + team->max_queue;
+    if (asked->n_choices > room)
+        return refuse_as(why, STATUS_TOO_LARGE, "n",
+                         "prompts times n is %zu, and the server holds %" PRIu64 " sequences",
+                         asked->n_choices, room);
+    if (stats->n_running + stats->n_waiting + asked->n_choices > room)
+        return refuse_as(why, STATUS_TOO_MANY, "", "the queue of %" PRIu64 " sequences is full",
+                         team->max_queue);
+    for (size_t i = 0; i < asked->n_choices; i++) {
+        choice *one = &asked->choices[i];
+        isb_request request = one->prompt->request;
+        request.user = one;
+        request.sample_index = (int32_t)(i % (size_t)one->prompt->n_samples);
+        if (isb_engine_submit(team->engine, &request, &one->id, &why->cause) != ISB_OK)
+            return refuse_for_cause(why, "");
+        asked->n_unfinished++;
+    }
+    return true;
+}
+
+static void *copy_to(char **room, const void *from, size_t n_bytes)
+{
+    char *start = *room;
+    *room += n_bytes;
+    return n_bytes ? memcpy(start, from, n_bytes) : start;
+}
+
+static update *make_update(choice *one, const isb_result *result)
+{
+    size_t first = one->n_sent_tokens;
+    size_t n_tokens = result->n_reported - first;
+    size_t n_top = (size_t)result->n_top;
+    size_t n_bytes = result->text_bytes - one->n_sent_bytes;
+    update *news =
+        malloc(sizeof *news + n_bytes +
+               n_tokens * (sizeof(int32_t) + sizeof(float) + n_top * sizeof(isb_token_value)));
+    if (!news)
+        return NULL;
+    *news = (update){.letter.is_update = true,
+                     .choice = one,
+                     .finish = result->finish,
+                     .n_cached_tokens = result->n_cached_tokens,
+                     .n_tokens = n_tokens,
+                     .n_scored = first ? 0 : result->n_prompt_tokens - result->first_reported,
+                     .n_top = result->n_top};
+    char *room = (char *)(news + 1);
+    if (n_tokens > 0) {
+        news->token_ids = copy_to(&room, result->token_ids + result->first_reported + first,
+                                  n_tokens * sizeof(int32_t));
+        news->logprobs = copy_to(&room, result->logprobs + first, n_tokens * sizeof(float));
+    }
+    if (n_tokens * n_top > 0)
+        news->top = copy_to(&room, result->top_logprobs + first * n_top,
+                            n_tokens * n_top * sizeof *news->top);
+    news->text = (isb_string){copy_to(&room, result->text + one->n_sent_bytes, n_bytes), n_bytes};
+    one->n_sent_tokens = result->n_reported;
+    one->n_sent_bytes = result->text_bytes;
+    return news;
+}
+
+/* A sequence that has outgrown the cache would do so again, so its client must not retry. */
+static int failure_status(const workers *team, const isb_result *result)
+{
+    int64_t cache_tokens = isb_engine_describe(team->engine)->cache_tokens;
+    return (int64_t)result->n_tokens > cache_tokens ? STATUS_BAD_REQUEST : status_of(result->error);
+}
+
+static bool take_result(const workers *team, const isb_result *result, letters *outgoing)
+{
+    choice *one = result->user;
+    call *asked = one->call;
+    refusal *why = &asked->refusal;
+    if (result->finish != ISB_UNFINISHED) {
+        one->id = 0;
+        asked->n_unfinished--;
+    }
+    if (why->status || result->finish == ISB_CANCELLED)
+        return true;
+    if (result->finish == ISB_FAILED)
+        return refuse_as(why, failure_status(team, result), "", "%s", result->error->message);
+    if (asked->asked.logprobs && !asked->asked.stream) {
+        asked->n_logprobs += result->n_reported * (size_t)(result->n_top + 1) - one->n_logprobs;
+        one->n_logprobs = result->n_reported * (size_t)(result->n_top + 1);
+        if (asked->n_logprobs > MAX_LOGPROBS)
+            return refuse_as(why, STATUS_TOO_LARGE, "logprobs",
+                             "the answer has more than %d logprobs: stream it", MAX_LOGPROBS);
+    }
+    if (!asked->asked.stream && result->finish == ISB_UNFINISHED)
+        return true;
+    update *news = make_update(one, result);
+    if (news)
+        add_letter(outgoing, &news->letter);
+    return news || refuse_memory(why);
+}
+
+/* Cancels what nobody waits for, and sends back the calls that have left the engine. */
+static void sweep(workers *team, call **running, letters *outgoing)
+{
+    while (*running) {
+        call *asked = *running;
+        if (asked->refusal.status || atomic_load(&asked->abandoned))
+            for (size_t i = 0; i < asked->n_choices; i++)
+                if (asked->choices[i].id)
+                    isb_engine_cancel(team->engine, asked->choices[i].id);
+        if (asked->n_unfinished > 0) {
+            running = &asked->next_running;
+        } else {
+            *running = asked->next_running;
+            add_letter(outgoing, &asked->letter);
+        }
+    }
+}
+
+static void publish_report(workers *team, bool device_failed)
+{
+    pthread_mutex_lock(&team->report_lock);
+    team->report = (engine_report){*isb_engine_describe(team->engine), device_failed};
+    pthread_mutex_unlock(&team->report_lock);
+}
+
+static void *run_stepper(void *argument)
+{
+    workers *team = argument;
+    call *running = NULL;
+    bool device_failed = false;
+    for (;;) {
+        for (call *asked; (asked = (call *)take_letter(&team->to_stepper, !running));) {
+            (void)submit(team, asked);
+            asked->next_running = running;
+            running = asked;
+        }
+        if (!running)
+            return NULL;
+        letters outgoing = {NULL, NULL};
+        if (isb_engine_busy(team->engine)) {
+            device_failed = isb_engine_step(team->engine, NULL) != ISB_OK;
+            for (const isb_result *result; (result = isb_engine_next_result(team->engine));)
+                (void)take_result(team, result, &outgoing);
+        }
+        sweep(team, &running, &outgoing);
+        publish_report(team, device_failed);
+        post_all(&team->to_network, outgoing);
+    }
+}
+
+bool start_workers(workers *team, isb_engine *engine, uint64_t max_queue, isb_error *err)
+{
+    *team = (workers){
+        .engine = engine,
+        .max_queue = max_queue,
+        .to_readers = NEW_MAILBOX(-1),
+        .to_stepper = NEW_MAILBOX(-1),
+        .to_network = NEW_MAILBOX(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)),
+        .report_lock = PTHREAD_MUTEX_INITIALIZER,
+        .report.stats = *isb_engine_describe(engine),
+    };
+    int error =
+        team->to_network.bell < 0 ? errno : pthread_create(&team->stepper, NULL, run_stepper, team);
+    team->has_stepper = error == 0;
+    while (error == 0 && team->n_readers < N_READERS) {
+        error = pthread_create(&team->readers[team->n_readers], NULL, run_reader, team);
+        team->n_readers += error == 0;
+    }
+    return error == 0 || fail(err, "cannot start the server's threads: %s", strerror(error));
+}
+
+void stop_workers(workers *team)
+{
+    close_mailbox(&team->to_readers);
+    for (size_t i = 0; i < team->n_readers; i++)
+        pthread_join(team->readers[i], NULL);
+    close_mailbox(&team->to_stepper);
+    if (team->has_stepper)
+        pthread_join(team->stepper, NULL);
+    if (team->to_network.bell >= 0)
+        close(team->to_network.bell);
+}
+
+engine_report read_report(workers *team)
+{
+    pthread_mutex_lock(&team->report_lock);
+    engine_report report = team->report;
+    pthread_mutex_unlock(&team->report_lock);
+    return report;
+}

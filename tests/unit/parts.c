@@ -1,0 +1,92 @@
+/* The server's splitting of an answer into thinking, content and tool calls. */
+#include "../../src/server/parts.h"
+
+#undef fail /* cmocka has its own */
+#include "support/test.h"
+
+#include <string.h>
+
+typedef struct example {
+    const char *prompt_end, *text;
+    bool finds_calls;
+    const char *thinking, *content, *calls; /* calls as name(arguments), one after another */
+} example;
+
+#define CALL(json) "<tool_call>\n" json "\n</tool_call>"
+
+static const example examples[] =
+    {
+        {"", " plain < text\n", false, "", " plain < text\n", ""},
+        {"", "\n<think>\n a\n\nb \n</think>\n\n c <think> ", false, "a\n\nb", "c <think> ", ""},
+        {"assistant\n<think>\n", "so</think>yes", false, "so", "yes", ""},
+        {"<think>\n\n</think>\n\n", "no</think>", false, "", "no</think>", ""},
+        {"", "<think>cut off </thi", true, "cut off </thi", "", ""},
+        {"", " <thin", true, "", " <thin", ""},
+        {"", CALL("{\"name\": \"f\"}"), false, "", CALL("{\"name\": \"f\"}"), ""},
+        {"", "<think>" CALL("{\"name\": \"f\"}") "</think>", true, CALL("{\"name\": \"f\"}"), "",
+         ""},
+        {"",
+         "Look:\n" CALL("{\"name\": \"f\", \"arguments\": {\"x\": 0.10, \"n\": "
+                        "123456789012345678901}}") "\n" CALL(
+             "{ \"arguments\" : {\"s\": \"\\\"</tool_call>\\\\\"} , \"name\" : \"g\" }") "\n",
+         true, "", "Look:",
+         "f({\"x\": 0.10, \"n\": 123456789012345678901})g({\"s\": \"\\\"</tool_call>\\\\\"})"},
+        {"", CALL("{\"name\": \"f\", \"id\": 7}") CALL("{\"name\": \"g\", \"arguments\": \"{}\"}"),
+         true, "", "", "f({})g({})"},
+        {"", "a " CALL("no json") " b " CALL("{\"name\": \"f\"}"), true, "",
+         "a " CALL("no json") " b", "f({})"},
+        {"", "a " CALL("{\"name\": 3}") " ", true, "", "a " CALL("{\"name\": 3}") " ", ""},
+        {"", "a <tool_call>{\"name\": \"f\\", true, "", "a <tool_call>{\"name\": \"f\\", ""},
+};
+
+static void add(char *to, const char *text, size_t n_bytes)
+{
+    sprintf(to + strlen(to), "%.*s", (int)n_bytes, n_bytes ? text : "");
+}
+
+/* The first piece has `n_first` bytes, and the others `n_later`. */
+static void check(const example *one, size_t n_first, size_t n_later)
+{
+    char thinking[512] = "";
+    char content[512] = "";
+    char calls[512] = "";
+    part_splitter splitter =
+        start_parts((isb_string){one->prompt_end, strlen(one->prompt_end)}, one->finds_calls);
+    size_t n_left = strlen(one->text);
+    for (size_t n = n_first;; n_left -= n, n = n_later) {
+        bool is_last = n > n_left;
+        isb_string piece = {one->text + strlen(one->text) - n_left, is_last ? n_left : n};
+        assert_true(split_parts(&splitter, piece, is_last));
+        add(thinking, splitter.thinking.data, splitter.thinking.n);
+        add(content, splitter.content.data, splitter.content.n);
+        for (size_t i = 0; i < json_array_size(splitter.calls); i++) {
+            const json_t *call = json_array_get(splitter.calls, i);
+            sprintf(calls + strlen(calls), "%s(%s)",
+                    json_string_value(json_object_get(call, "name")),
+                    json_string_value(json_object_get(call, "arguments")));
+        }
+        if (is_last)
+            break;
+    }
+    release_parts(&splitter);
+    assert_string_equal(thinking, one->thinking);
+    assert_string_equal(content, one->content);
+    assert_string_equal(calls, one->calls);
+}
+
+static void the_parts_are_right_wherever_the_text_is_cut(void **state)
+{
+    (void)state;
+    for (const example *one = examples; one < examples + COUNT(examples); one++) {
+        check(one, 1, 1);
+        for (size_t cut = 0; cut <= strlen(one->text) + 1; cut++)
+            check(one, cut, SIZE_MAX);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_parts_are_right_wherever_the_text_is_cut)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
