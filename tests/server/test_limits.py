@@ -107,6 +107,7 @@ def test_clients_that_leave_free_their_sequences(serve, stream):
         assert server.figure("abandoned_total") == 3
 
 
+@pytest.mark.heavy  # it must fill the socket's buffers
 def test_a_client_that_does_not_read_stalls_nobody_and_is_dropped(serve):
     with serve("--idle-timeout", 1) as server:
         expected = server.ask("/v1/completions", SHORT)[1]["choices"]
