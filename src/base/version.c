@@ -8,5 +8,5 @@ const char *isb_version(void)
 /* Raise it with any change to the digests that the tests hold: see docs/numerics.md. */
 int32_t isb_numerics_version(void)
 {
-    return 1;
+    return 2;
 }

@@ -228,11 +228,11 @@ static void each_family_keeps_its_bits(void **state)
         const char *family, *dtype;
         uint64_t on_cpu, on_sm90;
     } known[] = {
-        {"llama", "bf16", 0xB118F2D039E9881C, 0x8F396B2FF6622B85},
-        {"qwen2", "bf16", 0x6DCC8F95B1BAEC03, 0x0548540A29C00A5B},
-        {"qwen3", "bf16", 0xC2BE52D89910B757, 0x1EEED414FBC5EBA4},
+        {"llama", "bf16", 0xB118F2D039E9881C, 0x7A3C6AE3B2CD5530},
+        {"qwen2", "bf16", 0x6DCC8F95B1BAEC03, 0x5F570AA4F5EA7C03},
+        {"qwen3", "bf16", 0xC2BE52D89910B757, 0x3368A642EE897603},
         {"mamba2", "bf16", 0x0DF0F87444ED39CE, 0x6236A62E6E583236},
-        {"nemotron_h", "bf16", 0x62BCD9BD64F13261, 0x9654D4098C152295},
+        {"nemotron_h", "bf16", 0x62BCD9BD64F13261, 0xC8646B97A487236C},
         {"qwen3_moe", "bf16", 0xA1511E1D374D6FA7, 0x7B0CF9CD9A13191E},
         {"deepseek_v3", "bf16", 0xBCBA6B8C8008F3EC, 0xC31C8B214BD9BFFB},
         {"ouro", "bf16", 0x087D57F1A7EB7EA0, 0x80A4A00599687637},
@@ -242,7 +242,7 @@ static void each_family_keeps_its_bits(void **state)
         {"qwen2", "f32", 0xE3C689FFBF48F1B6, 0},
         {"qwen3", "f32", 0x69FEC8C3C1907D11, 0},
     };
-    assert_int_equal(isb_numerics_version(), 1);
+    assert_int_equal(isb_numerics_version(), 2);
     bool all_kept = true;
     for (size_t i = 0; i < ISB_COUNT(known); i++) {
         if (models_run_on_gpu() && strcmp(known[i].dtype, "f32") == 0)
