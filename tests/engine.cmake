@@ -6,6 +6,7 @@ isb_add_test(unit/base.c isb_formats)
 isb_add_test(unit/shapes.c isb_model)
 isb_add_test(unit/pages.c isb_engine)
 isb_add_test(unit/engine.c test_engines)
+isb_add_test(unit/training.c test_engines)
 isb_add_test(same/states.c test_engines)
 isb_add_test(same/schedules.c test_engines)
 

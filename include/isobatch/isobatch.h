@@ -49,8 +49,8 @@
  * - Arguments are read during the call and not kept, unless their comment says otherwise.
  * - Every _destroy function accepts NULL.
  * - Text is UTF-8. Where it comes with a length it may hold NUL; text handed out also ends in one.
- * - Tokenizers and models do not change once open, and any number of threads may share them. An
- *   engine takes one call at a time. */
+ * - Any number of threads may share a tokenizer or a model, except during the three calls under
+ *   "Training". An engine takes one call at a time. */
 #ifndef ISOBATCH_ISOBATCH_H
 #define ISOBATCH_ISOBATCH_H
 
@@ -230,6 +230,42 @@ typedef struct isb_model_info {
 ISB_API const isb_model_info *isb_model_describe(const isb_model *model);
 ISB_API const isb_tokenizer *isb_model_tokenizer(const isb_model *model);
 
+/* ---- Training -------------------------------------------------------------------------------- */
+
+/* No other call on the model or its engines may run during these. A request that is in an engine
+ * when the weights change or sleep fails, so finish those first. */
+
+typedef enum isb_element {
+    ISB_BF16,
+    ISB_F16,
+    ISB_F32,
+} isb_element;
+
+typedef struct isb_named_tensor {
+    size_t size;
+    const char *name; /* as in a checkpoint of the model's family */
+    const void *data; /* dense and row-major, and no longer being written */
+    isb_element element;
+    int32_t n_dims;
+    const int64_t *dims;
+    bool on_device; /* `data` is memory of the model's device, and not of the host */
+} isb_named_tensor;
+
+/* Overwrites any of the weights. Results and the fingerprint are then those of a model opened with
+ * these tensors in its files, and the model's engines drop their cached prefixes.
+ *
+ * Nothing changes unless every name, shape and type fits. An f32 model holds 16-bit matrices as
+ * they were stored, so it takes no other type for them. Tied embeddings may come under either name,
+ * or both if they are equal. */
+ISB_API isb_status isb_model_update(isb_model *model, const isb_named_tensor *const *tensors,
+                                    size_t n_tensors, isb_error *err);
+
+/* Moves a GPU's weights to the host until isb_model_wake. The model's engines take no request from
+ * then on: destroy them, which frees their caches, and create others after waking. Either call does
+ * nothing if it is repeated or if it fails. */
+ISB_API isb_status isb_model_sleep(isb_model *model, isb_error *err);
+ISB_API isb_status isb_model_wake(isb_model *model, isb_error *err);
+
 /* ---- Requests -------------------------------------------------------------------------------- */
 
 #define ISB_MAX_TOP_LOGPROBS 128
@@ -283,6 +319,11 @@ typedef struct isb_request {
     int32_t top_logprobs;    /* how many of the likeliest tokens to report at each position */
     bool processed_logprobs; /* for generated tokens, report the sampler's distribution */
     bool digests;            /* report a hash of all the logits at each position */
+
+    /* NULL, or [n_prompt_tokens][vocab_size] on the host, to fill with the logits that follow each
+     * token. It is kept until the request ends. max_tokens and score_from must be 0. */
+    float *prompt_logits;
+    bool final_only; /* give one result, when the request ends, and none for each token */
 } isb_request;
 
 /* Fills a request whose `size` is set: first from the model's generation_config.json, then with

@@ -45,12 +45,6 @@ typedef struct isb_ops_options {
 ISB_API isb_status isb_ops_create(const isb_ops_options *options, isb_ops **out, isb_error *err);
 ISB_API void isb_ops_destroy(isb_ops *ops);
 
-typedef enum isb_element {
-    ISB_BF16,
-    ISB_F16,
-    ISB_F32,
-} isb_element;
-
 /* One row of consecutive values per token. The CPU takes every element type. A GPU takes bf16 rows
  * that each start at a multiple of 16 bytes, unless a field's comment says otherwise. */
 typedef struct isb_rows {

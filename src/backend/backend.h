@@ -1,7 +1,7 @@
 /* The table of operations that a model is written against, and that each back end fills in.
  *
- * A device holds weights and does not change once they are written. A runner holds what one engine
- * needs to compute: threads or a stream, scratch memory, graphs and the current step.
+ * A device holds weights and changes only while none of its runners works. A runner holds what one
+ * engine needs to compute: threads or a stream, scratch memory, graphs and the current step.
  *
  * Memory called "device" comes from `allocate`, and only the back end may read it. Rows of it are
  * dense. "fp32" rows are floats. "Activation" rows are `activation_bytes` a value, in a form that
@@ -275,10 +275,13 @@ struct isb_backend {
     void (*release)(const isb_device *device, void *memory, size_t n_bytes);
     isb_status (*upload)(const isb_device *device, void *to, const void *from, size_t n_bytes,
                          isb_error *err);
+    /* The other way. Unlike `download`, it waits for no runner. */
+    isb_status (*fetch)(const isb_device *device, void *to, const void *from, size_t n_bytes,
+                        isb_error *err);
 
     size_t (*matrix_bytes)(const isb_device *device, const isb_matrix_shape *shape);
     /* Packs any run of rows, given row-major on the host. `element` is the shape's, unless the
-     * shape's is ISB_F32. */
+     * shape's is ISB_F32 or the device's is ISB_BF16. */
     isb_status (*matrix_write)(const isb_device *device, const isb_matrix *matrix,
                                int32_t first_row, int32_t n_rows, isb_element element,
                                const void *rows, isb_error *err);

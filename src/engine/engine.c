@@ -14,6 +14,7 @@ struct isb_engine {
     isb_scheduler scheduler;
     isb_readout readout;
     uint64_t last_id;
+    uint64_t n_changes, n_sleeps; /* the model's, as last seen and when the engine was created */
 
     /* The step being run. */
     isb_piece *pieces;
@@ -75,14 +76,15 @@ isb_status isb_engine_create(const isb_model *model, const isb_engine_options *o
                              isb_engine **out, isb_error *err)
 {
     *out = NULL;
-    if (!model)
-        return isb_fail(err, ISB_INVALID, "no model was given");
+    ISB_TRY(isb_model_check_awake(model, err));
     isb_engine_options chosen = {0};
     ISB_TRY(isb_read_sized(&chosen, sizeof chosen, options, "isb_engine_options", err));
     isb_engine *engine = calloc(1, sizeof *engine);
     if (!engine)
         return isb_fail_memory(err);
     engine->model = model;
+    engine->n_changes = model->n_changes;
+    engine->n_sleeps = model->n_sleeps;
     engine->options = chosen;
     TAILQ_INIT(&engine->leaving);
     isb_scheduler_init(&engine->scheduler, !chosen.no_prefix_cache, &engine->stats);
@@ -135,11 +137,38 @@ void isb_engine_destroy(isb_engine *engine)
     free(engine);
 }
 
+static void make_leave(isb_engine *engine, isb_job *job, isb_finish finish)
+{
+    isb_scheduler_remove(&engine->scheduler, job);
+    ((isb_sequence *)job)->leaves_as = finish;
+    TAILQ_INSERT_TAIL(&engine->leaving, job, link);
+}
+
+/* Drops all that was computed with earlier weights. */
+static void follow_model(isb_engine *engine)
+{
+    if (engine->n_changes == engine->model->n_changes)
+        return;
+    engine->n_changes = engine->model->n_changes;
+    struct isb_job_queue *queues[] = {&engine->scheduler.running, &engine->scheduler.waiting};
+    for (size_t i = 0; i < ISB_COUNT(queues); i++) {
+        for (isb_job *job; (job = TAILQ_FIRST(queues[i]));) {
+            isb_error_set(&((isb_sequence *)job)->error, ISB_INVALID,
+                          "the weights changed or slept before the request had ended");
+            make_leave(engine, job, ISB_FAILED);
+        }
+    }
+    isb_pages_forget_all(&engine->scheduler.pool);
+}
+
 isb_status isb_engine_submit(isb_engine *engine, const isb_request *request, uint64_t *id,
                              isb_error *err)
 {
     if (id)
         *id = 0;
+    if (engine->n_sleeps != engine->model->n_sleeps)
+        return isb_fail(err, ISB_INVALID, "the model has slept since this engine was created");
+    follow_model(engine);
     isb_request whole = engine->model->generation.defaults;
     ISB_TRY(isb_read_sized(&whole, sizeof whole, request, "isb_request", err));
     ISB_TRY(isb_request_check(&whole, engine->model, engine->stats.cache_tokens, err));
@@ -173,9 +202,7 @@ bool isb_engine_cancel(isb_engine *engine, uint64_t id)
         job = find_job(&engine->scheduler.waiting, id);
     if (!job)
         return false;
-    isb_scheduler_remove(&engine->scheduler, job);
-    ((isb_sequence *)job)->leaves_as = ISB_CANCELLED;
-    TAILQ_INSERT_TAIL(&engine->leaving, job, link);
+    make_leave(engine, job, ISB_CANCELLED);
     return true;
 }
 
@@ -187,7 +214,6 @@ bool isb_engine_busy(const isb_engine *engine)
 static void report(isb_engine *engine, isb_sequence *sequence)
 {
     sequence->result.n_cached_tokens = (size_t)sequence->job.n_cached;
-    sequence->has_new_token = false;
     sequence->next_news = NULL;
     *engine->news_end = sequence;
     engine->news_end = &sequence->next_news;
@@ -243,9 +269,10 @@ static isb_status run_pieces(isb_engine *engine, int32_t n_pieces, isb_error *er
         bool sampled = sequence->has_new_token;
         bool finished = sequence->result.finish != ISB_UNFINISHED;
         engine->stats.n_generated_tokens += sampled;
+        sequence->has_new_token = false;
         if (finished)
             isb_scheduler_remove(&engine->scheduler, piece->job);
-        if (sampled || finished)
+        if (finished || (sampled && !sequence->final_only))
             report(engine, sequence);
     }
     return ISB_OK;
@@ -265,6 +292,7 @@ static void fail_queue(isb_engine *engine, struct isb_job_queue *queue, const is
 isb_status isb_engine_step(isb_engine *engine, isb_error *err)
 {
     drop_news(engine);
+    follow_model(engine);
     for (isb_job *job = TAILQ_FIRST(&engine->leaving); job; job = TAILQ_NEXT(job, link)) {
         isb_sequence *sequence = (isb_sequence *)job;
         isb_sequence_finish(sequence, sequence->leaves_as);

@@ -14,6 +14,7 @@ isb_status isb_readout_init(isb_readout *readout, isb_forward *forward, isb_erro
         .adjustments = calloc((size_t)limits->max_adjustments, sizeof *readout->adjustments),
         .host_logits = calloc((size_t)limits->vocab_size, sizeof *readout->host_logits),
         .sequences = calloc(n_rows, sizeof(isb_sequence *)),
+        .positions = calloc(n_rows, sizeof *readout->positions),
         .step_rows = calloc(n_rows, sizeof *readout->step_rows),
         .rows = calloc(n_rows, sizeof *readout->rows),
         .digests = calloc(n_rows, sizeof *readout->digests),
@@ -21,8 +22,8 @@ isb_status isb_readout_init(isb_readout *readout, isb_forward *forward, isb_erro
         .top = calloc(n_rows * ISB_MAX_TOP_LOGPROBS, sizeof *readout->top),
     };
     bool complete = readout->adjustments && readout->host_logits && readout->sequences &&
-                    readout->step_rows && readout->rows && readout->digests && readout->chosen &&
-                    readout->top;
+                    readout->positions && readout->step_rows && readout->rows && readout->digests &&
+                    readout->chosen && readout->top;
     return complete ? ISB_OK : isb_fail_memory(err);
 }
 
@@ -31,6 +32,7 @@ void isb_readout_release(isb_readout *readout)
     free(readout->adjustments);
     free(readout->host_logits);
     free(readout->sequences);
+    free(readout->positions);
     free(readout->step_rows);
     free(readout->rows);
     free(readout->digests);
@@ -38,17 +40,22 @@ void isb_readout_release(isb_readout *readout)
     free(readout->top);
 }
 
-static isb_status take_digests(isb_readout *readout, isb_error *err)
+static isb_status download_logits(isb_readout *readout, isb_error *err)
 {
     isb_forward *forward = readout->forward;
     size_t vocab_size = (size_t)forward->limits.vocab_size;
     for (int32_t row = 0; row < readout->n_rows; row++) {
-        if (!readout->sequences[row]->digests)
+        const isb_sequence *sequence = readout->sequences[row];
+        if (!sequence->digests && !sequence->prompt_logits)
             continue;
-        ISB_TRY(forward->ops->download(forward->runner, readout->host_logits,
+        float *logits = sequence->prompt_logits
+                            ? sequence->prompt_logits + (size_t)readout->positions[row] * vocab_size
+                            : readout->host_logits;
+        ISB_TRY(forward->ops->download(forward->runner, logits,
                                        forward->logits + (size_t)row * vocab_size,
                                        vocab_size * sizeof(float), err));
-        readout->digests[row] = XXH3_64bits(readout->host_logits, vocab_size * sizeof(float));
+        if (sequence->digests)
+            readout->digests[row] = XXH3_64bits(logits, vocab_size * sizeof(float));
     }
     return ISB_OK;
 }
@@ -57,7 +64,7 @@ static isb_status flush(isb_readout *readout, isb_error *err)
 {
     isb_forward *forward = readout->forward;
     isb_forward_logits(forward, readout->step_rows, readout->n_rows);
-    ISB_TRY(take_digests(readout, err));
+    ISB_TRY(download_logits(readout, err));
     isb_sampling sampling = {
         .logits = forward->logits,
         .n_rows = readout->n_rows,
@@ -92,6 +99,7 @@ static isb_status add_row(isb_readout *readout, isb_sequence *sequence, int32_t 
         isb_penalties_write(&sequence->penalties, readout->adjustments + row.first_adjustment);
     readout->n_adjustments += row.n_adjustments;
     readout->sequences[readout->n_rows] = sequence;
+    readout->positions[readout->n_rows] = position;
     readout->step_rows[readout->n_rows] = step_row;
     readout->rows[readout->n_rows++] = row;
     return ISB_OK;

@@ -14,6 +14,7 @@ typedef struct isb_readout {
     float *host_logits; /* one row, to hash */
     /* One entry per row. */
     isb_sequence **sequences;
+    int32_t *positions;
     int32_t *step_rows;
     isb_sample_row *rows;
     uint64_t *digests;

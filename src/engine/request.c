@@ -29,7 +29,7 @@ static isb_status check_length(const isb_request *request, int32_t context_token
                         "the prompt fills the model's context of %d tokens: none can follow",
                         context_tokens);
     /* The last token of a text that is only scored is never run. */
-    if ((int64_t)n_tokens - (request->max_tokens == 0) > cache_tokens)
+    if ((int64_t)n_tokens - (request->max_tokens == 0 && !request->prompt_logits) > cache_tokens)
         return isb_fail(err, ISB_INVALID,
                         "the prompt has %zu tokens, and the cache holds %" PRId64
                         ": raise cache_tokens",
@@ -90,6 +90,9 @@ isb_status isb_request_check(const isb_request *request, const isb_model *model,
     ISB_TRY(check_length(request, info->context_tokens, cache_tokens, err));
     ISB_TRY(check_lists(request, info->vocab_size, err));
     ISB_TRY(check_settings(request, err));
+    if (request->prompt_logits && (request->max_tokens || request->score_from))
+        return isb_fail(err, ISB_INVALID,
+                        "with prompt_logits, max_tokens and score_from must be 0");
     if (request->n_stop > 0 && !isb_model_tokenizer(model))
         return isb_fail(err, ISB_INVALID, "stop strings need a tokenizer, and the model has none");
     return ISB_OK;

@@ -105,8 +105,11 @@ static isb_status fill_sequence(isb_sequence *sequence, const isb_request *reque
         sequence->tokens[i] = request->prompt[i];
         sequence->history = extend_history(sequence->history, request->prompt[i]);
     }
-    sequence->job.n_tokens = ISB_MIN(n_prompt, sequence->max_length - 1);
-    sequence->job.first_logit = (int32_t)sequence->result.first_reported - 1;
+    sequence->final_only = request->final_only;
+    sequence->prompt_logits = request->prompt_logits;
+    bool runs_all = request->prompt_logits != NULL;
+    sequence->job.n_tokens = runs_all ? n_prompt : ISB_MIN(n_prompt, sequence->max_length - 1);
+    sequence->job.first_logit = runs_all ? 0 : (int32_t)sequence->result.first_reported - 1;
     return ISB_OK;
 }
 
@@ -143,6 +146,8 @@ void isb_sequence_destroy(isb_sequence *sequence)
 isb_sample_row isb_sequence_sample_row(const isb_sequence *sequence, int32_t position)
 {
     isb_sample_row row = sequence->sampler;
+    if (sequence->prompt_logits)
+        return (isb_sample_row){.forced_token = 0, .top_p = 1};
     if ((size_t)position + 1 < sequence->result.n_tokens)
         return (isb_sample_row){
             .forced_token = sequence->tokens[position + 1], .top_p = 1, .n_top = row.n_top};
@@ -223,6 +228,11 @@ void isb_sequence_accept(isb_sequence *sequence, isb_token_value chosen, const i
                           ? "the model's logits are not finite"
                           : "logit_bias and the penalties leave no token with a finite logit");
         isb_sequence_finish(sequence, ISB_FAILED);
+        return;
+    }
+    if (sequence->prompt_logits) {
+        if (position + 1 == sequence->max_length)
+            isb_sequence_finish(sequence, ISB_LENGTH);
         return;
     }
 

@@ -9,7 +9,8 @@
 typedef struct isb_sequence {
     isb_job job; /* first, so that a job's address is its sequence's */
     struct isb_sequence *next_news;
-    bool has_new_token;   /* that no result has reported */
+    bool has_new_token; /* from the step being run */
+    bool final_only;
     isb_finish leaves_as; /* how the next step will end it, if it left the scheduler early */
     isb_result result;    /* points at the arrays below */
     isb_error error;
@@ -20,6 +21,7 @@ typedef struct isb_sequence {
     float *logprobs;
     uint64_t *digests;
     isb_token_value *top;
+    float *prompt_logits; /* the caller's, or NULL. With it nothing else is reported */
 
     isb_sample_row sampler;
     isb_penalties penalties;

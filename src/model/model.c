@@ -148,24 +148,29 @@ static int32_t find_padding(const isb_model *model)
     return is_another || n_tokens >= vocab_size ? 0 : n_tokens;
 }
 
-static isb_status take_fingerprint(isb_model *model, const json_t *config, isb_error *err)
+static isb_status hash_config(isb_model *model, const json_t *config, isb_error *err)
 {
     char *config_text = json_dumps(config, JSON_COMPACT | JSON_SORT_KEYS);
     if (!config_text)
         return isb_fail_memory(err);
     XXH128_hash_t config_hash = XXH3_128bits(config_text, strlen(config_text));
     free(config_text);
+    model->config_hash[0] = config_hash.low64;
+    model->config_hash[1] = config_hash.high64;
+    return ISB_OK;
+}
 
+void isb_model_take_fingerprint(isb_model *model)
+{
     char facts[256];
     const uint64_t *weight_hash = model->network.weights.hash;
     (void)snprintf(facts, sizeof facts,
                    "%" PRIx64 " %" PRIx64 " %" PRIx64 " %" PRIx64 " %s %s %d %d", weight_hash[0],
-                   weight_hash[1], config_hash.low64, config_hash.high64, model->info.dtype,
+                   weight_hash[1], model->config_hash[0], model->config_hash[1], model->info.dtype,
                    model->device->kind, model->network.first_padding_id, isb_numerics_version());
     XXH128_hash_t hash = XXH3_128bits(facts, strlen(facts));
     (void)snprintf(model->fingerprint, sizeof model->fingerprint, "%016" PRIx64 "%016" PRIx64,
                    hash.high64, hash.low64);
-    return ISB_OK;
 }
 
 static void fill_info(isb_model *model)
@@ -210,7 +215,9 @@ static isb_status fill_model(isb_model *model, opening *from, isb_error *err)
     ISB_TRY(isb_weights_load(&model->network.weights, model->device, from->checkpoint,
                              (isb_progress){options->progress, options->progress_user}, err));
     fill_info(model);
-    return take_fingerprint(model, from->config.json, err);
+    ISB_TRY(hash_config(model, from->config.json, err));
+    isb_model_take_fingerprint(model);
+    return ISB_OK;
 }
 
 isb_status isb_model_open(const char *folder, const isb_model_options *options, isb_model **out,
@@ -246,6 +253,30 @@ void isb_model_destroy(isb_model *model)
     if (model->device)
         model->device->ops->close(model->device);
     free(model);
+}
+
+isb_status isb_model_check_awake(const isb_model *model, isb_error *err)
+{
+    if (!model)
+        return isb_fail(err, ISB_INVALID, "no model was given");
+    return model->asleep ? isb_fail(err, ISB_INVALID, "the model is asleep: wake it first")
+                         : ISB_OK;
+}
+
+isb_status isb_model_sleep(isb_model *model, isb_error *err)
+{
+    ISB_TRY(isb_weights_park(&model->network.weights, err));
+    model->asleep = true;
+    model->n_changes++;
+    model->n_sleeps++;
+    return ISB_OK;
+}
+
+isb_status isb_model_wake(isb_model *model, isb_error *err)
+{
+    ISB_TRY(isb_weights_unpark(&model->network.weights, err));
+    model->asleep = false;
+    return ISB_OK;
 }
 
 const isb_model_info *isb_model_describe(const isb_model *model)

@@ -12,10 +12,21 @@ struct isb_model {
     isb_tokenizer *tokenizer; /* or NULL */
     size_t page_bytes;        /* for one attention block; 0 without any */
     size_t state_bytes;       /* for one Mamba2 block; 0 without any */
+    uint64_t config_hash[2];
+
+    /* By these an engine sees that its cache is stale, or that the weights have moved. */
+    uint64_t n_changes; /* updates and sleeps */
+    uint64_t n_sleeps;
+    bool asleep;
 
     isb_model_info info; /* points at the texts below */
     char fingerprint[33];
     isb_notice notice;
 };
+
+void isb_model_take_fingerprint(isb_model *model);
+
+/* Refuses NULL too. */
+isb_status isb_model_check_awake(const isb_model *model, isb_error *err);
 
 #endif

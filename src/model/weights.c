@@ -54,6 +54,25 @@ static shape_text format_shape(const int64_t *dims, int32_t n_dims)
     return out;
 }
 
+isb_status isb_weight_check_shape(const isb_weight *weight, int32_t part, const isb_tensor *tensor,
+                                  const char *place, isb_status status, isb_error *err)
+{
+    const isb_matrix_shape *shape = &weight->matrix.shape;
+    bool has_columns = isb_weight_is_matrix(weight) || weight->kind == ISB_GATE;
+    int32_t n_dims = has_columns ? 2 : weight->kind == ISB_TAPS ? 3 : 1;
+    int64_t dims[] = {weight->parts[part].n_rows, n_dims == 2 ? shape->n_inputs : 1,
+                      shape->n_inputs};
+    if (weight->cut.n_rows > 0) {
+        dims[0] = weight->cut.n_rows;
+        dims[1] = weight->cut.n_columns;
+    }
+    if (tensor->n_dims != n_dims || memcmp(tensor->dims, dims, (size_t)n_dims * sizeof *dims) != 0)
+        return isb_fail(err, status, "%s: tensor %s has shape [%s], but the config needs [%s]",
+                        place, tensor->name, format_shape(tensor->dims, tensor->n_dims).text,
+                        format_shape(dims, n_dims).text);
+    return ISB_OK;
+}
+
 static isb_status match_part(isb_weight *weight, int32_t part, const isb_checkpoint *checkpoint,
                              isb_error *err)
 {
@@ -66,19 +85,8 @@ static isb_status match_part(isb_weight *weight, int32_t part, const isb_checkpo
                         "%s: tensor %s is %s; only BF16, F16 and F32 are supported",
                         tensor->file->path, name, tensor->type_name);
 
+    ISB_TRY(isb_weight_check_shape(weight, part, tensor, tensor->file->path, ISB_DAMAGED, err));
     isb_matrix_shape *shape = &weight->matrix.shape;
-    bool has_columns = isb_weight_is_matrix(weight) || weight->kind == ISB_GATE;
-    int32_t n_dims = has_columns ? 2 : weight->kind == ISB_TAPS ? 3 : 1;
-    int64_t dims[] = {weight->parts[part].n_rows, n_dims == 2 ? shape->n_inputs : 1,
-                      shape->n_inputs};
-    if (weight->cut.n_rows > 0) {
-        dims[0] = weight->cut.n_rows;
-        dims[1] = weight->cut.n_columns;
-    }
-    if (tensor->n_dims != n_dims || memcmp(tensor->dims, dims, (size_t)n_dims * sizeof *dims) != 0)
-        return isb_fail(err, ISB_DAMAGED, "%s: tensor %s has shape [%s], but the config needs [%s]",
-                        tensor->file->path, name, format_shape(tensor->dims, tensor->n_dims).text,
-                        format_shape(dims, n_dims).text);
     shape->element = part == 0 || shape->element == tensor->element ? tensor->element : ISB_F32;
     return ISB_OK;
 }
@@ -106,7 +114,7 @@ isb_status isb_weights_match(isb_weights *weights, const isb_checkpoint *checkpo
 }
 
 /* An unused head is a copy of the embeddings, and old files store rotary frequencies. */
-static bool is_harmless(const isb_weights *weights, const char *name)
+bool isb_weights_skip(const isb_weights *weights, const char *name)
 {
     size_t n_skipped = strlen(weights->skipped);
     return strcmp(name, "lm_head.weight") == 0 || strstr(name, ".inv_freq") ||
@@ -126,7 +134,7 @@ size_t isb_weights_count_unused(const isb_weights *weights, const isb_checkpoint
     size_t n_unused = 0;
     for (size_t i = 0; i < checkpoint->n_tensors; i++) {
         const char *name = checkpoint->tensors[i].name;
-        if (!used[i] && !is_harmless(weights, name) && n_unused++ == 0)
+        if (!used[i] && !isb_weights_skip(weights, name) && n_unused++ == 0)
             *first_name = name;
     }
     free(used);
@@ -166,6 +174,7 @@ void isb_weights_release(isb_weights *weights)
 {
     if (weights->device)
         weights->device->ops->release(weights->device, weights->memory, weights->n_bytes);
+    free(weights->parked);
     while (weights->first) {
         isb_weight *weight = weights->first;
         weights->first = weight->next;

@@ -47,6 +47,7 @@ typedef struct isb_weight {
     struct {
         char name[96];
         int32_t n_rows;
+        uint64_t hash[2]; /* of the tensor that it was last read from */
     } parts[ISB_MAX_PARTS];
 } isb_weight;
 
@@ -57,6 +58,7 @@ typedef struct isb_weights {
     char skipped[32];         /* the start of the names of tensors that inference has no use for */
     const isb_device *device; /* the rest is set by loading */
     void *memory;
+    void *parked; /* while a GPU's weights sleep, their copy on the host */
     uint64_t n_bytes;
     uint64_t hash[2];
 } isb_weights;
@@ -77,6 +79,13 @@ isb_weight *isb_weights_declare(isb_weights *weights, const isb_config *config,
 isb_status isb_weights_match(isb_weights *weights, const isb_checkpoint *checkpoint,
                              isb_error *err);
 
+/* Checks one tensor's shape. A message begins with `place`. */
+isb_status isb_weight_check_shape(const isb_weight *weight, int32_t part, const isb_tensor *tensor,
+                                  const char *place, isb_status status, isb_error *err);
+
+/* Whether inference has no use for a tensor of this name, though files may hold it. */
+bool isb_weights_skip(const isb_weights *weights, const char *name);
+
 /* After a match, counts the tensors that no weight uses and that might matter, and names the first.
  */
 size_t isb_weights_count_unused(const isb_weights *weights, const isb_checkpoint *checkpoint,
@@ -92,6 +101,10 @@ uint64_t isb_weights_bytes(const isb_weights *weights, const isb_device *device)
 isb_status isb_weights_load(isb_weights *weights, const isb_device *device,
                             const isb_checkpoint *checkpoint, isb_progress progress,
                             isb_error *err);
+
+/* Moves loaded weights from a GPU to the host, and back to a new address. */
+isb_status isb_weights_park(isb_weights *weights, isb_error *err);
+isb_status isb_weights_unpark(isb_weights *weights, isb_error *err);
 
 void isb_weights_release(isb_weights *weights);
 

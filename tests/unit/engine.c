@@ -4,6 +4,10 @@
 #include "model/model.h"
 
 #include <math.h>
+#include <stdlib.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
 
 static isb_model *model;
 static int32_t prompt[MODEL_CONTEXT + 1];
@@ -293,6 +297,43 @@ static void a_failed_step_leaves_no_unwritten_page_behind(void **state)
     assert_same_outcome(&first, &second, 0);
 }
 
+static void prompt_logits_are_those_behind_the_digests(void **state)
+{
+    (void)state;
+    float(*logits)[MODEL_VOCAB] = malloc(70 * sizeof *logits);
+    isb_request request = plain_request(model, prompt, 70, 1);
+    request.score_from = 1;
+    run_alone(model, request, &first);
+
+    isb_engine *engine = create_engine(model, (isb_engine_options){.max_step_tokens = 23});
+    request.prompt_logits = logits[0];
+    assert_refused(isb_engine_submit(engine, &request, NULL, &err), ISB_INVALID, "prompt_logits");
+    request.score_from = 0;
+    request.max_tokens = 0;
+    submit(engine, request, &second);
+    drain(engine);
+    assert_int_equal(second.finish, ISB_LENGTH);
+    for (size_t i = 0; i < 70; i++)
+        assert_int_equal(XXH3_64bits(logits[i], sizeof *logits), first.digests[i]);
+    isb_engine_destroy(engine);
+    free(logits);
+}
+
+static void final_only_gives_one_result(void **state)
+{
+    (void)state;
+    isb_engine *engine = create_engine(model, (isb_engine_options){0});
+    isb_request request = plain_request(model, prompt, 5, 9);
+    request.final_only = true;
+    assert_int_equal(isb_engine_submit(engine, &request, NULL, NULL), ISB_OK);
+    const isb_result *result = NULL;
+    while (!result && isb_engine_step(engine, NULL) == ISB_OK)
+        result = isb_engine_next_result(engine);
+    assert_true(result && result->n_reported == 9);
+    assert_int_equal(isb_engine_describe(engine)->n_generated_tokens, 9);
+    isb_engine_destroy(engine);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -310,6 +351,8 @@ int main(void)
         cmocka_unit_test(cancelling_reports_once_and_frees_the_pages),
         cmocka_unit_test(requests_of_one_step_share_their_start),
         cmocka_unit_test(a_failed_step_leaves_no_unwritten_page_behind),
+        cmocka_unit_test(prompt_logits_are_those_behind_the_digests),
+        cmocka_unit_test(final_only_gives_one_result),
     };
     return cmocka_run_group_tests(tests, open_model, close_model);
 }

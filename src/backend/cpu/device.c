@@ -74,6 +74,7 @@ static const isb_backend cpu_backend = {
     .allocate = allocate,
     .release = release,
     .upload = upload,
+    .fetch = upload,
     .matrix_bytes = isb_cpu_matrix_bytes,
     .matrix_write = isb_cpu_matrix_write,
     .matrix_randomize = isb_cpu_matrix_randomize,

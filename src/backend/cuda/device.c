@@ -91,6 +91,14 @@ static isb_status upload(const isb_device *device, void *to, const void *from, s
         gpu, cudaMemcpyAsync(to, from, n_bytes, cudaMemcpyHostToDevice, gpu->queue.stream), err);
 }
 
+static isb_status fetch(const isb_device *device, void *to, const void *from, size_t n_bytes,
+                        isb_error *err)
+{
+    const isb_cuda_device *gpu = isb_cuda_enter(device);
+    return wait_and_leave(
+        gpu, cudaMemcpyAsync(to, from, n_bytes, cudaMemcpyDeviceToHost, gpu->queue.stream), err);
+}
+
 static size_t matrix_bytes(const isb_device *device, const isb_matrix_shape *shape)
 {
     (void)device;
@@ -130,6 +138,7 @@ static const isb_backend operations = {
     .allocate = allocate,
     .release = release,
     .upload = upload,
+    .fetch = fetch,
     .matrix_bytes = matrix_bytes,
     .matrix_write = matrix_write,
     .matrix_randomize = matrix_randomize,

@@ -1,0 +1,182 @@
+/* Overwriting a model's weights with a caller's tensors. */
+#include "base/memory.h"
+#include "model/model.h"
+#include "model/weights_load.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+typedef struct given_tensor {
+    const char *key; /* the same for all the names that one weight goes by */
+    isb_tensor tensor;
+    const char *memory;
+    bool on_device, used;
+} given_tensor;
+
+typedef struct update {
+    isb_network *network;
+    isb_loader loader;
+    given_tensor *given; /* sorted by key */
+    size_t n_given;
+} update;
+
+static const char place[] = "the new weights";
+
+/* Files and transformers differ in the name of the stack, and in that of the embeddings. */
+static const char *key_of(const isb_network *network, const char *name)
+{
+    static const char *const stacks[] = {"model.", "backbone."};
+    static const char *const tables[] = {"embed_tokens.weight", "embedding.weight",
+                                         "embeddings.weight"};
+    if (network->head == network->embeddings && strcmp(name, "lm_head.weight") == 0)
+        return tables[0];
+    for (size_t i = 0; i < ISB_COUNT(stacks); i++)
+        if (strncmp(name, stacks[i], strlen(stacks[i])) == 0)
+            name += strlen(stacks[i]);
+    for (size_t i = 0; i < ISB_COUNT(tables); i++)
+        if (strcmp(name, tables[i]) == 0)
+            return tables[0];
+    return name;
+}
+
+static int compare_keys(const void *a, const void *b)
+{
+    return strcmp(((const given_tensor *)a)->key, ((const given_tensor *)b)->key);
+}
+
+static isb_source source_of(const given_tensor *given)
+{
+    return (isb_source){&given->tensor, given->memory, given->on_device};
+}
+
+static isb_status take_tensor(update *job, const isb_named_tensor *theirs, isb_error *err)
+{
+    static const char *const type_names[] = {
+        [ISB_BF16] = "BF16", [ISB_F16] = "F16", [ISB_F32] = "F32"};
+    isb_named_tensor named = {0};
+    ISB_TRY(isb_read_sized(&named, sizeof named, theirs, "isb_named_tensor", err));
+    if (!named.name)
+        return isb_fail(err, ISB_INVALID, "%s: a tensor has no name", place);
+    if (!named.data || !named.dims || named.n_dims < 1 || named.n_dims > ISB_MAX_DIMS ||
+        (size_t)named.element >= ISB_COUNT(type_names))
+        return isb_fail(err, ISB_INVALID,
+                        "%s: tensor %s needs data, 1 to %d dims and an isb_element", place,
+                        named.name, ISB_MAX_DIMS);
+
+    given_tensor *given = &job->given[job->n_given++];
+    *given = (given_tensor){
+        .key = key_of(job->network, named.name),
+        .tensor = {.name = (char *)named.name, .n_dims = named.n_dims, .element = named.element},
+        .memory = named.data,
+        .on_device = named.on_device,
+    };
+    isb_tensor *tensor = &given->tensor;
+    (void)snprintf(tensor->type_name, sizeof tensor->type_name, "%s", type_names[named.element]);
+    /* This may wrap, but is not used until the shape has been checked. */
+    tensor->n_bytes = isb_element_bytes(named.element);
+    for (int32_t dim = 0; dim < named.n_dims; dim++) {
+        tensor->dims[dim] = named.dims[dim];
+        tensor->n_bytes *= (uint64_t)named.dims[dim];
+    }
+    return ISB_OK;
+}
+
+/* The first with the part's key, or NULL. */
+static given_tensor *find_given(const update *job, const isb_weight *weight, int32_t part)
+{
+    given_tensor wanted = {.key = key_of(job->network, weight->parts[part].name)};
+    given_tensor *found = bsearch(&wanted, job->given, job->n_given, sizeof wanted, compare_keys);
+    while (found && found > job->given && compare_keys(found - 1, found) == 0)
+        found--;
+    return found;
+}
+
+static isb_status check_twins(update *job, const given_tensor *a, const given_tensor *b,
+                              isb_error *err)
+{
+    if (strcmp(a->tensor.name, b->tensor.name) == 0)
+        return isb_fail(err, ISB_INVALID, "%s: tensor %s is given twice", place, a->tensor.name);
+    if (a->memory == b->memory && a->tensor.element == b->tensor.element)
+        return ISB_OK;
+    uint64_t hashes[2][2];
+    ISB_TRY(isb_loader_hash(&job->loader, source_of(a), hashes[0], err));
+    ISB_TRY(isb_loader_hash(&job->loader, source_of(b), hashes[1], err));
+    if (memcmp(hashes[0], hashes[1], sizeof hashes[0]) != 0)
+        return isb_fail(err, ISB_INVALID, "%s: %s and %s differ, and the model ties them", place,
+                        a->tensor.name, b->tensor.name);
+    return ISB_OK;
+}
+
+static isb_status check_part(update *job, const isb_weight *weight, int32_t part, isb_error *err)
+{
+    isb_element held = weight->matrix.shape.element;
+    bool takes_any =
+        !isb_weight_is_matrix(weight) || job->loader.device->dtype == ISB_BF16 || held == ISB_F32;
+    given_tensor *first = find_given(job, weight, part);
+    for (given_tensor *given = first;
+         given && given < job->given + job->n_given && compare_keys(given, first) == 0; given++) {
+        const isb_tensor *tensor = &given->tensor;
+        ISB_TRY(isb_weight_check_shape(weight, part, tensor, place, ISB_INVALID, err));
+        if (!takes_any && tensor->element != held)
+            return isb_fail(err, ISB_UNSUPPORTED,
+                            "%s: tensor %s is %s, and this f32 model holds it as it was stored, in "
+                            "%s",
+                            place, tensor->name, tensor->type_name,
+                            held == ISB_BF16 ? "BF16" : "F16");
+        if (given != first)
+            ISB_TRY(check_twins(job, given - 1, given, err));
+        given->used = true;
+    }
+    return ISB_OK;
+}
+
+static isb_status check_all(update *job, const isb_named_tensor *const *tensors, size_t n_tensors,
+                            isb_error *err)
+{
+    const isb_weights *weights = &job->network->weights;
+    for (size_t i = 0; i < n_tensors; i++)
+        ISB_TRY(take_tensor(job, tensors ? tensors[i] : NULL, err));
+    qsort(job->given, job->n_given, sizeof *job->given, compare_keys);
+    for (const isb_weight *weight = weights->first; weight; weight = weight->next)
+        for (int32_t part = 0; part < weight->n_parts; part++)
+            ISB_TRY(check_part(job, weight, part, err));
+    for (const given_tensor *given = job->given; given < job->given + job->n_given; given++)
+        if (!given->used && !isb_weights_skip(weights, given->tensor.name))
+            return isb_fail(err, ISB_INVALID, "%s: no weight is named %s", place,
+                            given->tensor.name);
+    return ISB_OK;
+}
+
+static isb_status write_all(update *job, isb_error *err)
+{
+    for (isb_weight *weight = job->network->weights.first; weight; weight = weight->next) {
+        for (int32_t part = 0; part < weight->n_parts; part++) {
+            const given_tensor *given = find_given(job, weight, part);
+            if (given)
+                ISB_TRY(isb_loader_write(&job->loader, weight, part, source_of(given), err));
+        }
+    }
+    return ISB_OK;
+}
+
+isb_status isb_model_update(isb_model *model, const isb_named_tensor *const *tensors,
+                            size_t n_tensors, isb_error *err)
+{
+    ISB_TRY(isb_model_check_awake(model, err));
+    update job = {.network = &model->network,
+                  .loader = {.device = model->device},
+                  .given = calloc(ISB_MAX(n_tensors, 1), sizeof *job.given)};
+    if (!job.given)
+        return isb_fail_memory(err);
+    isb_status status = check_all(&job, tensors, n_tensors, err);
+    if (status == ISB_OK) {
+        /* Even if the device fails half way, these are no longer the old weights. */
+        status = write_all(&job, err);
+        model->n_changes++;
+        isb_weights_rehash(&model->network.weights);
+        isb_model_take_fingerprint(model);
+    }
+    free(job.loader.piece);
+    free(job.given);
+    return status;
+}
