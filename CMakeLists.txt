@@ -24,6 +24,7 @@ isb_add_public_library()
 add_subdirectory(src/cli)
 add_subdirectory(src/server)
 include(cmake/Install.cmake)
+include(cmake/Wheel.cmake)
 
 if(ISB_TESTS)
     enable_testing()

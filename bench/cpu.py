@@ -158,7 +158,7 @@ def compare(arguments: argparse.Namespace, work_folder: Path) -> None:
         note("writing random weights")
         checkpoints.write_random_checkpoint(folder, work_folder)
         folder = work_folder
-    ours = isobatch_runner.Model(arguments.library, folder)
+    ours = isobatch_runner.Model(folder)
     memory = describe_memory(ours, workloads["ragged"], arguments.threads)
 
     features = llama_runner.start()
@@ -190,9 +190,6 @@ def main() -> None:
     )
     parser.add_argument(
         "model", type=Path, help="a Hugging Face folder, in bf16 or with no weights"
-    )
-    parser.add_argument(
-        "--library", type=Path, default=Path(__file__).parents[1] / "build/libisobatch.so"
     )
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)

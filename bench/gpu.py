@@ -87,17 +87,21 @@ def time_decode(
 ) -> list[str]:
     n_seqs = len(workload.prompts)
     runner = isobatch_runner.Runner(model, workload, 0, cache_tokens=n_seqs * workload.longest)
-    for prompt, length in zip(workload.prompts, workload.completion_lengths, strict=True):
-        runner.submit(prompt, length)
-    while len(runner.step()) < n_seqs:
-        pass
-    runner.step()
+    # All the prompts are done once the last has a token. Only that one reports each step.
+    *others, last = zip(workload.prompts, workload.completion_lengths, strict=True)
+    for request in others:
+        runner.submit(*request)
+    runner.next_result(runner.submit(*last, streamed=True))
+    step = runner.engine.step
+    step()
 
     milliseconds, rates, bandwidths = [], [], []
-    for _ in range(rounds):
+    for turn in range(rounds):
         bandwidths.append(limits.bandwidth() / 1e9)
-        cached_tokens = sum(result.n_tokens + DECODE_STEPS / 2 for result in runner.step())
-        seconds = seconds_of(lambda: [runner.step() for _ in range(DECODE_STEPS)]) / DECODE_STEPS
+        step()
+        n_decoded = 3 + turn * (1 + DECODE_STEPS) + DECODE_STEPS / 2  # at least, on average
+        cached_tokens = sum(map(len, workload.prompts)) + n_seqs * n_decoded
+        seconds = seconds_of(lambda: [step() for _ in range(DECODE_STEPS)]) / DECODE_STEPS
         step_bytes = model.info.step_weight_bytes + cached_tokens * model.info.cache_bytes_per_token
         milliseconds.append(1e3 * seconds)
         rates.append(step_bytes / seconds / 1e9)
@@ -117,14 +121,11 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", type=Path, help="a folder with a config.json")
-    parser.add_argument(
-        "--library", type=Path, default=Path(__file__).parents[1] / "build/libisobatch.so"
-    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--one-sequence", action="store_true", help="time only its decoding")
     arguments = parser.parse_args()
     rounds = arguments.rounds
-    model = isobatch_runner.Model(arguments.library, arguments.model, "cuda", random_weights=True)
+    model = isobatch_runner.Model(arguments.model, "cuda", random_weights=True)
     print(f"{arguments.model} (random weights), {model.info.device_name.decode()}, {rounds} rounds")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
 

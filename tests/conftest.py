@@ -77,8 +77,10 @@ def chat_model(tmp_path_factory):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("slow") and config.option.markexpr != "slow":
+            item.add_marker(pytest.mark.skip(reason="slow: ask for it with -m slow"))
         # Python cannot load a sanitized library.
         if "real_model" in item.fixturenames or item.path.parent == ROOT / "tests/python":
             item.add_marker("heavy")

@@ -1,5 +1,9 @@
-"""Inference in which every sequence gets the bits it would get alone."""
+"""Inference in which every sequence gets, bit for bit, the logits it would get alone."""
 
 from isobatch import ops
+from isobatch._llm import LLM
+from isobatch._outputs import CompletionOutput, RequestOutput, ScoreOutput
+from isobatch._sampling import SamplingParams
 
-__all__ = ["ops"]
+__version__ = "0.1.0"
+__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "ScoreOutput", "ops"]

@@ -1,0 +1,70 @@
+"""What an LLM returns."""
+
+from dataclasses import dataclass
+
+TopLogprobs = list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    """One sample, or in a stream what it has gained."""
+
+    index: int
+    text: str  # without special tokens, the end token or a stop string
+    token_ids: list[int]  # a final end token included
+    logprobs: list[float]  # one for each token
+    top_logprobs: list[TopLogprobs] | None  # if asked: for each token, the likeliest first
+    finish_reason: str | None  # "stop" or "length"; None in the middle of a stream
+    seed: int
+    fingerprint: str  # equal fingerprints promise equal results
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    """A prompt's samples. The properties are those of the first."""
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+
+    @property
+    def text(self) -> str:
+        return self.outputs[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.outputs[0].token_ids
+
+    @property
+    def logprobs(self) -> list[float]:
+        return self.outputs[0].logprobs
+
+    @property
+    def top_logprobs(self) -> list[TopLogprobs] | None:
+        return self.outputs[0].top_logprobs
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.outputs[0].finish_reason
+
+    @property
+    def seed(self) -> int:
+        return self.outputs[0].seed
+
+    @property
+    def fingerprint(self) -> str:
+        return self.outputs[0].fingerprint
+
+
+@dataclass(frozen=True)
+class ScoreOutput:
+    token_ids: list[int]  # the prompt, then the completion
+    logprobs: list[float | None]  # one for each token; the first is None
+    top_logprobs: list[TopLogprobs | None] | None  # likewise, if asked
+    prompt_tokens: int
+    fingerprint: str
+
+    @property
+    def completion_logprobs(self) -> list[float]:
+        """Exactly the `logprobs` that generating the completion gives."""
+        return [value for value in self.logprobs[self.prompt_tokens :] if value is not None]

@@ -1,0 +1,131 @@
+"""update_weights, sleep and wake_up."""
+
+import re
+import runpy
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from isobatch import SamplingParams
+from support.attention import needs_gpu
+from support.llms import FAMILIES, open_llm
+from support.recurrent import DEVICE
+from support.tiny_models import VARIANTS, load_reference
+
+# Long enough for the prefix cache, and for a snapshot of a recurrent state.
+PROMPT = [*range(200)]
+PARAMS = SamplingParams(seed=0, max_tokens=6, ignore_eos=True)
+QUERY = "model.layers.0.self_attn.q_proj.weight"
+
+
+def trained(folder, dtype):
+    trainer = load_reference(folder, dtype)
+    for tensor in trainer.state_dict().values():
+        tensor.mul_(1 + 0.2 * torch.randn_like(tensor))
+    return trainer
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_after_an_update_results_equal_those_of_a_fresh_load(family_model, variant, tmp_path):
+    llm = open_llm(family_model(variant))
+    (before,) = llm.generate(PROMPT, PARAMS)
+    trainer = trained(family_model(variant), VARIANTS[variant][2])
+    trainer.save_pretrained(tmp_path)
+    llm.update_weights(trainer.to(DEVICE).state_dict())
+    (after,) = llm.generate(PROMPT, PARAMS)
+    assert [after] == open_llm(tmp_path).generate(PROMPT, PARAMS)
+    assert after.logprobs != before.logprobs
+    assert llm.fingerprint == after.fingerprint != before.fingerprint
+
+
+def test_float32_weights_may_come_in_pieces_in_any_order_and_layout(family_model, tmp_path):
+    llm, trainer = open_llm(family_model("qwen3")), trained(family_model("qwen3"), torch.float32)
+    trainer.save_pretrained(tmp_path)
+    for name, weight in reversed(list(trainer.named_parameters())):
+        llm.update_weights([(name, weight.detach().numpy().copy(order="F"))])
+    fresh = open_llm(tmp_path, dtype="bf16")
+    assert llm.generate(PROMPT, PARAMS)[0].logprobs == fresh.generate(PROMPT, PARAMS)[0].logprobs
+
+
+def test_one_bad_pair_changes_nothing(text_model):
+    llm, weights = open_llm(text_model), trained(text_model, torch.bfloat16).state_dict()
+    before, query = llm.generate(PROMPT, PARAMS), weights.pop(QUERY)
+    for kind, message, bad in [
+        (ValueError, "no weight is named model.typo", [("model.typo", query)]),
+        (ValueError, rf"{QUERY} has shape \[192, 384\]", [(QUERY, query.T)]),
+        (ValueError, "given twice", [(QUERY, query)] * 2),
+        (TypeError, "is float64", [(QUERY, query.double())]),
+        (TypeError, "must be an array", [(QUERY, None)]),
+    ]:
+        with pytest.raises(kind, match=message):
+            llm.update_weights([*weights.items(), *bad])
+    assert llm.generate(PROMPT, PARAMS) == before
+
+
+def test_an_f32_model_refuses_values_that_it_would_have_to_round(text_model):
+    llm = open_llm(text_model, device="cpu", dtype="f32")
+    with pytest.raises(NotImplementedError, match=f"{QUERY} is F32"):
+        llm.update_weights({QUERY: torch.randn(384, 192)})
+
+
+def test_an_update_waits_for_requests_in_flight(text_model, monkeypatch):
+    llm, weights = open_llm(text_model), trained(text_model, torch.bfloat16).state_dict()
+    params = SamplingParams(seed=0, max_tokens=50, ignore_eos=True)
+    (expected,) = llm.generate("a", params)
+
+    # After its first step the engine stands still until the update has been asked for.
+    worker, asked = llm._worker, threading.Event()
+    step, send = worker.engine.step, worker._send
+    monkeypatch.setattr(worker.engine, "step", lambda: (step(), asked.wait(20)))
+    pieces = llm.stream("a", params)
+    first = next(pieces)
+    monkeypatch.setattr(worker, "_send", lambda message: (send(message), asked.set()))
+    llm.update_weights(weights)
+    assert [value for piece in (first, *pieces) for value in piece.logprobs] == expected.logprobs
+    assert llm.generate("a", params)[0].logprobs != expected.logprobs
+
+
+@pytest.mark.parametrize("variant", ["nemotron-h", "deepseek-v3"])
+def test_sleeping_changes_no_result(family_model, variant):
+    llm = open_llm(family_model(variant))
+    before = llm.generate(PROMPT, PARAMS)
+    llm.sleep()
+    llm.sleep()
+    with pytest.raises(ValueError, match="asleep"):
+        llm.update_weights({})
+    llm.wake_up(tags=["weights"])
+    llm.update_weights({})
+    assert llm.is_sleeping
+    with pytest.raises(RuntimeError, match="asleep"):
+        llm.generate(PROMPT, PARAMS)
+    llm.wake_up()
+    llm.wake_up()
+    assert llm.generate(PROMPT, PARAMS) == before
+
+
+@needs_gpu
+def test_sleeping_gives_back_the_gpus_memory(family_model):
+    def free_bytes():
+        return torch.cuda.mem_get_info()[0]
+
+    sizes = dict(hidden_size=4096, intermediate_size=32768)
+    llm = open_llm(family_model("llama"), random_weights=True, config=sizes, cache_tokens=2**21)
+    before, awake = llm.generate(PROMPT, PARAMS), free_bytes()
+    llm.sleep()
+    weight_bytes, cache_bytes = 2 * 3 * 4096 * 32768 * 2, 2**21 * 1024
+    assert free_bytes() - awake > weight_bytes + cache_bytes
+    taken = torch.full([weight_bytes + cache_bytes], 255, dtype=torch.uint8, device=DEVICE)
+    llm.wake_up()
+    del taken
+    assert llm.generate(PROMPT, PARAMS) == before
+
+
+def test_the_example_shows_a_difference_of_exactly_0(text_model, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["rollouts.py", str(text_model)])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/rollouts.py"))
+    shown = re.findall(r"weights (\w+): the largest difference is (.*)", capsys.readouterr().out)
+    assert [difference for _, difference in shown] == ["0.0", "0.0"]
+    assert shown[0][0] != shown[1][0]
