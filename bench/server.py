@@ -41,7 +41,8 @@ def offline_seconds(command: Path, flags: list[str], requests: list[Request]) ->
     """Timed from when the last request but these is answered, so that loading does not count."""
     words = [str(command), "generate", "--input", "-", *flags]
     with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
-        assert job.stdin and job.stdout
+        assert job.stdin
+        assert job.stdout
         for batch in (requests[:CLIENTS], requests):
             lines = [one | {"prompt": None, "prompt_token_ids": one["prompt"]} for one in batch]
             start = time.perf_counter()

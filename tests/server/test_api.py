@@ -6,6 +6,7 @@ from pathlib import Path
 import openai
 import pytest
 from served import Server
+
 from support import made_tokenizers, tiny_models
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions

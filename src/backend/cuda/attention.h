@@ -9,9 +9,10 @@ extern "C" {
 #endif
 
 /* These two fix the order of the sums: changing them changes bits. Wide heads have longer segments
- * because shared memory has no room to fold theirs. */
+ * because shared memory has no room to fold theirs. A latent has shorter ones, since they are all
+ * the parallel work that its one key head gives a decoding step. */
 #define ISB_BLOCK_KEYS(value_width) ((value_width) <= 128 ? 128 : 64)
-#define ISB_SEGMENT_KEYS(key_width) ((key_width) == 192 || (key_width) == 256 ? 2048 : 512)
+#define ISB_SEGMENT_KEYS(key_width) ((key_width) <= 128 ? 512 : (key_width) <= 256 ? 2048 : 256)
 
 enum {
     ISB_LATENT_KEY_WIDTH = 576,

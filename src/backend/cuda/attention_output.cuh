@@ -86,23 +86,27 @@ template <bool HALF, int COLUMNS> struct job_output {
                             threadIdx.x % TEAM == 0 && count_arrival(arrivals, last) == last);
     }
 
-    /* Eight columns of a row. Several segments' loads are in flight together. */
-    __device__ void fold_partials(int row, int column) const
+    /* A thread folds QUADS runs of four columns, `hop` apart, and has the loads of several segments
+     * in flight together. */
+    static constexpr int QUADS = COLUMNS < 256 ? 2 : 8;
+    static constexpr int BATCH = COLUMNS < 256 ? 8 : 3;
+
+    __device__ void fold_partials(int row, int column, int hop) const
     {
-        constexpr int BATCH = 8;
         int n_segments = work.task.n_segments;
         softmax whole;
-        float sums[8] = {};
+        float4 sums[QUADS] = {};
 #pragma unroll 1
         for (int first = 0; first < n_segments; first += BATCH) {
             float2 states[BATCH];
-            float4 parts[BATCH][2];
+            float4 parts[BATCH][QUADS];
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
                 const float *from = partial(min(first + i, n_segments - 1), row);
                 states[i] = __ldcg(reinterpret_cast<const float2 *>(from + p.shape.value_width));
-                parts[i][0] = __ldcg(reinterpret_cast<const float4 *>(from + column));
-                parts[i][1] = __ldcg(reinterpret_cast<const float4 *>(from + column + 4));
+#pragma unroll
+                for (int j = 0; j < QUADS; j++)
+                    parts[i][j] = __ldcg(reinterpret_cast<const float4 *>(from + column + j * hop));
             }
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
@@ -110,14 +114,18 @@ template <bool HALF, int COLUMNS> struct job_output {
                     continue;
                 fold f = fold::into(whole, {states[i].x, states[i].y});
 #pragma unroll
-                for (int j = 0; j < 8; j++)
-                    sums[j] = f(sums[j], (&parts[i][j / 4].x)[j % 4]);
+                for (int j = 0; j < QUADS; j++)
+                    sums[j] = {f(sums[j].x, parts[i][j].x), f(sums[j].y, parts[i][j].y),
+                               f(sums[j].z, parts[i][j].z), f(sums[j].w, parts[i][j].w)};
             }
         }
         float scale = normalizer(whole);
-        *reinterpret_cast<uint4 *>(work.row_at(p, p.out, row) + column) = {
-            normalize<HALF>(sums[0], sums[1], scale), normalize<HALF>(sums[2], sums[3], scale),
-            normalize<HALF>(sums[4], sums[5], scale), normalize<HALF>(sums[6], sums[7], scale)};
+        uint16_t *to = work.row_at(p, p.out, row) + column;
+#pragma unroll
+        for (int j = 0; j < QUADS; j++)
+            *reinterpret_cast<uint2 *>(to +
+                                       j * hop) = {normalize<HALF>(sums[j].x, sums[j].y, scale),
+                                                   normalize<HALF>(sums[j].z, sums[j].w, scale)};
         if (column == 0)
             store_lse(row, whole);
     }
@@ -134,9 +142,10 @@ template <bool HALF, int COLUMNS> struct job_output {
         store_partial(sums, 1);
         if (!uniform(arrives_last()))
             return;
+        int hop = n_columns / QUADS;
 #pragma unroll 1
-        for (int at = threadIdx.x % TEAM * 8; at < work.task.n_rows * n_columns; at += 8 * TEAM)
-            fold_partials(at / n_columns, first_column + at % n_columns);
+        for (int at = threadIdx.x % TEAM * 4; at < work.task.n_rows * hop; at += 4 * TEAM)
+            fold_partials(at / hop, first_column + at % hop, hop);
     }
 };
 
