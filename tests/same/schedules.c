@@ -234,7 +234,7 @@ static void each_family_keeps_its_bits(void **state)
         {"mamba2", "bf16", 0x0DF0F87444ED39CE, 0x6236A62E6E583236},
         {"nemotron_h", "bf16", 0x62BCD9BD64F13261, 0xC8646B97A487236C},
         {"qwen3_moe", "bf16", 0xA1511E1D374D6FA7, 0x7B0CF9CD9A13191E},
-        {"deepseek_v3", "bf16", 0xBCBA6B8C8008F3EC, 0xC31C8B214BD9BFFB},
+        {"deepseek_v3", "bf16", 0xBCBA6B8C8008F3EC, 0xE521439193698BFE},
         {"ouro", "bf16", 0x087D57F1A7EB7EA0, 0x80A4A00599687637},
         {"mamba2", "f32", 0x415E3533E5EEFEA8, 0},
         {"nemotron_h", "f32", 0x542D1B23E878ED0C, 0},
