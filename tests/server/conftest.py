@@ -1,0 +1,6 @@
+"""These tests start their servers as the benchmark does."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[2] / "bench"))
