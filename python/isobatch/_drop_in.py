@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from isobatch import ops
-from isobatch.ops._handles import is_capturing
+from isobatch._capture import is_capturing
 
 _MAX_SEQS = 32767
 

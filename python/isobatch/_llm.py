@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from isobatch import _padded, _structs
+from isobatch._capture import release, release_postponed
 from isobatch._engine import Engine, Outcome
 from isobatch._frameworks import Array, to_int32
 from isobatch._library import call, fill, make
@@ -61,9 +62,10 @@ class LLM:
             cache_tokens=cache_tokens,
             no_prefix_cache=no_prefix_cache,
         )
+        release_postponed()
         self._loaded: Model | None = None
         self._worker = worker = Worker()
-        self._stop = weakref.finalize(self, worker.close)
+        self._stop = weakref.finalize(self, release, worker.close)
         bar = ProgressBar(use_tqdm)
 
         def report(what: str, done: int, total: int) -> bool:

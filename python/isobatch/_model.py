@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from isobatch import _structs
+from isobatch._capture import release
 from isobatch._library import c_string, call, create, fill, function, make
 
 _BARE = _SKIP_SPECIAL = 1
@@ -64,7 +65,8 @@ class Model:
         self.folder = _take_path(create("model_locate", c_string("model", name), byref(locating)))
         fill(options, progress=progress, tokenizer=self._locate_tokenizer(tokenizer, locating))
         self.pointer = create("model_open", c_string("model", self.folder), byref(options))
-        weakref.finalize(self, function("model_destroy", None), self.pointer).atexit = False
+        destroy = function("model_destroy", None)
+        weakref.finalize(self, release, destroy, self.pointer).atexit = False
 
         self.info = function("model_describe", POINTER(_structs.ModelInfo))(self.pointer).contents
         self._tokenizer = c_void_p(function("model_tokenizer", c_void_p)(self.pointer))

@@ -13,6 +13,7 @@ import torch
 
 from isobatch import ops
 from support.attention import attend, captured, needs_gpu, noise, positions, starts
+from support.llms import open_llm
 from support.recurrent import DEVICE, ON_GPU, assert_same_bits, gated_norm, ints, relative_error
 
 BF16_TOLERANCE = 4e-3
@@ -86,8 +87,8 @@ def test_a_graph_of_every_kind_of_kernel_follows_its_buffers():
 
 
 @needs_gpu
-def test_a_new_stream_and_a_dropped_plan_do_not_spoil_a_capture():
-    x, unwanted = noise(4, 64), [Layer()]
+def test_a_new_stream_and_garbage_do_not_spoil_a_capture(text_model):
+    x, unwanted = noise(4, 64), [Layer(), open_llm(text_model)]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.Stream(priority=-1)):
         y = ops.log_softmax(x)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from isobatch import _drop_in, ops
-from isobatch.ops._handles import is_capturing
+from isobatch._capture import is_capturing
 
 _LEAST_ROOM = 1024
 

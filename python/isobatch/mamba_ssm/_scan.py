@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from isobatch import _drop_in, ops
+from isobatch._capture import is_capturing
 from isobatch._drop_in import check_shape, floats, rows
-from isobatch.ops._handles import is_capturing
 
 
 def _per_head(name: str, tensor: torch.Tensor | None, n_axes: int) -> torch.Tensor | None:

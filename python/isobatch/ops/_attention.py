@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from isobatch._capture import is_capturing
 from isobatch._frameworks import Array, element_of, to_int32, to_numpy, view_of
 from isobatch._library import fill, make
 from isobatch.ops import _structs
 from isobatch.ops._call import Batch, Call, device_name, positive
-from isobatch.ops._handles import Handle, context, is_capturing
+from isobatch.ops._handles import Handle, context
 
 
 def _mask_bytes(mask: Array, packed: bool) -> np.ndarray:

@@ -2,32 +2,17 @@
 
 import contextlib
 import os
-import sys
 import threading
 import weakref
-from ctypes import byref, c_void_p
+from ctypes import byref
 
 from isobatch import _driver
+from isobatch._capture import release
 from isobatch._library import create, function, make
 from isobatch.ops import _structs
 
 _contexts: dict[tuple[str, int], "Handle"] = {}
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
-_unwanted: list[tuple[str, c_void_p]] = []
-
-
-def is_capturing() -> bool:
-    torch = sys.modules.get("torch")
-    return bool(torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-
-def _destroy(kind: str, pointer: c_void_p) -> None:
-    """Freeing a GPU's memory would spoil a graph that is being captured, so it waits its turn."""
-    _unwanted.append((kind, pointer))
-    with contextlib.suppress(IndexError):
-        while not is_capturing():
-            kind, pointer = _unwanted.pop()
-            function(f"{kind}_destroy", None)(pointer)
 
 
 class Handle:
@@ -37,7 +22,8 @@ class Handle:
         self.pointer = create(f"{kind}_create", *arguments)
         self.lock = threading.Lock()
         # At exit another thread may still be using it.
-        weakref.finalize(self, _destroy, kind, self.pointer).atexit = False
+        destroy = function(f"{kind}_destroy", None)
+        weakref.finalize(self, release, destroy, self.pointer).atexit = False
         _handles.add(self)
 
 

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from ctypes import byref, c_size_t
 from typing import Any
 
+from isobatch._capture import is_capturing
 from isobatch._dlpack import View
 from isobatch._frameworks import ELEMENTS, Array, element_of, host_view, view_of
 from isobatch._library import fill, function, make
 from isobatch.ops import _structs
 from isobatch.ops._call import Batch, Call, Shape, check_shape, device_name, positive
-from isobatch.ops._handles import Handle, context, is_capturing
+from isobatch.ops._handles import Handle, context
 from isobatch.ops._recurrent import limit_pair
 from isobatch.ops._state import ConvState, Mamba2State, ScanState, check_state, mixer_sizes
 
