@@ -5,6 +5,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Each choice gets a copy of these lists, and every step reads them. */
+enum {
+    MAX_STOP_BYTES = 4096,
+    MAX_LISTED_TOKENS = 16384,
+};
+
 /* A template that knows nothing of tools writes the same prompt with them as without. */
 static bool takes_tools(const isb_tokenizer *tokenizer)
 {
@@ -29,6 +35,29 @@ served_model describe_served(const char *name, request_context requests)
                           takes_tools(requests.tokenizer)};
 }
 
+static bool check_lists(const json_t *request, refusal *why)
+{
+    const json_t *stop = member(request, "stop");
+    size_t stop_bytes = json_string_length(stop);
+    for (size_t i = 0; i < json_array_size(stop); i++)
+        stop_bytes += json_string_length(json_array_get(stop, i));
+    const struct {
+        const char *name, *unit;
+        size_t count, limit;
+    } lists[] = {
+        {"stop", "bytes", stop_bytes, MAX_STOP_BYTES},
+        {"stop_token_ids", "ids", json_array_size(member(request, "stop_token_ids")),
+         MAX_LISTED_TOKENS},
+        {"logit_bias", "ids", json_object_size(member(request, "logit_bias")), MAX_LISTED_TOKENS},
+    };
+    for (size_t i = 0; i < COUNT(lists); i++)
+        if (lists[i].count > lists[i].limit)
+            return refuse_as(why, STATUS_TOO_LARGE, lists[i].name,
+                             "%s has %zu %s, and the limit is %zu", lists[i].name, lists[i].count,
+                             lists[i].unit, lists[i].limit);
+    return true;
+}
+
 static bool translate(call *asked)
 {
     refusal *why = &asked->refusal;
@@ -50,7 +79,7 @@ static bool translate(call *asked)
     if (ok && asked->asked.has_tools && !model->takes_tools)
         return refuse(why, "tools",
                       "tools are not supported: the model's chat template ignores them");
-    return ok;
+    return ok && check_lists(json_array_get(asked->asked.requests, 0), why);
 }
 
 static void adjust(const call *asked, parsed_request *parsed)

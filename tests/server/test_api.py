@@ -218,6 +218,8 @@ def test_errors_have_the_shape_of_openais(server):
         ("/v1/completions", {"prompt": [[1], [10**8]], "stream": True}, 400, "out of range"),
         ("/v1/completions", {"prompt": []}, 400, "empty"),
         ("/v1/completions", {"prompt": "a", "n": 2000}, 413, "1024"),
+        ("/v1/completions", {"prompt": "a", "stop": ["ab"] * 2049}, 413, "4098 bytes"),
+        ("/v1/completions", {"prompt": "a", "stop_token_ids": [1] * 16385}, 413, "16384"),
         ("/v1/completions", b"[" * 65, 413, "64 deep"),
         ("/v1/completions", None, 405, "POST"),
         ("/v1/embeddings", {}, 404, "/v1/embeddings"),
