@@ -40,6 +40,9 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
         super().__init__()
         limit = max_batch_size if str(batch_size).startswith("auto") else batch_size
         engine_options.setdefault("max_batch", int(limit or 0))
+        # The harness's command passes this unless told otherwise, with a GPU or without.
+        if engine_options.get("device") == "cuda:0":
+            engine_options["device"] = "auto"
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **engine_options)
         # The harness's limit leaves out the last token, and the engine's does not.
         self.max_length = min(max_length or self.llm.max_model_len, self.llm.max_model_len - 1)

@@ -61,7 +61,8 @@ def test_scores_do_not_move_with_the_batch_size(evaluate):
     first, *others = (evaluate(batch_size=size) for size in (1, 3, "auto"))
     assert others == [first, first]
     assert all(len(answers) == len(DOCS) for answers in first[1].values())
-    assert evaluate(apply_chat_template=True)[1]["choice"] != first[1]["choice"]
+    _, in_chat = evaluate(apply_chat_template=True, device="cuda:0")  # its command's default
+    assert in_chat["choice"] != first[1]["choice"]
 
 
 def test_answers_match_the_harnesss_own_back_end_for_transformers(evaluate, text_model):
