@@ -65,6 +65,16 @@ def test_one_bad_pair_changes_nothing(text_model):
     assert llm.generate(PROMPT, PARAMS) == before
 
 
+def test_tied_embeddings_under_both_names_must_be_equal(family_model):
+    llm, table = open_llm(family_model("qwen3")), torch.randn(1001, 192, device=DEVICE)
+    before = llm.fingerprint
+    with pytest.raises(ValueError, match="the model ties them"):
+        llm.update_weights({"model.embed_tokens.weight": table, "lm_head.weight": table + 1})
+    assert llm.fingerprint == before
+    llm.update_weights({"model.embed_tokens.weight": table, "lm_head.weight": table.cpu().clone()})
+    assert llm.fingerprint != before
+
+
 def test_an_f32_model_refuses_values_that_it_would_have_to_round(text_model):
     llm = open_llm(text_model, device="cpu", dtype="f32")
     with pytest.raises(NotImplementedError, match=f"{QUERY} is F32"):
