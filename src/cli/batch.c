@@ -1,7 +1,9 @@
 /* generate, score and tokenize: requests stream in, and answers out in the same order. */
 #include "commands.h"
 #include "input.h"
+#include "journal.h"
 #include "loaded.h"
+#include "openai_batch.h"
 #include "output.h"
 #include "result.h"
 #include "terminal.h"
@@ -23,6 +25,7 @@ typedef struct answer {
     char place[32];
     size_t n_prompt_tokens;
     size_t n_streamed_bytes;
+    journal_entry entry;
     bool finished;
     char *line; /* what is left to write, or NULL for nothing at all */
     size_t line_bytes;
@@ -36,12 +39,14 @@ typedef struct batch {
     bool source_ended;
     isb_error source_failure; /* reported once all that was read is answered */
     FILE *output;
+    journal log;
     bool writes_text, writes_to_terminal;
 
     input_request current; /* has an id while some of its samples wait for room in the window */
     parsed_request parsed;
+    uint64_t current_hash;
     answer window[WINDOW];
-    uint64_t n_opened, n_written, n_failed;
+    uint64_t n_opened, n_written, n_failed, n_reported;
     double start_time;
 } batch;
 
@@ -49,7 +54,8 @@ static answer *open_answer(batch *job)
 {
     answer *slot = &job->window[job->n_opened++ % WINDOW];
     *slot = (answer){.id = json_incref(job->current.id),
-                     .n_prompt_tokens = job->parsed.n_prompt_tokens};
+                     .n_prompt_tokens = job->parsed.n_prompt_tokens,
+                     .entry = {job->current_hash, ANSWERED}};
     memcpy(slot->place, job->current.place, sizeof slot->place);
     return slot;
 }
@@ -75,7 +81,8 @@ static bool finish_with_error(batch *job, answer *slot, const char *cause, isb_e
 {
     isb_error placed;
     set_failure(&placed, "%s: %s", slot->place, cause);
-    if (job->n_failed++ < MAX_REPORTED_FAILURES)
+    job->n_failed++;
+    if (job->n_reported++ < MAX_REPORTED_FAILURES)
         report("%s", placed.message);
     slot->finished = true;
     return job->writes_text || finish_with_json(slot, error_json(slot->id, placed.message), err);
@@ -91,7 +98,9 @@ static void drop_current(batch *job)
 
 static bool refuse_current(batch *job, const isb_error *cause, isb_error *err)
 {
-    bool ok = finish_with_error(job, open_answer(job), cause->message, err);
+    answer *slot = open_answer(job);
+    slot->entry.verdict = REFUSED;
+    bool ok = finish_with_error(job, slot, cause->message, err);
     drop_current(job);
     return ok;
 }
@@ -106,11 +115,6 @@ static bool start_sample(batch *job, isb_error *err)
         drop_current(job);
         return ok;
     }
-    if (job->flags->command == SCORE) {
-        request->score_from = 1;
-        request->max_tokens = 0;
-        job->parsed.n_samples = 1;
-    }
     isb_error cause;
     request->user = &job->window[job->n_opened % WINDOW];
     if (isb_engine_submit(job->engine, request, NULL, &cause) != ISB_OK)
@@ -119,6 +123,48 @@ static bool start_sample(batch *job, isb_error *err)
     if (++request->sample_index == job->parsed.n_samples)
         drop_current(job);
     return true;
+}
+
+/* Passes over the current request's samples that an earlier run has written. */
+static bool skip_kept(batch *job, isb_error *err)
+{
+    while (job->current.id && job->log.is_replaying) {
+        journal_entry kept = {job->current_hash, NOT_WRITTEN};
+        isb_request *request = &job->parsed.request;
+        bool is_last = request->sample_index + 1 >= job->parsed.n_samples;
+        if (!replay_line(&job->log, job->current.place, &kept, is_last ? NULL : &request->seed,
+                         err))
+            return false;
+        if (kept.verdict == NOT_WRITTEN)
+            break;
+        job->n_written = ++job->n_opened;
+        job->n_failed += kept.verdict != ANSWERED;
+        request->sample_index++;
+        if (is_last || kept.verdict == REFUSED)
+            drop_current(job);
+        show_progress("resuming: %" PRIu64 " answers checked", job->n_written);
+    }
+    return true;
+}
+
+/* `cause` says why the request has no object, if it has none. */
+static bool begin_current(batch *job, isb_error *cause, isb_error *err)
+{
+    if (!job->current.id)
+        return fail_memory(err);
+    parsed_request *parsed = &job->parsed;
+    bool is_valid = job->current.object &&
+                    parse_any_request(&job->loaded.requests, job->current.object, parsed, cause);
+    if (!is_valid)
+        release_request(parsed);
+    if (job->flags->command == SCORE) {
+        parsed->request.score_from = 1;
+        parsed->request.max_tokens = 0;
+        parsed->n_samples = 1;
+    }
+    if (job->log.file && !hash_request(job->current.object, &parsed->request, &job->current_hash))
+        return fail_memory(err);
+    return skip_kept(job, err) && (is_valid || !job->current.id || refuse_current(job, cause, err));
 }
 
 /* A full batch waits in the engine, so that a step never lacks work. */
@@ -145,11 +191,7 @@ static bool take_requests(batch *job, isb_error *err)
         job->source_ended = event == INPUT_END || event == INPUT_BROKEN;
         if (event != INPUT_REQUEST)
             break;
-        if (!job->current.id)
-            return fail_memory(err);
-        if (!job->current.object ||
-            !parse_request(&job->loaded.requests, job->current.object, &job->parsed, &cause))
-            ok = refuse_current(job, &cause, err);
+        ok = begin_current(job, &cause, err);
     }
     return ok;
 }
@@ -176,8 +218,10 @@ static bool take_text(batch *job, answer *slot, const isb_result *result, isb_er
 static bool take_result(batch *job, const isb_result *result, isb_error *err)
 {
     answer *slot = result->user;
-    if (result->finish == ISB_FAILED)
+    if (result->finish == ISB_FAILED) {
+        slot->entry.verdict = FAILED;
         return finish_with_error(job, slot, result->error->message, err);
+    }
     if (job->writes_text)
         return take_text(job, slot, result, err);
     if (result->finish == ISB_UNFINISHED)
@@ -189,9 +233,24 @@ static bool take_result(batch *job, const isb_result *result, isb_error *err)
     return finish_with_json(slot, object, err);
 }
 
+/* The journal goes first, so that it knows every byte of the output, whenever the job dies. */
+static bool record_finished(batch *job, isb_error *err)
+{
+    for (uint64_t index = job->n_written; index < job->n_opened; index++) {
+        const answer *slot = &job->window[index % WINDOW];
+        if (!slot->finished)
+            break;
+        record_line(&job->log, slot->entry, (isb_string){slot->line, slot->line_bytes});
+    }
+    return flush_journal(&job->log, err);
+}
+
 static bool write_finished(batch *job, isb_error *err)
 {
-    for (; job->n_written < job->n_opened; job->n_written++) {
+    if (job->log.file && !record_finished(job, err))
+        return false;
+    /* Nothing may follow a write that failed: the file would have a gap. */
+    for (; job->n_written < job->n_opened && !ferror(job->output); job->n_written++) {
         answer *slot = &job->window[job->n_written % WINDOW];
         if (!slot->finished)
             break;
@@ -199,7 +258,7 @@ static bool write_finished(batch *job, isb_error *err)
             clear_progress();
         if (slot->line)
             fwrite(slot->line, 1, slot->line_bytes, job->output);
-        if (slot->line || slot->n_streamed_bytes)
+        if ((slot->line || slot->n_streamed_bytes) && !ferror(job->output))
             fputc('\n', job->output);
         release_answer(slot);
     }
@@ -227,16 +286,16 @@ static bool set_up(batch *job, isb_error *err)
 {
     const options *flags = job->flags;
     if (!open_input(&job->source, flags, err) || !check_output(flags, err) ||
-        !load_model(&job->loaded, flags, &job->source, err))
+        !check_journal(flags, err) || !load_model(&job->loaded, flags, &job->source, err))
         return false;
     if (job->loaded.model &&
         isb_engine_create(job->loaded.model, &flags->engine, &job->engine, err))
         return false;
     job->output = open_output(flags, err);
-    if (!job->output)
+    if (!job->output ||
+        !open_journal(&job->log, flags, job->output, &job->source, &job->loaded, err))
         return false;
-    job->writes_text =
-        flags->command == GENERATE && !flags->input && !flags->json && !flags->digest;
+    job->writes_text = writes_text(flags);
     job->writes_to_terminal = isatty(fileno(job->output));
     if (job->writes_text && job->writes_to_terminal)
         silence_progress();
@@ -254,7 +313,9 @@ static bool answer_all(batch *job, isb_error *err)
     }
     if (job->source_failure.status != ISB_OK)
         return fail(err, "%s", job->source_failure.message);
-    if (job->n_failed && job->n_opened > 1)
+    if (!finish_replay(&job->log, err))
+        return false;
+    if (job->n_failed && (job->n_opened > 1 || !job->n_reported))
         return fail(err, "%" PRIu64 " of %" PRIu64 " requests failed", job->n_failed,
                     job->n_opened);
     /* A lone request's failure has been reported already. */
@@ -270,6 +331,7 @@ bool run_requests(const options *flags, isb_error *err)
     job->flags = flags;
     bool ok = set_up(job, err) && answer_all(job, err);
     isb_error later;
+    close_journal(&job->log);
     if (job->output)
         ok = close_output(job->output, flags, ok ? err : &later) && ok;
 

@@ -1,29 +1,19 @@
-/* Requests, from --prompt flags or from JSON Lines. */
+/* Requests, from --prompt flags or from a file. */
 #ifndef ISB_CLI_INPUT_H
 #define ISB_CLI_INPUT_H
 
 #include "options.h"
+#include "records.h"
 
 typedef struct input {
     const options *flags;
-    int descriptor; /* -1 when the requests are --prompt flags */
-    /* Read but not yet taken: from `start` to `end`, with no newline before `scanned`. */
-    char *bytes;
-    size_t start, scanned, end, capacity;
-    bool ended;
-    bool looks_ahead; /* keeps what was taken */
-    uint64_t n_lines, n_requests;
+    reader file; /* unless the requests are --prompt flags */
+    record_cutter cutter;
+    uint64_t n_requests;
 } input;
 
-typedef enum input_event {
-    INPUT_REQUEST,
-    INPUT_NOT_YET, /* a pipe has no whole line for now */
-    INPUT_END,
-    INPUT_BROKEN, /* see `err`: nothing more can be read */
-} input_event;
-
 typedef struct input_request {
-    json_t *object; /* NULL if the line is no JSON: see `err` */
+    json_t *object; /* NULL if it could not be read: see `err` */
     json_t *id;
     char place[32]; /* such as "line 7" */
 } input_request;

@@ -54,9 +54,10 @@ static const flag flags[] = {
      "a folder or hub id to take the tokenizer from"},
     {"prompt", "TEXT", WORDS, WITH_REQUESTS, AT(prompts), "may be repeated"},
     {"input", "FILE", WORD, WITH_REQUESTS, AT(input),
-     "requests as JSON Lines; - is standard input"},
+     "JSON requests, or prompts in *.txt; - is standard input"},
     {"output", "FILE", WORD, WITH_RESULTS, AT(output), "default: standard output"},
     {"overwrite", "", SWITCH, WITH_RESULTS, AT(overwrite), "replace the output if it exists"},
+    {"resume", "", SWITCH, GENERATE | SCORE, AT(resume), "carry on with an unfinished output"},
     {"chat", "", SWITCH, WITH_REQUESTS, AT(chat), "send each prompt as a user's message"},
     {"date", "YYYY-MM-DD", WORD, WITH_REQUESTS | SERVE, AT(date),
      "for chat templates that print the date"},
@@ -257,6 +258,42 @@ static bool is_date(const char *text)
            strftime(written, sizeof written, "%Y-%m-%d", &day) && strcmp(written, text) == 0;
 }
 
+bool writes_text(const options *given)
+{
+    return given->command == GENERATE && !given->input && !given->json && !given->digest;
+}
+
+static bool check_resume(const options *given, isb_error *err)
+{
+    if (given->command == TOKENIZE)
+        return fail(err, "--resume does not apply to this command");
+    if (given->overwrite)
+        return fail(err, "give --resume or --overwrite, not both");
+    if (!given->output || strcmp(given->output, "-") == 0)
+        return fail(err, "--resume needs --output FILE");
+    return !writes_text(given) || fail(err, "--resume needs --input or --json");
+}
+
+/* The engine refuses these too, but only once a model is loaded, and not as wrong usage. */
+static bool check_engine_limits(const isb_engine_options *engine, isb_error *err)
+{
+    const struct {
+        const char *name;
+        int64_t value;
+        int32_t most;
+    } limits[] = {
+        {"threads", engine->threads, 1024},
+        {"max-batch", engine->max_batch, 1 << 20},
+        {"max-step-tokens", engine->max_step_tokens, 1 << 20},
+        {"pad-to", engine->pad_to, 1 << 20},
+        {"cache-tokens", engine->cache_tokens, 1 << 30},
+    };
+    for (size_t i = 0; i < COUNT(limits); i++)
+        if (limits[i].value > limits[i].most)
+            return fail(err, "--%s must be at most %d", limits[i].name, limits[i].most);
+    return true;
+}
+
 static bool check_together(options *out, isb_error *err)
 {
     if (!out->model)
@@ -277,7 +314,7 @@ static bool check_together(options *out, isb_error *err)
     }
     out->loading.config_overrides = out->config.items;
     out->loading.n_config_overrides = out->config.n;
-    return true;
+    return check_engine_limits(&out->engine, err) && (!out->resume || check_resume(out, err));
 }
 
 static bool read_word(options *out, cursor *at, isb_error *err)

@@ -30,7 +30,7 @@ typedef struct options {
     bool help, version;
     const char *model, *tokenizer, *input, *output, *date;
     word_list prompts, config;
-    bool chat, json, digest, overwrite, quiet;
+    bool chat, json, digest, overwrite, resume, quiet;
     isb_model_options loading;
     isb_engine_options engine;
     json_t *defaults; /* of the requests' keys */
@@ -41,6 +41,9 @@ typedef struct options {
 /* A failure is wrong usage. Release `out` either way. */
 bool parse_options(int n_words, char **words, options *out, isb_error *err);
 void release_options(options *parsed);
+
+/* Whether the results are plain text, and not JSON Lines. */
+bool writes_text(const options *given);
 
 /* For one command, or for all if it is 0. */
 void print_help(command chosen);

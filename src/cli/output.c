@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -27,19 +28,40 @@ bool check_output(const options *flags, isb_error *err)
             0 &&
         source.st_dev == target.st_dev && source.st_ino == target.st_ino)
         return fail(err, "%s is both the input and the output", flags->output);
-    return flags->overwrite || target.st_size == 0 ||
-           fail(err, "%s exists: add --overwrite to replace it", flags->output);
+    return flags->overwrite || flags->resume || target.st_size == 0 ||
+           fail(err, "%s exists: add --overwrite to replace it%s", flags->output,
+                flags->command == TOKENIZE || writes_text(flags) ? ""
+                                                                 : ", or --resume to carry on");
+}
+
+bool is_regular(FILE *file)
+{
+    struct stat status;
+    return fstat(fileno(file), &status) == 0 && S_ISREG(status.st_mode);
+}
+
+/* A file system that has no locks is no reason to fail. */
+static bool claim(FILE *file, const options *flags, isb_error *err)
+{
+    if (!is_regular(file))
+        return !flags->resume || fail(err, "%s: --resume needs a regular file", flags->output);
+    if (flock(fileno(file), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+        return fail(err, "%s is being written by another job", flags->output);
+    return check_output(flags, err) &&
+           (flags->resume || ftruncate(fileno(file), 0) == 0 || fail_errno(flags, err));
 }
 
 FILE *open_output(const options *flags, isb_error *err)
 {
     if (!is_named(flags->output))
         return stdout;
-    if (!check_output(flags, err))
-        return NULL;
-    FILE *file = fopen(flags->output, "we");
-    if (!file)
+    FILE *file = fopen(flags->output, "ae");
+    if (!file) {
         fail_errno(flags, err);
+    } else if (!claim(file, flags, err)) {
+        (void)fclose(file);
+        return NULL;
+    }
     return file;
 }
 

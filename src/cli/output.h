@@ -7,7 +7,9 @@
 /* Says early, before a model is loaded, whether open_output would refuse to replace a file. */
 bool check_output(const options *flags, isb_error *err);
 
-/* NULL on failure. */
+bool is_regular(FILE *file);
+
+/* NULL on failure. A file is locked and, unless the job resumes, emptied. */
 FILE *open_output(const options *flags, isb_error *err);
 
 /* Both report any write that failed. Standard output is left open. */

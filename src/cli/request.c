@@ -92,13 +92,30 @@ static const json_t *string_at(const json_t *strings, size_t index)
     return json_is_array(strings) ? json_array_get(strings, index) : strings;
 }
 
+static bool check_biases(json_t *biases, isb_error *err)
+{
+    for (void *item = json_object_iter(biases); item; item = json_object_iter_next(biases, item)) {
+        const char *key = json_object_iter_key(item);
+        const json_t *value = json_object_iter_value(item);
+        char *end = NULL;
+        long long token = strtoll(key, &end, 10);
+        if (end == key || *end || token < 0 || token > INT32_MAX)
+            return fail(err, "logit_bias: \"%s\" is no token id", key);
+        if (!json_is_number(value) || json_number_value(value) > FLT_MAX)
+            return fail(err, "logit_bias[\"%s\"] must be a number below %g", key, (double)FLT_MAX);
+    }
+    return true;
+}
+
 bool check_setting(const request_key *key, json_t *value, isb_error *err)
 {
     switch (key->kind) {
     case KEY_BOOLEAN:
         return json_is_boolean(value) || fail(err, "%s must be true or false", key->name);
     case KEY_OBJECT:
-        return json_is_object(value) || fail(err, "%s must be a JSON object", key->name);
+        if (!json_is_object(value))
+            return fail(err, "%s must be a JSON object", key->name);
+        return strcmp(key->name, "logit_bias") != 0 || check_biases(value, err);
     case KEY_INTEGERS:
         return check_ids(key->name, value, err);
     case KEY_MODE:
@@ -315,15 +332,8 @@ static bool read_logit_bias(parsed_request *out, isb_error *err)
     if (!out->logit_bias)
         return fail_memory(err);
     for (void *item = json_object_iter(biases); item; item = json_object_iter_next(biases, item)) {
-        const char *key = json_object_iter_key(item);
-        const json_t *value = json_object_iter_value(item);
-        char *end = NULL;
-        long long token = strtoll(key, &end, 10);
-        double bias = json_number_value(value);
-        if (end == key || *end || token < 0 || token > INT32_MAX)
-            return fail(err, "logit_bias: \"%s\" is no token id", key);
-        if (!json_is_number(value) || bias > FLT_MAX)
-            return fail(err, "logit_bias[\"%s\"] must be a number below %g", key, (double)FLT_MAX);
+        long long token = strtoll(json_object_iter_key(item), NULL, 10);
+        double bias = json_number_value(json_object_iter_value(item));
         out->logit_bias[out->request.n_logit_bias++] =
             (isb_token_value){(int32_t)token, bias < -FLT_MAX ? -INFINITY : (float)bias};
     }

@@ -2,6 +2,7 @@
 #include "commands.h"
 #include "input.h"
 #include "loaded.h"
+#include "openai_batch.h"
 #include "terminal.h"
 #include "trial.h"
 
@@ -119,7 +120,7 @@ static probe *add_probe(verifier *job, json_t *object, const char *name, isb_err
     job->probes = grown;
     probe *added = &grown[job->n_probes++];
     *added = (probe){0};
-    if (!object || !parse_request(&job->loaded.requests, object, &added->parsed, err)) {
+    if (!object || !parse_any_request(&job->loaded.requests, object, &added->parsed, err)) {
         set_failure(err, "%s: %s", name, err->message);
         return NULL;
     }

@@ -36,6 +36,14 @@ def test_version_and_help(isobatch):
         ("generate --model m --device cuda:x", "--device"),
         ("generate --model m --date 2025-02-30", "--date"),
         ("generate --model m --config layers", "KEY=VALUE"),
+        ("generate --model m --threads 2000", "--threads must be at most 1024"),
+        ("generate --model m --cache-tokens 2000000000", "--cache-tokens must be at most"),
+        ('generate --model m --logit-bias {"x":1}', '"x" is no token id'),
+        ('generate --model m --logit-bias {"1":"a"}', "must be a number"),
+        ("generate --model m --resume", "needs --output"),
+        ("generate --model m --resume --output f --overwrite", "not both"),
+        ("generate --model m --resume --output f --prompt a", "needs --input or --json"),
+        ("tokenize --model m --resume --output f", "does not apply"),
         ("bench --model m --prompt a", "does not apply"),
     ],
 )
@@ -53,28 +61,6 @@ def test_streamed_text_equals_the_results(isobatch, chat_model):
     assert len(lines) == 4
     assert isobatch.run(*arguments).stdout == expected
     assert isobatch.run(*arguments, "--max-batch", 1).stdout == expected
-
-
-@pytest.mark.parametrize(
-    "layout",
-    ["\ufeff{}\n{}\n", "{}\r\n{}\r\n", "{}\r{}\r", "\n \n{}\n\r\n\t{}", "{}\n\ufeff{}\n\n"],
-)
-def test_files_as_editors_save_them(isobatch, chat_model, layout):
-    clean = isobatch.run("tokenize", "--model", chat_model, stdin="\n".join(LINES)).stdout
-    assert (
-        isobatch.run("tokenize", "--model", chat_model, stdin=layout.format(*LINES)).stdout == clean
-    )
-
-
-def test_unreadable_input_is_named(isobatch, chat_model, tmp_path):
-    arguments = ["tokenize", "--model", chat_model, "--input"]
-    assert (
-        "UTF-16" in isobatch.run(*arguments, "-", stdin=LINES[0].encode("utf-16"), status=1).stderr
-    )
-    assert "absent: No such file" in isobatch.run(*arguments, tmp_path / "absent", status=1).stderr
-    assert "Is a directory" in isobatch.run(*arguments, tmp_path, status=1).stderr
-    assert "a JSON array" in isobatch.run(*arguments, "-", stdin="[\n{}\n]", status=1).stderr
-    assert "line 3: " in isobatch.run(*arguments, "-", stdin="\n\n{", status=1).stdout
 
 
 def test_an_output_is_never_replaced_unasked(isobatch, chat_model, tmp_path):

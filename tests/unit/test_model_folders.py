@@ -234,12 +234,29 @@ def test_missing_files_are_named(tmp_path, refusal):
     shard.unlink()
     assert f"{shard}: No such file" in refusal(folder)
     index = folder / "model.safetensors.index.json"
-    edit_json(index, weight_map={EMBEDDINGS: "../outside.safetensors"})
-    assert "is not in a file of this folder" in refusal(folder)
+    for outside in ("../outside.safetensors", "a/../../outside.safetensors", str(shard)):
+        edit_json(index, weight_map={EMBEDDINGS: outside})
+        assert "is not in a file of this folder" in refusal(folder)
     index.unlink()
     assert "no weights" in refusal(folder)
     (folder / "config.json").unlink()
     assert "config.json" in refusal(folder)
+
+
+def test_a_folder_of_links_loads_and_a_dangling_one_is_named(folder, tmp_path, score, refusal):
+    links = tmp_path / "links"
+    links.mkdir()
+    for file in folder.iterdir():
+        (links / file.name).symlink_to(f"../model/{file.name}")
+    assert score(links) == score(folder)
+    (folder / "model.safetensors").unlink()
+    assert "model.safetensors: a link to a file that is missing" in refusal(links)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
+def test_any_file_may_be_a_git_lfs_pointer(folder, refusal, name):
+    (folder / name).write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert f"{name}: a Git LFS pointer" in refusal(folder)
 
 
 def test_a_model_too_big_for_memory_says_what_it_needs(folder, refusal):

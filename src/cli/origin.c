@@ -1,0 +1,100 @@
+#include "origin.h"
+
+#include "values.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+/* JSON's null unless it is a regular file. */
+static json_t *hash_file(int descriptor, const char *path, isb_error *err)
+{
+    struct stat status;
+    if (descriptor < 0 || fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode))
+        return json_null();
+    XXH3_state_t *state = XXH3_createState();
+    if (XXH3_64bits_reset(state) != XXH_OK)
+        return NULL;
+    char block[64 << 10];
+    ssize_t n_read = 0;
+    for (off_t at = 0; (n_read = pread(descriptor, block, sizeof block, at)) > 0; at += n_read)
+        XXH3_64bits_update(state, block, (size_t)n_read);
+    if (n_read < 0)
+        set_failure(err, "%s: %s", path, strerror(errno));
+    uint64_t hash = XXH3_64bits_digest(state);
+    XXH3_freeState(state);
+    return n_read < 0 ? NULL : json_sprintf("%016" PRIx64, hash);
+}
+
+/* It holds defaults and end tokens, which the fingerprint leaves out. */
+static json_t *hash_generation_config(const char *folder, isb_error *err)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/generation_config.json", folder);
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    json_t *hash = hash_file(descriptor, path, err);
+    if (descriptor >= 0)
+        close(descriptor);
+    return hash;
+}
+
+json_t *describe_origin(const options *flags, const input *source, const loaded_model *loaded,
+                        isb_error *err)
+{
+    (void)fail_memory(err);
+    json_t *origin =
+        json_pack("{sssssssbsb}", "command", flags->command == SCORE ? "score" : "generate",
+                  "fingerprint", loaded->info->fingerprint, "date", loaded->requests.date, "chat",
+                  flags->chat, "digest", flags->digest);
+    origin = put(origin, "generation_config", hash_generation_config(loaded->folder, err));
+    origin = put(origin, "input",
+                 hash_file(flags->input ? source->file.descriptor : -1, flags->input, err));
+    if (json_object_update(origin, flags->defaults) == 0)
+        return origin;
+    json_decref(origin);
+    return NULL;
+}
+
+static bool is_same_at(const char *key, json_t *earlier, json_t *now, isb_error *err)
+{
+    const json_t *values[] = {member(earlier, key), member(now, key)};
+    if (values[0] == values[1] || json_equal(values[0], values[1]))
+        return true;
+    if (strcmp(key, "input") == 0) /* a pipe can be checked only request by request */
+        return !values[0] || !values[1] || fail(err, "was made from other input");
+    char *texts[] = {json_dumps(values[0], JSON_ENCODE_ANY | JSON_REAL_PRECISION(9)),
+                     json_dumps(values[1], JSON_ENCODE_ANY | JSON_REAL_PRECISION(9))};
+    set_failure(err, "was made with other settings: %s was %.300s, and is now %.300s", key,
+                texts[0] ? texts[0] : "not set", texts[1] ? texts[1] : "not set");
+    free(texts[0]);
+    free(texts[1]);
+    return false;
+}
+
+bool is_same_origin(json_t *earlier, json_t *now, isb_error *err)
+{
+    json_t *sides[] = {earlier, now};
+    for (size_t i = 0; i < COUNT(sides); i++)
+        for (void *item = json_object_iter(sides[i]); item;
+             item = json_object_iter_next(sides[i], item))
+            if (!is_same_at(json_object_iter_key(item), earlier, now, err))
+                return false;
+    return true;
+}
+
+bool hash_request(const json_t *object, const isb_request *request, uint64_t *hash)
+{
+    char *text = object ? json_dumps(object, JSON_COMPACT | JSON_ENCODE_ANY) : strdup("");
+    if (!text)
+        return false;
+    *hash = XXH3_64bits_withSeed(request->prompt, request->n_prompt_tokens * sizeof(int32_t),
+                                 XXH3_64bits(text, strlen(text)));
+    free(text);
+    return true;
+}

@@ -1,0 +1,193 @@
+#include "records.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+enum {
+    MAX_RECORD_BYTES = 256 << 20,
+    MARK_BYTES = 3,
+};
+
+static bool is_space(char byte)
+{
+    return byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n';
+}
+
+static isb_string untaken(const reader *in)
+{
+    return (isb_string){in->bytes ? in->bytes + in->start : "", in->end - in->start};
+}
+
+static isb_string take_scanned(record_cutter *cutter, reader *in)
+{
+    isb_string taken = {untaken(in).text, cutter->n_scanned};
+    in->start += cutter->n_scanned;
+    cutter->n_scanned = 0;
+    return taken;
+}
+
+/* Joined files have a byte-order mark on any line, and converted ones can have two. */
+static size_t skip_marks(isb_string text, size_t at)
+{
+    while (at + MARK_BYTES <= text.n_bytes &&
+           memcmp(text.text + at, "\xEF\xBB\xBF", MARK_BYTES) == 0)
+        at += MARK_BYTES;
+    return at;
+}
+
+static size_t skip_space(isb_string text, size_t at)
+{
+    while (at < text.n_bytes && is_space(text.text[at]))
+        at++;
+    return at;
+}
+
+/* Only the name makes a file plain text, so that damaged JSON is never taken for prompts. */
+static bool is_named_as_text(const reader *in)
+{
+    const char *extension = strrchr(in->path, '.');
+    return extension && strcasecmp(extension, ".txt") == 0;
+}
+
+/* By the first two characters that are not space. */
+static void choose_layout(record_cutter *cutter, reader *in)
+{
+    isb_string text = untaken(in);
+    bool has_news = skip_space(text, cutter->n_scanned) < text.n_bytes;
+    cutter->n_scanned = text.n_bytes;
+    if (!in->ended && !has_news)
+        return;
+    size_t first = skip_space(text, skip_marks(text, skip_space(text, 0)));
+    size_t second = skip_space(text, first + 1);
+    const char *opening = first < text.n_bytes ? text.text + first : "";
+    const char *next = second < text.n_bytes ? text.text + second : "";
+    bool may_be_mark = *opening == '\xEF' && first + MARK_BYTES > text.n_bytes;
+    if (!in->ended && (second >= text.n_bytes || may_be_mark))
+        return;
+    cutter->n_scanned = 0;
+    if (*opening == '[' && (*next == '{' || *next == ']')) {
+        cutter->layout = ARRAY_ITEMS;
+        for (size_t at = 0; at < first; at++)
+            cutter->n_lines += text.text[at] == '\n';
+        in->start += first + 1;
+    } else {
+        bool is_json = (*opening == '{' && *next == '"') || cutter->n_items > 0;
+        cutter->layout = is_named_as_text(in) && !is_json ? TEXT_LINES : JSON_LINES;
+    }
+}
+
+/* A line ends in LF, CRLF or, as old editors write, CR. Gives whether a whole one is there. */
+static bool scan_line(record_cutter *cutter, const reader *in)
+{
+    isb_string text = untaken(in);
+    for (; cutter->n_scanned < text.n_bytes; cutter->n_scanned++) {
+        const char *at = text.text + cutter->n_scanned;
+        bool is_last = cutter->n_scanned + 1 == text.n_bytes;
+        if (*at == '\r' && is_last && !in->ended)
+            return false;
+        if (*at == '\n' || (*at == '\r' && !is_last &&
+                            (cutter->layout == TEXT_LINES ? at[1] != '\n' : at[1] == '{'))) {
+            cutter->n_scanned++;
+            return true;
+        }
+    }
+    return in->ended && text.n_bytes > 0;
+}
+
+static input_event cut_line(record_cutter *cutter, reader *in, record *out)
+{
+    while (scan_line(cutter, in)) {
+        isb_string line = take_scanned(cutter, in);
+        size_t start = skip_marks(line, 0);
+        size_t end = line.n_bytes;
+        cutter->n_lines++;
+        if (skip_space(line, start) == end)
+            continue;
+        while (line.text[end - 1] == '\n' || line.text[end - 1] == '\r')
+            end--;
+        *out = (record){{line.text + start, end - start}, cutter->layout == TEXT_LINES, ""};
+        snprintf(out->place, sizeof out->place, "line %" PRIu64, cutter->n_lines);
+        return INPUT_REQUEST;
+    }
+    return in->ended ? INPUT_END : INPUT_NOT_YET;
+}
+
+/* Follows strings and brackets only: the parser judges the rest. Gives whether an item has ended.
+ */
+static bool follow_item(record_cutter *cutter, char byte)
+{
+    if (cutter->in_string) {
+        cutter->in_string = byte != '"' || cutter->follows_backslash;
+        cutter->follows_backslash = byte == '\\' && !cutter->follows_backslash;
+        return false;
+    }
+    cutter->in_string = byte == '"';
+    cutter->depth += byte == '{' || byte == '[';
+    return (byte == '}' || byte == ']') && cutter->depth > 0 && --cutter->depth == 0;
+}
+
+static input_event cut_item(record_cutter *cutter, reader *in, record *out, isb_error *err)
+{
+    bool is_whole = false;
+    while (!is_whole && in->start + cutter->n_scanned < in->end) {
+        char byte = in->bytes[in->start + cutter->n_scanned];
+        bool separates = !cutter->in_string && cutter->depth == 0 && (byte == ',' || byte == ']');
+        if (byte == '\n' && cutter->in_string) {
+            set_failure(err, "%s: line %" PRIu64 ": not valid JSON: a string is not closed",
+                        in->path, cutter->n_lines + 1);
+            return INPUT_BROKEN;
+        }
+        cutter->n_lines += byte == '\n';
+        if (cutter->n_scanned > 0 && separates) {
+            is_whole = true;
+        } else if (cutter->n_scanned > 0 || !(separates || is_space(byte))) {
+            cutter->n_scanned++;
+            is_whole = follow_item(cutter, byte);
+        } else if (in->bytes[in->start++] == ']') {
+            cutter->layout = UNKNOWN_LAYOUT; /* another file may have been joined on */
+            return INPUT_NOT_YET;
+        }
+    }
+    if (is_whole) {
+        *out = (record){take_scanned(cutter, in), false, ""};
+        snprintf(out->place, sizeof out->place, "item %" PRIu64, ++cutter->n_items);
+        return INPUT_REQUEST;
+    }
+    if (!in->ended)
+        return INPUT_NOT_YET;
+    set_failure(err, "%s: the JSON array is not closed after item %" PRIu64, in->path,
+                cutter->n_items);
+    return INPUT_BROKEN;
+}
+
+static input_event cut_record(record_cutter *cutter, reader *in, record *out, isb_error *err)
+{
+    for (;;) {
+        if (cutter->layout == UNKNOWN_LAYOUT)
+            choose_layout(cutter, in);
+        if (cutter->layout == UNKNOWN_LAYOUT)
+            return INPUT_NOT_YET;
+        if (cutter->layout != ARRAY_ITEMS)
+            return cut_line(cutter, in, out);
+        input_event event = cut_item(cutter, in, out, err);
+        if (cutter->layout == ARRAY_ITEMS)
+            return event;
+    }
+}
+
+input_event next_record(record_cutter *cutter, reader *in, bool waits, record *out, isb_error *err)
+{
+    input_event event = INPUT_NOT_YET;
+    while ((event = cut_record(cutter, in, out, err)) == INPUT_NOT_YET && is_readable(in, waits)) {
+        if (in->end - in->start > MAX_RECORD_BYTES) {
+            set_failure(err, "%s: the request at line %" PRIu64 " is longer than %d MiB", in->path,
+                        cutter->n_lines + 1, MAX_RECORD_BYTES >> 20);
+            return INPUT_BROKEN;
+        }
+        if (!read_more(in, err))
+            return INPUT_BROKEN;
+    }
+    return event;
+}

@@ -1,0 +1,173 @@
+"""Files of requests as people have them give the clean file's results, or name the cause."""
+
+import array
+import fcntl
+import gzip
+import json
+import subprocess
+import termios
+from pathlib import Path
+
+import pytest
+
+PROMPTS = ['é "]}, 🦀\\', "  [1] 漢字 "]
+OBJECTS = [{"prompt": prompt} for prompt in PROMPTS]
+A, B = (json.dumps(each, ensure_ascii=False) for each in OBJECTS)
+P, Q = PROMPTS
+JSON_FILES = {
+    "mark": f"\ufeff{A}\n{B}\n",
+    "crlf": f"{A}\r\n{B}\r\n",
+    "cr": f"{A}\r{B}\r",
+    "blanks": f"\n \n{A}\n\r\n\t{B}",
+    "joined": f"{A}\n\ufeff{B}\n\n",
+    "array": f"[{A},{B}]",
+    "indented": "\ufeff\n" + json.dumps(OBJECTS, indent=2).replace("\n", "\r\n") + "\r\n",
+    "joined arrays": f"[{A}]\n[]\n\ufeff[\n{B},\n]\n",
+}
+TEXT_FILES = [f"{P}\n{Q}\n", f"\ufeff{P}\r\n \r\n{Q}", f"\n{P}\r{Q}\r", f"{A}\n{B}", f"[{A},{B}]"]
+ENCODINGS = ["utf-8", "utf-16", "utf-16-le", "utf-16-be"]
+
+
+def parse(output):
+    return [json.loads(line) for line in output.split("\n") if line]
+
+
+@pytest.fixture
+def read(isobatch, chat_model, tmp_path):
+    def run(content, name="requests.jsonl", status=0):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        arguments = ["--model", chat_model, "--input", tmp_path / name]
+        return isobatch.run("tokenize", *arguments, status=status)
+
+    return run
+
+
+def assert_clean(output, prompts=PROMPTS):
+    assert [(result["id"], result["text"]) for result in parse(output)] == [
+        (index, f"<|bos|>{prompt}") for index, prompt in enumerate(prompts)
+    ]
+
+
+@pytest.mark.parametrize("layout", JSON_FILES)
+def test_json_as_editors_save_it(read, layout):
+    for encoding in ENCODINGS:
+        assert_clean(read(JSON_FILES[layout].encode(encoding)).stdout)
+
+
+@pytest.mark.parametrize("content", TEXT_FILES)
+def test_a_text_file_holds_a_prompt_a_line_unless_it_is_json(read, content):
+    for encoding in ENCODINGS:
+        assert_clean(read(content.encode(encoding), "PROMPTS.TXT").stdout)
+
+
+def test_prompts_may_begin_with_brackets(read):
+    for prompt in ("[INST] Hi", "{name} is"):
+        assert_clean(read(prompt, "prompts.txt").stdout, [prompt])
+
+
+def unread_bytes(pipe):
+    count = array.array("i", [0])
+    fcntl.ioctl(pipe, termios.FIONREAD, count)
+    return count[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_an_array_streams_even_a_byte_at_a_time(isobatch, chat_model, encoding):
+    whole = f"\ufeff [ {A},\n{B}]".encode(encoding)
+    command = [isobatch.path, "tokenize", "--model", chat_model]
+    closing = len(whole) - (1 if encoding == "utf-8" else 2)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as job:
+        for byte in whole[:closing]:
+            job.stdin.write(bytes([byte]))
+            while unread_bytes(job.stdin) and job.poll() is None:
+                pass
+        assert_clean((job.stdout.readline() + job.stdout.readline()).decode())
+        job.communicate(whole[closing:])
+    assert job.returncode == 0
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("opening", "ending"), [("", "\n"), ("[", ",")])
+def test_memory_does_not_grow_with_the_requests(isobatch, chat_model, tmp_path, opening, ending):
+    request = json.dumps({"id": "x" * 1000, "prompt_token_ids": [1], "max_tokens": 1}) + ending
+    command = [isobatch.path, "generate", "--model", chat_model, "--output", tmp_path / "out"]
+    with subprocess.Popen([*command, "--threads", "1"], stdin=subprocess.PIPE, text=True) as job:
+        peaks = []
+        for part in (opening + request * 1000, request * 10000):
+            print(part, end="", file=job.stdin, flush=True)
+            status = Path(f"/proc/{job.pid}/status").read_text()
+            peaks.append(int(status.split("VmHWM:")[1].split()[0]))
+        job.communicate("]" if opening else "")
+    assert job.returncode == 0
+    assert peaks[1] - peaks[0] < 3000  # KiB, of the 10,000 that went through
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (A.encode("utf-32"), "UTF-32"),
+        (gzip.compress(A.encode(), mtime=0), "zcat"),
+        (f"[{A},\n{B}", "not closed after item 2"),
+        (f'[{A},\n{{"prompt": "a}},\n{B}]', "line 2: not valid JSON"),
+        (f"[{A}, 7, {B}]", "item 2: a request must be a JSON object"),
+        ("\n\n{", "line 3: not valid JSON"),
+        ("Hello", "must be named *.txt"),
+        ('{"prompt": "\ud800"}'.encode("utf-16", "surrogatepass"), "line 1: not valid JSON"),
+    ],
+)
+def test_what_cannot_be_read_is_named(read, content, words):
+    assert words in read(content, status=1).stderr
+
+
+def test_a_prompt_in_another_encoding_fails_alone(read):
+    first, second = parse(read("café\ntea".encode("cp1252"), "a.txt", status=1).stdout)
+    assert (first["error"], second["text"]) == ("line 1: not valid UTF-8", "<|bos|>tea")
+
+
+def test_a_path_that_is_no_file_is_named(isobatch, chat_model, tmp_path):
+    arguments = ["tokenize", "--model", chat_model, "--input"]
+    assert "absent: No such file" in isobatch.run(*arguments, tmp_path / "absent", status=1).stderr
+    assert "Is a directory" in isobatch.run(*arguments, tmp_path, status=1).stderr
+
+
+def batch_line(url="/v1/chat/completions", **body):
+    return {"custom_id": url, "method": "POST", "url": url, "body": {"model": "gpt-4o"} | body}
+
+
+def test_an_openai_batch_is_answered_by_custom_id(isobatch, chat_model):
+    hello = [{"role": "user", "content": "Hi"}]
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    batch = [
+        batch_line(messages=parts, max_completion_tokens=5, n=2, logprobs=True, top_logprobs=2),
+        batch_line("/v1/completions", prompt="Hi", max_tokens=4),
+    ]
+    ours = [
+        {"id": batch[0]["url"], "messages": hello, "max_tokens": 5, "n": 2, "top_logprobs": 2},
+        {"id": batch[1]["url"], "prompt": "Hi", "max_tokens": 4},
+    ]
+    expected = isobatch.answer("generate", chat_model, ours, "--seed", 1)
+    assert isobatch.answer("generate", chat_model, batch, "--seed", 1, "--chat") == expected
+
+    flags = ["--ignore-eos", "--config", "max_position_embeddings=300"]
+    (endless,) = isobatch.answer("generate", chat_model, [batch_line(messages=hello)], *flags)
+    assert endless["prompt_tokens"] + len(endless["token_ids"]) == 300
+
+
+def test_what_a_batch_cannot_honour_fails_alone(isobatch, chat_model):
+    hello = [{"role": "user", "content": "Hi"}]
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    lines = {
+        "url must be": batch_line("/v1/embeddings", input="a"),
+        "method must be": batch_line(messages=hello) | {"method": "GET"},
+        '"prompt"': batch_line(messages=hello) | {"prompt": "a"},
+        "body must be": batch_line() | {"body": None},
+        "response_format": batch_line(messages=hello, response_format={"type": "json_object"}),
+        "stream": batch_line(messages=hello, stream=True),
+        "ignores them": batch_line(messages=hello, tools=tools),
+        "echo": batch_line("/v1/completions", prompt="a", echo=True),
+        "one prompt": batch_line("/v1/completions", prompt=["a", "b"]),
+    }
+    results = isobatch.answer("generate", chat_model, lines.values(), status=1)
+    for (words, line), result in zip(lines.items(), results, strict=True):
+        assert result["id"] == line["custom_id"]
+        assert words in result["error"]

@@ -1,0 +1,215 @@
+"""A job that is killed or fills the disk ends with the file that an unbroken run writes."""
+
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+
+from support import made_tokenizers
+
+# As the first release wrote it. Later ones must still read it.
+VERSION_1 = (
+    "isobatch resume 1\n"
+    '{"command": "generate", "fingerprint": "FINGERPRINT", "date": "2001-02-03", '
+    '"chat": true, "digest": false, "generation_config": "1349cde127705c16", '
+    '"input": "17bf58e753573e7d", "seed": 1, "max_tokens": 2}\n'
+    "b4df3dc2812fa479 2fbef8c1952e19fd a\n"
+)
+
+
+def make_lines(n_requests, n_tokens=30):
+    """With several samples, and with each kind of failure."""
+    chance = random.Random(0)
+    requests = [
+        {"prompt": f"é {i}", "max_tokens": chance.randint(1, n_tokens), "n": chance.randint(1, 3)}
+        for i in range(n_requests)
+    ]
+    requests[1] = {"prompt_token_ids": [9999], "n": 3}
+    requests[2] = {"prompt": "a", "n": 2, "logit_bias": dict.fromkeys(range(320), -1e39)}
+    return [*map(json.dumps, requests[:3]), "{", *map(json.dumps, requests[3:])]
+
+
+class Job:
+    def __init__(self, isobatch, model, folder, lines, command="generate", flags=("--seed", 1)):
+        self.isobatch = isobatch
+        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
+        self.journal = folder / "out.jsonl.resume"
+        self.input.write_text("".join(line + "\n" for line in lines))
+        self.arguments = [command, "--model", model, "--input", self.input, "--threads", 1, *flags]
+
+    def unbroken(self, status=1):
+        return self.isobatch.run(*self.arguments, status=status).stdout.encode()
+
+    def run(self, *flags, status=1, **options):
+        arguments = [*self.arguments, "--output", self.output, *flags]
+        return self.isobatch.run(*arguments, status=status, **options).stderr
+
+    def start(self, *flags, **options):
+        command = [self.isobatch.path, *self.arguments, "--output", self.output, *flags]
+        return subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, **options)
+
+    def size(self):
+        return self.output.stat().st_size if self.output.exists() else 0
+
+    def cut(self, n_bytes):
+        self.output.write_bytes(self.output.read_bytes()[:n_bytes])
+
+    def refusal(self, *flags, **options):
+        before = self.output.read_bytes(), self.journal.read_bytes()
+        message = self.run("--resume", *flags, **options)
+        assert (self.output.read_bytes(), self.journal.read_bytes()) == before
+        assert "Nothing was changed" in message
+        return message
+
+
+@pytest.fixture
+def job(isobatch, chat_model, tmp_path):
+    return Job(isobatch, chat_model, tmp_path, make_lines(8))
+
+
+def kill_at_random(job, n_kills, status):
+    expected = job.unbroken(status)
+    chance = random.Random(0)
+    sizes = []
+    for kill in range(n_kills):
+        # The input never ends, so that no run can finish before it is killed.
+        flags = ["--resume"] * (kill > 0) + ["--input", "-", "--max-batch", chance.randint(1, 8)]
+        with job.start(*flags, stdin=subprocess.PIPE) as process:
+            process.stdin.write(job.input.read_bytes())
+            process.stdin.flush()
+            goal = min(job.size() + chance.randrange(len(expected) // n_kills), len(expected))
+            while kill % 5 != 4 and job.size() < goal and process.poll() is None:
+                time.sleep(0.001)
+            time.sleep(chance.random() / 200)
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+        sizes.append(job.size())
+        assert not sizes[-1] or expected.startswith(job.output.read_bytes())
+    assert len(set(sizes)) > 2
+    job.run("--resume", status=status)
+    assert job.output.read_bytes() == expected
+
+
+@pytest.mark.heavy
+def test_twenty_kills_lose_and_repeat_nothing(isobatch, chat_model, tmp_path):
+    kill_at_random(Job(isobatch, chat_model, tmp_path, make_lines(200)), 20, status=1)
+
+
+@pytest.mark.skipif("ISOBATCH_SOAK" not in os.environ, reason="ISOBATCH_SOAK is not set")
+def test_twenty_kills_of_the_real_model(isobatch, real_model, tmp_path):
+    kill_at_random(Job(isobatch, real_model, tmp_path, make_lines(60, 6)[4:]), 20, status=0)
+
+
+def test_a_disk_that_fills_again_and_again(job):
+    expected = job.unbroken()
+    # The first two limits stop the journal, and the others the output, inside a line.
+    for room in (10, 300, *range(1500, len(expected), len(expected) // 5)):
+
+        def limit(room=room):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+        with job.start("--resume", preexec_fn=limit) as process:
+            assert b"File too large" in process.stderr.read()
+        assert process.returncode == 1
+        assert job.output.read_bytes() == expected[: room if room > 300 else job.size()]
+    assert "4 of " in job.run("--resume")
+    assert job.output.read_bytes() == expected
+
+
+@pytest.mark.parametrize("command", ["generate", "score"])
+def test_a_job_goes_on_from_any_line(isobatch, chat_model, tmp_path, command):
+    job = Job(isobatch, chat_model, tmp_path, make_lines(4), command)
+    expected = job.unbroken()
+    job.run()
+    journal = job.journal.read_bytes()
+    for end in (at + 1 for at, byte in enumerate(expected) if byte == ord("\n")):
+        job.cut(end)
+        job.run("--resume")
+        assert (job.output.read_bytes(), job.journal.read_bytes()) == (expected, journal)
+
+
+def test_what_was_written_is_kept_and_samples_keep_their_fresh_seed(isobatch, chat_model, tmp_path):
+    lines = ['{"prompt": "a", "n": 3}'] * 2
+    job = Job(isobatch, chat_model, tmp_path, lines, flags=("--max-tokens", 4))
+    job.run(status=0)
+    first = job.output.read_bytes().split(b"\n")
+    job.cut(len(first[0]) + 20)
+    job.run("--resume", status=0)
+    second = job.output.read_bytes().split(b"\n")
+    assert second[:3] == first[:3]
+    assert second[3] != first[3]
+
+
+def test_a_journal_of_version_1_is_read_with_its_date(isobatch, chat_model, tmp_path):
+    model = shutil.copytree(chat_model, tmp_path / "model")
+    made_tokenizers.save(model, template="{{ strftime_now('%F') }}", vocab_size=259)
+    (model / "generation_config.json").write_text("{}")
+    flags = ("--seed", 1, "--chat", "--max-tokens", 2)
+    job = Job(isobatch, model, tmp_path, ['{"prompt": "a"}'] * 2, flags=flags)
+    job.run("--date", "2001-02-03", status=0)
+    first, second, _ = job.output.read_text().split("\n")
+    job.journal.write_text(VERSION_1.replace("FINGERPRINT", json.loads(first)["fingerprint"]))
+    job.output.write_text("kept\n")
+    job.run("--resume", status=0)
+    assert job.output.read_text() == f"kept\n{second}\n"
+
+
+def test_another_jobs_output_is_refused(job, chat_model, tmp_path):
+    job.run()
+    job.cut(job.size() - 5)
+    assert "seed was 1, and is now 2" in job.refusal("--seed", 2)
+    assert "top_k was not set, and is now 5" in job.refusal("--top-k", 5)
+    assert "chat was false" in job.refusal("--chat")
+    assert "digest was false" in job.refusal("--digest")
+    assert "date was" in job.refusal("--date", "2001-02-03")
+    assert "fingerprint was" in job.refusal("--config", "rms_norm_eps=0.1")
+
+    model = shutil.copytree(chat_model, tmp_path / "model")
+    made_tokenizers.save(model, family="qwen", vocab_size=259)
+    assert "another tokenizer: line 1 differs" in job.refusal("--model", model)
+    (model / "generation_config.json").write_text('{"eos_token_id": 9}')
+    assert "generation_config was" in job.refusal("--model", model)
+
+    text = job.input.read_text()
+    assert "line 6 differs" in job.refusal("--input", "-", stdin=text.replace("\\u00e9 4", "x"))
+    assert "more than the" in job.refusal("--input", "-", stdin=text.split("\n")[0])
+    job.input.write_text(text + '{"prompt": "more"}')
+    assert "other input" in job.refusal()
+    job.arguments[0] = "score"
+    assert "command was" in job.refusal()
+
+
+def test_a_users_changes_are_never_lost(job):
+    job.run()
+    whole, journal = job.output.read_bytes(), job.journal.read_bytes()
+    assert "--resume to carry on" in job.run()
+    job.output.write_bytes(whole.replace(b"line 2", b"mine 2"))
+    assert "is not as the job wrote it" in job.refusal()
+    job.output.write_bytes(whole + b"a note")
+    assert "more than the" in job.refusal()
+    job.journal.write_bytes(journal.replace(b"resume 1", b"resume 2"))
+    assert "newer isobatch" in job.refusal()
+    job.journal.write_text("Curriculum vitae")
+    assert "is in the way" in job.run("--overwrite")
+    assert job.journal.read_text() == "Curriculum vitae"
+    job.journal.unlink()
+    assert "cannot be resumed" in job.run("--resume")
+    assert job.output.read_bytes() == whole + b"a note"
+
+
+def test_two_jobs_cannot_share_an_output(job):
+    with job.start("--input", "-", stdin=subprocess.PIPE) as first:
+        first.stdin.write(b'{"prompt": "a"}\n')
+        first.stdin.flush()
+        while not job.size() and first.poll() is None:
+            time.sleep(0.01)
+        for flag in ("--resume", "--overwrite"):
+            assert "another job" in job.run(flag)
+    assert first.returncode == 0
+    assert json.loads(job.output.read_bytes())["id"] == 0
