@@ -64,11 +64,11 @@ static bool make_room(reader *in, isb_error *err)
 }
 
 /* Without a byte-order mark, UTF-16 shows by the zero in its first character. */
-static bool choose_encoding(reader *in, const uint8_t *raw, size_t n_raw, isb_error *err)
+static void choose_encoding(reader *in, const uint8_t *raw, size_t n_raw)
 {
     for (size_t i = 0; n_raw >= 4 && i < COUNT(foreign_formats); i++)
         if (memcmp(raw, foreign_formats[i].start, 4) == 0)
-            return fail(err, "%s is %s", in->path, foreign_formats[i].advice);
+            in->foreign_format = foreign_formats[i].advice;
     if (n_raw < 2)
         in->encoding = in->ended ? UTF8 : UNKNOWN_ENCODING;
     else if (memcmp(raw, "\xFF\xFE", 2) == 0 || (raw[0] && !raw[1]))
@@ -77,7 +77,6 @@ static bool choose_encoding(reader *in, const uint8_t *raw, size_t n_raw, isb_er
         in->encoding = UTF16_BIG;
     else
         in->encoding = UTF8;
-    return true;
 }
 
 static void append_character(reader *in, uint32_t code)
@@ -129,8 +128,12 @@ bool read_more(reader *in, isb_error *err)
         return errno == EINTR || errno == EAGAIN || fail(err, "%s: %s", in->path, strerror(errno));
     in->ended = n_read == 0;
     size_t n_raw = in->n_undecoded + (size_t)n_read;
-    if (in->encoding == UNKNOWN_ENCODING && !choose_encoding(in, raw, n_raw, err))
-        return false;
+    if (in->encoding == UNKNOWN_ENCODING)
+        choose_encoding(in, raw, n_raw);
+    if (in->foreign_format) {
+        in->ended = false;
+        return fail(err, "%s is %s", in->path, in->foreign_format);
+    }
 
     size_t n_taken = 0;
     if (in->encoding == UTF8) {

@@ -19,6 +19,7 @@ typedef struct reader {
     bool ended;
     bool keeps_taken; /* so that `start` may go back to 0 */
     encoding encoding;
+    const char *foreign_format; /* what the file is instead, so that every read fails alike */
     uint8_t undecoded[4];
     size_t n_undecoded;
 } reader;

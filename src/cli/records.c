@@ -67,7 +67,7 @@ static void choose_layout(record_cutter *cutter, reader *in)
     if (!in->ended && (second >= text.n_bytes || may_be_mark))
         return;
     cutter->n_scanned = 0;
-    if (*opening == '[' && (*next == '{' || *next == ']')) {
+    if (*opening == '[' && (*next == '{' || (*next == ']' && !is_named_as_text(in)))) {
         cutter->layout = ARRAY_ITEMS;
         for (size_t at = 0; at < first; at++)
             cutter->n_lines += text.text[at] == '\n';

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from support.tiny_models import write_model
+
 PROMPTS = ['é "]}, 🦀\\', "  [1] 漢字 "]
 OBJECTS = [{"prompt": prompt} for prompt in PROMPTS]
 A, B = (json.dumps(each, ensure_ascii=False) for each in OBJECTS)
@@ -61,7 +63,7 @@ def test_a_text_file_holds_a_prompt_a_line_unless_it_is_json(read, content):
 
 
 def test_prompts_may_begin_with_brackets(read):
-    for prompt in ("[INST] Hi", "{name} is"):
+    for prompt in ("[INST] Hi", "{name} is", "[ ] Buy milk"):
         assert_clean(read(prompt, "prompts.txt").stdout, [prompt])
 
 
@@ -117,6 +119,14 @@ def test_memory_does_not_grow_with_the_requests(isobatch, chat_model, tmp_path, 
 )
 def test_what_cannot_be_read_is_named(read, content, words):
     assert words in read(content, status=1).stderr
+
+
+def test_looking_ahead_for_text_hides_no_failure(isobatch, tmp_path):
+    write_model(tmp_path, "mamba2")
+    options = dict(
+        stdin=gzip.compress(A.encode()), env={"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    )
+    assert "zcat" in isobatch.run("score", "--model", tmp_path, status=1, **options).stderr
 
 
 def test_a_prompt_in_another_encoding_fails_alone(read):
