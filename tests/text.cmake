@@ -9,3 +9,15 @@ target_link_libraries(isobatch_faulty PRIVATE split_sums isb_engine PkgConfig::e
 add_executable(damage_checkpoint fuzz/damage_checkpoint.c)
 target_link_libraries(damage_checkpoint PRIVATE isb_formats PkgConfig::xxhash)
 isb_add_test(unit/parts.c isb_server)
+
+# Driven by fuzz/test_allocations.py.
+add_executable(fail_allocations fuzz/fail_allocations.c)
+target_link_libraries(fail_allocations PRIVATE isb_engine)
+foreach(name malloc calloc realloc strdup strndup posix_memalign json_dumps free mmap munmap)
+    target_link_options(fail_allocations PRIVATE -Wl,--wrap=${name})
+endforeach()
+
+# Only so that clang-tidy finds them: fuzz/test_fuzzers.py builds these, with clang.
+file(GLOB fuzz_targets CONFIGURE_DEPENDS fuzz/targets/*.c)
+add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL ${fuzz_targets})
+target_link_libraries(fuzz_targets PRIVATE isb_text)

@@ -1,0 +1,27 @@
+# A project of its own, since libFuzzer needs clang and none of the kernels. See ../test_fuzzers.py.
+cmake_minimum_required(VERSION 3.22)
+project(isobatch_fuzzers VERSION 0 LANGUAGES C)
+
+set(root ${PROJECT_SOURCE_DIR}/../../..)
+include(${root}/cmake/Dependencies.cmake)
+add_compile_definitions(_GNU_SOURCE ISB_VERSION="fuzzed")
+add_compile_options(-std=c11 -gline-tables-only -fsanitize=fuzzer-no-link,address,undefined
+                    -fno-sanitize-recover=all)
+add_link_options(-fsanitize=fuzzer,address,undefined)
+include_directories(${root}/include ${root}/src)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/base/*.c ${root}/src/formats/*.c
+     ${root}/src/text/*.c)
+list(FILTER sources EXCLUDE REGEX "/(hub[a-z_]*|borrowing)\\.c$")
+foreach(name cli/failure cli/input cli/openai_batch cli/reader cli/records cli/request cli/terminal
+             cli/values server/call server/messages server/openai server/parts server/refusal)
+    list(APPEND sources ${root}/src/${name}.c)
+endforeach()
+add_library(parsers STATIC harness.c ${sources})
+target_link_libraries(parsers PUBLIC PkgConfig::jansson PkgConfig::pcre2 PkgConfig::utf8proc
+                                     PkgConfig::xxhash PkgConfig::zip m)
+
+foreach(name pytorch requests safetensors template tiktoken tokenizer)
+    add_executable(${name} ${name}.c)
+    target_link_libraries(${name} PRIVATE parsers)
+endforeach()

@@ -1,0 +1,33 @@
+/* What the libFuzzer targets share. The parsers read folders, so each input is written to one. */
+#ifndef ISB_TESTS_FUZZ_HARNESS_H
+#define ISB_TESTS_FUZZ_HARNESS_H
+
+#include <isobatch/isobatch.h>
+
+int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes);
+
+/* Aborts, which makes libFuzzer keep the input. */
+#define require(condition) ((condition) ? (void)0 : give_up(#condition, __FILE__, __LINE__))
+_Noreturn void give_up(const char *condition, const char *file, int line);
+
+/* Takes from `rest` what comes before its first NUL. */
+isb_string take_field(isb_string *rest);
+
+/* The folder is made under $TMPDIR. write_file gives the path, which lasts until its next call. */
+const char *scratch_folder(void);
+const char *write_file(const char *name, isb_string content);
+isb_string string_of(const char *text);
+
+/* Whether `status` is ISB_OK. A refusal must say why, in UTF-8. */
+bool accepted(isb_status status, const isb_error *err);
+
+/* Every tensor of a checkpoint that opens must be readable to its end. */
+void exercise_checkpoint(void);
+
+/* Opens the folder's tokenizer, then encodes `text` and decodes it. */
+void exercise_tokenizer(isb_string text);
+
+/* A small tokenizer with this chat template. */
+isb_tokenizer *open_with_template(isb_string source);
+
+#endif

@@ -1,0 +1,127 @@
+/* The input is read as a file of requests. Each of those is also taken for the body of a call to
+ * each endpoint of the server, and its prompt for a model's answer that is to be split. */
+#include "harness.h"
+
+#include "base/buffer.h"
+#include "cli/input.h"
+#include "cli/openai_batch.h"
+#include "cli/values.h"
+#include "server/openai.h"
+#include "server/parts.h"
+
+#include <stdlib.h>
+
+/* Only a context with a model calls these, and linking the real ones would bring the kernels. */
+void isb_request_init(isb_request *request, const isb_model *model)
+{
+    (void)request;
+    require(!model);
+}
+
+const isb_model_info *isb_model_describe(const isb_model *model)
+{
+    require(!model);
+    return NULL;
+}
+
+static void parse(const request_context *context, json_t *object)
+{
+    isb_error err = {ISB_OK, ""};
+    parsed_request parsed;
+    if (parse_any_request(context, object, &parsed, &err))
+        require(parsed.n_samples > 0 && parsed.request.seed >= 0);
+    else
+        require(err.message[0]);
+    release_request(&parsed);
+}
+
+static void translate(const request_context *context, endpoint to, const json_t *object)
+{
+    json_t *body = json_deep_copy(object);
+    openai_request asked;
+    refusal why = {0};
+    if (translate_openai(to, body, context->defaults, &asked, &why)) {
+        require(json_array_size(asked.requests) > 0);
+        for (size_t i = 0; i < json_array_size(asked.requests); i++)
+            parse(context, json_array_get(asked.requests, i));
+    } else {
+        json_t *reply = refusal_json(&why);
+        require(reply && why.status >= STATUS_BAD_REQUEST && why.status < STATUS_INTERNAL);
+        json_decref(reply);
+    }
+    release_openai(&asked);
+    json_decref(body);
+}
+
+/* The thinking, content and calls of `answer`, when it comes in pieces of about `piece_bytes`. */
+static json_t *split(isb_string answer, const char *prompt_end, size_t piece_bytes)
+{
+    part_splitter splitter = start_parts(string_of(prompt_end), true);
+    isb_buffer thinking = {0};
+    isb_buffer content = {0};
+    json_t *calls = json_array();
+    for (size_t at = 0, end = 0; at < answer.n_bytes; at = end) {
+        end = ISB_MIN(at + piece_bytes, answer.n_bytes);
+        while ((answer.text[end] & 0xC0) == 0x80)
+            end++;
+        require(split_parts(&splitter, (isb_string){answer.text + at, end - at},
+                            end == answer.n_bytes));
+        isb_buffer_append(&thinking, splitter.thinking.data, splitter.thinking.n);
+        isb_buffer_append(&content, splitter.content.data, splitter.content.n);
+        json_array_extend(calls, splitter.calls);
+    }
+    json_t *parts = json_pack("[s%s%o]", thinking.bytes, thinking.n_bytes, content.bytes,
+                              content.n_bytes, calls);
+    free(thinking.bytes);
+    free(content.bytes);
+    release_parts(&splitter);
+    return parts;
+}
+
+static void split_whole_and_cut(const json_t *text, const char *prompt_end)
+{
+    isb_string answer = {json_string_value(text), json_string_length(text)};
+    if (answer.n_bytes == 0)
+        return;
+    json_t *whole = split(answer, prompt_end, answer.n_bytes);
+    json_t *cut = split(answer, prompt_end, 1 + answer.n_bytes % 5);
+    require(json_equal(whole, cut));
+    json_decref(whole);
+    json_decref(cut);
+}
+
+static void take(const request_context *context, json_t *object)
+{
+    static const endpoint endpoints[] = {CHAT, COMPLETIONS, TOKENS_OF_TEXT, TEXT_OF_TOKENS};
+    json_t *body = member(object, "body");
+    parse(context, object);
+    for (size_t i = 0; i < COUNT(endpoints); i++)
+        translate(context, endpoints[i], body ? body : object);
+    split_whole_and_cut(member(object, "prompt"), "");
+    split_whole_and_cut(member(object, "prompt"), "<think>\n");
+}
+
+int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes)
+{
+    static request_context context = {.date = "2031-02-03", .takes_completion = true};
+    if (!context.tokenizer) {
+        context.tokenizer = open_with_template(string_of("{{ messages | tojson }}{{ tools }}"));
+        context.defaults = json_object();
+    }
+    context.chat = n_bytes % 2;
+    const char *name = n_bytes % 8 ? "requests.jsonl" : "prompts.txt";
+    options flags = {.input = write_file(name, (isb_string){data, n_bytes})};
+    input source;
+    isb_error err;
+    require(open_input(&source, &flags, &err));
+    (void)foresee_text(&source);
+    for (input_request next; next_request(&source, true, &next, &err) == INPUT_REQUEST;) {
+        require(next.id);
+        if (next.object)
+            take(&context, next.object);
+        json_decref(next.object);
+        json_decref(next.id);
+    }
+    close_input(&source);
+    return 0;
+}

@@ -1,0 +1,97 @@
+"""Small valid inputs for the fuzzers to start from. Each target's source gives its layout."""
+
+import io
+import json
+import zipfile
+from base64 import b64encode
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+
+from support import made_tiktoken, made_tokenizers
+
+TEXT = "It's 1234 fishes,  e\u0301 🦀 漢字\r\n<|end|> <think>ab"
+CALL = {"name": "f", "arguments": {"a": [1, 2.5, None]}}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {}}}}]
+MESSAGES = [
+    {"role": "developer", "content": [{"type": "text", "text": "ab"}]},
+    {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": 1}'}}]},
+    {"role": "tool", "content": TEXT},
+]
+
+
+def fields(*values):
+    texts = (value if isinstance(value, str) else json.dumps(value) for value in values)
+    return "\0".join(texts).encode()
+
+
+def safetensors():
+    fp8 = {"w": torch.ones(3, 3).to(torch.float8_e4m3fn), "w_scale_inv": torch.ones(2, 2)}
+    mixed = {"a": torch.ones(2, 3).bfloat16(), "b": torch.ones(0), "c": torch.tensor(1)}
+    for tensors in (fp8, mixed):
+        file = save(tensors, {"format": "pt"})
+        end = 8 + int.from_bytes(file[:8], "little")
+        yield from (file, file[8:end] + b"\0" + file[end:])
+
+
+def pytorch():
+    state = torch.nn.Linear(4, 3).state_dict()
+    state["row"] = torch.nn.Parameter(state["weight"][1])
+    for protocol in (2, 4):
+        file = io.BytesIO()
+        torch.save(state, file, pickle_protocol=protocol)
+        yield from (file.getvalue(), zipfile.ZipFile(file).read("archive/data.pkl"))
+
+
+def tokenizer():
+    named = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
+    config = {"bos_token": {"content": "<|bos|>"}, "chat_template": named}
+    for family in made_tokenizers.FAMILIES:
+        file = json.loads(made_tokenizers.train(family))
+        merges = file["model"]["merges"] = file["model"]["merges"][:8]
+        kept = {*"It's1234fhe", *(part for pair in merges for part in (*pair, "".join(pair)))}
+        file["model"]["vocab"] = {k: v for k, v in file["model"]["vocab"].items() if k in kept}
+        yield fields(file, config, TEXT)
+
+
+def tiktoken():
+    tokens = [*made_tiktoken.BYTES, b"fi", b"sh", b"fish", b"12"]
+    lines = "".join(f"{b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens))
+    named = {len(tokens): {"content": "<|end|>", "special": True}}
+    config = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": named}
+    yield fields(lines, config, TEXT)
+
+
+def template():
+    from text.test_templates import EXPRESSIONS, STATEMENTS, TALK, VARIABLES
+
+    tools = (Path(__file__).parent.parent / "text/tools.jinja").read_text()
+    yield fields(tools, {"tools": TOOLS}, TALK)
+    for source in [f"{{{{ {line} }}}}" for line in EXPRESSIONS] + STATEMENTS:
+        yield fields(source, VARIABLES)
+
+
+def requests():
+    answer = f"<think>\né\n</think>\n\nHi <tool_call>\n{json.dumps(CALL)}\n</tool_call> <tool"
+    chat = {"messages": MESSAGES, "tools": TOOLS, "tool_choice": "auto", "logprobs": True}
+    objects = [
+        {"id": [1], "prompt": answer, "stop": ["a"], "seed": 1, "logit_bias": {"1": -5}},
+        {"prompt_token_ids": [1, 2.0], "completion": "ab", "logprobs_mode": "raw", "n": 2},
+        {"messages": MESSAGES, "chat_template_kwargs": {"a": 1}, "stop_token_ids": [3]},
+        chat | {"stream": True, "stream_options": {"include_usage": True}, "top_logprobs": 2},
+        {"model": "m", "prompt": [[1], "a"], "echo": True, "max_tokens": 0, "best_of": 1},
+        {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": chat},
+        {"tokens": [1]},
+    ]
+    lines = [json.dumps(each, ensure_ascii=False) for each in objects]
+    yield from (line.encode() for line in lines)
+    yield ("\ufeff" + "\r\n\r\n".join(lines[:3])).encode()
+    yield (TEXT + "\n" + lines[0]).encode("utf-16")
+    yield lines[1].encode("utf-16-be")
+    yield json.dumps(objects[:2], indent=1).encode()
+
+
+SEEDS = {
+    make.__name__: make for make in (pytorch, requests, safetensors, template, tiktoken, tokenizer)
+}
