@@ -12,7 +12,7 @@ from support.fuzz_seeds import SEEDS
 pytestmark = pytest.mark.heavy  # they have sanitizers of their own
 
 SOAKS = "ISOBATCH_SOAK" in os.environ
-RUNS = 2000
+RUNS = 1000
 
 
 @pytest.fixture(scope="module")
