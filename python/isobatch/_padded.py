@@ -24,29 +24,47 @@ _DEFAULTS = dict(
     pad_token_id=None,
     seed=None,
 )
+_IN_PLACE_OF_NONE = _DEFAULTS | dict(top_k=0)
 _DEFAULT_NEW_TOKENS = 20
-_WITHOUT_EFFECT = ("token_type_ids", "use_cache", "cache_implementation", "bos_token_id")
-# Values that ask for nothing that is not done anyway.
+_WITHOUT_EFFECT = (
+    *("token_type_ids", "use_cache", "cache_implementation", "bos_token_id"),
+    *("length_penalty", "early_stopping", "output_scores"),  # without beams, or a dict to return
+)
+# Values that ask for nothing that is not done anyway, as None does too.
 _NEUTRAL = dict(
     num_beams=1,
     min_length=0,
     min_new_tokens=0,
     no_repeat_ngram_size=0,
     typical_p=1.0,
-    length_penalty=1.0,
-    early_stopping=False,
+    epsilon_cutoff=0.0,
+    eta_cutoff=0.0,
+    guidance_scale=1.0,
+    encoder_repetition_penalty=1.0,
+    bad_words_ids=[],
+    suppress_tokens=[],
+    begin_suppress_tokens=[],
+    sequence_bias=[],
+    stop_strings=[],
+    forced_bos_token_id=None,
+    forced_eos_token_id=None,
+    exponential_decay_length_penalty=None,
     return_dict_in_generate=False,
-    output_scores=False,
 )
 
 
 def choose_options(given: Mapping[str, Any], model_settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The call's keywords, over the model's, over transformers' defaults."""
-    given = {key: v for key, v in given.items() if v is not None and key not in _WITHOUT_EFFECT}
-    for key in given.keys() - _DEFAULTS.keys():
-        if key not in _NEUTRAL or given[key] != _NEUTRAL[key]:
-            raise NotImplementedError(f"generate_padded does not support this value of {key}")
-    options = {key: given.get(key, model_settings.get(key, v)) for key, v in _DEFAULTS.items()}
+    """The call's keywords, over the model's, over transformers' defaults. None turns a key off."""
+    chosen = {**_DEFAULTS, **model_settings, **given}
+    for key in sorted({*given, *_NEUTRAL} - {*_DEFAULTS, *_WITHOUT_EFFECT}):
+        if chosen.get(key) is not None and (key not in _NEUTRAL or chosen[key] != _NEUTRAL[key]):
+            source = "" if key in given else f", which the model sets: pass {key}=None"
+            raise NotImplementedError(
+                f"generate_padded does not support this value of {key}{source}"
+            )
+    options = {
+        key: v if chosen[key] is None else chosen[key] for key, v in _IN_PLACE_OF_NONE.items()
+    }
     ends = options["eos_token_id"]
     listed: Any = [] if ends is None else np.ravel(to_numpy("eos_token_id", ends))
     options["eos_token_id"] = to_int32("eos_token_id", listed).tolist()

@@ -1,5 +1,8 @@
 """generate_padded and logits, against transformers and against each row alone."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -74,6 +77,25 @@ def test_generate_padded_returns_what_transformers_returns(exact):
         assert_same_bits(llm.generate_padded(**batch, **options), expected)
     ids, options = pad([[5, 6], [7]], "left", pad_id=1)["input_ids"].cpu(), dict(pad_token_id=1)
     assert_same_bits(llm.generate_padded(ids, **options), reference.generate(ids, **options))
+
+
+def test_the_models_settings_hold_until_none_turns_them_off(exact, family_model, tmp_path):
+    (plain, _), ids = exact, torch.tensor([[5, 6, 7]])
+    free = plain.generate_padded(ids, max_new_tokens=6)
+    settings = dict(eos_token_id=int(free[0, 3]), top_k=1, no_repeat_ngram_size=2)
+    shutil.copytree(family_model("qwen3"), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    llm, reference = open_llm(tmp_path, device="cpu", dtype="f32"), load_reference(tmp_path)
+    reference.generation_config.update(**settings)
+    with pytest.raises(NotImplementedError, match="no_repeat_ngram_size, which the model sets"):
+        llm.generate_padded(ids)
+    options = dict(max_new_tokens=6, no_repeat_ngram_size=None)
+    for more, expected in ({}, free[:, :4]), (dict(eos_token_id=None), free):
+        assert_same_bits(reference.generate(ids, **options, **more), expected)
+        assert_same_bits(llm.generate_padded(ids, **options, **more), expected)
+    options |= dict(do_sample=True, seed=1, temperature=100.0)
+    unlimited = llm.generate_padded(ids, **options, top_k=0)
+    assert_same_bits(llm.generate_padded(ids, **options, top_k=None), unlimited)
 
 
 def test_a_penalty_never_counts_padding(llm):
