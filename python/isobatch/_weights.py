@@ -46,6 +46,8 @@ class Update:
                 if view.device != "cpu":
                     streams.add(framework_of(tensor).stream())
                 self._add(name, view)
+        if isinstance(weights, Iterator):
+            self._refuse_a_reused_buffer()
         for stream in streams:
             _driver.wait(device, stream)
 
@@ -61,6 +63,18 @@ class Update:
         )
         self._views.append(view)
         self._tensors.append(tensor)
+
+    def _refuse_a_reused_buffer(self) -> None:
+        """Nothing is read until the iterator has ended, when only its last contents are left."""
+        names: dict[int, bytes] = {}
+        for tensor in self._tensors:
+            if tensor.name == b"lm_head.weight":  # it may be tied
+                continue
+            if (first := names.setdefault(tensor.data, tensor.name)) != tensor.name:
+                raise ValueError(
+                    f"{first.decode()} and {tensor.name.decode()} share memory: "
+                    "an iterator must not fill one buffer again and again"
+                )
 
     def apply(self, model: Model) -> None:
         listed = (ctypes.c_void_p * len(self._tensors))(*map(ctypes.addressof, self._tensors))

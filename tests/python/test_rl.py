@@ -65,6 +65,17 @@ def test_one_bad_pair_changes_nothing(text_model):
     assert llm.generate(PROMPT, PARAMS) == before
 
 
+def test_an_iterator_may_share_memory_only_between_tied_embeddings(family_model):
+    llm, table = open_llm(family_model("qwen3")), torch.randn(1001, 192, device=DEVICE)
+    before, buffer = llm.fingerprint, torch.empty(192, device=DEVICE)
+    names = (f"model.layers.{layer}.input_layernorm.weight" for layer in range(2))
+    with pytest.raises(ValueError, match="share memory"):
+        llm.update_weights((name, buffer.normal_()) for name in names)
+    assert llm.fingerprint == before
+    llm.update_weights((name, table) for name in ("model.embed_tokens.weight", "lm_head.weight"))
+    assert llm.fingerprint != before
+
+
 def test_tied_embeddings_under_both_names_must_be_equal(family_model):
     llm, table = open_llm(family_model("qwen3")), torch.randn(1001, 192, device=DEVICE)
     before = llm.fingerprint
