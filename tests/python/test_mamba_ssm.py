@@ -80,6 +80,16 @@ def test_the_module_decodes_from_the_states_of_a_prefill(kernel, module, in_grap
         assert relative_error(y, kernel.reference(torch.cat([prompt, rest]))[-4:]) < MIXER_TOLERANCE
 
 
+@torch.no_grad()
+def test_cu_seqlens_separates_the_sequences_of_a_decoding_step(module):
+    cache, tokens = SimpleNamespace(seqlen_offset=0, key_value_memory_dict={}), noise(3, 1, 128)
+    module(noise(1, 40, 128), cu_seqlens=starts(LENGTHS), inference_params=cache)
+    cache.seqlen_offset = 22
+    expected = module(tokens, inference_params=copy.deepcopy(cache))
+    packed = module(tokens.transpose(0, 1), cu_seqlens=starts([1] * 3), inference_params=cache)
+    assert_same_bits(packed[0], expected[:, 0])
+
+
 def test_the_module_follows_its_parameters_and_its_inputs_size(module):
     u = noise(2, 600, 128)
     first = module(u[:1, :9]).detach()

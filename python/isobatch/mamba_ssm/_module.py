@@ -157,11 +157,10 @@ class Mamba2(nn.Module):  # type: ignore[misc]
         """
         n_rows, length, _ = (u if seqlen is None else u.unflatten(0, (-1, seqlen))).shape
         n_seqs = n_rows if cu_seqlens is None else len(cu_seqlens) - 1
-        states = None
+        states, resumes = None, False
         if inference_params is not None:
             states = self._cached_states(inference_params, n_seqs)
-            if inference_params.seqlen_offset > 0:
-                return self.step(u, *states)[0]
+            resumes = inference_params.seqlen_offset > 0
 
         if cu_seqlens is not None:
             if n_rows != 1:
@@ -173,7 +172,7 @@ class Mamba2(nn.Module):  # type: ignore[misc]
             batch = _drop_in.split_rows(seq_idx, n_rows, length)
         else:
             raise NotImplementedError("with inference_params, seq_idx needs cu_seqlens")
-        return self._mix(u, batch, states, resumes=False)
+        return self._mix(u, batch, states, resumes)
 
     def step(
         self, hidden_states: torch.Tensor, conv_state: torch.Tensor, ssm_state: torch.Tensor
