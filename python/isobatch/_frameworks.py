@@ -108,7 +108,11 @@ class Torch(Framework):
             raise ValueError(f"it is on {array.device}")
         device = f"cuda:{array.get_device()}" if array.is_cuda else "cpu"
         dtype = str(array.dtype).removeprefix("torch.")
-        return View(array.data_ptr(), (*array.shape,), array.stride(), dtype, device, True, array)
+        address = array.data_ptr()
+        # A view of storage that was freed, as FSDP frees it, points at its offset from nothing.
+        if address == array.storage_offset() * array.element_size():
+            address = 0
+        return View(address, (*array.shape,), array.stride(), dtype, device, True, array)
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
         return self.empty(shape, dtype).zero_()

@@ -206,6 +206,13 @@ def test_any_other_view_is_refused(kind):
         ops.log_softmax(UNREADABLE[kind]())
 
 
+def test_a_view_of_freed_storage_is_refused():
+    x = noise(1024, 64)[512:]
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="x has no memory"):
+        ops.log_softmax(x)
+
+
 def test_wrong_arguments_are_refused_by_name():
     x, weight, heads = noise(4, 64), gains(64), noise(4, 1, 64)
     plan, taps = ops.AttentionPlan(starts([4]), [0, 4], 1, 1, 64), noise(64, 4).float()
