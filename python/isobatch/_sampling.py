@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from ctypes import c_int32
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
@@ -73,12 +73,16 @@ def apply(params: SamplingParams, request: Any) -> Any:
     if params.seed is not None and params.seed < 0:
         raise ValueError(f"seed is {params.seed}, but must be 0 or more")
 
-    stops = [params.stop] if isinstance(params.stop, str) else params.stop or ()
-    texts = [str.encode(stop) for stop in stops]
+    stops = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
+    if not all(isinstance(stop, str) for stop in stops):
+        raise TypeError("stop must be a string or a list of strings")
+    texts = [stop.encode() for stop in stops]
     ends = to_int32(
         "stop_token_ids", () if params.stop_token_ids is None else params.stop_token_ids
     )
     biases = [(integer("a key of logit_bias", k), v) for k, v in (params.logit_bias or {}).items()]
+    if not all(isinstance(bias, SupportsFloat) for _, bias in biases):
+        raise TypeError("the values of logit_bias must be numbers")
     return fill(
         request,
         top_k=0 if params.top_k == -1 else params.top_k,

@@ -214,6 +214,8 @@ def test_errors_are_of_the_usual_kinds_and_name_the_cause(llm, text_model, famil
         (TypeError, "SamplingParams", lambda: llm.generate("a", {"seed": 1})),
         (ValueError, "temperature is -1", sampled(temperature=-1)),
         (TypeError, "temperature", sampled(temperature="hot")),
+        (TypeError, "stop must be", sampled(stop=[1])),
+        (TypeError, "logit_bias must be", sampled(logit_bias={1: "up"})),
         (ValueError, "max_tokens is 4294967297", sampled(max_tokens=2**32 + 1)),
         (ValueError, "seed is -1", sampled(seed=-1)),
         (ValueError, "n is 0", sampled(n=0)),
