@@ -83,6 +83,8 @@ static json_t *chat_choice(const update *news, json_t *made)
         message = put(message, "reasoning_content", bytes_json(parts->thinking));
     if (has_calls)
         message = put(message, "tool_calls", calls_json(one));
+    if (!asked->stream)
+        message = put(message, "refusal", json_null());
     made = put(made, asked->stream ? "delta" : "message", message);
     return put(made, "logprobs", asked->logprobs ? chat_logprobs_json(news) : json_null());
 }

@@ -81,11 +81,23 @@ void send_refusal(server *own, connection *client, const refusal *why)
     send_json(own, client, why->status, refusal_json(why));
 }
 
+/* HTTP/1.0 has no chunks, so only closing ends a stream: kept alive, libevent would call it empty.
+ * Later versions stay open without the header. */
+static void end_keep_alive_of_old_http(const connection *client)
+{
+    static const char keep[] = "keep-alive";
+    struct evkeyvalq *headers = evhttp_request_get_input_headers(client->request);
+    const char *wish = evhttp_find_header(headers, "Connection");
+    if (wish && evutil_ascii_strncasecmp(wish, keep, sizeof keep - 1) == 0)
+        evhttp_remove_header(headers, "Connection");
+}
+
 /* Takes over `value`. */
 static bool send_event(call *asked, json_t *value)
 {
     connection *client = asked->connection;
     if (!asked->is_streaming) {
+        end_keep_alive_of_old_http(client);
         add_header(client, "Content-Type", "text/event-stream");
         add_header(client, "Cache-Control", "no-cache");
         evhttp_send_reply_start(client->request, STATUS_OK, NULL);

@@ -1,11 +1,13 @@
 """The server, through the official client, against the command line."""
 
+import http.client
 import json
+import socket
 from pathlib import Path
 
 import openai
 import pytest
-from served import Server
+from served import Server, events
 
 from support import made_tokenizers, tiny_models
 
@@ -69,6 +71,7 @@ def test_a_chat_equals_the_command_line(isobatch, model, server):
         tokens = choice.logprobs.content
         assert (choice.message.content, choice.token_ids) == (line["text"], line["token_ids"])
         assert (choice.message.role, choice.finish_reason) == ("assistant", line["finish_reason"])
+        assert choice.message.model_fields_set == {"role", "content", "refusal"}
         assert [token.logprob for token in tokens] == line["logprobs"]
         assert [[top.logprob for top in token.top_logprobs] for token in tokens] == [
             [value for _, value in top] for top in line["top_logprobs"]
@@ -109,6 +112,18 @@ def test_a_streamed_completion_equals_the_whole(server):
         assert "".join(part.text for part in parts) == choice.text
         for name, values in choice.logprobs:
             assert [value for part in parts for value in getattr(part.logprobs, name)] == values
+
+
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+def test_a_stream_arrives_on_a_connection_that_asks_to_be_kept(server, version):
+    body = json.dumps({"prompt": "a", "max_tokens": 1, "stream": True})
+    head = f"POST /v1/completions HTTP/{version}\r\nConnection: Keep-Alive\r\n"
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        with http.client.HTTPResponse(connection) as answer:
+            answer.begin()
+            assert answer.will_close == (version == "1.0")
+            assert events(answer.read().decode())[-1]["choices"][0]["finish_reason"]
 
 
 def test_echo_gives_the_logprobs_of_score(isobatch, model, server):
@@ -200,6 +215,9 @@ def test_neutral_values_and_text_parts_change_nothing(server):
     neutral = {
         "store": False,
         "user": "x",
+        "safety_identifier": "x",
+        "prompt_cache_key": "x",
+        "metadata": {},
         "response_format": {"type": "text"},
         "tools": [],
         "stop": None,
