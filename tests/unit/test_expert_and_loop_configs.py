@@ -66,6 +66,16 @@ def test_a_wrong_config_is_refused_by_name(score, config, words):
     assert words in score(config, "--random-weights", status=1).stderr
 
 
+@pytest.mark.parametrize("key", ["norm_topk_prob", "rope_interleave"])
+def test_a_null_switch_is_off_as_in_transformers(score, key):
+    null, off, absent = (
+        json.loads(score(DEEPSEEK | more, "--random-weights").stdout)
+        for more in ({key: None}, {key: False}, {})
+    )
+    assert null["logprobs"] == off["logprobs"] != absent["logprobs"]
+    assert null["fingerprint"] != absent["fingerprint"]
+
+
 @pytest.mark.parametrize("flags", [[], ["--random-weights"]])
 def test_the_full_deepseek_v3_is_refused_with_the_memory_it_needs(score, flags):
     config = dict(

@@ -8,6 +8,12 @@ static bool has_experts(const isb_config *config, int32_t layer)
     return layer >= isb_config_index(config, "first_k_dense_replace", 3, INT32_MAX);
 }
 
+/* transformers reads a null here as false, and not as the default. */
+static bool is_on_by_default(const isb_config *config, const char *key)
+{
+    return isb_config_flag(config, key, !json_is_null(json_object_get(config->json, key)));
+}
+
 static void read_router(isb_network *network, const isb_config *config)
 {
     isb_config_only(config, "scoring_func", "\"sigmoid\"");
@@ -19,7 +25,7 @@ static void read_router(isb_network *network, const isb_config *config)
     router->n_groups = isb_config_count(config, "n_group", 8, ISB_MAX_EXPERT_GROUPS);
     router->n_open_groups = isb_config_count(config, "topk_group", 4, router->n_groups);
     router->sigmoid = true;
-    router->normalizes = isb_config_flag(config, "norm_topk_prob", true);
+    router->normalizes = is_on_by_default(config, "norm_topk_prob");
     router->scale = (float)isb_config_positive(config, "routed_scaling_factor", 2.5);
     isb_finish_router(network, config);
 }
@@ -40,7 +46,7 @@ static void read_heads(isb_network *network, const isb_config *config)
     shape->query_rank = isb_config_index(config, "q_lora_rank", 0, ISB_MAX_SIZE);
     shape->plain_width = isb_config_count(config, "qk_nope_head_dim", 128, ISB_MAX_HEAD_WIDTH);
     shape->value_width = isb_config_count(config, "v_head_dim", 128, ISB_MAX_HEAD_WIDTH);
-    shape->adjacent_pairs = isb_config_flag(config, "rope_interleave", true);
+    shape->adjacent_pairs = is_on_by_default(config, "rope_interleave");
     shape->epsilon = 1e-6F; /* as in transformers, whatever rms_norm_eps says */
 }
 
