@@ -22,12 +22,15 @@ def make_row(index):
 
 
 @pytest.fixture(scope="module")
-def ray():
+def ray(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         # Without this file Ray asks each cloud's metadata address where it is, even so.
-        Path(folder, "ray_bootstrap_config.yaml").write_text("max_workers: 0")
-        patch.setenv("HOME", folder)
+        # It must outlive the processes of a start that fails half way.
+        home = tmp_path_factory.mktemp("home")
+        (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0")
+        patch.setenv("HOME", str(home))
+        patch.setenv("TPU_VISIBLE_CHIPS", "")  # it would ask there about a TPU too
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on Linux too: loopback only
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "python"))
         # Or each of a dozen processes would compile Ray again.
