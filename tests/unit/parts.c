@@ -12,31 +12,33 @@ typedef struct example {
     const char *thinking, *content, *calls; /* calls as name(arguments), one after another */
 } example;
 
-#define CALL(json) "<tool_call>\n" json "\n</tool_call>"
+#define OPEN "<tool_call>\n"
+#define CLOSE "\n</tool_call>"
+#define PLAIN_CALL OPEN "{\"name\": \"f\"}" CLOSE
+#define NUMBERS "{\"x\": 0.10, \"n\": 123456789012345678901}"
+#define QUOTED_TAG "{\"s\": \"\\\"</tool_call>\\\\\"}"
 
-static const example examples[] =
-    {
-        {"", " plain < text\n", false, "", " plain < text\n", ""},
-        {"", "\n<think>\n a\n\nb \n</think>\n\n c <think> ", false, "a\n\nb", "c <think> ", ""},
-        {"assistant\n<think>\n", "so</think>yes", false, "so", "yes", ""},
-        {"<think>\n\n</think>\n\n", "no</think>", false, "", "no</think>", ""},
-        {"", "<think>cut off </thi", true, "cut off </thi", "", ""},
-        {"", " <thin", true, "", " <thin", ""},
-        {"", CALL("{\"name\": \"f\"}"), false, "", CALL("{\"name\": \"f\"}"), ""},
-        {"", "<think>" CALL("{\"name\": \"f\"}") "</think>", true, CALL("{\"name\": \"f\"}"), "",
-         ""},
-        {"",
-         "Look:\n" CALL("{\"name\": \"f\", \"arguments\": {\"x\": 0.10, \"n\": "
-                        "123456789012345678901}}") "\n" CALL(
-             "{ \"arguments\" : {\"s\": \"\\\"</tool_call>\\\\\"} , \"name\" : \"g\" }") "\n",
-         true, "", "Look:",
-         "f({\"x\": 0.10, \"n\": 123456789012345678901})g({\"s\": \"\\\"</tool_call>\\\\\"})"},
-        {"", CALL("{\"name\": \"f\", \"id\": 7}") CALL("{\"name\": \"g\", \"arguments\": \"{}\"}"),
-         true, "", "", "f({})g({})"},
-        {"", "a " CALL("no json") " b " CALL("{\"name\": \"f\"}"), true, "",
-         "a " CALL("no json") " b", "f({})"},
-        {"", "a " CALL("{\"name\": 3}") " ", true, "", "a " CALL("{\"name\": 3}") " ", ""},
-        {"", "a <tool_call>{\"name\": \"f\\", true, "", "a <tool_call>{\"name\": \"f\\", ""},
+static const example examples[] = {
+    {"", " plain < text\n", false, "", " plain < text\n", ""},
+    {"", "\n<think>\n a\n\nb \n</think>\n\n c <think> ", false, "a\n\nb", "c <think> ", ""},
+    {"assistant\n<think>\n", "so</think>yes", false, "so", "yes", ""},
+    {"<think>\n\n</think>\n\n", "no</think>", false, "", "no</think>", ""},
+    {"", "<think>cut off </thi", true, "cut off </thi", "", ""},
+    {"", " <thin", true, "", " <thin", ""},
+    {"", PLAIN_CALL, false, "", PLAIN_CALL, ""},
+    {"", "<think>" PLAIN_CALL "</think>", true, PLAIN_CALL, "", ""},
+    {"",
+     "Look:\n" OPEN "{\"name\": \"f\", \"arguments\": " NUMBERS "}" CLOSE "\n" OPEN
+     "{ \"arguments\" : " QUOTED_TAG " , \"name\" : \"g\" }" CLOSE "\n",
+     true, "", "Look:", "f(" NUMBERS ")g(" QUOTED_TAG ")"},
+    {"",
+     OPEN "{\"name\": \"f\", \"id\": 7}" CLOSE OPEN
+          "{\"name\": \"g\", \"arguments\": \"{}\"}" CLOSE,
+     true, "", "", "f({})g({})"},
+    {"", "a " OPEN "no json" CLOSE " b " PLAIN_CALL, true, "", "a " OPEN "no json" CLOSE " b",
+     "f({})"},
+    {"", "a " OPEN "{\"name\": 3}" CLOSE " ", true, "", "a " OPEN "{\"name\": 3}" CLOSE " ", ""},
+    {"", "a <tool_call>{\"name\": \"f\\", true, "", "a <tool_call>{\"name\": \"f\\", ""},
 };
 
 static void add(char *to, const char *text, size_t n_bytes)
