@@ -89,12 +89,12 @@ static void run_schedule(workload *work, isb_engine *engine, uint64_t seed)
         assert_same_outcome(&work->batched[i], &work->alone[i], seed);
 }
 
-/* Sanitizers slow the kernels fifty times, so under them the costlier families get only the
+/* Sanitizers slow the kernels fifty times, so under them all families but one get only the
  * schedule that has a little of everything. */
 #ifdef __SANITIZE_ADDRESS__
-#define COSTLY_FAMILY_SCHEDULES (1U << 5)
+#define FAMILY_SCHEDULES (1U << 5)
 #else
-#define COSTLY_FAMILY_SCHEDULES ~0U
+#define FAMILY_SCHEDULES ~0U
 #endif
 
 /* `chosen` has a bit for each schedule. */
@@ -147,43 +147,43 @@ static void no_schedule_changes_llama(void **state)
 static void no_schedule_changes_qwen2(void **state)
 {
     (void)state;
-    check_schedules("qwen2", models_run_on_gpu() ? "bf16" : "f32", ~0U);
+    check_schedules("qwen2", models_run_on_gpu() ? "bf16" : "f32", FAMILY_SCHEDULES);
 }
 
 static void no_schedule_changes_qwen3(void **state)
 {
     (void)state;
-    check_schedules("qwen3", "bf16", ~0U);
+    check_schedules("qwen3", "bf16", FAMILY_SCHEDULES);
 }
 
 static void no_schedule_changes_mamba2(void **state)
 {
     (void)state;
-    check_schedules("mamba2", models_run_on_gpu() ? "bf16" : "f32", ~0U);
+    check_schedules("mamba2", models_run_on_gpu() ? "bf16" : "f32", FAMILY_SCHEDULES);
 }
 
 static void no_schedule_changes_nemotron_h(void **state)
 {
     (void)state;
-    check_schedules("nemotron_h", "bf16", ~0U);
+    check_schedules("nemotron_h", "bf16", FAMILY_SCHEDULES);
 }
 
 static void no_schedule_changes_qwen3_moe(void **state)
 {
     (void)state;
-    check_schedules("qwen3_moe", "bf16", COSTLY_FAMILY_SCHEDULES);
+    check_schedules("qwen3_moe", "bf16", FAMILY_SCHEDULES);
 }
 
 static void no_schedule_changes_deepseek_v3(void **state)
 {
     (void)state;
-    check_schedules("deepseek_v3", "bf16", COSTLY_FAMILY_SCHEDULES);
+    check_schedules("deepseek_v3", "bf16", FAMILY_SCHEDULES);
 }
 
 static void no_schedule_changes_ouro(void **state)
 {
     (void)state;
-    check_schedules("ouro", "bf16", COSTLY_FAMILY_SCHEDULES);
+    check_schedules("ouro", "bf16", FAMILY_SCHEDULES);
 }
 
 static void scoring_gives_the_bits_of_generating(void **state)
@@ -224,6 +224,9 @@ static void a_completion_goes_on_from_its_middle_as_it_would_have(void **state)
 static void each_family_keeps_its_bits(void **state)
 {
     (void)state;
+#ifdef __SANITIZE_ADDRESS__
+    skip(); /* it would only repeat the runs above */
+#endif
     static const struct {
         const char *family, *dtype;
         uint64_t on_cpu, on_sm90;
