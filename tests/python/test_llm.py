@@ -128,6 +128,15 @@ def test_threads_share_steps_and_get_what_they_get_alone(llm, monkeypatch):
     assert len(steps) < 4 * SEEDED.max_tokens
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("how", ["ctrl-c", "dropped-stream", "failed-neighbour"])
 def test_a_call_that_is_given_up_is_cancelled(llm, monkeypatch, how):
     expected, main = llm.generate("a", SEEDED), threading.main_thread().ident
