@@ -62,7 +62,7 @@ static isb_status read_templates(isb_chat_template *chat, const char *folder, co
     const json_t *tools = find_template(templates, "tool_use");
     if (!json_is_string(plain))
         return isb_fail(&chat->problem, ISB_NOT_FOUND,
-                        "%s: the model has no chat template: give a plain prompt", folder);
+                        "the model has no chat template: give a plain prompt");
     if (json_is_string(tools))
         ISB_TRY(parse(chat, json_string_value(tools), json_string_length(tools),
                       &chat->tool_statements));
@@ -86,6 +86,16 @@ static void read_special_tokens(isb_chat_template *chat, json_t *config)
     }
 }
 
+/* The problem becomes the answer to a request, which must not tell where the model is kept. */
+static void hide_folder(isb_error *problem, const char *folder)
+{
+    size_t length = strlen(folder);
+    if (strncmp(problem->message, folder, length) != 0 || problem->message[length] != '/')
+        return;
+    const char *rest = problem->message + length + 1;
+    memmove(problem->message, rest, strlen(rest) + 1);
+}
+
 isb_status isb_chat_template_read(isb_chat_template *chat, const char *folder, isb_error *err)
 {
     chat->memory.err = &chat->problem;
@@ -107,6 +117,7 @@ isb_status isb_chat_template_read(isb_chat_template *chat, const char *folder, i
     json_decref(config);
     json_decref(old_tokens);
     chat->problem.status = status;
+    hide_folder(&chat->problem, folder);
     return status == ISB_NO_MEMORY ? isb_fail_memory(err) : ISB_OK;
 }
 

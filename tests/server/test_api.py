@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import shutil
 import socket
 from pathlib import Path
 
@@ -245,6 +246,23 @@ def test_errors_have_the_shape_of_openais(server):
         got, answer = server.ask(path, body)
         assert (got, list(answer["error"])) == (status, ["message", "type", "param", "code"])
         assert words in answer["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ("{}", "the model has no chat template"),
+        ('{"chat_template": "{% if 1 %}"}', "tokenizer_config.json: chat template: line 1"),
+        ("{", "tokenizer_config.json: not valid JSON"),
+    ],
+)
+def test_a_client_is_not_told_the_models_folder(isobatch, chat_model, tmp_path, config, words):
+    folder = shutil.copytree(chat_model, tmp_path / "model")
+    (folder / "tokenizer_config.json").write_text(config)
+    with Server(isobatch.path, "--model", folder, "--served-model-name", "a/b") as server:
+        status, answer = server.ask("/v1/chat/completions", {"messages": QUESTION})
+    assert status == 400
+    assert answer["error"]["message"].startswith(words)
 
 
 @pytest.fixture(scope="module")
