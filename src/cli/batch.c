@@ -269,8 +269,12 @@ static bool step(batch *job, isb_error *err)
 {
     if (!job->engine || !isb_engine_busy(job->engine))
         return true;
-    /* When the device fails, so does every request, and each says why in its place. */
-    isb_engine_step(job->engine, NULL);
+    /* When the device fails, so does every request, and each says why in its place. But a job that
+     * can be resumed stops, since it would keep those lines as answers. */
+    isb_error cause;
+    if (isb_engine_step(job->engine, &cause) != ISB_OK && job->log.file)
+        return fail(err, "%s. Stopped after %" PRIu64 " answers: carry on with --resume",
+                    cause.message, job->n_written);
     for (const isb_result *result; (result = isb_engine_next_result(job->engine));)
         if (!take_result(job, result, err))
             return false;

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,25 @@ VERSION_1 = (
     '"input": "17bf58e753573e7d", "seed": 1, "max_tokens": 2}\n'
     "b4df3dc2812fa479 2fbef8c1952e19fd a\n"
 )
+
+# From the 30th step on, the device is said to have failed.
+LOST_DEVICE = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <isobatch/isobatch.h>
+
+isb_status isb_engine_step(isb_engine *engine, isb_error *err)
+{
+    static int n_steps;
+    __typeof__(isb_engine_step) *step = dlsym(RTLD_NEXT, "isb_engine_step");
+    isb_status status = step(engine, err);
+    if (++n_steps < 30)
+        return status;
+    if (err)
+        *err = (isb_error){ISB_DEVICE, "the device is gone"};
+    return ISB_DEVICE;
+}
+"""
 
 
 def make_lines(n_requests, n_tokens=30):
@@ -119,6 +139,19 @@ def test_a_disk_that_fills_again_and_again(job):
         assert process.returncode == 1
         assert job.output.read_bytes() == expected[: room if room > 300 else job.size()]
     assert "4 of " in job.run("--resume")
+    assert job.output.read_bytes() == expected
+
+
+@pytest.mark.heavy  # nothing can be preloaded before a sanitizer
+def test_a_failure_of_the_device_is_not_kept_as_answers(job, tmp_path):
+    include, library = Path(__file__).parents[2] / "include", tmp_path / "lost_device.so"
+    command = ["cc", "-shared", "-fPIC", "-I", include, "-o", library, "-x", "c", "-", "-ldl"]
+    subprocess.run(command, input=LOST_DEVICE, text=True, check=True)
+    expected = job.unbroken()
+    message = job.run("--max-batch", 1, env={"LD_PRELOAD": str(library)})
+    assert "the device is gone. Stopped after" in message
+    assert job.size() < len(expected)
+    job.run("--resume")
     assert job.output.read_bytes() == expected
 
 
