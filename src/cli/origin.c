@@ -44,6 +44,26 @@ static json_t *hash_generation_config(const char *folder, isb_error *err)
     return hash;
 }
 
+/* Of what the ids decode to, or JSON's null. The requests' hashes cover only encoding, and so not
+ * the text that answers token ids. */
+static json_t *hash_vocabulary(const loaded_model *loaded)
+{
+    const isb_tokenizer *tokenizer = loaded->requests.tokenizer;
+    if (!tokenizer)
+        return json_null();
+    uint64_t hash = 0;
+    for (int32_t id = 0; id < loaded->info->vocab_size; id++) {
+        char *bytes = NULL;
+        size_t n_bytes = 0;
+        if (isb_tokenizer_decode(tokenizer, &id, 1, ISB_DECODE_RAW | ISB_DECODE_SKIP_SPECIAL,
+                                 &bytes, &n_bytes, NULL) != ISB_OK)
+            return NULL;
+        hash = XXH3_64bits_withSeed(bytes, n_bytes, hash);
+        isb_free(bytes);
+    }
+    return json_sprintf("%016" PRIx64, hash);
+}
+
 json_t *describe_origin(const options *flags, const input *source, const loaded_model *loaded,
                         isb_error *err)
 {
@@ -53,6 +73,8 @@ json_t *describe_origin(const options *flags, const input *source, const loaded_
                   "fingerprint", loaded->info->fingerprint, "date", loaded->requests.date, "chat",
                   flags->chat, "digest", flags->digest);
     origin = put(origin, "generation_config", hash_generation_config(loaded->folder, err));
+    if (flags->command == GENERATE)
+        origin = put(origin, "vocabulary", hash_vocabulary(loaded));
     origin = put(origin, "input",
                  hash_file(flags->input ? source->file.descriptor : -1, flags->input, err));
     if (json_object_update(origin, flags->defaults) == 0)
@@ -68,6 +90,11 @@ static bool is_same_at(const char *key, json_t *earlier, json_t *now, isb_error 
         return true;
     if (strcmp(key, "input") == 0) /* a pipe can be checked only request by request */
         return !values[0] || !values[1] || fail(err, "was made from other input");
+    /* Not every journal has it, and a borrowed tokenizer may have been downloaded since. */
+    if (strcmp(key, "vocabulary") == 0)
+        return !values[0] ||
+               fail(err, "was made with %s",
+                    values[1] ? "another tokenizer" : "a tokenizer, which is now missing");
     char *texts[] = {json_dumps(values[0], JSON_ENCODE_ANY | JSON_REAL_PRECISION(9)),
                      json_dumps(values[1], JSON_ENCODE_ANY | JSON_REAL_PRECISION(9))};
     set_failure(err, "was made with other settings: %s was %.300s, and is now %.300s", key,

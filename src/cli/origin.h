@@ -1,4 +1,4 @@
-/* What a job's output was made from. Journals store all this, so its form must never change. */
+/* What a job's output was made from. Journals store all this, and old ones must stay valid. */
 #ifndef ISB_CLI_ORIGIN_H
 #define ISB_CLI_ORIGIN_H
 

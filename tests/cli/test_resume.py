@@ -204,7 +204,7 @@ def test_another_jobs_output_is_refused(job, chat_model, tmp_path):
     assert "fingerprint was" in job.refusal("--config", "rms_norm_eps=0.1")
 
     model = shutil.copytree(chat_model, tmp_path / "model")
-    made_tokenizers.save(model, family="qwen", vocab_size=259)
+    made_tokenizers.save(model, edit=lambda file: file.update(post_processor=None), vocab_size=259)
     assert "another tokenizer: line 1 differs" in job.refusal("--model", model)
     (model / "generation_config.json").write_text('{"eos_token_id": 9}')
     assert "generation_config was" in job.refusal("--model", model)
@@ -216,6 +216,22 @@ def test_another_jobs_output_is_refused(job, chat_model, tmp_path):
     assert "other input" in job.refusal()
     job.arguments[0] = "score"
     assert "command was" in job.refusal()
+
+
+def test_token_ids_are_not_answered_in_two_vocabularies(isobatch, chat_model, tmp_path):
+    def swap_letters(file):
+        ids = file["model"]["vocab"]
+        ids["a"], ids["b"] = ids["b"], ids["a"]
+
+    lines = ['{"prompt_token_ids": [5], "max_tokens": 2}'] * 2
+    job = Job(isobatch, chat_model, tmp_path, lines)
+    job.run(status=0)
+    job.cut(job.size() - 5)
+    other = shutil.copytree(chat_model, tmp_path / "other")
+    made_tokenizers.save(other, edit=swap_letters, vocab_size=259)
+    assert "made with another tokenizer" in job.refusal("--tokenizer", other)
+    made_tokenizers.save(other, vocab_size=259)
+    job.run("--resume", "--tokenizer", other, status=0)
 
 
 def test_a_users_changes_are_never_lost(job):
