@@ -67,6 +67,8 @@ bool check_journal(const options *flags, isb_error *err)
 
 static bool start_journal(journal *log, const options *flags, const json_t *origin, isb_error *err)
 {
+    /* A job whose output was moved or deleted may still be writing to the old one. */
+    (void)unlink(log->path);
     log->file = fopen(log->path, "we");
     if (!log->file && flags->resume)
         return fail_errno(log->path, err);
@@ -127,6 +129,9 @@ bool open_journal(journal *log, const options *flags, FILE *output, const input 
 {
     if (!is_wanted(flags) || !is_regular(output))
         return true;
+    /* Again, since a link to a file that was not there yet has only now given it its name. */
+    if (!check_journal(flags, err))
+        return false;
     name_journal(log, flags);
     json_t *origin = describe_origin(flags, source, loaded, err);
     bool ok = origin && (holds_lines(flags->output) ? start_replay(log, flags, origin, loaded, err)

@@ -262,3 +262,30 @@ def test_two_jobs_cannot_share_an_output(job):
             assert "another job" in job.run(flag)
     assert first.returncode == 0
     assert json.loads(job.output.read_bytes())["id"] == 0
+
+
+def test_a_job_whose_output_was_deleted_cannot_spoil_the_next(job):
+    with job.start("--input", "-", stdin=subprocess.PIPE) as first:
+        first.stdin.write(b'{"prompt": "a", "max_tokens": 1}\n')
+        first.stdin.flush()
+        while not job.size() and first.poll() is None:
+            time.sleep(0.01)
+        job.output.unlink()
+        job.run()
+        first.communicate(b'{"prompt": "b", "max_tokens": 1}\n')
+    expected = job.output.read_bytes()
+    job.cut(job.size() - 5)
+    job.run("--resume")
+    assert job.output.read_bytes() == expected
+
+
+def test_a_link_has_its_journal_beside_the_file(job, tmp_path):
+    job.output.symlink_to("cv")
+    job.journal = tmp_path / "cv.resume"
+    job.journal.write_text("Curriculum vitae")
+    assert "is in the way" in job.run()
+    job.journal.unlink()
+    job.run()
+    job.cut(job.size() - 5)
+    job.run("--resume", "--output", tmp_path / "cv")
+    assert job.output.read_bytes() == job.unbroken()
