@@ -173,6 +173,19 @@ static bool read_seed(isb_string line, int64_t *seed, isb_error *err)
     return true;
 }
 
+/* A pipe that broke inside a request leaves a good output with one bad line at its end. */
+static bool fail_request(const journal *log, const char *place, isb_error *err)
+{
+    set_failure(err, "%s was made from other input or another tokenizer: %s differs",
+                log->output_path, place);
+    if (log->n_kept == 0)
+        return fail(err, "%s" ADVICE, err->message);
+    return fail(err,
+                "%s. Nothing was changed: name another --output, or keep only its lines before "
+                "line %" PRIu64 ", and resume again",
+                err->message, log->n_kept + 1);
+}
+
 bool replay_line(journal *log, const char *place, journal_entry *entry, int64_t *seed,
                  isb_error *err)
 {
@@ -188,8 +201,7 @@ bool replay_line(journal *log, const char *place, journal_entry *entry, int64_t 
     char expected[ENTRY_BYTES + 1];
     format_entry(expected, (journal_entry){entry->request_hash, stored[VERDICT_AT]}, line);
     if (n_bytes > 0 && n_stored == ENTRY_BYTES && memcmp(stored, expected, HASH_BYTES) != 0)
-        return fail(err, "%s was made from other input or another tokenizer: %s differs" ADVICE,
-                    log->output_path, place);
+        return fail_request(log, place, err);
     if ((n_bytes > 0 && n_stored < ENTRY_BYTES) ||
         (is_whole && memcmp(stored, expected, ENTRY_BYTES) != 0))
         return fail(err,

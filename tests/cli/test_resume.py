@@ -218,6 +218,16 @@ def test_another_jobs_output_is_refused(job, chat_model, tmp_path):
     assert "command was" in job.refusal()
 
 
+def test_a_pipe_that_broke_inside_a_request_costs_no_answer(job):
+    text = job.input.read_text()
+    job.run("--input", "-", stdin=text[:-10])
+    *good, _ = job.output.read_bytes().splitlines(keepends=True)
+    assert f"keep only its lines before line {len(good) + 1}," in job.refusal()
+    job.output.write_bytes(b"".join(good))
+    job.run("--resume")
+    assert job.output.read_bytes() == job.unbroken()
+
+
 def test_token_ids_are_not_answered_in_two_vocabularies(isobatch, chat_model, tmp_path):
     def swap_letters(file):
         ids = file["model"]["vocab"]
