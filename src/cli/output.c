@@ -11,24 +11,33 @@ static bool is_named(const char *path)
     return path && strcmp(path, "-") != 0;
 }
 
+static const char *name_of(const options *flags)
+{
+    return is_named(flags->output) ? flags->output : "standard output";
+}
+
 static bool fail_errno(const options *flags, isb_error *err)
 {
-    return fail(err, "%s: %s", is_named(flags->output) ? flags->output : "standard output",
-                strerror(errno));
+    return fail(err, "%s: %s", name_of(flags), strerror(errno));
+}
+
+/* Whether the path, or without one the stream, is a regular file. */
+static bool find_file(const char *path, int stream, struct stat *status)
+{
+    return (is_named(path) ? stat(path, status) : fstat(stream, status)) == 0 &&
+           S_ISREG(status->st_mode);
 }
 
 bool check_output(const options *flags, isb_error *err)
 {
     struct stat target;
     struct stat source;
-    if (!is_named(flags->output) || stat(flags->output, &target) != 0 || !S_ISREG(target.st_mode))
+    if (!find_file(flags->output, STDOUT_FILENO, &target))
         return true;
-    if (flags->input &&
-        (is_named(flags->input) ? stat(flags->input, &source) : fstat(STDIN_FILENO, &source)) ==
-            0 &&
+    if (flags->input && find_file(flags->input, STDIN_FILENO, &source) &&
         source.st_dev == target.st_dev && source.st_ino == target.st_ino)
-        return fail(err, "%s is both the input and the output", flags->output);
-    return flags->overwrite || flags->resume || target.st_size == 0 ||
+        return fail(err, "%s is both the input and the output", name_of(flags));
+    return !is_named(flags->output) || flags->overwrite || flags->resume || target.st_size == 0 ||
            fail(err, "%s exists: add --overwrite to replace it%s", flags->output,
                 flags->command == TOKENIZE || writes_text(flags) ? ""
                                                                  : ", or --resume to carry on");

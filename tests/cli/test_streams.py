@@ -74,6 +74,18 @@ def test_an_output_is_never_replaced_unasked(isobatch, chat_model, tmp_path):
     assert json.loads(output.read_text())["text"].endswith("second")
 
 
+def test_results_are_not_appended_to_the_input(isobatch, chat_model, tmp_path):
+    path = tmp_path / "requests.jsonl"
+    path.write_text(LINES[0])
+    command = [isobatch.path, "tokenize", "--model", chat_model, "--input", path]
+    with path.open("a") as output:
+        done = subprocess.run(
+            command, stdout=output, stderr=subprocess.PIPE, timeout=60, check=False
+        )
+    assert b"standard output is both the input and the output" in done.stderr
+    assert (done.returncode, path.read_text()) == (1, LINES[0])
+
+
 def test_a_full_disk_is_reported(isobatch, chat_model):
     arguments = ["generate", "--model", chat_model, "--prompt", "a", "--output", "/dev/full"]
     assert "/dev/full: No space left" in isobatch.run(*arguments, status=1).stderr
