@@ -312,6 +312,9 @@ static bool check_together(options *out, isb_error *err)
             return fail(err, "give --prompt or --input");
         out->input = "-";
     }
+    /* Opened anew, a redirected file would be emptied, or written over by standard error. */
+    if (out->output && !out->resume && strcmp(out->output, "/dev/stdout") == 0)
+        out->output = "-";
     out->loading.config_overrides = out->config.items;
     out->loading.n_config_overrides = out->config.n;
     return check_engine_limits(&out->engine, err) && (!out->resume || check_resume(out, err));

@@ -86,6 +86,19 @@ def test_results_are_not_appended_to_the_input(isobatch, chat_model, tmp_path):
     assert (done.returncode, path.read_text()) == (1, LINES[0])
 
 
+@pytest.mark.parametrize("earlier", ["", "an earlier line\n"])
+def test_dev_stdout_may_share_a_log_with_messages(isobatch, chat_model, tmp_path, earlier):
+    arguments = ["tokenize", "--model", chat_model]
+    requests = f"{LINES[0]}\n{{\n"
+    expected = isobatch.run(*arguments, stdin=requests, status=1)
+    command = [isobatch.path, *arguments, "--output", "/dev/stdout"]
+    with (tmp_path / "log").open("w") as log:
+        print(earlier, end="", file=log, flush=True)
+        subprocess.run(command, input=requests.encode(), stdout=log, stderr=log, check=False)
+    lines = (earlier + expected.stdout + expected.stderr).splitlines()
+    assert sorted((tmp_path / "log").read_text().splitlines()) == sorted(lines)
+
+
 def test_a_full_disk_is_reported(isobatch, chat_model):
     arguments = ["generate", "--model", chat_model, "--prompt", "a", "--output", "/dev/full"]
     assert "/dev/full: No space left" in isobatch.run(*arguments, status=1).stderr
