@@ -1,5 +1,6 @@
 #include "reader.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -63,6 +64,16 @@ static bool make_room(reader *in, isb_error *err)
     return true;
 }
 
+/* The first character's zero can mislead, as U+4E00's does, so spaces and newlines count more. */
+static encoding guess_byte_order(const uint8_t *raw, size_t n_raw)
+{
+    int votes_for_little = raw[0] ? 1 : -1;
+    for (size_t at = 0; at + 2 <= n_raw; at += 2)
+        if ((!raw[at] || !raw[at + 1]) && isspace(raw[at] | raw[at + 1]))
+            votes_for_little += raw[at] ? 2 : -2;
+    return votes_for_little > 0 ? UTF16_LITTLE : UTF16_BIG;
+}
+
 /* Without a byte-order mark, UTF-16 shows by the zero in its first character. */
 static void choose_encoding(reader *in, const uint8_t *raw, size_t n_raw)
 {
@@ -71,10 +82,12 @@ static void choose_encoding(reader *in, const uint8_t *raw, size_t n_raw)
             in->foreign_format = foreign_formats[i].advice;
     if (n_raw < 2)
         in->encoding = in->ended ? UTF8 : UNKNOWN_ENCODING;
-    else if (memcmp(raw, "\xFF\xFE", 2) == 0 || (raw[0] && !raw[1]))
+    else if (memcmp(raw, "\xFF\xFE", 2) == 0)
         in->encoding = UTF16_LITTLE;
-    else if (memcmp(raw, "\xFE\xFF", 2) == 0 || (!raw[0] && raw[1]))
+    else if (memcmp(raw, "\xFE\xFF", 2) == 0)
         in->encoding = UTF16_BIG;
+    else if (!raw[0] != !raw[1])
+        in->encoding = guess_byte_order(raw, n_raw);
     else
         in->encoding = UTF8;
 }

@@ -162,6 +162,16 @@ static input_event cut_item(record_cutter *cutter, reader *in, record *out, isb_
     return INPUT_BROKEN;
 }
 
+/* No parser judges plain text, and UTF-16 that was not recognised is often valid UTF-8. */
+static bool check_text(const record_cutter *cutter, const reader *in, isb_error *err)
+{
+    isb_string text = untaken(in);
+    return !memchr(text.text + cutter->n_scanned, 0, text.n_bytes - cutter->n_scanned) ||
+           fail(err,
+                "%s has zero bytes, as UTF-16 without a byte-order mark does: save it as UTF-8",
+                in->path);
+}
+
 static input_event cut_record(record_cutter *cutter, reader *in, record *out, isb_error *err)
 {
     for (;;) {
@@ -169,6 +179,8 @@ static input_event cut_record(record_cutter *cutter, reader *in, record *out, is
             choose_layout(cutter, in);
         if (cutter->layout == UNKNOWN_LAYOUT)
             return INPUT_NOT_YET;
+        if (cutter->layout == TEXT_LINES && !check_text(cutter, in, err))
+            return INPUT_BROKEN;
         if (cutter->layout != ARRAY_ITEMS)
             return cut_line(cutter, in, out);
         input_event event = cut_item(cutter, in, out, err);

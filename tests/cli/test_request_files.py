@@ -62,6 +62,16 @@ def test_a_text_file_holds_a_prompt_a_line_unless_it_is_json(read, content):
         assert_clean(read(content.encode(encoding), "PROMPTS.TXT").stdout)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_unmarked_utf16_in_other_scripts_is_not_misread(read, encoding):
+    assert_clean(read("一二\n三\n".encode(encoding), "a.txt").stdout, ["一二", "三"])
+    russian = "Привет\nмир\n".encode(encoding)  # which is also valid UTF-8
+    for content in (russian, b"Hello\n" + "again\n".encode(encoding)):
+        done = read(content, "a.txt", status=1)
+        assert "save it as UTF-8" in done.stderr
+        assert done.stdout == ""
+
+
 def test_prompts_may_begin_with_brackets(read):
     for prompt in ("[INST] Hi", "{name} is", "[ ] Buy milk"):
         assert_clean(read(prompt, "prompts.txt").stdout, [prompt])
