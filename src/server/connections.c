@@ -12,6 +12,7 @@
 
 enum {
     MAX_HEADER_BYTES = 32 << 10,
+    MAX_WRITE_BYTES = 4 << 20,
     /* Past the cap, this many more are accepted for a moment, to be told why. */
     MAX_EXCESS = 64,
     EXCESS_SECONDS = 2,
@@ -85,6 +86,8 @@ static void adopt(connection *client)
                              &(struct timeval){.tv_sec = limits->idle_seconds});
     bufferevent_setwatermark(client->stream, EV_READ, 0,
                              (size_t)limits->max_body_bytes + 2 * (size_t)MAX_HEADER_BYTES);
+    /* By default a turn writes 16 KiB, and a stream can gain more than that. */
+    bufferevent_set_max_single_write(client->stream, MAX_WRITE_BYTES);
     (void)setsockopt(bufferevent_getfd(client->stream), IPPROTO_TCP, TCP_NODELAY, &(int){1},
                      sizeof(int));
     await_request(client);
@@ -207,7 +210,13 @@ static bool bind_listener(connections *all, const char *host, uint16_t port, isb
 
 bool listen_on(connections *all, const char *host, uint16_t port, isb_error *err)
 {
-    all->base = event_base_new();
+    /* A deadline counts from now, and not from before whatever long answer was last written. */
+    struct event_config *config = event_config_new();
+    if (!config)
+        return fail_memory(err);
+    event_config_set_flag(config, EVENT_BASE_FLAG_NO_CACHE_TIME);
+    all->base = event_base_new_with_config(config);
+    event_config_free(config);
     all->http = all->base ? evhttp_new(all->base) : NULL;
     if (!all->http)
         return fail_memory(err);

@@ -6,12 +6,13 @@ static void join(letters *list, letters more)
 {
     *(list->first ? &list->last->next : &list->first) = more.first;
     list->last = more.last;
+    list->count += more.count;
 }
 
 void add_letter(letters *list, letter *item)
 {
     item->next = NULL;
-    join(list, (letters){item, item});
+    join(list, (letters){item, item, 1});
 }
 
 void post_all(mailbox *box, letters list)
@@ -29,7 +30,7 @@ void post_all(mailbox *box, letters list)
 void post(mailbox *box, letter *item)
 {
     item->next = NULL;
-    post_all(box, (letters){item, item});
+    post_all(box, (letters){item, item, 1});
 }
 
 letter *take_letter(mailbox *box, bool waits)
@@ -38,10 +39,21 @@ letter *take_letter(mailbox *box, bool waits)
     while (waits && !box->waiting.first && !box->closed)
         pthread_cond_wait(&box->arrival, &box->lock);
     letter *first = box->waiting.first;
-    if (first)
+    if (first) {
         box->waiting.first = first->next;
+        box->waiting.count--;
+        pthread_cond_signal(&box->departure);
+    }
     pthread_mutex_unlock(&box->lock);
     return first;
+}
+
+void await_room(mailbox *box, size_t most)
+{
+    pthread_mutex_lock(&box->lock);
+    while (box->waiting.count >= most && !box->closed)
+        pthread_cond_wait(&box->departure, &box->lock);
+    pthread_mutex_unlock(&box->lock);
 }
 
 void close_mailbox(mailbox *box)
@@ -49,5 +61,6 @@ void close_mailbox(mailbox *box)
     pthread_mutex_lock(&box->lock);
     box->closed = true;
     pthread_cond_broadcast(&box->arrival);
+    pthread_cond_broadcast(&box->departure);
     pthread_mutex_unlock(&box->lock);
 }

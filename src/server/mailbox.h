@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 #include <stdbool.h>
+#include <stddef.h>
 
 typedef struct letter {
     struct letter *next;
@@ -12,26 +13,32 @@ typedef struct letter {
 
 typedef struct letters {
     letter *first, *last;
+    size_t count;
 } letters;
 
 void add_letter(letters *list, letter *item);
 
 typedef struct mailbox {
     pthread_mutex_t lock;
-    pthread_cond_t arrival;
+    pthread_cond_t arrival, departure;
     letters waiting;
     bool closed;
     int bell; /* an eventfd that is written to when letters come, or -1 */
 } mailbox;
 
-#define NEW_MAILBOX(bell) \
-    ((mailbox){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, {NULL, NULL}, false, (bell)})
+#define NEW_MAILBOX(its_bell)                         \
+    ((mailbox){.lock = PTHREAD_MUTEX_INITIALIZER,     \
+               .arrival = PTHREAD_COND_INITIALIZER,   \
+               .departure = PTHREAD_COND_INITIALIZER, \
+               .bell = (its_bell)})
 
 void post_all(mailbox *box, letters list);
 void post(mailbox *box, letter *item);
 
 /* NULL if there is none; or with `waits`, if there is none and the box is closed. */
 letter *take_letter(mailbox *box, bool waits);
+/* Returns once fewer than `most` letters wait, or the box is closed. */
+void await_room(mailbox *box, size_t most);
 void close_mailbox(mailbox *box);
 
 #endif

@@ -10,6 +10,8 @@
 enum {
     /* A client that falls this far behind its stream is dropped. */
     MAX_UNREAD_BYTES = 64 << 20,
+    /* Sockets are read and written only between turns. */
+    LETTERS_A_TURN = 16,
 };
 
 static void add_header(const connection *client, const char *name, const char *value)
@@ -166,9 +168,12 @@ static void finish_call(server *own, call *asked)
     destroy_call(asked);
 }
 
-void deliver_mail(server *own)
+bool deliver_mail(server *own)
 {
-    for (letter *next; (next = take_letter(&own->team.to_network, false));) {
+    for (int i = 0; i < LETTERS_A_TURN; i++) {
+        letter *next = take_letter(&own->team.to_network, false);
+        if (!next)
+            return false;
         if (next->is_update) {
             deliver_update((update *)next);
             free(next);
@@ -176,4 +181,5 @@ void deliver_mail(server *own)
             finish_call(own, (call *)next);
         }
     }
+    return true;
 }

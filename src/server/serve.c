@@ -26,7 +26,8 @@ static void on_mail(evutil_socket_t bell, short events, void *own)
     (void)events;
     eventfd_t n_rings = 0;
     (void)eventfd_read(bell, &n_rings);
-    deliver_mail(own);
+    if (deliver_mail(own))
+        (void)eventfd_write(bell, 1);
 }
 
 static void on_signal(evutil_socket_t number, short events, void *argument)
@@ -102,7 +103,8 @@ static void take_down(running *run)
     release_connections(&run->server.clients);
     if (run->server.team.engine) {
         stop_workers(&run->server.team);
-        deliver_mail(&run->server);
+        while (deliver_mail(&run->server)) {
+        }
     }
     isb_engine_destroy(run->engine);
     unload_model(&run->loaded);

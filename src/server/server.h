@@ -28,7 +28,7 @@ void send_body(server *own, connection *client, int status, const char *type);
 void send_json(server *own, connection *client, int status, json_t *body); /* takes it over */
 void send_refusal(server *own, connection *client, const refusal *why);
 
-/* Sends on what the workers have mailed. */
-void deliver_mail(server *own);
+/* Sends on some of what the workers have mailed, and says whether there may be more. */
+bool deliver_mail(server *own);
 
 #endif

@@ -7,6 +7,11 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+enum {
+    /* Steps can be faster than the writing of their results, which would pile up without end. */
+    MAX_UNWRITTEN_LETTERS = 256,
+};
+
 static void *run_reader(void *argument)
 {
     workers *team = argument;
@@ -155,7 +160,7 @@ static void *run_stepper(void *argument)
         }
         if (!running)
             return NULL;
-        letters outgoing = {NULL, NULL};
+        letters outgoing = {0};
         if (isb_engine_busy(team->engine)) {
             device_failed = isb_engine_step(team->engine, NULL) != ISB_OK;
             for (const isb_result *result; (result = isb_engine_next_result(team->engine));)
@@ -163,6 +168,7 @@ static void *run_stepper(void *argument)
         }
         sweep(team, &running, &outgoing);
         publish_report(team, device_failed);
+        await_room(&team->to_network, MAX_UNWRITTEN_LETTERS);
         post_all(&team->to_network, outgoing);
     }
 }
@@ -190,6 +196,7 @@ bool start_workers(workers *team, isb_engine *engine, uint64_t max_queue, isb_er
 
 void stop_workers(workers *team)
 {
+    close_mailbox(&team->to_network);
     close_mailbox(&team->to_readers);
     for (size_t i = 0; i < team->n_readers; i++)
         pthread_join(team->readers[i], NULL);

@@ -119,6 +119,16 @@ def test_a_client_that_does_not_read_stalls_nobody_and_is_dropped(serve):
         stalled.close()
 
 
+def test_a_stream_that_is_made_faster_than_it_is_written_flows_and_stalls_nobody(serve):
+    with serve() as server:
+        flood = server.send("/v1/completions", ENDLESS | {"stream": True, "logprobs": 128, "n": 64})
+        stream = flood.getresponse()
+        for _ in range(3):
+            assert len(stream.read(1 << 20)) == 1 << 20
+            assert server.figure("sequences_running") == 64
+        flood.close()
+
+
 def test_one_connection_serves_pipelined_requests(serve):
     with serve() as server:
         body = json.dumps(SHORT | {"stream": True})
