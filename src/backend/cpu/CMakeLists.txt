@@ -1,8 +1,11 @@
 function(isb_add_isa name)
     if(ISB_SANITIZE)
-        # A higher level would take minutes to compile, and tracking scopes would keep every
-        # vector in memory.
+        # A higher level would take minutes to compile, and tracking scopes or filling variables
+        # would keep every vector in memory.
         list(APPEND ARGN -O1 -fno-sanitize-address-use-after-scope)
+        if(ISB_CAN_FILL_VARIABLES)
+            list(APPEND ARGN -ftrivial-auto-var-init=uninitialized)
+        endif()
     endif()
     set_source_files_properties(isa/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")
     set(isa_sources ${isa_sources} isa/${name}.c PARENT_SCOPE)

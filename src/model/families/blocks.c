@@ -77,7 +77,7 @@ void isb_build_vocabulary(isb_builder *build, const char *embeddings, bool tied)
 
 isb_heads isb_read_heads(const isb_config *config, int32_t hidden_size, int32_t default_width)
 {
-    isb_heads heads;
+    isb_heads heads = {0};
     heads.n_query = isb_config_count(config, "num_attention_heads", ISB_REQUIRED,
                                      ISB_MAX_SIZE / ISB_MAX_HEAD_WIDTH);
     heads.n_kv = isb_config_count(config, "num_key_value_heads", heads.n_query, heads.n_query);
