@@ -35,7 +35,7 @@ KERNEL_INLINE void run_step(tile shape, ptrdiff_t step, int parity, const char *
         prefetch(ahead->next);
         ahead->next += ahead->stride;
         /* The inputs push some weights out of L1, so the next block's are called back. */
-        if (shape.n_halves == 2)
+        if (shape.n_halves == 2 && 4 * shape.n_rows > SUM_VECTORS)
             __builtin_prefetch(weights + (2 + parity) * half_bytes +
                                (step * step_lines + line) * ISB_LINE_BYTES);
     }
@@ -62,6 +62,20 @@ KERNEL_INLINE void run_chains(tile shape, int parity, const char *inputs, const 
         run_step(shape, step, parity, inputs, weights, ahead, chains);
 }
 
+/* Few rows leave room for both chains. Weights from memory are then read once, at an even pace. */
+KERNEL_INLINE void run_both_chains(tile shape, const char *inputs, const char *weights,
+                                   prefetcher *ahead, vec *even, vec *odd)
+{
+#pragma GCC unroll WHOLLY
+    for (ptrdiff_t i = 0; i < shape.n_rows * shape.n_halves; i++)
+        even[i] = odd[i] = vec_set(0);
+#pragma GCC unroll 1
+    for (ptrdiff_t step = 0; step < CHAIN_STEPS; step++) {
+        run_step(shape, step, 0, inputs, weights, ahead, even);
+        run_step(shape, step, 1, inputs, weights, ahead, odd);
+    }
+}
+
 KERNEL_INLINE void multiply_tile(tile shape, const group_product *product, ptrdiff_t first_half)
 {
     const size_t block_bytes = isb_block_bytes(shape.packing);
@@ -80,14 +94,17 @@ KERNEL_INLINE void multiply_tile(tile shape, const group_product *product, ptrdi
     for (int32_t left = product->n_blocks; left > 0; left--) {
         vec chains[SUM_VECTORS];
         vec even[SUM_VECTORS];
-        run_chains(shape, 0, inputs, weights, &ahead, chains);
+        if (2 * n_sums <= SUM_VECTORS) {
+            run_both_chains(shape, inputs, weights, &ahead, even, chains);
+        } else {
+            run_chains(shape, 0, inputs, weights, &ahead, chains);
 #pragma GCC unroll WHOLLY
-        for (ptrdiff_t i = 0; i < n_sums; i++)
-            even[i] = chains[i];
-        /* Left to itself, GCC moves them to memory and back more than once. */
-        if (2 * n_sums > SUM_VECTORS)
+            for (ptrdiff_t i = 0; i < n_sums; i++)
+                even[i] = chains[i];
+            /* Left to itself, GCC moves them to memory and back more than once. */
             __asm__("" : "+m"(even));
-        run_chains(shape, 1, inputs, weights, &ahead, chains);
+            run_chains(shape, 1, inputs, weights, &ahead, chains);
+        }
 #pragma GCC unroll WHOLLY
         for (ptrdiff_t i = 0; i < n_sums; i++) {
             float *sum = sums + i * sums_apart;
