@@ -1,5 +1,6 @@
-/* The product of group.h in vector registers. The even chains run first and the odd ones after, so
- * that each weight loaded serves twice the rows that it could with both in registers.
+/* The product of group.h in vector registers. For many rows the even chains run first and the odd
+ * ones after, so that each weight loaded serves twice the rows that it could with both in
+ * registers.
  *
  * The including file defines SUM_VECTORS, how many sums fit in registers; CHAIN_STEPS, in a block;
  * load_weights; and advance_chain. */
@@ -34,8 +35,9 @@ KERNEL_INLINE void run_step(tile shape, ptrdiff_t step, int parity, const char *
     for (size_t line = 0; line < step_lines; line++) {
         prefetch(ahead->next);
         ahead->next += ahead->stride;
-        /* The inputs push some weights out of L1, so the next block's are called back. */
-        if (shape.n_halves == 2 && 4 * shape.n_rows > SUM_VECTORS)
+        /* Many rows' inputs push some weights out of L1, so the next block's are called back. For
+         * few rows that would only take buffers from the stream. */
+        if (shape.n_halves == 2 && shape.n_rows > 6)
             __builtin_prefetch(weights + (2 + parity) * half_bytes +
                                (step * step_lines + line) * ISB_LINE_BYTES);
     }
@@ -84,7 +86,10 @@ KERNEL_INLINE void multiply_tile(tile shape, const group_product *product, ptrdi
     const char *inputs = product->inputs;
     const char *weights = product->weights + first_half * block_bytes / 2;
     float *sums = product->sums + first_half * ISB_LANES;
-    prefetcher ahead = {product->ahead, product->ahead_bytes / (block_bytes / ISB_LINE_BYTES)};
+    /* Two passes share the prefetching, so that memory is busy during both. */
+    const size_t ahead_bytes = product->ahead_bytes * (size_t)shape.n_halves / 2;
+    prefetcher ahead = {product->ahead + first_half * ahead_bytes * (size_t)product->n_blocks,
+                        ahead_bytes / (block_bytes / ISB_LINE_BYTES)};
 
     if (!product->continues) {
 #pragma GCC unroll WHOLLY
@@ -120,7 +125,7 @@ KERNEL_INLINE void multiply_rows(const group_product *product, isb_packing packi
 {
     if (n_rows > GROUP_ROWS)
         __builtin_unreachable();
-    ptrdiff_t n_halves = 2 * n_rows <= SUM_VECTORS ? 2 : 1;
+    ptrdiff_t n_halves = takes_one_pass(n_rows) ? 2 : 1;
 #pragma GCC unroll 1
     for (ptrdiff_t half = 0; half < 2; half += n_halves)
         multiply_tile((tile){packing, n_rows, n_halves}, product, half);

@@ -45,6 +45,16 @@ typedef struct group_product {
     size_t ahead_bytes;
 } group_product;
 
+/* Whether such a group reads a block's two halves together. If not, it takes a pass over each. */
+KERNEL_INLINE bool takes_one_pass(ptrdiff_t n_rows)
+{
+#ifdef HAS_TILES
+    return n_rows <= GROUP_ROWS;
+#else
+    return 2 * n_rows <= SUM_VECTORS;
+#endif
+}
+
 #ifndef HAS_TILES
 KERNEL_INLINE void begin_products(void)
 {

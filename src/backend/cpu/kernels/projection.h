@@ -72,8 +72,9 @@ KERNEL_INLINE slice slice_at(const isb_product_job *job, const slab *outputs, in
 
 static void multiply_slab(const isb_product_job *job, const slab *outputs)
 {
-    /* Slices let groups share weights in L1, so a lone group needs none. */
-    bool lone = outputs->end_group - outputs->first_group == 1;
+    /* Slices keep weights in L1 for the next group or pass, so a lone one needs none. */
+    bool lone = outputs->end_group - outputs->first_group == 1 &&
+                takes_one_pass(rows_in_group(&job->inputs, outputs->first_group));
     int32_t n_slices = lone ? 1 : ISB_CEIL_DIV(job->inputs.n_blocks, SLICE_BLOCKS);
     slice next = slice_at(job, outputs, n_slices, 0);
     for (int32_t turn = 0; turn < n_slices * (outputs->end_strip - outputs->first_strip); turn++) {
