@@ -34,7 +34,8 @@ typedef struct isb_device {
     int32_t activation_bytes;
     bool on_host; /* its memory is the host's, and rows may be of any element type and alignment */
     int32_t page_tokens;
-    int32_t size_multiple; /* what a matrix's inputs must be a multiple of */
+    int32_t size_multiple;    /* what a matrix's inputs must be a multiple of */
+    int32_t n_matrix_writers; /* threads that may call matrix_write and upload at once; 0 is 1 */
 
     /* Defaults that suit the device. */
     int32_t max_batch;

@@ -208,12 +208,21 @@ static isb_status make_weight(const isb_device *device, const isb_weight *weight
     return upload_values(device, weight, 0, values, isb_weight_values(weight), err);
 }
 
-static isb_status read_weight(isb_loader *loader, isb_weight *weight,
-                              const isb_checkpoint *checkpoint, isb_error *err)
+isb_status isb_weights_report(const isb_weights *weights, isb_progress progress, uint64_t n_done,
+                              isb_error *err)
 {
-    for (int32_t part = 0; part < weight->n_parts; part++) {
-        isb_source from = {.tensor = isb_checkpoint_find(checkpoint, weight->parts[part].name)};
-        ISB_TRY(isb_loader_write(loader, weight, part, from, err));
+    if (progress.report && !progress.report(progress.user, "weights", n_done, weights->n_bytes))
+        return isb_fail(err, ISB_INTERRUPTED, "loading was interrupted");
+    return ISB_OK;
+}
+
+static isb_status make_weights(const isb_weights *weights, isb_progress progress, isb_error *err)
+{
+    uint64_t n_done = 0;
+    for (const isb_weight *weight = weights->first; weight; weight = weight->next) {
+        ISB_TRY(make_weight(weights->device, weight, err));
+        n_done += isb_weight_bytes(weight, weights->device);
+        ISB_TRY(isb_weights_report(weights, progress, n_done, err));
     }
     return ISB_OK;
 }
@@ -236,21 +245,10 @@ isb_status isb_weights_load(isb_weights *weights, const isb_device *device,
     weights->device = device;
     weights->n_bytes = isb_weights_bytes(weights, device);
     ISB_TRY(allocate_weights(weights, err));
-
-    isb_loader loader = {.device = device};
-    isb_status status = ISB_OK;
-    uint64_t n_done = 0;
-    for (isb_weight *weight = weights->first; weight && status == ISB_OK; weight = weight->next) {
-        n_done += isb_weight_bytes(weight, device);
-        status = checkpoint ? read_weight(&loader, weight, checkpoint, err)
-                            : make_weight(device, weight, err);
-        if (status == ISB_OK && progress.report &&
-            !progress.report(progress.user, "weights", n_done, weights->n_bytes))
-            status = isb_fail(err, ISB_INTERRUPTED, "loading was interrupted");
-    }
-    free(loader.piece);
+    ISB_TRY(checkpoint ? isb_weights_read(weights, checkpoint, progress, err)
+                       : make_weights(weights, progress, err));
     isb_weights_rehash(weights);
-    return status;
+    return ISB_OK;
 }
 
 /* Of the two copies, keeps the device's or the host's. */

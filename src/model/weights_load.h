@@ -1,4 +1,4 @@
-/* Writing one part of a weight, which loading and updating share. */
+/* Writing weights' parts, for loading and updating. */
 #ifndef ISB_MODEL_WEIGHTS_LOAD_H
 #define ISB_MODEL_WEIGHTS_LOAD_H
 
@@ -26,6 +26,14 @@ isb_status isb_loader_hash(isb_loader *loader, isb_source from, uint64_t hash[2]
 /* The tensor has the part's shape. */
 isb_status isb_loader_write(isb_loader *loader, isb_weight *weight, int32_t part, isb_source from,
                             isb_error *err);
+
+/* Writes every part of every weight, which have their memory. */
+isb_status isb_weights_read(isb_weights *weights, const isb_checkpoint *checkpoint,
+                            isb_progress progress, isb_error *err);
+
+/* Fails if the caller wants to stop. */
+isb_status isb_weights_report(const isb_weights *weights, isb_progress progress, uint64_t n_done,
+                              isb_error *err);
 
 /* Makes the weights' hash from those of their parts. */
 void isb_weights_rehash(isb_weights *weights);

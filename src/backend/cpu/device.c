@@ -128,6 +128,7 @@ isb_status isb_cpu_open(const char *isa, isb_element dtype, isb_device **out, is
         .on_host = true,
         .page_tokens = ISB_PAGE_TOKENS,
         .size_multiple = 1,
+        .n_matrix_writers = isb_system_cores(""),
         .max_batch = 64,
         .max_step_tokens = 512,
         .max_logit_rows = 64,

@@ -84,6 +84,47 @@ static void convert_block(const packed_row *row, size_t block, isb_element eleme
     write_block(row, block, (const char *)&held);
 }
 
+typedef uint32_t four_pairs __attribute__((vector_size(16), aligned(1), may_alias));
+
+/* Turns four pairs from each of four rows into four lanes of each of four lines. */
+static void turn_pairs(char *to, const char *from, size_t row_bytes)
+{
+    four_pairs rows[4];
+    for (size_t i = 0; i < 4; i++)
+        rows[i] = *(const four_pairs *)(from + i * row_bytes);
+    for (int round = 0; round < 2; round++) {
+        four_pairs a = rows[0];
+        four_pairs b = rows[1];
+        four_pairs c = rows[2];
+        four_pairs d = rows[3];
+        rows[0] = (four_pairs){a[0], c[0], a[1], c[1]};
+        rows[1] = (four_pairs){a[2], c[2], a[3], c[3]};
+        rows[2] = (four_pairs){b[0], d[0], b[1], d[1]};
+        rows[3] = (four_pairs){b[2], d[2], b[3], d[3]};
+    }
+    for (size_t i = 0; i < 4; i++)
+        *(four_pairs *)(to + i * ISB_LINE_BYTES) = rows[i];
+}
+
+/* The usual case, quickly: the whole blocks of 16 rows of bf16 that fill a half of a strip. Returns
+ * how many inputs it wrote, which is none in any other case. */
+static size_t write_half_strip(const packed_row *to, int32_t n_rows, isb_element element,
+                               const char *rows, size_t n_inputs)
+{
+    if (n_rows < ISB_LANES || element != ISB_BF16 || to->packing != ISB_PACK_BF16_PAIRS)
+        return 0;
+    for (ptrdiff_t lane = 1; lane < ISB_LANES; lane++)
+        if (to[lane].start != to->start + 4 * lane)
+            return 0;
+    size_t n_whole = n_inputs / ISB_BLOCK * ISB_BLOCK;
+    for (size_t k = 0; k < n_whole; k += 8) {
+        char *lines = to->start + 2 * isb_input_index(ISB_PACK_BF16_PAIRS, k);
+        for (size_t lane = 0; lane < ISB_LANES; lane += 4)
+            turn_pairs(lines + 4 * lane, rows + 2 * (lane * n_inputs + k), 2 * n_inputs);
+    }
+    return n_whole;
+}
+
 isb_status isb_cpu_matrix_write(const isb_device *device, const isb_matrix *matrix,
                                 int32_t first_row, int32_t n_rows, isb_element element,
                                 const void *rows, isb_error *err)
@@ -96,11 +137,13 @@ isb_status isb_cpu_matrix_write(const isb_device *device, const isb_matrix *matr
         packed_row to[ISB_LANES];
         for (int32_t i = 0; i < n_together; i++)
             to[i] = locate_row(device, matrix, first_row + done + i);
-        for (size_t k = 0; k < n_inputs; k += ISB_BLOCK) {
+        const char *from =
+            (const char *)rows + (size_t)done * n_inputs * isb_element_bytes(element);
+        for (size_t k = write_half_strip(to, n_together, element, from, n_inputs); k < n_inputs;
+             k += ISB_BLOCK) {
             size_t n_values = ISB_MIN(n_inputs - k, ISB_BLOCK);
             for (int32_t i = 0; i < n_together; i++) {
-                const char *values = (const char *)rows + ((size_t)(done + i) * n_inputs + k) *
-                                                              isb_element_bytes(element);
+                const char *values = from + ((size_t)i * n_inputs + k) * isb_element_bytes(element);
                 if (n_values == ISB_BLOCK && element == isb_packing_element(to[i].packing))
                     write_block(&to[i], k / ISB_BLOCK, values);
                 else
