@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(isobatch VERSION 0.1.0 LANGUAGES C
         DESCRIPTION "Inference in which every sequence gets the bits it would get alone")
 
-option(ISB_TESTS "Build the tests and benchmarks" OFF)
+option(ISB_TESTS "Build the tests" OFF)
 option(ISB_CUDA "Build the CUDA back end if nvcc is found" ON)
 option(ISB_WERROR "Treat warnings as errors" OFF)
 option(ISB_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
@@ -23,6 +23,7 @@ add_subdirectory(src/engine)
 isb_add_public_library()
 add_subdirectory(src/cli)
 add_subdirectory(src/server)
+add_subdirectory(bench)
 include(cmake/Install.cmake)
 include(cmake/Wheel.cmake)
 

@@ -1,45 +1,38 @@
-"""Times isobatch against llama.cpp on this CPU, on the same weights and threads.
+"""Times isobatch against llama.cpp and transformers on this CPU, on the same weights and threads.
 
     pip install -r bench/requirements-cpu.txt
-    python bench/cpu.py MODEL_FOLDER
+    python bench/cpu.py MODEL_FOLDER...
 
-A folder with only a config.json gets random weights. For each workload, trials find llama.cpp's
-fastest setting in 16 bits. That setting, the same in Q8_0, and isobatch then take turns.
+A folder with only a config.json gets random weights. For each workload, trials find each peer's
+fastest setting, llama.cpp's in 16 bits. Those, the same in Q8_0, and isobatch then take turns.
 Figures are medians, with the least and the most in brackets.
 """
 
 import argparse
-import math
 import os
 import resource
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import checkpoints
 import gguf
 import isobatch_runner
 import llama_runner
-from bandwidth import Bandwidth
+import llama_settings
+from cpu_limits import Bandwidth, product_rate
 from families import read_family
 from report import note, print_table, ratios, spread
 from workloads import Workload, make_workloads
 
 SETTLING_SECONDS = 0.1  # for the last engine's threads to stop spinning
 MAX_LOGPROB_GAP = 0.25  # on average, between two engines that run the same model
-
-
-def tokens_per_second(runner: isobatch_runner.Runner | llama_runner.Runner) -> float:
-    time.sleep(SETTLING_SECONDS)
-    return runner.workload.timed_tokens / runner.run()
-
-
-def trial(runner: llama_runner.Runner, limit_seconds: float) -> float:
-    seconds = runner.run(limit_seconds)
-    note(f"  llama.cpp {runner.setting}: {'slower' if math.isinf(seconds) else f'{seconds:.2f} s'}")
-    return seconds
+TITLES = ["Tokens a second", "isobatch", "llama.cpp", "Speed", "Its Q8_0", "Also"]
 
 
 def describe_memory(model: isobatch_runner.Model, workload: Workload, threads: int) -> str:
@@ -59,8 +52,14 @@ def describe_memory(model: isobatch_runner.Model, workload: Workload, threads: i
     )
 
 
+def describe_share(rates: list[float], limits: list[float], unit: str) -> str:
+    percents = [100 * share for share in ratios(rates, limits)]
+    return f"{spread(percents, 0, '%')} of {statistics.median(limits) / 1e9:.0f} {unit}"
+
+
 @dataclass
 class Contest:
+    folder: Path
     ours: isobatch_runner.Model
     peers: dict[str, llama_runner.Model]
     threads: int
@@ -79,79 +78,91 @@ class Contest:
             raise SystemExit(f"not the same model: log-probabilities differ by {gap:.3f}")
         return f"The two engines' log-probabilities differ by {gap:.3f} on average."
 
-    def time_briefly(self, model: llama_runner.Model, workload: Workload) -> float:
-        runner = llama_runner.Runner(
-            llama_runner.Setting(model), workload.shortened(), self.threads
-        )
-        seconds = min(runner.run(), runner.run())
-        runner.close()
-        note(f"  llama.cpp {model.name}, shortened: {seconds:.2f} s")
-        return seconds
+    def take_turns(self, *contestants: Callable[[], float]) -> list[list[float]]:
+        results: list[list[float]] = [[] for _ in contestants]
+        for _ in range(self.rounds):
+            for contestant, figures in zip(contestants, results, strict=True):
+                time.sleep(SETTLING_SECONDS)
+                figures.append(contestant())
+        return results
 
-    def fastest_peer(self, workload: Workload) -> llama_runner.Runner:
-        """In 16 bits. The weights' type matters only to the products, so a shortened workload
-        settles it. The other factors matter to attention, and get the whole."""
-        model = min(
-            self.peers["F16"], self.peers["BF16"], key=lambda m: self.time_briefly(m, workload)
-        )
-        best = llama_runner.Runner(llama_runner.Setting(model), workload, self.threads)
-        if not model.attends:
-            return best
-        best_seconds = trial(best, math.inf)
-        others = [replace(best.setting, flash=False)]
+    def choose_yardstick(
+        self, workload: Workload
+    ) -> tuple[Callable[[], float], Callable[[list[float], list[float]], str]]:
+        """What else takes a turn, and how our seconds are set against its figures."""
+        n_prompt = len(workload.prompts[0])
         if len(workload.prompts) > 1:
-            others += [replace(setting, unified=True) for setting in (best.setting, *others)]
-        for setting in others:
-            other = llama_runner.Runner(setting, workload, self.threads)
-            if (seconds := trial(other, best_seconds)) < best_seconds:
-                best, other, best_seconds = other, best, seconds
-            other.close()
-        return best
+            import transformers_runner  # not before the peak memory is known
+
+            peer = transformers_runner.fastest(self.folder, workload, self.threads)
+            return (
+                peer.run,
+                lambda ours, theirs: f"{spread(ratios(theirs, ours), 1, 'x')} transformers",
+            )
+        if workload.decode_only:
+            info = self.ours.info
+            step_bytes = (n_prompt + workload.timed_tokens / 2) * info.cache_bytes_per_token
+            # The state is read once; writing it is not counted.
+            step_bytes += info.step_weight_bytes + info.state_bytes_per_sequence
+            work, measure, unit = step_bytes * workload.timed_tokens, self.bandwidth.measure, "GB/s"
+        else:
+            work = read_family(self.folder).prefill_operations(n_prompt)
+            measure, unit = partial(product_rate, self.threads), "GFLOP/s"
+        return measure, lambda ours, limits: describe_share([work / t for t in ours], limits, unit)
 
     def run(self, workload: Workload) -> list[str]:
         """Returns a row of the table."""
-        note(workload.name)
-        peer = self.fastest_peer(workload)
+        models = [self.peers["F16"], self.peers["BF16"]]
+        peer = llama_settings.fastest(models, workload, self.threads)
+        note(f"  llama.cpp's fastest: {peer.setting}")
         quantised = llama_runner.Runner(
             replace(peer.setting, model=self.peers["Q8_0"]), workload, self.threads
         )
         quantised.saved_prompt = peer.saved_prompt
-        self.time_briefly(quantised.setting.model, workload)  # brings its weights in
+        llama_settings.time_briefly(self.peers["Q8_0"], workload, self.threads)  # warms it up
+        measure, compare = self.choose_yardstick(workload)
         ours = isobatch_runner.Runner(self.ours, workload, self.threads)
-        runners: list[isobatch_runner.Runner | llama_runner.Runner] = [ours, peer, quantised]
         ours.run()
-        speeds: list[list[float]] = [[] for _ in runners]
-        bandwidths = []
-        for _ in range(self.rounds):
-            if workload.decode_only:
-                bandwidths.append(self.bandwidth.measure())
-            for runner, results in zip(runners, speeds, strict=True):
-                results.append(tokens_per_second(runner))
-        for runner in runners:
+        yardstick, *seconds = self.take_turns(measure, ours.run, peer.run, quantised.run)
+        for runner in (ours, peer, quantised):
             runner.close()
+        speeds = [[workload.timed_tokens / t for t in times] for times in seconds]
+        return make_row(workload, speeds, seconds, compare(seconds[0], yardstick))
 
-        reading = ""
-        if workload.decode_only:
-            info = self.ours.info
-            context = len(workload.prompts[0]) + workload.timed_tokens / 2
-            step_bytes = info.step_weight_bytes + context * info.cache_bytes_per_token
-            step_bytes += info.state_bytes_per_sequence  # read once; writing it is not counted
-            percents = ratios([100 * step_bytes * speed for speed in speeds[0]], bandwidths)
-            gigabytes = [rate / 1e9 for rate in bandwidths]
-            reading = f"{spread(percents, 0, '%')} of {spread(gigabytes, 1, ' GB/s')}"
-        return [
-            workload.name,
-            spread(speeds[0], 1),
-            spread(speeds[1], 1),
-            spread(ratios(speeds[0], speeds[1]), 2, "x"),
-            str(peer.setting),
-            spread(speeds[2], 1),
-            reading,
-        ]
+    def start(self, workload: Workload) -> list[str]:
+        """From files that the system has in memory. Neither engine reads a tokenizer."""
+        bare = self.peers["F16"].path.parent / "bare"
+        bare.mkdir()
+        for path in (self.folder / "config.json", *self.folder.glob("*.safetensors")):
+            (bare / path.name).symlink_to(path.resolve())
+        ours, f16, bf16, quantised = self.take_turns(
+            partial(isobatch_runner.time_from_start, bare, workload, self.threads),
+            *(
+                partial(llama_runner.time_from_start, peer.path, workload, self.threads)
+                for peer in self.peers.values()
+            ),
+        )
+        seconds = [ours, min(f16, bf16, key=statistics.median), quantised]
+        return make_row(workload, [[1000 * t for t in times] for times in seconds], seconds, "")
 
 
-def compare(arguments: argparse.Namespace, work_folder: Path) -> None:
-    folder = arguments.model
+def make_row(
+    workload: Workload, figures: list[list[float]], seconds: list[list[float]], also: str
+) -> list[str]:
+    ours, peer, quantised = figures
+    digits = int(min(peer) < 100)
+    return [
+        workload.name,
+        spread(ours, digits),
+        spread(peer, digits),
+        spread(ratios(seconds[1], seconds[0]), 2, "x"),
+        f"{statistics.median(quantised):.{digits}f}",
+        also,
+    ]
+
+
+def compare(model: Path, arguments: argparse.Namespace, work_folder: Path) -> None:
+    folder = model
     workloads = make_workloads(read_family(folder).vocab_size)
     has_weights = any(folder.glob("*.safetensors"))
     if not has_weights:
@@ -171,16 +182,18 @@ def compare(arguments: argparse.Namespace, work_folder: Path) -> None:
     os.sync()  # or the files would be written out while the clock runs
 
     bandwidth = Bandwidth(arguments.threads, work_folder)
-    contest = Contest(ours, peers, arguments.threads, arguments.rounds, bandwidth)
+    contest = Contest(folder, ours, peers, arguments.threads, arguments.rounds, bandwidth)
     agreement = contest.describe_agreement(workloads["decode"].prompts[0])
-    rows = [contest.run(workloads[name]) for name in arguments.workloads]
+    rows = []
+    for name in arguments.workloads:
+        note(workloads[name].name)
+        rows.append((contest.start if name == "start" else contest.run)(workloads[name]))
 
     weights = "" if has_weights else " (random weights)"
-    print(f"{arguments.model}{weights}, {arguments.threads} threads, {arguments.rounds} rounds")
+    print(f"{model}{weights}, {arguments.threads} threads, {arguments.rounds} rounds")
     print(f"isobatch: {ours.info.device_name.decode()}\nllama.cpp: {features}\n")
-    titles = ["tokens/s", "isobatch", "llama.cpp", "ratio", "its fastest setting", "its Q8_0"]
-    print_table([[*titles, "isobatch's share of read bandwidth"], *rows])
-    print(f"\n{memory}\n{agreement}")
+    print_table([TITLES, *rows])
+    print(f"\n{memory}\n{agreement}\n", flush=True)
 
 
 def main() -> None:
@@ -189,14 +202,19 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "model", type=Path, help="a Hugging Face folder, in bf16 or with no weights"
+        "models", nargs="+", type=Path, help="Hugging Face folders, in bf16 or with no weights"
     )
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="isobatch-bench-") as work_folder:
-        compare(arguments, Path(work_folder))
+    for model in arguments.models:
+        # A process each, so that one model's memory does not count against the next.
+        with (
+            tempfile.TemporaryDirectory(prefix="isobatch-bench-") as work_folder,
+            ProcessPoolExecutor(1) as process,
+        ):
+            process.submit(compare, model, arguments, Path(work_folder)).result()
 
 
 if __name__ == "__main__":

@@ -18,10 +18,22 @@ class Family(ABC):
     architecture: gguf.MODEL_ARCH
     n_layers: int
     vocab_size: int
+    hidden: int
 
     @abstractmethod
     def tensor_shapes(self) -> Shapes:
         """By their names in the checkpoint."""
+
+    def prefill_operations(self, n_tokens: int) -> int:
+        """Of the products with weights that a prompt's first token needs. All but the last row can
+        skip the head, and the last layer after its mixer."""
+        total = 2 * self.vocab_size * self.hidden
+        for name, shape in self.tensor_shapes().items():
+            if len(shape) == 2 and ".layers." in name:
+                is_last = f".{self.n_layers - 1}." in name
+                feeds_mixer = any(f".{part}_proj" in name for part in ("q", "k", "v", "in"))
+                total += 2 * shape[0] * shape[1] * (1 if is_last and not feeds_mixer else n_tokens)
+        return total
 
     @abstractmethod
     def write_sizes(self, writer: gguf.GGUFWriter) -> None: ...

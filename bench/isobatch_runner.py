@@ -78,3 +78,13 @@ class Runner:
             while not self.next_result(order).finish_reason:
                 pass
         return time.perf_counter() - start
+
+
+def time_from_start(folder: Path, workload: Workload, threads: int) -> float:
+    """Seconds to load the weights, make an engine and run the workload."""
+    start = time.perf_counter()
+    runner = Runner(Model(folder), workload, threads)
+    runner.run()
+    seconds = time.perf_counter() - start
+    runner.close()
+    return seconds

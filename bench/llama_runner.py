@@ -25,16 +25,21 @@ def start() -> str:
 
 
 class Model:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mapped: bool = False) -> None:
+        self.path = path
         self.name = path.stem
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = 0
         # Mapped weights can be dropped from memory between turns, and then be read from disk.
-        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
+        if not mapped:
+            params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         self.handle = llama_cpp.llama_model_load_from_file(bytes(path), params)
         if not self.handle:
             raise SystemExit(f"llama.cpp cannot load {path}")
         self.attends = not llama_cpp.llama_model_is_recurrent(self.handle)
+
+    def close(self) -> None:
+        llama_cpp.llama_model_free(self.handle)
 
 
 @dataclass(frozen=True)
@@ -156,3 +161,15 @@ class Runner:
             going = [e for e in entries if workload.completion_lengths[e[2]] > n_generated]
             entries = self.advance(going)
         return time.perf_counter() - started
+
+
+def time_from_start(path: Path, workload: Workload, threads: int) -> float:
+    """Seconds to map the weights, make a context and run the workload."""
+    start = time.perf_counter()
+    model = Model(path, mapped=True)
+    runner = Runner(Setting(model), workload, threads)
+    runner.run()
+    seconds = time.perf_counter() - start
+    runner.close()
+    model.close()
+    return seconds

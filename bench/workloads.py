@@ -51,4 +51,5 @@ def make_workloads(vocab_size: int) -> dict[str, Workload]:
             "32 ragged sequences", ragged_prompts, [rng.randint(16, 64) for _ in range(32)]
         ),
         "long": Workload("decode at 4,096 tokens", [prompt(4096)], [33], decode_only=True),
+        "start": Workload("start to first token, ms", [prompt(16)], [1]),
     }

@@ -1,4 +1,4 @@
-"""The rate at which this machine's cores can read memory."""
+"""The rates at which this machine's cores can read memory and multiply."""
 
 import ctypes
 import os
@@ -7,10 +7,18 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import checkout  # noqa: F401
 import numpy as np
+
+from isobatch._library import native_folder
 
 BUFFER_BYTES = 2 << 30  # well past any cache
 LINE_BYTES = 64
+
+
+def product_rate(threads: int) -> float:
+    """Operations a second of our product kernel, on operands that stay in cache."""
+    return float(subprocess.check_output([native_folder() / "product-rate", str(threads)]))
 
 
 class Bandwidth:
