@@ -240,6 +240,8 @@ typedef struct isb_step {
     const int32_t *slots;
 } isb_step;
 
+#define ISB_MAX_THREADS 1024
+
 /* The most that a runner will be asked for, so that it can allocate once. What is never used may be
  * 0. In `run_batch`, only `project` is bound by max_rows. */
 typedef struct isb_runner_limits {

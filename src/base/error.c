@@ -2,6 +2,7 @@
 
 #include "base/utf8.h"
 
+#include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -39,4 +40,13 @@ void isb_error_prefix(isb_error *err, const char *format, ...)
     (void)vsnprintf(context, sizeof context, format, arguments);
     va_end(arguments);
     isb_error_set(err, err->status, "%s: %s", context, err->message);
+}
+
+isb_status isb_check_count(const char *name, int64_t value, int64_t min, int64_t max,
+                           isb_error *err)
+{
+    if (value >= min && value <= max)
+        return ISB_OK;
+    return isb_fail(err, ISB_INVALID, "%s is %" PRId64 ", but must be from %" PRId64 " to %" PRId64,
+                    name, value, min, max);
 }

@@ -16,6 +16,10 @@ ISB_PRINTF(3) void isb_error_set(isb_error *err, isb_status status, const char *
 /* Puts "<context>: " before the message. */
 ISB_PRINTF(2) void isb_error_prefix(isb_error *err, const char *format, ...);
 
+/* Refuses a caller's value outside min to max, by name. */
+isb_status isb_check_count(const char *name, int64_t value, int64_t min, int64_t max,
+                           isb_error *err);
+
 /* Macros, so that static analysis sees which status comes back. `status` is evaluated twice. */
 #define isb_fail(err, status, ...) (isb_error_set((err), (status), __VA_ARGS__), (status))
 #define isb_fail_memory(err) isb_fail((err), ISB_NO_MEMORY, "out of memory")

@@ -2,10 +2,7 @@
 
 #include "base/memory.h"
 
-#include <inttypes.h>
-
 enum {
-    MAX_THREADS = 1024,
     MAX_STEP_TOKENS = 1 << 20,
     MAX_CACHE_TOKENS = 1 << 30,
     /* Where memory is paid for as it is used, the prefix cache alone grows it by at most this. */
@@ -19,21 +16,13 @@ enum {
     UNPAGED_IDLE_TOKENS = 1 << 18,
 };
 
-static isb_status check_limit(const char *name, int64_t value, int64_t max, isb_error *err)
-{
-    if (value >= 0 && value <= max)
-        return ISB_OK;
-    return isb_fail(err, ISB_INVALID, "%s is %" PRId64 ", but must be from 1 to %" PRId64, name,
-                    value, max);
-}
-
 isb_status isb_size_steps(isb_engine_options *options, const isb_device *device, isb_error *err)
 {
-    ISB_TRY(check_limit("threads", options->threads, MAX_THREADS, err));
-    ISB_TRY(check_limit("max_batch", options->max_batch, MAX_STEP_TOKENS, err));
-    ISB_TRY(check_limit("max_step_tokens", options->max_step_tokens, MAX_STEP_TOKENS, err));
-    ISB_TRY(check_limit("pad_to", options->pad_to, MAX_STEP_TOKENS, err));
-    ISB_TRY(check_limit("cache_tokens", options->cache_tokens, MAX_CACHE_TOKENS, err));
+    ISB_TRY(isb_check_count("threads", options->threads, 0, ISB_MAX_THREADS, err));
+    ISB_TRY(isb_check_count("max_batch", options->max_batch, 0, MAX_STEP_TOKENS, err));
+    ISB_TRY(isb_check_count("max_step_tokens", options->max_step_tokens, 0, MAX_STEP_TOKENS, err));
+    ISB_TRY(isb_check_count("pad_to", options->pad_to, 0, MAX_STEP_TOKENS, err));
+    ISB_TRY(isb_check_count("cache_tokens", options->cache_tokens, 0, MAX_CACHE_TOKENS, err));
     if (options->max_batch == 0)
         options->max_batch = device->max_batch;
     if (options->max_step_tokens == 0)

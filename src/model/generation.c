@@ -38,7 +38,8 @@ static isb_request read_defaults(const isb_config *config)
     return request;
 }
 
-void isb_generation_read(const isb_config *model_config, isb_generation *out)
+void isb_generation_read(const isb_config *model_config, int32_t default_end_token,
+                         isb_generation *out)
 {
     isb_config config = *model_config;
     config.unread = NULL;
@@ -50,12 +51,13 @@ void isb_generation_read(const isb_config *model_config, isb_generation *out)
         *config.fault = err;
         return;
     }
-    /* Mamba's own configs name no end token: theirs is GPT-NeoX's. */
-    if (isb_config_has(model_config, "d_model") && !isb_config_has(&config, "eos_token_id") &&
-        !isb_config_has(model_config, "eos_token_id"))
-        out->end_tokens[out->n_end_tokens++] = 0;
     out->defaults = read_defaults(&config);
     out->max_new_tokens = isb_config_has(&config, "max_new_tokens") ? out->defaults.max_tokens : 0;
-    read_end_tokens(isb_config_has(&config, "eos_token_id") ? &config : model_config, out);
+    if (isb_config_has(&config, "eos_token_id"))
+        read_end_tokens(&config, out);
+    else if (isb_config_has(model_config, "eos_token_id"))
+        read_end_tokens(model_config, out);
+    else if (default_end_token >= 0)
+        out->end_tokens[out->n_end_tokens++] = default_end_token;
     json_decref(config.json);
 }

@@ -14,6 +14,7 @@ typedef struct isb_generation {
 } isb_generation;
 
 /* Reads generation_config.json, if there is one, beside the model's config. Faults go to that. */
-void isb_generation_read(const isb_config *model_config, isb_generation *out);
+void isb_generation_read(const isb_config *model_config, int32_t default_end_token,
+                         isb_generation *out);
 
 #endif

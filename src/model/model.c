@@ -89,7 +89,7 @@ static isb_status describe_network(isb_model *model, opening *from, isb_error *e
     isb_error checkpoint_fault = {ISB_OK, ""};
     open_checkpoint(from, &checkpoint_fault);
     isb_network_describe(&model->network, &from->config, from->checkpoint);
-    isb_generation_read(&from->config, &model->generation);
+    isb_generation_read(&from->config, model->network.default_end_token, &model->generation);
     if (isb_config_failed(&from->config))
         return isb_fail(err, from->config.fault->status, "%s", from->config.fault->message);
     if (checkpoint_fault.status != ISB_OK)

@@ -24,6 +24,7 @@ void isb_network_describe(isb_network *network, const isb_config *config,
             network->family = families[i]->model_type;
             network->n_passes = 1;
             network->exit_threshold = 1;
+            network->default_end_token = -1;
             families[i]->describe(&(isb_builder){network, config, checkpoint, ""});
             return;
         }

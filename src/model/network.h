@@ -81,7 +81,8 @@ typedef struct isb_network {
     /* The blocks run this many times, each with its own cache, and final_norm ends every pass. */
     int32_t n_passes;
     float exit_threshold; /* below 1, exit_gate picks the pass that each token's logits come from */
-    const char *end_of_turn; /* NULL, or an end token that the family's configs leave out */
+    int32_t default_end_token; /* where the configs name none; or -1 */
+    const char *end_of_turn;   /* NULL, or an end token that the family's configs leave out */
 
     isb_weights weights; /* owns all that the pointers below name */
     const isb_weight *embeddings;

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 
 enum {
-    MAX_THREADS = 1024,
     MAX_TOKENS = 1 << 30,
     SLOT_ALIGNMENT = 64
 };
@@ -33,7 +32,7 @@ isb_status isb_ops_create(const isb_ops_options *options, isb_ops **out, isb_err
     *out = NULL;
     isb_ops_options chosen = {0};
     ISB_TRY(isb_read_sized(&chosen, sizeof chosen, options, "isb_ops_options", err));
-    ISB_TRY(isb_check_count("threads", chosen.threads, 0, MAX_THREADS, err));
+    ISB_TRY(isb_check_count("threads", chosen.threads, 0, ISB_MAX_THREADS, err));
     isb_ops *ops = calloc(1, sizeof *ops);
     if (!ops)
         return isb_fail_memory(err);
@@ -61,15 +60,6 @@ isb_status isb_read_arguments(void *ours, size_t our_size, const void *theirs,
     if (!theirs)
         return isb_fail(err, ISB_INVALID, "the %s is NULL", type_name);
     return isb_read_sized(ours, our_size, theirs, type_name, err);
-}
-
-isb_status isb_check_count(const char *name, int64_t value, int64_t min, int64_t max,
-                           isb_error *err)
-{
-    if (value >= min && value <= max)
-        return ISB_OK;
-    return isb_fail(err, ISB_INVALID, "%s is %" PRId64 ", but must be from %" PRId64 " to %" PRId64,
-                    name, value, min, max);
 }
 
 isb_status isb_check_element(const char *name, isb_element element, isb_error *err)

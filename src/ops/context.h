@@ -28,8 +28,6 @@ isb_status isb_read_batch(const isb_ops *ops, const isb_batch *given, bool has_t
 isb_status isb_read_arguments(void *ours, size_t our_size, const void *theirs,
                               const char *type_name, isb_error *err);
 
-isb_status isb_check_count(const char *name, int64_t value, int64_t min, int64_t max,
-                           isb_error *err);
 isb_status isb_check_element(const char *name, isb_element element, isb_error *err);
 
 /* Flags of isb_check_rows. */

@@ -339,3 +339,18 @@ def test_neox_padding_is_never_sampled_even_without_its_tokenizer(isobatch, tmp_
     environment = {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     (result,) = isobatch.answer("generate", tmp_path, [request], *flags, env=environment)
     assert result["token_ids"] == [50276]
+
+
+@pytest.mark.parametrize(
+    ("named", "n_tokens"), [({}, 1), ({"eos_token_id": 5}, 3), ({"eos_token_id": [5, 0]}, 1)]
+)
+def test_an_original_mamba2_ends_at_zero_unless_it_names_a_token(
+    isobatch, tmp_path, named, n_tokens
+):
+    mixer = {"layer": "Mamba2", "headdim": 8}
+    edit_json(tmp_path / "config.json", d_model=8, n_layer=1, vocab_size=16, ssm_cfg=mixer, **named)
+    request = {"prompt_token_ids": [1], "max_tokens": 3, "logit_bias": {"0": 99}}
+    flags = ("--random-weights", "--device", "cpu")
+    environment = {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    (result,) = isobatch.answer("generate", tmp_path, [request], *flags, env=environment)
+    assert result["token_ids"] == [0] * n_tokens

@@ -87,6 +87,7 @@ static layout read_original_config(isb_network *network, const isb_config *confi
     network->first_padding_id = n_tokens;
     network->hidden_size = isb_config_count(config, "d_model", ISB_REQUIRED, ISB_MAX_SIZE);
     network->norm_epsilon = 1e-5F;
+    network->default_end_token = 0; /* GPT-NeoX's */
 
     isb_mamba2_shape *shape = &network->mamba2;
     int32_t inner = isb_config_count(&mixer, "expand", 2, MAX_EXPAND) * network->hidden_size;
