@@ -31,9 +31,7 @@ static isb_status read_config(opening *from, isb_error *err)
         ISB_TRY(isb_config_override(config, from->options.config_overrides[i], err));
     if (from->options.passes == 0)
         return ISB_OK;
-    if (from->options.passes < 0 || from->options.passes > ISB_MAX_PASSES)
-        return isb_fail(err, ISB_INVALID, "passes is %" PRId64 ", but must be from 1 to %d",
-                        from->options.passes, ISB_MAX_PASSES);
+    ISB_TRY(isb_check_count("passes", from->options.passes, 1, ISB_MAX_PASSES, err));
     char assignment[64];
     (void)snprintf(assignment, sizeof assignment, PASSES_KEY "=%" PRId64, from->options.passes);
     return isb_config_override(config, assignment, err);
