@@ -1,4 +1,5 @@
 /* generate, score and tokenize: requests stream in, and answers out in the same order. */
+#include "../common/terminal.h"
 #include "commands.h"
 #include "input.h"
 #include "journal.h"
@@ -6,7 +7,6 @@
 #include "openai_batch.h"
 #include "output.h"
 #include "result.h"
-#include "terminal.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* bench: speed through the public interface, with made-up prompts and the prefix cache off. */
+#include "../common/terminal.h"
 #include "commands.h"
 #include "loaded.h"
-#include "terminal.h"
 
 #include <stdlib.h>
 

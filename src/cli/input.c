@@ -1,7 +1,7 @@
 #include "input.h"
 
-#include "terminal.h"
-#include "values.h"
+#include "../common/terminal.h"
+#include "../common/values.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,8 +1,8 @@
 #include "journal.h"
 
+#include "../common/terminal.h"
+#include "../common/values.h"
 #include "output.h"
-#include "terminal.h"
-#include "values.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 #include "loaded.h"
 
-#include "terminal.h"
+#include "../common/terminal.h"
 
 #include <time.h>
 

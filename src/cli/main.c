@@ -1,6 +1,6 @@
+#include "../common/terminal.h"
 #include "commands.h"
 #include "output.h"
-#include "terminal.h"
 
 #include <signal.h>
 

@@ -1,7 +1,7 @@
 #include "openai_batch.h"
 
+#include "../common/values.h"
 #include "../server/call.h"
-#include "values.h"
 
 #include <string.h>
 

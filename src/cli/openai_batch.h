@@ -3,7 +3,7 @@
 #ifndef ISB_CLI_OPENAI_BATCH_H
 #define ISB_CLI_OPENAI_BATCH_H
 
-#include "request.h"
+#include "../common/request.h"
 
 /* parse_request, for such a line or one of our own. */
 bool parse_any_request(const request_context *context, json_t *object, parsed_request *out,

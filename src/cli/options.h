@@ -2,7 +2,7 @@
 #ifndef ISB_CLI_OPTIONS_H
 #define ISB_CLI_OPTIONS_H
 
-#include "request.h"
+#include "../common/request.h"
 
 typedef enum command {
     GENERATE = 1,

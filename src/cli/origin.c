@@ -1,6 +1,6 @@
 #include "origin.h"
 
-#include "values.h"
+#include "../common/values.h"
 
 #include <errno.h>
 #include <fcntl.h>

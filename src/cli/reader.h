@@ -2,7 +2,7 @@
 #ifndef ISB_CLI_READER_H
 #define ISB_CLI_READER_H
 
-#include "failure.h"
+#include "../common/failure.h"
 
 typedef enum encoding {
     UNKNOWN_ENCODING,

@@ -1,6 +1,6 @@
 #include "result.h"
 
-#include "values.h"
+#include "../common/values.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -2,7 +2,7 @@
 #ifndef ISB_CLI_RESULT_H
 #define ISB_CLI_RESULT_H
 
-#include "failure.h"
+#include "../common/failure.h"
 
 #include <jansson.h>
 

@@ -1,6 +1,6 @@
 #include "trial.h"
 
-#include "terminal.h"
+#include "../common/terminal.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

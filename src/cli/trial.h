@@ -2,7 +2,7 @@
 #ifndef ISB_CLI_TRIAL_H
 #define ISB_CLI_TRIAL_H
 
-#include "request.h"
+#include "../common/request.h"
 
 enum {
     SCAN_CHUNK_TOKENS = 32 /* of the GPU's scan, counted from a sequence's start */

@@ -1,9 +1,9 @@
 /* verify: each request alone, then under every variation that must not change a bit. */
+#include "../common/terminal.h"
 #include "commands.h"
 #include "input.h"
 #include "loaded.h"
 #include "openai_batch.h"
-#include "terminal.h"
 #include "trial.h"
 
 #include <inttypes.h>

@@ -1,4 +1,4 @@
-# Like the command line, whose requests it shares, it sees only the library's public header.
-file(GLOB sources CONFIGURE_DEPENDS *.c)
-add_library(isb_server STATIC ${sources})
-target_link_libraries(isb_server PUBLIC isb_cli PkgConfig::event PkgConfig::crypto Threads::Threads)
+add_library(isb_server STATIC answer.c call.c connections.c logprobs.c mailbox.c messages.c
+                              metrics.c openai.c parts.c refusal.c replies.c routes.c workers.c)
+target_link_libraries(isb_server PUBLIC isb_common PkgConfig::event PkgConfig::crypto
+                                        Threads::Threads)

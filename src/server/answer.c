@@ -1,6 +1,6 @@
 #include "answer.h"
 
-#include "../cli/values.h"
+#include "../common/values.h"
 #include "logprobs.h"
 
 #include <stdlib.h>

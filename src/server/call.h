@@ -4,7 +4,7 @@
 #ifndef ISB_SERVER_CALL_H
 #define ISB_SERVER_CALL_H
 
-#include "../cli/request.h"
+#include "../common/request.h"
 #include "mailbox.h"
 #include "openai.h"
 #include "parts.h"

@@ -3,7 +3,7 @@
 #ifndef ISB_SERVER_CONNECTIONS_H
 #define ISB_SERVER_CONNECTIONS_H
 
-#include "../cli/failure.h"
+#include "../common/failure.h"
 
 #include <event2/event.h>
 #include <event2/http.h>

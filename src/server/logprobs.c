@@ -1,6 +1,6 @@
 #include "logprobs.h"
 
-#include "../cli/values.h"
+#include "../common/values.h"
 
 #include <math.h>
 #include <stdlib.h>

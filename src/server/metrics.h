@@ -2,7 +2,7 @@
 #ifndef ISB_SERVER_METRICS_H
 #define ISB_SERVER_METRICS_H
 
-#include "../cli/failure.h"
+#include "../common/failure.h"
 
 #include <event2/buffer.h>
 

@@ -1,7 +1,7 @@
 #include "openai.h"
 
-#include "../cli/request.h"
-#include "../cli/values.h"
+#include "../common/request.h"
+#include "../common/values.h"
 #include "messages.h"
 
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "parts.h"
 
-#include "../cli/values.h"
+#include "../common/values.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -7,7 +7,7 @@
 #ifndef ISB_SERVER_PARTS_H
 #define ISB_SERVER_PARTS_H
 
-#include "../cli/failure.h"
+#include "../common/failure.h"
 
 #include <jansson.h>
 

@@ -1,6 +1,6 @@
 #include "refusal.h"
 
-#include "../cli/values.h"
+#include "../common/values.h"
 
 void set_refusal(refusal *why, int status, const char *param)
 {

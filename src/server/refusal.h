@@ -2,7 +2,7 @@
 #ifndef ISB_SERVER_REFUSAL_H
 #define ISB_SERVER_REFUSAL_H
 
-#include "../cli/failure.h"
+#include "../common/failure.h"
 
 #include <jansson.h>
 

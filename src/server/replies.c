@@ -1,7 +1,7 @@
 /* Writes answers to clients, whole or as server-sent events. The log names only routes and counts.
  */
-#include "../cli/terminal.h"
-#include "../cli/values.h"
+#include "../common/terminal.h"
+#include "../common/values.h"
 #include "answer.h"
 #include "server.h"
 

@@ -1,6 +1,6 @@
 /* What each request gets. */
-#include "../cli/terminal.h"
-#include "../cli/values.h"
+#include "../common/terminal.h"
+#include "../common/values.h"
 #include "server.h"
 
 #include <event2/keyvalq_struct.h>

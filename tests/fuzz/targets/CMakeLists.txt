@@ -10,11 +10,11 @@ add_compile_options(-std=c11 -gline-tables-only -fsanitize=fuzzer-no-link,addres
 add_link_options(-fsanitize=fuzzer,address,undefined)
 include_directories(${root}/include ${root}/src)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/base/*.c ${root}/src/formats/*.c
-     ${root}/src/text/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/base/*.c ${root}/src/common/*.c
+     ${root}/src/formats/*.c ${root}/src/text/*.c)
 list(FILTER sources EXCLUDE REGEX "/(hub[a-z_]*|borrowing)\\.c$")
-foreach(name cli/failure cli/input cli/openai_batch cli/reader cli/records cli/request cli/terminal
-             cli/values server/call server/messages server/openai server/parts server/refusal)
+foreach(name cli/input cli/openai_batch cli/reader cli/records server/call server/messages
+             server/openai server/parts server/refusal)
     list(APPEND sources ${root}/src/${name}.c)
 endforeach()
 add_library(parsers STATIC harness.c ${sources})

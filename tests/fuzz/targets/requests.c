@@ -5,7 +5,7 @@
 #include "base/buffer.h"
 #include "cli/input.h"
 #include "cli/openai_batch.h"
-#include "cli/values.h"
+#include "common/values.h"
 #include "server/openai.h"
 #include "server/parts.h"
 

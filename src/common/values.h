@@ -1,6 +1,6 @@
 /* Reading and building JSON. */
-#ifndef ISB_CLI_VALUES_H
-#define ISB_CLI_VALUES_H
+#ifndef ISB_COMMON_VALUES_H
+#define ISB_COMMON_VALUES_H
 
 #include "failure.h"
 

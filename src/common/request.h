@@ -1,6 +1,6 @@
 /* From a request's JSON object to an isb_request. Prints nothing. */
-#ifndef ISB_CLI_REQUEST_H
-#define ISB_CLI_REQUEST_H
+#ifndef ISB_COMMON_REQUEST_H
+#define ISB_COMMON_REQUEST_H
 
 #include "failure.h"
 

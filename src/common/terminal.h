@@ -1,6 +1,6 @@
 /* Messages and progress on standard error, the clock, and Ctrl-C. */
-#ifndef ISB_CLI_TERMINAL_H
-#define ISB_CLI_TERMINAL_H
+#ifndef ISB_COMMON_TERMINAL_H
+#define ISB_COMMON_TERMINAL_H
 
 #include "failure.h"
 

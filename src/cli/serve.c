@@ -1,9 +1,9 @@
 /* The serve command: sets the server up, runs it until a signal has drained it, and takes it down.
  */
-#include "../cli/commands.h"
-#include "../cli/loaded.h"
-#include "../cli/terminal.h"
-#include "server.h"
+#include "../common/terminal.h"
+#include "../server/server.h"
+#include "commands.h"
+#include "loaded.h"
 
 #include <signal.h>
 #include <stdlib.h>

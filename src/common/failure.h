@@ -1,6 +1,6 @@
 /* Failures, in the library's own form. */
-#ifndef ISB_CLI_FAILURE_H
-#define ISB_CLI_FAILURE_H
+#ifndef ISB_COMMON_FAILURE_H
+#define ISB_COMMON_FAILURE_H
 
 #include <isobatch/isobatch.h>
 
