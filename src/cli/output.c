@@ -1,6 +1,7 @@
 #include "output.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -28,10 +29,31 @@ static bool find_file(const char *path, int stream, struct stat *status)
            S_ISREG(status->st_mode);
 }
 
+/* Creates nothing, so that a job that fails to start leaves no file. Sets errno. */
+static bool may_write(const char *path)
+{
+    struct stat status;
+    if (stat(path, &status) == 0) {
+        errno = EISDIR;
+        return !S_ISDIR(status.st_mode) && eaccess(path, W_OK) == 0;
+    }
+    if (errno != ENOENT || !*path)
+        return false;
+    /* Only opening a link to a new file tells. */
+    if (lstat(path, &status) == 0)
+        return true;
+    const char *slash = strrchr(path, '/');
+    char folder[PATH_MAX + 1];
+    snprintf(folder, sizeof folder, "%.*s.", slash ? (int)(slash - path) + 1 : 0, path);
+    return eaccess(folder, W_OK) == 0;
+}
+
 bool check_output(const options *flags, isb_error *err)
 {
     struct stat target;
     struct stat source;
+    if (is_named(flags->output) && !may_write(flags->output))
+        return fail_errno(flags, err);
     if (!find_file(flags->output, STDOUT_FILENO, &target))
         return true;
     if (flags->input && find_file(flags->input, STDIN_FILENO, &source) &&

@@ -4,7 +4,7 @@
 
 #include "options.h"
 
-/* Says early, before a model is loaded, whether open_output would refuse to replace a file. */
+/* Says early, before a model is loaded, whether open_output would fail or refuse. */
 bool check_output(const options *flags, isb_error *err);
 
 bool is_regular(FILE *file);

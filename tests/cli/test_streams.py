@@ -74,6 +74,31 @@ def test_an_output_is_never_replaced_unasked(isobatch, chat_model, tmp_path):
     assert json.loads(output.read_text())["text"].endswith("second")
 
 
+@pytest.mark.parametrize("command", ["generate", "score", "tokenize"])
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("absent/out.jsonl", "No such file or directory"),
+        ("absent/", "No such file or directory"),
+        ("file/out.jsonl", "Not a directory"),
+        (".", "Is a directory"),
+    ],
+)
+def test_an_impossible_output_is_reported_before_the_model_is_read(
+    isobatch, tmp_path, command, name, cause
+):
+    (tmp_path / "file").touch()
+    output = f"{tmp_path}/{name}"
+    done = isobatch.run(command, "--model", tmp_path, "--output", output, status=1)
+    assert done.stderr == f"isobatch: {output}: {cause}\n"
+
+
+def test_a_model_that_fails_to_load_leaves_no_output(isobatch, tmp_path):
+    done = isobatch.run("generate", "--model", tmp_path, "--output", tmp_path / "out", status=1)
+    assert "config.json" in done.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_results_are_not_appended_to_the_input(isobatch, chat_model, tmp_path):
     path = tmp_path / "requests.jsonl"
     path.write_text(LINES[0])
