@@ -36,8 +36,9 @@ static uint32_t bits_of(float value)
     return bits;
 }
 
-bool matches_probe(const probe *subject, const isb_result *result, bool may_be_shorter,
-                   isb_error *difference)
+/* If `result` is not what the probe gave alone, says where they first differ. */
+static bool matches_probe(const probe *subject, const isb_result *result, bool may_be_shorter,
+                          isb_error *difference)
 {
     for (size_t i = 0; i < result->n_reported; i++) {
         size_t position = result->first_reported + i;
@@ -74,6 +75,7 @@ static bool judge(isb_engine *engine, const isb_result *result, trial_outcome *o
     }
     outcome->n_cancelled += result->finish == ISB_CANCELLED;
     outcome->n_failed += result->finish == ISB_FAILED;
+    outcome->n_cached_tokens += result->n_cached_tokens;
     if (entry->role == DOOMED)
         return true;
     if (entry->role == RECORDED)

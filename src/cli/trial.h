@@ -39,6 +39,7 @@ typedef struct entrant {
 typedef struct trial_outcome {
     uint64_t n_sequences, n_positions; /* that were compared */
     uint64_t n_cancelled, n_failed, n_late;
+    uint64_t n_cached_tokens; /* that sequences found in the prefix cache when they first started */
     uint64_t n_chunk_crossings; /* decode steps that began a new chunk */
     uint64_t n_mismatches;
     isb_error first_mismatch;
@@ -47,9 +48,5 @@ typedef struct trial_outcome {
 /* Adds to `outcome`. Entrants stand in the order they arrive. A mismatch is not a failure. */
 bool run_trial(isb_engine *engine, const char *title, entrant *entrants, size_t n_entrants,
                trial_outcome *outcome, isb_error *err);
-
-/* Whether `result` is what the probe gave alone. If not, says where they first differ. */
-bool matches_probe(const probe *subject, const isb_result *result, bool may_be_shorter,
-                   isb_error *difference);
 
 #endif

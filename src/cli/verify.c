@@ -28,6 +28,7 @@ typedef enum schedule {
     WITH_CANCELLED,
     WITH_FAILING,
     CROWDED,    /* more sequences start than the cache lets finish */
+    OUSTED,     /* likewise, and the one that gives way shares its start with another */
     SCORED,     /* each completion is scored instead of generated */
     TWICE,      /* on one engine, the second time in reverse */
     PAIRED,     /* each is followed by its copy, which one snapshot is enough to serve */
@@ -47,6 +48,7 @@ typedef enum evidence {
     PROMPT_CUTS,
     PREFIX_HITS,
     PREEMPTIONS,
+    RESUMPTIONS, /* a sequence was preempted, and went on from the prefix cache */
     GRAPH_REPLAYS,
     SLOT_REUSES,
     CHUNK_CROSSINGS,
@@ -72,6 +74,7 @@ static const variation variations[] = {
     {"scored, not generated", SCORED, STEPS, true, {0}},
     {"prefix cache", TWICE, PREFIX_HITS, false, {0}},
     {"preempted, pages reused", CROWDED, PREEMPTIONS, false, {.poison = true}},
+    {"preempted, with prefix cache", OUSTED, RESUMPTIONS, false, {.poison = true}},
     {"after other work", TWICE, STEPS, false, {0}},
 };
 
@@ -100,7 +103,7 @@ typedef struct verifier {
     loaded_model loaded;
     isb_engine_stats limits; /* of an engine with the user's flags */
     bool on_gpu, is_recurrent;
-    probe *probes; /* the first is one token short of a page */
+    probe *probes; /* the first is one token short of a page; the second can be cached */
     size_t n_probes;
     size_t longest_tokens, total_tokens; /* in whole pages */
     int32_t *filler_ids;                 /* [longest_tokens] */
@@ -251,17 +254,26 @@ static size_t crowded_tokens(const verifier *job)
     return job->is_recurrent && fillable < job->longest_tokens ? fillable : job->longest_tokens;
 }
 
+/* The first prompt's page, the second's pages, and one in which its copy ends. When the first
+ * needs another, the copy gives way. */
+static size_t ousting_tokens(const verifier *job)
+{
+    size_t page = (size_t)job->limits.page_tokens;
+    return (job->probes[1].request.n_prompt_tokens / page + 3) * page;
+}
+
 static void enter_probe(verifier *job, const variation *chosen, size_t index, uint64_t turn)
 {
     const probe *subject = &job->probes[index];
     size_t n_prompt_tokens = subject->request.n_prompt_tokens;
     if ((chosen->plan == BRIEF && n_prompt_tokens > BRIEF_PROMPT_TOKENS) ||
         (chosen->plan == CROWDED && subject->n_tokens > crowded_tokens(job)) ||
+        (chosen->plan == OUSTED && subject->n_tokens > ousting_tokens(job)) ||
         (chosen->plan == SHORT_ONLY && n_prompt_tokens > 2 * (size_t)job->limits.page_tokens))
         return;
     if (chosen->plan == WITH_CANCELLED && index % 2 == 0)
         enter(job, index, CANCELLED, false);
-    if (chosen->plan == PAIRED)
+    if (chosen->plan == PAIRED || (chosen->plan == OUSTED && index == 1))
         enter(job, index, COMPARED, false);
     if (chosen->plan == WITH_FAILING && index == 2)
         enter_failing(job);
@@ -297,6 +309,8 @@ static void print_row(verifier *job, const variation *chosen, const trial_outcom
 {
     uint64_t n_slots = (uint64_t)stats->state_slots;
     uint64_t n_reuses = outcome->n_sequences > n_slots ? outcome->n_sequences - n_slots : 0;
+    /* Only a sequence that was preempted starts a second time. */
+    uint64_t n_resumed = stats->n_prefix_hit_tokens - outcome->n_cached_tokens;
     const struct {
         const char *unit;
         uint64_t count;
@@ -311,6 +325,7 @@ static void print_row(verifier *job, const variation *chosen, const trial_outcom
         [PROMPT_CUTS] = {"prompt cuts", stats->n_prompt_cuts},
         [PREFIX_HITS] = {"cached tokens", stats->n_prefix_hit_tokens},
         [PREEMPTIONS] = {"preemptions", stats->n_preemptions},
+        [RESUMPTIONS] = {"tokens resumed", n_resumed},
         [GRAPH_REPLAYS] = {"graph replays", stats->n_graph_replays},
         [SLOT_REUSES] = {"slots reused", n_reuses},
         [CHUNK_CROSSINGS] = {"chunk crossings", outcome->n_chunk_crossings},
@@ -352,11 +367,13 @@ static bool run_variation(verifier *job, variation chosen, isb_error *err)
 {
     /* Elsewhere the prefix cache would only hide work, or fill memory with snapshots. */
     if (chosen.engine.size == 0 || job->is_recurrent)
-        chosen.engine.no_prefix_cache = chosen.proof != PREFIX_HITS;
+        chosen.engine.no_prefix_cache = chosen.proof != PREFIX_HITS && chosen.proof != RESUMPTIONS;
     if (chosen.proof == PREFIX_HITS && job->is_recurrent)
         chosen.plan = PAIRED;
     if (chosen.plan == CROWDED)
         chosen.engine.cache_tokens = (int64_t)crowded_tokens(job);
+    if (chosen.plan == OUSTED)
+        chosen.engine.cache_tokens = (int64_t)ousting_tokens(job);
     if (chosen.plan == WITH_FAILING || chosen.plan == PAIRED)
         chosen.engine.cache_tokens = (int64_t)job->longest_tokens;
     isb_engine *engine = NULL;

@@ -24,6 +24,19 @@ def test_verify_runs_the_users_requests_greedy_and_seeded(isobatch, chat_model):
     assert "line 2: " in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("variant", "n_shared"), [("llama3", 32), ("mamba2", 64), ("nemotron-h", 64)]
+)
+def test_verify_resumes_a_preempted_sequence_from_the_prefix_cache(
+    isobatch, tmp_path, variant, n_shared
+):
+    arguments = ["--model", tiny_models.write_model(tmp_path, variant), "--device", "cpu"]
+    table = isobatch.run("verify", *arguments, "--input", "-").stdout
+    # The copy also hits when it first starts, which must not count.
+    row = rf"^preempted, with prefix cache .* {n_shared} tokens resumed +same$"
+    assert re.search(row, table, re.MULTILINE)
+
+
 def test_verify_catches_sums_that_depend_on_the_batch(build_folder, chat_model):
     command = [build_folder / "tests/isobatch_faulty", "verify", "--model", chat_model]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -35,7 +48,8 @@ def test_verify_catches_sums_that_depend_on_the_batch(build_folder, chat_model):
 def test_verify_fails_if_a_variation_did_not_happen(isobatch, chat_model):
     short_context = ["--config", "max_position_embeddings=16"]
     done = isobatch.run("verify", "--model", chat_model, *short_context, status=1)
-    assert "NOT EXERCISED" in done.stdout
+    for row in ("prefix cache", "preempted, pages reused", "preempted, with prefix cache"):
+        assert re.search(rf"^{row}.* NOT EXERCISED$", done.stdout, re.MULTILINE)
 
 
 @pytest.mark.heavy
