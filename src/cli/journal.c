@@ -29,8 +29,7 @@ static bool fail_errno(const char *path, isb_error *err)
 
 static bool is_wanted(const options *flags)
 {
-    return flags->output && strcmp(flags->output, "-") != 0 && flags->command != TOKENIZE &&
-           !writes_text(flags);
+    return is_named(flags->output) && flags->command != TOKENIZE && !writes_text(flags);
 }
 
 static bool holds_lines(const char *path)

@@ -54,9 +54,8 @@ bool parse_any_request(const request_context *context, json_t *object, parsed_re
         *err = why.cause;
     ok = ok && check_answerable(context, &asked, err) &&
          parse_request(&plain, json_array_get(asked.requests, 0), out, err);
-    if (ok && to == CHAT && context->model && !member(out->settings, "max_tokens") &&
-        !isb_model_describe(context->model)->max_new_tokens)
-        out->request.max_tokens = INT32_MAX;
+    if (ok && to == CHAT && context->model)
+        lift_default_limit(context->model, out);
     release_openai(&asked);
     json_decref(body);
     return ok;

@@ -406,11 +406,10 @@ void print_help(command chosen)
     }
     if (shown & (WITH_REQUESTS | SERVE)) {
         puts(chosen == SERVE ? "\nDefaults for what a request leaves out:"
-                             : "\nA request is one line such as {\"id\": \"a\", \"prompt\": "
-                               "\"Hi\", \"max_tokens\": "
-                               "3}, "
-                               "with\nprompt, prompt_token_ids or messages. These set defaults for "
-                               "its other keys:");
+                             : "\nA request is one line such as "
+                               "{\"id\": \"a\", \"prompt\": \"Hi\", \"max_tokens\": 3}, with\n"
+                               "prompt, prompt_token_ids or messages. "
+                               "These set defaults for its other keys:");
         for (const request_key *key = request_keys; key->name; key++) {
             char name[64];
             spell_as_flag(name, key->name, strlen(key->name));

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static bool is_named(const char *path)
+bool is_named(const char *path)
 {
     return path && strcmp(path, "-") != 0;
 }

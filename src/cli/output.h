@@ -4,6 +4,9 @@
 
 #include "options.h"
 
+/* Whether a path is given, and is not "-". */
+bool is_named(const char *path);
+
 /* Says early, before a model is loaded, whether open_output would fail or refuse. */
 bool check_output(const options *flags, isb_error *err);
 

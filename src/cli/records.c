@@ -1,5 +1,7 @@
 #include "records.h"
 
+#include "../common/values.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -9,11 +11,6 @@ enum {
     MAX_RECORD_BYTES = 256 << 20,
     MARK_BYTES = 3,
 };
-
-static bool is_space(char byte)
-{
-    return byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n';
-}
 
 static isb_string untaken(const reader *in)
 {

@@ -107,6 +107,14 @@ static bool check_biases(json_t *biases, isb_error *err)
     return true;
 }
 
+const request_key *find_key(const char *name)
+{
+    for (const request_key *key = request_keys; key->name; key++)
+        if (strcmp(key->name, name) == 0)
+            return key;
+    return NULL;
+}
+
 bool check_setting(const request_key *key, json_t *value, isb_error *err)
 {
     switch (key->kind) {
@@ -148,18 +156,16 @@ static bool check_keys(const request_context *context, json_t *object, json_t *s
     for (void *item = json_object_iter(object); item; item = json_object_iter_next(object, item)) {
         const char *name = json_object_iter_key(item);
         json_t *value = member(object, name);
-        const request_key *key = request_keys;
-        while (key->name && strcmp(key->name, name) != 0)
-            key++;
+        const request_key *key = find_key(name);
         if (is_among(name, prompt_keys, COUNT(prompt_keys)))
             n_prompts += value != NULL;
         else if (is_among(name, completion_keys, COUNT(completion_keys)))
             n_completions += value != NULL;
-        else if (!key->name && strcmp(name, "id") != 0)
+        else if (!key && strcmp(name, "id") != 0)
             return fail(err, "unknown key \"%s\"", name);
-        else if (key->name && value && !check_setting(key, value, err))
+        else if (key && value && !check_setting(key, value, err))
             return false;
-        else if (key->name && value && json_object_set(settings, name, value) != 0)
+        else if (key && value && json_object_set(settings, name, value) != 0)
             return fail_memory(err);
     }
     if (n_prompts != 1)

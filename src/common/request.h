@@ -27,6 +27,8 @@ typedef struct request_key {
 /* Ends in a NULL name. */
 extern const request_key request_keys[];
 
+/* NULL if there is none. */
+const request_key *find_key(const char *name);
 bool check_setting(const request_key *key, json_t *value, isb_error *err);
 
 typedef struct request_context {

@@ -10,6 +10,12 @@ enum {
     MAX_JSON_DEPTH = 64,
 };
 
+/* JSON's white space. */
+static inline bool is_space(char byte)
+{
+    return byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n';
+}
+
 /* Whether JSON text, valid or not, opens more than MAX_JSON_DEPTH lists and objects at once. */
 bool nests_too_deep(const char *text, size_t n_bytes);
 

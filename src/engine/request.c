@@ -1,5 +1,7 @@
 #include "engine/request.h"
 
+#include "base/memory.h"
+
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
@@ -76,7 +78,7 @@ static isb_status check_settings(const isb_request *request, isb_error *err)
         {"sample_index", request->sample_index, 0, INT32_MAX, "0 or more"},
         {"top_logprobs", request->top_logprobs, 0, ISB_MAX_TOP_LOGPROBS, "from 0 to 128"},
     };
-    for (size_t i = 0; i < sizeof settings / sizeof *settings; i++)
+    for (size_t i = 0; i < ISB_COUNT(settings); i++)
         if (!(settings[i].value >= settings[i].min && settings[i].value <= settings[i].max))
             return isb_fail(err, ISB_INVALID, "%s is %g, but must be %s", settings[i].name,
                             settings[i].value, settings[i].range);

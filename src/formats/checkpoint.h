@@ -7,6 +7,9 @@
 
 #define ISB_MAX_DIMS 8
 
+/* By isb_element, as safetensors spells them. */
+extern const char *const isb_element_names[3];
+
 typedef struct isb_tensor_file {
     char *path;
     int descriptor;

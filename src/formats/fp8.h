@@ -5,9 +5,6 @@
 
 #include "formats/checkpoint.h"
 
-/* The side of a block, unless a config's weight_block_size says otherwise. */
-#define ISB_FP8_BLOCK 128
-
 /* Makes the checkpoint look like its copy in bf16. Each F8_E4M3 tensor takes that type, and its
  * n_bytes doubles; isb_tensor_read then gives bf16(value * factor), the product being in fp32. The
  * tensors of factors leave the list. Nothing is read or held ahead of time.

@@ -244,7 +244,7 @@ static isb_status fill_snapshot(locator *job, isb_error *err)
 
 static isb_status use_cache(locator *job, isb_error *err)
 {
-    if (isb_hub_cache_read_ref(&job->cache, job->revision, job->commit, NULL) != ISB_OK)
+    if (!isb_hub_cache_read_ref(&job->cache, job->revision, job->commit))
         return isb_fail(err, ISB_NOT_FOUND, "it was never downloaded");
     return fill_snapshot(job, err);
 }
@@ -272,7 +272,7 @@ static isb_status locate(locator *job, const char *name, isb_error *err)
      * revision stays at the last whole download. */
     char known[sizeof job->commit];
     bool keeps_ref = (job->options.skip_weights || job->only_tokenizer) &&
-                     isb_hub_cache_read_ref(&job->cache, job->revision, known, NULL) == ISB_OK;
+                     isb_hub_cache_read_ref(&job->cache, job->revision, known);
     if (status == ISB_OK && !keeps_ref)
         status = isb_hub_cache_write_ref(&job->cache, job->revision, job->commit, err);
     if (status != ISB_OK)

@@ -155,30 +155,29 @@ isb_status isb_hub_cache_fetch(const isb_hub_cache *cache, isb_hub_client *clien
     return status;
 }
 
-isb_status isb_hub_cache_read_ref(const isb_hub_cache *cache, const char *revision,
-                                  char commit[ISB_SHA1_DIGITS + 1], isb_error *err)
+bool isb_hub_cache_read_ref(const isb_hub_cache *cache, const char *revision,
+                            char commit[ISB_SHA1_DIGITS + 1])
 {
     if (isb_is_hash(revision, ISB_SHA1_DIGITS)) {
         memcpy(commit, revision, ISB_SHA1_DIGITS + 1);
-        return ISB_OK;
+        return true;
     }
     isb_path path;
     char *text = NULL;
     size_t n_bytes = 0;
-    ISB_TRY(isb_path_format(&path, err, "%s/refs/%s", cache->folder.text, revision));
-    ISB_TRY(isb_file_read_text(path.text, ISB_SHA256_DIGITS, &text, &n_bytes, err));
+    if (isb_path_format(&path, NULL, "%s/refs/%s", cache->folder.text, revision) != ISB_OK ||
+        isb_file_read_text(path.text, ISB_SHA256_DIGITS, &text, &n_bytes, NULL) != ISB_OK)
+        return false;
     snprintf(commit, ISB_SHA1_DIGITS + 1, "%s", text);
     free(text);
-    if (!isb_is_hash(commit, ISB_SHA1_DIGITS))
-        return isb_fail(err, ISB_NOT_FOUND, "%s: names no commit", path.text);
-    return ISB_OK;
+    return isb_is_hash(commit, ISB_SHA1_DIGITS);
 }
 
 isb_status isb_hub_cache_write_ref(const isb_hub_cache *cache, const char *revision,
                                    const char *commit, isb_error *err)
 {
     char known[ISB_SHA1_DIGITS + 1];
-    if (isb_hub_cache_read_ref(cache, revision, known, NULL) == ISB_OK && !strcmp(known, commit))
+    if (isb_hub_cache_read_ref(cache, revision, known) && !strcmp(known, commit))
         return ISB_OK;
     isb_path path;
     isb_path draft;

@@ -32,9 +32,9 @@ isb_status isb_hub_cache_fetch(const isb_hub_cache *cache, isb_hub_client *clien
                                const char *snapshot, const isb_hub_file *file, const char *url,
                                isb_error *err);
 
-/* Which commit a revision last meant. Reading gives ISB_NOT_FOUND if that is not known. */
-isb_status isb_hub_cache_read_ref(const isb_hub_cache *cache, const char *revision,
-                                  char commit[ISB_SHA1_DIGITS + 1], isb_error *err);
+/* Which commit a revision last meant. Reading gives false if that is not known. */
+bool isb_hub_cache_read_ref(const isb_hub_cache *cache, const char *revision,
+                            char commit[ISB_SHA1_DIGITS + 1]);
 isb_status isb_hub_cache_write_ref(const isb_hub_cache *cache, const char *revision,
                                    const char *commit, isb_error *err);
 

@@ -1,5 +1,6 @@
 #include "formats/json.h"
 
+#include "base/buffer.h"
 #include "base/file.h"
 #include "base/memory.h"
 
@@ -10,21 +11,6 @@ enum {
     MAX_FILE_BYTES = 256 << 20,
     MAX_INTEGER_DIGITS = 18
 };
-
-typedef struct rewriter {
-    char *text;
-    size_t n_bytes, capacity;
-    bool failed;
-} rewriter;
-
-static void emit(rewriter *out, const char *text, size_t n_bytes)
-{
-    out->failed = out->failed || !ISB_GROW(out->text, out->capacity, out->n_bytes + n_bytes);
-    if (out->failed)
-        return;
-    memcpy(out->text + out->n_bytes, text, n_bytes);
-    out->n_bytes += n_bytes;
-}
 
 static bool is_word_byte(char c)
 {
@@ -64,19 +50,19 @@ static bool is_huge_integer(const char *token, size_t n_bytes)
     return n_bytes - first > MAX_INTEGER_DIGITS;
 }
 
-static void rewrite_python_numbers(rewriter *out, const char *text, size_t n_bytes)
+static void rewrite_python_numbers(isb_buffer *out, const char *text, size_t n_bytes)
 {
     static const char wrapper[] = "{\"__float__\":\"";
     for (size_t at = 0, length = 0; at < n_bytes; at += length) {
         length = token_bytes(text + at, n_bytes - at);
         bool special = is_special_float(text + at, length);
         if (special)
-            emit(out, wrapper, sizeof wrapper - 1);
-        emit(out, text + at, length);
+            isb_buffer_append(out, wrapper, sizeof wrapper - 1);
+        isb_buffer_append(out, text + at, length);
         if (special)
-            emit(out, "\"}", 2);
+            isb_buffer_append(out, "\"}", 2);
         else if (is_huge_integer(text + at, length))
-            emit(out, ".0", 2);
+            isb_buffer_append(out, ".0", 2);
     }
 }
 
@@ -95,11 +81,11 @@ isb_status isb_json_parse(const char *text, size_t n_bytes, const char *name, js
     if (*out)
         return ISB_OK;
 
-    rewriter rewritten = {0};
+    isb_buffer rewritten = {0};
     rewrite_python_numbers(&rewritten, text, n_bytes);
     if (!rewritten.failed)
-        *out = json_loadb(rewritten.text, rewritten.n_bytes, JSON_ALLOW_NUL, &cause);
-    free(rewritten.text);
+        *out = json_loadb(rewritten.bytes, rewritten.n_bytes, JSON_ALLOW_NUL, &cause);
+    free(rewritten.bytes);
     if (*out)
         return ISB_OK;
     if (rewritten.failed || !cause.text[0] || json_error_code(&cause) == json_error_out_of_memory)

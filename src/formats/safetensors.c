@@ -67,8 +67,6 @@ static bool shape_fills_bytes(const isb_tensor *tensor)
 static isb_status read_entry(const json_t *entry, uint64_t data_offset, isb_tensor *tensor,
                              isb_error *err)
 {
-    static const char *const type_names[] = {
-        [ISB_BF16] = "BF16", [ISB_F16] = "F16", [ISB_F32] = "F32"};
     const json_t *type = json_object_get(entry, "dtype");
     const json_t *shape = json_object_get(entry, "shape");
     int64_t range[2] = {0, -1};
@@ -80,8 +78,8 @@ static isb_status read_entry(const json_t *entry, uint64_t data_offset, isb_tens
     tensor->offset = data_offset + (uint64_t)range[0];
     tensor->n_bytes = (uint64_t)(range[1] - range[0]);
     (void)snprintf(tensor->type_name, sizeof tensor->type_name, "%s", json_string_value(type));
-    for (size_t element = 0; element < ISB_COUNT(type_names); element++) {
-        if (isb_json_is(type, type_names[element])) {
+    for (size_t element = 0; element < ISB_COUNT(isb_element_names); element++) {
+        if (isb_json_is(type, isb_element_names[element])) {
             tensor->readable = true;
             tensor->element = (isb_element)element;
         }

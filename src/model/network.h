@@ -1,5 +1,5 @@
 /* A model's architecture: a list of blocks between the embeddings and the head. A family fills it
- * in from a config; forward.c runs it. */
+ * in from a config; pass.c runs it. */
 #ifndef ISB_MODEL_NETWORK_H
 #define ISB_MODEL_NETWORK_H
 

@@ -51,14 +51,12 @@ static isb_source source_of(const given_tensor *given)
 
 static isb_status take_tensor(update *job, const isb_named_tensor *theirs, isb_error *err)
 {
-    static const char *const type_names[] = {
-        [ISB_BF16] = "BF16", [ISB_F16] = "F16", [ISB_F32] = "F32"};
     isb_named_tensor named = {0};
     ISB_TRY(isb_read_sized(&named, sizeof named, theirs, "isb_named_tensor", err));
     if (!named.name)
         return isb_fail(err, ISB_INVALID, "%s: a tensor has no name", place);
     if (!named.data || !named.dims || named.n_dims < 1 || named.n_dims > ISB_MAX_DIMS ||
-        (size_t)named.element >= ISB_COUNT(type_names))
+        (size_t)named.element >= ISB_COUNT(isb_element_names))
         return isb_fail(err, ISB_INVALID,
                         "%s: tensor %s needs data, 1 to %d dims and an isb_element", place,
                         named.name, ISB_MAX_DIMS);
@@ -71,7 +69,8 @@ static isb_status take_tensor(update *job, const isb_named_tensor *theirs, isb_e
         .on_device = named.on_device,
     };
     isb_tensor *tensor = &given->tensor;
-    (void)snprintf(tensor->type_name, sizeof tensor->type_name, "%s", type_names[named.element]);
+    (void)snprintf(tensor->type_name, sizeof tensor->type_name, "%s",
+                   isb_element_names[named.element]);
     /* This may wrap, but is not used until the shape has been checked. */
     tensor->n_bytes = isb_element_bytes(named.element);
     for (int32_t dim = 0; dim < named.n_dims; dim++) {
@@ -121,8 +120,7 @@ static isb_status check_part(update *job, const isb_weight *weight, int32_t part
             return isb_fail(err, ISB_UNSUPPORTED,
                             "%s: tensor %s is %s, and this f32 model holds it as it was stored, in "
                             "%s",
-                            place, tensor->name, tensor->type_name,
-                            held == ISB_BF16 ? "BF16" : "F16");
+                            place, tensor->name, tensor->type_name, isb_element_names[held]);
         if (given != first)
             ISB_TRY(check_twins(job, given - 1, given, err));
         given->used = true;

@@ -37,8 +37,8 @@ static isb_status check_shapes(const isb_attention_options *options, isb_error *
     if (options->n_kv_heads < 1 || options->n_qo_heads % options->n_kv_heads != 0)
         return isb_fail(err, ISB_INVALID, "n_kv_heads, %d, does not divide n_qo_heads, %d",
                         options->n_kv_heads, options->n_qo_heads);
-    ISB_TRY(isb_check_count("head_dim_qk", options->head_dim_qk, 1, ISB_MAX_HEAD_WIDTH, err));
-    ISB_TRY(isb_check_count("head_dim_vo", options->head_dim_vo, 1, ISB_MAX_HEAD_WIDTH, err));
+    ISB_TRY(isb_check_count("head_dim_qk", options->head_dim_qk, 1, ISB_MAX_OPS_HEAD_WIDTH, err));
+    ISB_TRY(isb_check_count("head_dim_vo", options->head_dim_vo, 1, ISB_MAX_OPS_HEAD_WIDTH, err));
     ISB_TRY(isb_check_count("page_tokens", options->page_tokens, 0, ISB_MAX_PAGE_TOKENS, err));
     ISB_TRY(isb_check_count("window", options->window, 0, INT32_MAX, err));
     ISB_TRY(check_factor("scale", options->scale, err));

@@ -20,8 +20,8 @@ static void append_tokens(void *context)
 static isb_status check_sizes(const isb_ops *ops, const isb_cache_append *append, isb_error *err)
 {
     ISB_TRY(isb_check_count("n_kv_heads", append->n_kv_heads, 1, ISB_MAX_HEADS, err));
-    ISB_TRY(isb_check_count("head_dim_qk", append->head_dim_qk, 1, ISB_MAX_HEAD_WIDTH, err));
-    ISB_TRY(isb_check_count("head_dim_vo", append->head_dim_vo, 1, ISB_MAX_HEAD_WIDTH, err));
+    ISB_TRY(isb_check_count("head_dim_qk", append->head_dim_qk, 1, ISB_MAX_OPS_HEAD_WIDTH, err));
+    ISB_TRY(isb_check_count("head_dim_vo", append->head_dim_vo, 1, ISB_MAX_OPS_HEAD_WIDTH, err));
     ISB_TRY(isb_check_count("page_tokens", append->page_tokens, 1, ISB_MAX_PAGE_TOKENS, err));
     ISB_TRY(isb_check_count("n_pages", append->n_pages, 1, INT32_MAX, err));
     ISB_TRY(isb_check_count("n_listed", append->n_listed, 0, INT32_MAX, err));

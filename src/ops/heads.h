@@ -4,7 +4,7 @@
 
 #include "ops/context.h"
 
-#define ISB_MAX_HEAD_WIDTH (1 << 15)
+#define ISB_MAX_OPS_HEAD_WIDTH (1 << 15)
 #define ISB_MAX_PAGE_TOKENS (1 << 30)
 
 typedef struct isb_head_shape {

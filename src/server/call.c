@@ -82,12 +82,17 @@ static bool translate(call *asked)
     return ok && check_lists(json_array_get(asked->asked.requests, 0), why);
 }
 
+void lift_default_limit(const isb_model *model, parsed_request *chat)
+{
+    if (!member(chat->settings, "max_tokens") && !isb_model_describe(model)->max_new_tokens)
+        chat->request.max_tokens = INT32_MAX;
+}
+
 static void adjust(const call *asked, parsed_request *parsed)
 {
     isb_request *request = &parsed->request;
-    if (asked->endpoint == CHAT && !member(parsed->settings, "max_tokens") &&
-        !asked->model->info->max_new_tokens)
-        request->max_tokens = INT32_MAX;
+    if (asked->endpoint == CHAT)
+        lift_default_limit(asked->model->requests.model, parsed);
     if (asked->asked.only_scores)
         request->max_tokens = 0;
     if (!asked->asked.logprobs)

@@ -83,6 +83,9 @@ typedef struct update {
 
 served_model describe_served(const char *name, request_context requests);
 
+/* A chat for which nobody has set max_tokens may run to the end of the context. */
+void lift_default_limit(const isb_model *model, parsed_request *chat);
+
 /* Turns the body into choices, a reply or a refusal. */
 void read_call(call *asked);
 void destroy_call(call *done);

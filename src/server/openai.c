@@ -74,10 +74,7 @@ static const struct {
 static bool take_setting(const char *name, const char *own_name, json_t *value, json_t *settings,
                          refusal *why)
 {
-    const request_key *found = request_keys;
-    while (strcmp(found->name, own_name) != 0)
-        found++;
-    request_key key = *found;
+    request_key key = *find_key(own_name);
     key.name = name;
     if (!check_setting(&key, value, &why->cause))
         return refuse_for_cause(why, name);

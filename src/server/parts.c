@@ -37,11 +37,6 @@ static void emit(pass *run, bytes *to, const char *until)
     run->at = until;
 }
 
-static bool is_space(char c)
-{
-    return c == ' ' || c == '\n' || c == '\t' || c == '\r';
-}
-
 static const char *skip_space(const char *at, const char *end)
 {
     while (at < end && is_space(*at))

@@ -12,7 +12,7 @@ enum {
     HANGUL_TRAILING_BASE = 0x11A7,
 };
 
-bool isb_span_has_typed(isb_span span)
+static bool has_typed(isb_span span)
 {
     for (size_t at = 0; span.typed && at < span.n_bytes; at++)
         if (span.typed[at])
@@ -151,8 +151,7 @@ static void carry_marks(isb_buffer *out_typed, isb_span source, const char *resu
     isb_buffer_append(out_typed, source.typed, n_same);
     char *rest = isb_buffer_extend(out_typed, n_bytes - n_same);
     if (rest)
-        memset(rest, isb_span_has_typed(isb_span_part(source, n_same, source.n_bytes)),
-               n_bytes - n_same);
+        memset(rest, has_typed(isb_span_part(source, n_same, source.n_bytes)), n_bytes - n_same);
 }
 
 isb_status isb_append_nfc(isb_buffer *out, isb_buffer *out_typed, isb_span text, isb_error *err)

@@ -16,8 +16,6 @@ static inline isb_span isb_span_part(isb_span span, size_t start, size_t end)
     return (isb_span){span.bytes + start, span.typed ? span.typed + start : NULL, end - start};
 }
 
-bool isb_span_has_typed(isb_span span);
-
 /* Reads the character at `*at` and moves past it, or the one before `*at` and moves back. */
 int32_t isb_char_next(isb_span span, size_t *at);
 int32_t isb_char_previous(isb_span span, size_t *at);

@@ -120,7 +120,7 @@ static void each_value_is_multiplied_by_its_blocks_scale(void **state)
 {
     (void)state;
     assert_true(e4m3(0x7E) == 448 && e4m3(0x81) == -0x1p-9F);
-    check_blocks_of(ISB_FP8_BLOCK, ISB_FP8_BLOCK);
+    check_blocks_of(128, 128);
     check_blocks_of(3, 50);
     check_blocks_of(1, 1000);
 }

@@ -29,7 +29,7 @@ class Handle:
 
 def context(device: str, stream: int = 0) -> Handle:
     """Streams may run side by side, so each has its own scratch memory. It is never freed."""
-    key = ("cuda:0" if device == "cuda" else device, stream)
+    key = device, stream
     if key not in _contexts:
         options = make(_structs.Options, device=device)
         # Only the default stream, which is never captured, comes with a name that is unchecked.
