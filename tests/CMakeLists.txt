@@ -1,4 +1,4 @@
-# isb_add_test(unit/json.c isb_formats) builds and registers the cmocka program tests/unit_json.
+# isb_add_test(unit/base.c isb_formats) builds and registers the cmocka program tests/unit_base.
 function(isb_add_test source)
     string(REGEX REPLACE "\\.c$" "" name ${source})
     string(REPLACE "/" "_" name ${name})

@@ -11,7 +11,7 @@ from support import made_tokenizers, tiny_models
 def test_verify_needs_only_a_config(isobatch, chat_model, tmp_path):
     shutil.copy(chat_model / "config.json", tmp_path)
     table = isobatch.run("verify", "--model", tmp_path, "--random-weights").stdout
-    for row in ("late arrivals", "token by token", "preempted", "instruction set: scalar"):
+    for row in ("late arrivals", "token by token", "preempted, pages", "instruction set: scalar"):
         assert re.search(rf"^{row}.* same$", table, re.MULTILINE)
     assert "Passed" in table
 
@@ -81,7 +81,7 @@ def test_bench_takes_a_custom_case(isobatch, chat_model):
 def test_verify_exercises_recurrent_state(isobatch, tmp_path, variant, own):
     made_tokenizers.save(tiny_models.write_model(tmp_path, variant), vocab_size=259)
     table = isobatch.run("verify", "--model", tmp_path, *own, stdin='{"prompt": "Hi"}').stdout
-    rows = ["prefix cache", "preempted", "state slots reused", "cut inside", "cut between"]
+    rows = ["prefix cache", "preempted, pages", "state slots reused", "cut inside", "cut between"]
     for row in [*rows, "decoded across"]:
         assert re.search(rf"^{row}.* same$", table, re.MULTILINE)
     assert "Passed" in table

@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import os
 import subprocess
 import time
 from pathlib import Path
@@ -42,12 +41,9 @@ def expected(isobatch, folder):
 
 @pytest.fixture
 def hub(files, tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("HF_")]:
-        monkeypatch.delenv(name)
     with MockHub(files | {"README.md": b"x", "unused.safetensors": b"x"}) as server:
-        monkeypatch.setenv("HF_ENDPOINT", server.url + "/")
-        monkeypatch.setenv("HF_HOME", str(tmp_path))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        server.replace_real_hub(monkeypatch, tmp_path)
+        monkeypatch.setenv("HF_ENDPOINT", server.url + "/")  # as users may write it
         yield server
 
 

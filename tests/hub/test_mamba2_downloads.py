@@ -1,7 +1,6 @@
 """Mamba2 as its authors publish it: pytorch_model.bin, and a tokenizer from elsewhere."""
 
 import json
-import os
 import shutil
 
 import pytest
@@ -40,14 +39,10 @@ def lender(tmp_path_factory):
 
 @pytest.fixture
 def hub(original, lender, tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("HF_")]:
-        monkeypatch.delenv(name)
     unwanted = {"config.json": b"{}", "model.safetensors": b"x"}
     with MockHub({}) as server:
         server.others = {MAMBA2: files_of(original), LENDER: files_of(lender) | unwanted}
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        server.replace_real_hub(monkeypatch, tmp_path / "home")
         yield server
 
 

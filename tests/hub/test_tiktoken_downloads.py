@@ -1,7 +1,6 @@
 """A repository's tiktoken.model is downloaded where it has no tokenizer.json."""
 
 import json
-import os
 
 import pytest
 
@@ -19,12 +18,10 @@ def test_only_the_vocabulary_in_use_is_fetched(isobatch, tmp_path, monkeypatch, 
         made_tokenizers.save(folder, vocab_size=259)
         expected = made_tokenizers.load(folder).encode("fish!").ids
     files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"config.json": b"{}"}
-    for name in [name for name in os.environ if name.startswith("HF_")]:
-        monkeypatch.delenv(name)
 
     names = ["--model", MODEL] if flag == "--model" else ["--model", folder, "--tokenizer", MODEL]
     with MockHub(files) as hub:
-        env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
-        done = isobatch.run("tokenize", *names, "--prompt", "fish!", "--json", env=env)
+        hub.replace_real_hub(monkeypatch, tmp_path)
+        done = isobatch.run("tokenize", *names, "--prompt", "fish!", "--json")
     assert json.loads(done.stdout)["token_ids"] == expected
     assert any(tmp_path.glob("hub/*/snapshots/*/tiktoken.model")) != has_json

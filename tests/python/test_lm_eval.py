@@ -65,7 +65,7 @@ def test_scores_do_not_move_with_the_batch_size(evaluate):
     assert in_chat["choice"] != first[1]["choice"]
 
 
-def test_answers_match_the_harnesss_own_back_end_for_transformers(evaluate, text_model):
+def test_answers_match_the_harnesss_own_back_end_for_transformers(evaluate):
     _, ours = evaluate(model_args="dtype=f32", device="cpu")
     _, theirs = evaluate("hf", "dtype=float32", device="cpu")
     assert ours["until"] == theirs["until"]

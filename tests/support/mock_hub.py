@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -88,6 +89,13 @@ class MockHub(ThreadingHTTPServer):
         self.cuts, self.damaged, self.lies = {}, {}, {}  # each by file name
         self.downloads, self.authorizations = [], []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def replace_real_hub(self, monkeypatch, home):
+        for name in [name for name in os.environ if name.startswith("HF_")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("HF_ENDPOINT", self.url)
+        monkeypatch.setenv("HF_HOME", str(home))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     def __exit__(self, *exception):
         self.shutdown()

@@ -1,7 +1,5 @@
 #include "support/ops_rig.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 /* cudaStreamPerThread, which the back end's `upload` waits for. */
@@ -87,14 +85,4 @@ float *host_nans(size_t n)
 {
     float *values = host_array(n, sizeof *values);
     return memset(values, 0xFF, n * sizeof *values);
-}
-
-void ops_give_up(const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    (void)vfprintf(stderr, format, arguments);
-    va_end(arguments);
-    (void)fputc('\n', stderr);
-    exit(1);
 }

@@ -35,7 +35,4 @@ float *ops_read(ops_rig *on, isb_element element, const void *from, size_t n);
 /* `n` NaNs to free. */
 float *host_nans(size_t n);
 
-/* Prints why and exits. */
-_Noreturn ISB_PRINTF(1) void ops_give_up(const char *format, ...);
-
 #endif

@@ -223,14 +223,14 @@ float *planned_call(ops_rig *on, const planned_case *c, const planned_buffers *b
         bool real = row >= n_padding && row < n_padding + n_queries;
         if (!take_head(real ? next : NULL, head, lse[i], (size_t)heads.vo)) {
             planned_describe(c, buffers->layout);
-            ops_give_up("query %d, of no sequence, is not zeros and -inf", (int)row);
+            rig_give_up("query %d, of no sequence, is not zeros and -inf", (int)row);
         }
         next += real ? planned_columns(c) : 0;
     }
     for (size_t i = 0; i <= n_out; i++) {
         if (!isnan(i < n_out ? out[i] : lse[n_lse])) {
             planned_describe(c, buffers->layout);
-            ops_give_up("value %zu of %zu, which is of no head, was written", i, n_out);
+            rig_give_up("value %zu of %zu, which is of no head, was written", i, n_out);
         }
     }
     free(out);

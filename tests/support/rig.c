@@ -2,19 +2,24 @@
 
 #include "base/random.h"
 
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-static _Noreturn void give_up(const char *why)
+void rig_give_up(const char *format, ...)
 {
-    (void)fprintf(stderr, "%s\n", why);
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vfprintf(stderr, format, arguments);
+    va_end(arguments);
+    (void)fputc('\n', stderr);
     exit(1);
 }
 
 void rig_check(isb_status status, const isb_error *err)
 {
     if (status != ISB_OK)
-        give_up(err->message);
+        rig_give_up("%s", err->message);
 }
 
 bool rig_is_cpu(void)
@@ -24,7 +29,7 @@ bool rig_is_cpu(void)
     if (name && strcmp(name, "cuda") == 0)
         return false;
     if (name && strcmp(name, "cpu") != 0)
-        give_up("ISOBATCH_TEST_DEVICE must be cpu or cuda");
+        rig_give_up("ISOBATCH_TEST_DEVICE must be cpu or cuda");
 #endif
     return true;
 }
@@ -61,7 +66,7 @@ void rig_close(test_rig *rig)
 void *rig_allocate(test_rig *rig, size_t n_bytes)
 {
     if (rig->n_blocks == ISB_COUNT(rig->blocks))
-        give_up("the rig holds too many blocks");
+        rig_give_up("the rig holds too many blocks");
     void *memory;
     RIG_OK(rig->ops->allocate(rig->device, n_bytes, &memory, &err));
     rig->blocks[rig->n_blocks].memory = memory;
@@ -145,7 +150,7 @@ void *host_array(size_t count, size_t bytes_each)
 {
     void *array = calloc(ISB_MAX(count, 1), bytes_each);
     if (!array)
-        give_up("out of memory");
+        rig_give_up("out of memory");
     return array;
 }
 

@@ -18,6 +18,9 @@ typedef struct test_rig {
     } blocks[32];
 } test_rig;
 
+/* Prints why and exits. */
+_Noreturn ISB_PRINTF(1) void rig_give_up(const char *format, ...);
+
 void rig_check(isb_status status, const isb_error *err);
 #define RIG_OK(call)                  \
     do {                              \

@@ -153,7 +153,7 @@ float *rows_run(ops_rig *on, const rows_case *c, int32_t first_row, int32_t n_ro
         bool in_row = i % y.stride < spec->n_outputs && i / y.stride < batch.n_tokens;
         if (in_row ? isb_float_bits(values[i]) != 0 : !isnan(values[i])) {
             rows_describe(c);
-            ops_give_up("layout %d: row %d, column %d, of padding or a gap, holds %g", layout,
+            rig_give_up("layout %d: row %d, column %d, of padding or a gap, holds %g", layout,
                         (int)(i / y.stride), (int)(i % y.stride), values[i]);
         }
     }

@@ -24,7 +24,7 @@ isb_string take_field(isb_string *rest)
     return field;
 }
 
-const char *scratch_folder(void)
+static const char *scratch_folder(void)
 {
     static isb_path folder;
     if (!folder.text[0]) {

@@ -13,8 +13,7 @@ _Noreturn void give_up(const char *condition, const char *file, int line);
 /* Takes from `rest` what comes before its first NUL. */
 isb_string take_field(isb_string *rest);
 
-/* The folder is made under $TMPDIR. write_file gives the path, which lasts until its next call. */
-const char *scratch_folder(void);
+/* Into a folder made under $TMPDIR. Gives the path, which lasts until the next call. */
 const char *write_file(const char *name, isb_string content);
 isb_string string_of(const char *text);
 
