@@ -8,32 +8,18 @@ brackets.
 """
 
 import argparse
-import importlib
-import importlib.util
-import sys
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 
 import checkout  # noqa: F401
 import torch
 from graph_timer import compare, take_turns
+from mamba_kernels import CHUNKS, scan, update
 from report import print_table, ratios, spread
 
 from isobatch import ops
 
 HEADS, HEAD_WIDTH, STATE_WIDTH = 80, 64, 128
-PEER_CHUNKS = (64, 128, 256)
-
-
-def import_peer(module: str) -> ModuleType:
-    """Skips the package's __init__, which asks for the compiled extensions."""
-    if "mamba_ssm" not in sys.modules:
-        spec = importlib.util.find_spec("mamba_ssm")
-        if spec is None:
-            raise SystemExit("mamba_ssm is not importable: put its source on PYTHONPATH")
-        sys.modules["mamba_ssm"] = importlib.util.module_from_spec(spec)
-    return importlib.import_module(f"mamba_ssm.ops.triton.{module}")
 
 
 class Case:
@@ -64,20 +50,10 @@ class Case:
     def peer_scan(self, chunk: int) -> torch.Tensor:
         """Equal sequences go in as a batch, which spares the peer seq_idx."""
         x, dt, b, c = (t.unflatten(0, (self.n_seqs, -1)) for t in (self.x, self.dt, self.b, self.c))
-        y, _ = import_peer("ssd_combined").mamba_chunk_scan_combined(
-            x, dt, self.a, b, c, chunk, self.d,
-            dt_bias=self.dt_bias, dt_softplus=True, return_final_states=True,
-        )  # fmt: skip
-        return y
+        return scan(x, dt, self.a, b, c, self.d, self.dt_bias, chunk)
 
     def peer_update(self, state: torch.Tensor) -> torch.Tensor:
-        dt, d, dt_bias = (
-            t[..., None].expand(*t.shape, HEAD_WIDTH) for t in (self.dt, self.d, self.dt_bias)
-        )
-        a = self.a[:, None, None].expand(HEADS, HEAD_WIDTH, STATE_WIDTH)
-        return import_peer("selective_state_update").selective_state_update(
-            state, self.x, dt, a, self.b, self.c, d, dt_bias=dt_bias, dt_softplus=True
-        )
+        return update(state, self.x, self.dt, self.a, self.b, self.c, self.d, self.dt_bias)
 
 
 def main() -> None:
@@ -91,7 +67,7 @@ def main() -> None:
     for n_seqs in (1, 32):
         case = Case(list(range(0, 8193, 8192 // n_seqs)), 8192, resumes=False)
         peers: dict[str, Callable[[], torch.Tensor]] = {
-            f"chunks of {chunk}": partial(case.peer_scan, chunk) for chunk in PEER_CHUNKS
+            f"chunks of {chunk}": partial(case.peer_scan, chunk) for chunk in CHUNKS
         }
         rows.append(compare(f"scan of {n_seqs} x {8192 // n_seqs:,}", case.ours, peers, rounds))
     case = Case(list(range(65)), 64, resumes=True)

@@ -14,22 +14,24 @@ Work = Callable[[], torch.Tensor]
 
 
 class Timer:
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: Work, n_calls: int = CALLS) -> None:
         self.work = work
+        self.n_calls = n_calls
         work()
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph):
-            for _ in range(CALLS):
+            for _ in range(n_calls):
                 work()
 
-    def microseconds(self) -> float:
+    def microseconds(self, n_replays: int = 1) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self.graph.replay()
         start.record()
-        self.graph.replay()
+        for _ in range(n_replays):
+            self.graph.replay()
         end.record()
         end.synchronize()
-        return float(1e3 * start.elapsed_time(end) / CALLS)
+        return float(1e3 * start.elapsed_time(end) / self.n_calls / n_replays)
 
 
 def take_turns(works: list[Work], rounds: int) -> list[list[float]]:

@@ -80,6 +80,35 @@ class Runner:
         return time.perf_counter() - start
 
 
+class Decoding:
+    """Sequences that are all past their prompts, and go on a step at a time."""
+
+    def __init__(self, model: Model, workload: Workload) -> None:
+        self.n_seqs = len(workload.prompts)
+        self.runner = Runner(model, workload, 0, cache_tokens=self.n_seqs * workload.longest)
+        # All the prompts are done once the last has a token. Only that one reports each step.
+        *others, last = zip(workload.prompts, workload.completion_lengths, strict=True)
+        for request in others:
+            self.runner.submit(*request)
+        self.runner.next_result(self.runner.submit(*last, streamed=True))
+        self.cached_tokens = sum(map(len, workload.prompts))  # at least
+
+    def time_steps(self, n_steps: int) -> float:
+        """Seconds a step, after one that is not timed."""
+        self.runner.engine.step()
+        start = time.perf_counter()
+        for _ in range(n_steps):
+            self.runner.engine.step()
+        seconds = time.perf_counter() - start
+        if not self.runner.engine.busy:
+            raise SystemExit("the sequences ended before the clock stopped")
+        self.cached_tokens += self.n_seqs * (1 + n_steps)
+        return seconds / n_steps
+
+    def close(self) -> None:
+        self.runner.close()
+
+
 def time_from_start(folder: Path, workload: Workload, threads: int) -> float:
     """Seconds to load the weights, make an engine and run the workload."""
     start = time.perf_counter()

@@ -35,6 +35,12 @@ class Workload:
         )
 
 
+def make_even_workload(vocab_size: int, n_seqs: int, n_tokens: int, n_new: int = 1) -> Workload:
+    rng = random.Random(0)
+    prompts = [rng.choices(range(vocab_size), k=n_tokens) for _ in range(n_seqs)]
+    return Workload(f"{n_seqs} x {n_tokens:,}", prompts, [n_new] * n_seqs)
+
+
 def make_workloads(vocab_size: int) -> dict[str, Workload]:
     rng = random.Random(0)
 
