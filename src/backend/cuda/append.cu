@@ -1,112 +1,27 @@
-/* Readies a step for attention: norms and rotates each query and key head, and writes keys and
- * values to their pages. A page is [key head][keys, then values][position][width].
- *
- * Order:   a head's squares: each of its width / 16 lanes chains its 8 pairs; then a butterfly.
- * Rounds:  queries and keys, once, after rotating.
- * Padding: attention gives a later token of the same page the weight 0, and 0 x NaN is NaN. So a
- *          value that is not finite is stored as zeros, and its key as NaN: keys are masked by
- *          selection, and only the rows that may see the token are spoiled.
- * Test:    tests/same/ */
-#include "backend/cuda/eight.cuh"
+/* Readies a step for attention, as append.cuh describes. Queries are rewritten where they lie. */
+#include "backend/cuda/append.cuh"
 #include "backend/cuda/launch.cuh"
 
 constexpr int THREADS = 128;
 
-/* A lane's share of a head: 8 values of its first half, and the 8 that they rotate with. */
-template <int WIDTH> struct share {
-    static constexpr int LANES = WIDTH / 16;
-    static constexpr int HALF = WIDTH / 2;
-    uint4 low, high;
-
-    __device__ static int first()
-    {
-        return threadIdx.x % LANES * 8;
-    }
-    __device__ static share load(const bf16 *head)
-    {
-        return {*reinterpret_cast<const uint4 *>(head + first()),
-                *reinterpret_cast<const uint4 *>(head + HALF + first())};
-    }
-    __device__ void store(bf16 *head) const
-    {
-        *reinterpret_cast<uint4 *>(head + first()) = low;
-        *reinterpret_cast<uint4 *>(head + HALF + first()) = high;
-    }
-
-    /* All the lanes of a warp call this together. */
-    __device__ share transformed(isb_norm norm, const eight (&gains)[2],
-                                 const float *rotation) const
-    {
-        eight x = unpack_eight(low), y = unpack_eight(high);
-        eight cosines = rotation ? load_eight(rotation + first()) : eight{};
-        eight sines = rotation ? load_eight(rotation + HALF + first()) : eight{};
-        float squares = 0;
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            squares = fmaf(y.values[i], y.values[i], fmaf(x.values[i], x.values[i], squares));
-        squares = sum_lanes<LANES>(squares);
-        if (norm.weight) {
-            float scale = 1.0F / sqrtf(squares / WIDTH + norm.epsilon);
-#pragma unroll
-            for (int i = 0; i < 8; i++) {
-                x.values[i] = x.values[i] * scale * gains[0].values[i];
-                y.values[i] = y.values[i] * scale * gains[1].values[i];
-            }
-        }
-        if (rotation) {
-#pragma unroll
-            for (int i = 0; i < 8; i++) {
-                float turned =
-                    fmaf(x.values[i], cosines.values[i], -(y.values[i] * sines.values[i]));
-                y.values[i] = fmaf(y.values[i], cosines.values[i], x.values[i] * sines.values[i]);
-                x.values[i] = turned;
-            }
-        }
-        return {pack_eight(x), pack_eight(y)};
-    }
-};
-
 template <int WIDTH>
 static __global__ void __launch_bounds__(THREADS)
-    append_heads(const isb_cuda_step *step, isb_attention attention)
+    append_heads(const isb_cuda_step *step, const __grid_constant__ isb_attention attention)
 {
-    using part = share<WIDTH>;
     let_next_kernel_start();
-    const isb_heads &heads = attention.heads;
-    int64_t row_index = blockIdx.x;
-    isb_cuda_row row = rows_of(step)[row_index];
-    int wanted_head = (blockIdx.y * THREADS + threadIdx.x) / part::LANES;
-    int head = min(wanted_head, heads.n_query + heads.n_kv - 1);
-    bool is_query = head < heads.n_query;
-    isb_norm norm = is_query ? attention.query_norm : attention.key_norm;
-    eight gains[2] = {};
-    if (norm.weight) {
-        gains[0] = load_eight(norm.weight + part::first());
-        gains[1] = load_eight(norm.weight + part::HALF + part::first());
-    }
+    isb_cuda_row row = rows_of(step)[blockIdx.x];
+    int wanted = (blockIdx.y * THREADS + threadIdx.x) / share<WIDTH>::LANES;
+    new_head<WIDTH> head(attention,
+                         min(wanted, attention.heads.n_query + attention.heads.n_kv - 1));
     wait_for_earlier_kernels();
     if (row.token < 0)
         return;
 
-    bf16 *source = static_cast<bf16 *>(attention.qkv) +
-                   (row_index * (heads.n_query + 2 * heads.n_kv) + head) * WIDTH;
-    part value = is_query ? part{} : part::load(source + heads.n_kv * WIDTH);
-    part rotated = part::load(source).transformed(
-        norm, gains, attention.rotary_table ? attention.rotary_table + row_index * WIDTH : nullptr);
-    if (sum_lanes<part::LANES>(int(!all_finite(value.low) || !all_finite(value.high)))) {
-        value = {};
-        rotated.low.x = 0xFFFFFFFF;
-    }
-
-    if (is_query) {
-        rotated.store(source);
-    } else if (head == wanted_head) {
-        int64_t block = int64_t(row.page) * heads.n_kv + head - heads.n_query;
-        bf16 *key = static_cast<bf16 *>(attention.pages) +
-                    (block * 2 * ISB_PAGE_TOKENS + row.position % ISB_PAGE_TOKENS) * WIDTH;
-        rotated.store(key);
-        value.store(key + ISB_PAGE_TOKENS * WIDTH);
-    }
+    head.read(blockIdx.x);
+    if (head.is_query)
+        head.rotated.store(head.source(blockIdx.x));
+    else if (head.index == wanted)
+        head.append(row.page, row.position);
 }
 
 extern "C" cudaError_t isb_launch_append(const isb_queue *queue, const isb_cuda_step *step,

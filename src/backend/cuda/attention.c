@@ -59,9 +59,8 @@ size_t isb_cuda_page_bytes(const isb_device *device, const isb_heads *heads)
     return heads->width == 64 || heads->width == 128 ? 2 * (size_t)heads->n_kv * key_bytes : 0;
 }
 
-cudaError_t isb_launch_step_attention(const isb_queue *queue, const isb_cuda_step *step,
-                                      const isb_attention *attention,
-                                      const isb_attention_scratch *scratch)
+isb_attention_problem isb_step_attention(const isb_cuda_step *step, const isb_attention *attention,
+                                         const isb_attention_scratch *scratch)
 {
     const isb_heads *heads = &attention->heads;
     isb_attention_shape shape = isb_attention_shape_of(heads);
@@ -85,5 +84,5 @@ cudaError_t isb_launch_step_attention(const isb_queue *queue, const isb_cuda_ste
     };
     problem.v = problem.k;
     problem.v.data = (uint16_t *)attention->pages + values_offset;
-    return isb_launch_attention(queue, &problem);
+    return problem;
 }

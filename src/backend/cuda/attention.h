@@ -29,6 +29,7 @@ enum {
     ISB_STASH_FLOATS = 2 * ISB_TEAM_ROWS * 256, /* for each multiprocessor */
     /* A token's mask has four words for this many keys: one for each lane that holds its scores. */
     ISB_MASK_KEYS = 128,
+    ISB_MAX_DECODED_GROUP = 8,
 };
 
 typedef struct isb_attention_shape {
@@ -103,9 +104,14 @@ size_t isb_cuda_page_bytes(const isb_device *device, const isb_heads *heads);
 
 /* Reads the heads, the queries in `qkv`, the scale and the pages, and writes the output. With a
  * latent, a row of `qkv` is only its query heads, and each head's output is latent_width wide. */
-cudaError_t isb_launch_step_attention(const isb_queue *queue, const isb_cuda_step *step,
-                                      const isb_attention *attention,
-                                      const isb_attention_scratch *scratch);
+isb_attention_problem isb_step_attention(const isb_cuda_step *step, const isb_attention *attention,
+                                         const isb_attention_scratch *scratch);
+
+/* Gives the bits of isb_launch_append and then isb_launch_attention, for a step that decodes (see
+ * isb_bucket). There is no latent, and a group is ISB_MAX_DECODED_GROUP at most. */
+cudaError_t isb_launch_decoding_attention(const isb_queue *queue,
+                                          const isb_attention_problem *problem,
+                                          const isb_attention *attention);
 
 #ifdef __cplusplus
 }

@@ -130,6 +130,16 @@ template <bool HALF, int COLUMNS> struct job_output {
             store_lse(row, whole);
     }
 
+    __device__ void fold_if_last() const
+    {
+        if (!uniform(arrives_last()))
+            return;
+        int hop = n_columns / QUADS;
+#pragma unroll 1
+        for (int at = threadIdx.x % TEAM * 4; at < work.task.n_rows * hop; at += 4 * TEAM)
+            fold_partials(at / hop, first_column + at % hop, hop);
+    }
+
     __device__ void store(tally<COLUMNS> &sums) const
     {
         sums.close();
@@ -140,12 +150,7 @@ template <bool HALF, int COLUMNS> struct job_output {
         }
         store_partial(sums, 0);
         store_partial(sums, 1);
-        if (!uniform(arrives_last()))
-            return;
-        int hop = n_columns / QUADS;
-#pragma unroll 1
-        for (int at = threadIdx.x % TEAM * 4; at < work.task.n_rows * hop; at += 4 * TEAM)
-            fold_partials(at / hop, first_column + at % hop, hop);
+        fold_if_last();
     }
 };
 

@@ -1,4 +1,4 @@
-/* The arithmetic that both attention kernels share, for prefill and decode alike.
+/* The arithmetic that the attention kernels share, for prefill and decode alike.
  *
  * Order:   an online softmax runs over the blocks of one segment; both are counted from key 0. Each
  *          segment starts afresh, and segments are folded together in order. Both products are
@@ -27,6 +27,10 @@ __device__ inline float origin_of(float peak)
 {
     return peak == -INFINITY ? 0 : peak;
 }
+
+/* Beyond this, the peak's rounding error would move the largest weight away from 1. Scores are then
+ * multiplied by their factor, and rounded, before the peak is subtracted. */
+constexpr float MAX_FUSED_PEAK = 1024;
 
 /* How to fold a segment's values into those of the segments before it. */
 struct fold {
@@ -95,8 +99,6 @@ template <int COLUMNS> struct tally {
      * still be adding the block before. `opens`: it begins a segment, and not the job's first. */
     template <int N> __device__ void weigh(float (&scores)[N], float factor, bool opens)
     {
-        /* Beyond this, the peak's rounding error would move the largest weight away from 1. */
-        constexpr float MAX_FUSED_PEAK = 1024;
         if (opens)
             close_segment();
         float origins[2], factors[2] = {factor, factor};

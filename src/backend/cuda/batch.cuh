@@ -1,10 +1,19 @@
 /* Reading a batch's arrays. A caller's may be the output of the kernel before, and may be wrong:
- * read them after wait_for_earlier_kernels, and only through these. */
+ * read them after wait_for_batch, and only through these. */
 #ifndef ISB_BACKEND_CUDA_BATCH_CUH
 #define ISB_BACKEND_CUDA_BATCH_CUH
 
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/ptx.cuh"
+
+/* After this the arrays and the slots may be read, but not yet the rows. With few rows a kernel's
+ * time is the loads that it waits for in turn, and a step's are done while the kernel before runs.
+ */
+__device__ inline void wait_for_batch(const isb_cuda_batch &batch)
+{
+    if (!batch.is_step)
+        wait_for_earlier_kernels();
+}
 
 /* The sequence's slot, or NULL if it has none. */
 __device__ inline char *slot_of(const isb_cuda_batch &batch, const isb_state &state, int seq)

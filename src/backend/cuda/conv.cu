@@ -64,22 +64,26 @@ __device__ static uint4 &channels_of(const isb_rows &rows, int row, int channel)
 __device__ static void begin_sequence(const isb_conv &conv, const sequence &seq, int channel)
 {
     if (seq.length == 0 || channel >= conv.n_channels)
-        return;
+        return wait_for_earlier_kernels();
     isb_rows kept = {seq.slot, ISB_BF16, conv.n_channels};
-    auto input = [&](int position) {
-        return position >= seq.length ? uint4{}
-               : position >= 0        ? channels_of(conv.x, seq.start + position, channel)
-               : seq.resumes          ? channels_of(kept, KEPT + position, channel)
-                                      : uint4{};
+    auto earlier = [&](int position) {
+        return position < 0 && seq.resumes ? channels_of(kept, KEPT + position, channel) : uint4{};
     };
-    uint4 first[2 * KEPT], last[KEPT];
+    uint4 first[2 * KEPT] = {}, last[KEPT];
 #pragma unroll
     for (int i = 0; i < KEPT; i++) {
-        first[i] = input(i - KEPT);
-        first[KEPT + i] = input(i);
-        last[i] = input(seq.length - KEPT + i);
+        first[i] = earlier(i - KEPT);
+        last[i] = earlier(seq.length - KEPT + i);
     }
     filter weights(conv, channel);
+    wait_for_earlier_kernels();
+#pragma unroll
+    for (int i = 0; i < KEPT; i++) {
+        if (i < seq.length)
+            first[KEPT + i] = channels_of(conv.x, seq.start + i, channel);
+        if (seq.length - KEPT + i >= 0)
+            last[i] = channels_of(conv.x, seq.start + seq.length - KEPT + i, channel);
+    }
 #pragma unroll
     for (int i = 0; i < KEPT; i++) {
         if (i < seq.length)
@@ -100,6 +104,7 @@ __device__ static void run_rows(const isb_conv &conv, const isb_cuda_batch &batc
     bool continues = __shfl_up_sync(ALL_LANES, owner, KEPT) == owner;
     uint32_t computed = __ballot_sync(ALL_LANES, inside && owner >= 0 && continues) >> KEPT;
     uint32_t padding = __ballot_sync(ALL_LANES, inside && owner < 0) >> KEPT;
+    wait_for_earlier_kernels();
     if (channel >= conv.n_channels)
         return;
     for (int i = 0; padding >> i; i++)
@@ -123,7 +128,7 @@ __device__ static void run_rows(const isb_conv &conv, const isb_cuda_batch &batc
 static __global__ void __launch_bounds__(THREADS) convolve(isb_cuda_batch batch, isb_conv conv)
 {
     let_next_kernel_start();
-    wait_for_earlier_kernels();
+    wait_for_batch(batch);
     int channel = 8 * (blockIdx.y * THREADS + threadIdx.x);
     if (blockIdx.x < batch.n_seqs)
         begin_sequence(conv, sequence(batch, conv.state, blockIdx.x), channel);

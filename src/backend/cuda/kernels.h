@@ -60,6 +60,9 @@ typedef struct isb_cuda_batch {
     const int32_t *seq_idx; /* NULL: `starts` ascends, and is searched instead */
     const int32_t *slots;   /* these two as in isb_batch */
     const int32_t *resumes;
+    /* The arrays, and the slots that they name, were complete before the step's first kernel. */
+    bool is_step;
+    bool decodes; /* see isb_bucket */
 } isb_cuda_batch;
 
 /* ---- Launchers ------------------------------------------------------------------------------- */

@@ -15,8 +15,9 @@ __device__ inline void let_next_kernel_start()
 #endif
 }
 
-/* Before this, a kernel may read only weights and the step, and may write nothing. Pointers to
- * anything else must not be __restrict__, or their loads may be moved above it. */
+/* Before this, a kernel may read only weights, the step and what earlier steps left, and may write
+ * nothing. Pointers to anything else must not be __restrict__, or their loads may be moved above
+ * it. */
 __device__ inline void wait_for_earlier_kernels()
 {
 #if __CUDA_ARCH__ >= 900

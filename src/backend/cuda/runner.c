@@ -7,15 +7,6 @@
 
 #include <stdlib.h>
 
-/* Steps are padded to 1, 8, 16, 32 or a multiple of 64 rows, and where they have recurrent state to
- * a power of two of sequences. Each such bucket is one graph. Beyond the last, the kernels take so
- * long that launching them one by one costs nothing. */
-enum {
-    FEW_ROWS = 8,
-    ROW_STEP = 64,
-    MOST_ROWS = 1024,
-};
-
 typedef struct recording {
     struct recording *next;
     isb_bucket bucket;
@@ -148,20 +139,6 @@ void isb_cuda_copy(isb_runner *base, void *to, const void *from, size_t n_bytes)
     leave(runner);
 }
 
-static isb_bucket bucket_of(const isb_step *step, const isb_runner_limits *limits)
-{
-    if (step->n_rows > MOST_ROWS)
-        return (isb_bucket){step->n_rows, step->n_seqs};
-    int32_t unit = step->n_rows == 1 ? 1 : FEW_ROWS;
-    while (unit < step->n_rows && unit < ROW_STEP)
-        unit *= 2;
-    int32_t n_rows = ISB_MIN(ISB_ROUND_UP(step->n_rows, unit), limits->max_rows);
-    int32_t n_seqs = step->slots ? 1 : n_rows;
-    while (n_seqs < step->n_seqs)
-        n_seqs *= 2;
-    return (isb_bucket){n_rows, ISB_MIN(n_seqs, limits->max_seqs)};
-}
-
 static void capture(cuda_runner *runner, cudaGraphExec_t *out, isb_forward_fn forward,
                     void *context)
 {
@@ -177,11 +154,15 @@ static void capture(cuda_runner *runner, cudaGraphExec_t *out, isb_forward_fn fo
         (void)cudaGraphDestroy(graph);
 }
 
+static bool is_same_bucket(isb_bucket a, isb_bucket b)
+{
+    return a.n_rows == b.n_rows && a.n_seqs == b.n_seqs && a.decodes == b.decodes;
+}
+
 static void replay(cuda_runner *runner, isb_bucket bucket, isb_forward_fn forward, void *context)
 {
     recording *found = runner->recordings;
-    while (found &&
-           (found->bucket.n_rows != bucket.n_rows || found->bucket.n_seqs != bucket.n_seqs))
+    while (found && !is_same_bucket(found->bucket, bucket))
         found = found->next;
     runner->base.n_graph_replays += found != NULL;
     if (!found) {
@@ -207,13 +188,13 @@ isb_status isb_cuda_run_step(isb_runner *base, const isb_step *step, isb_forward
     if (runner->step_in_use)
         synchronize(runner);
     runner->step_in_use = true;
-    isb_bucket bucket = bucket_of(step, &runner->limits);
+    isb_bucket bucket = isb_cuda_bucket_of(step, &runner->limits, &runner->queue);
     runner->batch = isb_cuda_step_batch(runner->step, bucket);
     size_t n_bytes = isb_cuda_step_write(runner->staged_step, step, bucket, &runner->limits.heads,
                                          &runner->queue);
     THEN(runner, cudaMemcpyAsync(runner->step, runner->staged_step, n_bytes, cudaMemcpyHostToDevice,
                                  runner->queue.stream));
-    if (bucket.n_rows > MOST_ROWS)
+    if (bucket.n_rows > ISB_MOST_RECORDED_ROWS)
         forward(context);
     else
         replay(runner, bucket, forward, context);
@@ -315,9 +296,13 @@ void isb_cuda_end_pass(isb_runner *base, const isb_pass_end *end)
 void isb_cuda_attend(isb_runner *base, const isb_attention *attention)
 {
     cuda_runner *runner = (cuda_runner *)base;
+    isb_attention_problem problem = isb_step_attention(runner->step, attention, &runner->attention);
+    if (runner->batch.decodes && problem.shape.group <= ISB_MAX_DECODED_GROUP) {
+        THEN(runner, isb_launch_decoding_attention(&runner->queue, &problem, attention));
+        return;
+    }
     THEN(runner, isb_launch_append(&runner->queue, runner->step, runner->batch.n_rows, attention));
-    THEN(runner,
-         isb_launch_step_attention(&runner->queue, runner->step, attention, &runner->attention));
+    THEN(runner, isb_launch_attention(&runner->queue, &problem));
 }
 
 void isb_cuda_attend_latent(isb_runner *base, const isb_latent_attention *latent)
@@ -325,8 +310,9 @@ void isb_cuda_attend_latent(isb_runner *base, const isb_latent_attention *latent
     cuda_runner *runner = (cuda_runner *)base;
     THEN(runner,
          isb_launch_append_latent(&runner->queue, runner->step, runner->batch.n_rows, latent));
-    THEN(runner, isb_launch_step_attention(&runner->queue, runner->step, &latent->attention,
-                                           &runner->attention));
+    isb_attention_problem problem =
+        isb_step_attention(runner->step, &latent->attention, &runner->attention);
+    THEN(runner, isb_launch_attention(&runner->queue, &problem));
 }
 
 void isb_cuda_convolve(isb_runner *base, const isb_conv *conv)

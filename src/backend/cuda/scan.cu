@@ -25,11 +25,14 @@ template <int STATE_WIDTH, bool ADVANCES> __device__ static void run_compact(con
     };
     feeder<STATE_WIDTH> feed = {walk, int(threadIdx.x), int(blockDim.x)};
     bool finds_factors = threadIdx.x >= blockDim.x - WARP;
-    uint32_t dt = finds_factors ? feed.load_dt(0) : 0;
+    if (finds_factors)
+        feed.load_pending_step();
     feed.load_pending(shared_address(stage(0)));
-    feed.load(0, shared_address(stage(0)));
     keeper<STATE_WIDTH, ADVANCES> keep = {walk};
     keep.load_state();
+    wait_for_earlier_kernels();
+    uint32_t dt = finds_factors ? feed.load_dt(0) : 0;
+    feed.load(0, shared_address(stage(0)));
 
     int n_chunks = ADVANCES ? ISB_CEIL_DIV(walk.n_tokens(), CHUNK) : 1;
     for (int chunk = 0; chunk < n_chunks; chunk++) {
@@ -62,6 +65,7 @@ template <int STATE_WIDTH> __device__ static void run_pipelined(const head_walk 
     };
     int n_chunks = ISB_CEIL_DIV(walk.n_tokens(), CHUNK);
     int thread = int(threadIdx.x) - int(blockDim.x - FEEDING_THREADS);
+    wait_for_earlier_kernels();
 
     if (thread < 0) {
         keeper<STATE_WIDTH, true> keep = {walk};
@@ -92,6 +96,7 @@ template <int STATE_WIDTH> __device__ static void run_pipelined(const head_walk 
         feed.store_pending(stage(walk.n_tokens() / CHUNK));
     } else {
         feeder<STATE_WIDTH> feed = {walk, thread % WARP, WARP};
+        feed.load_pending_step();
         uint32_t dt = feed.load_dt(0);
         for (int chunk = 0; chunk < n_chunks; chunk++) {
             uint32_t next_dt = feed.load_dt(chunk + 1);
@@ -126,12 +131,14 @@ static __global__ void __maxnreg__(168)
     scan_heads(const __grid_constant__ isb_cuda_batch batch, const __grid_constant__ isb_scan scan)
 {
     let_next_kernel_start();
-    wait_for_earlier_kernels();
-    if (blockIdx.y == batch.n_seqs)
+    if (blockIdx.y == batch.n_seqs) {
+        wait_for_earlier_kernels();
         return clear_padding(batch, scan);
+    }
+    wait_for_batch(batch);
     head_walk walk = {scan, sequence(batch, scan.state, blockIdx.y), int(blockIdx.x)};
     if (walk.seq.length == 0)
-        return;
+        return wait_for_earlier_kernels();
     if (walk.seq.resumes)
         walk.status = walk.slot().status(walk.head);
     if constexpr (PIPELINED)
@@ -160,9 +167,12 @@ static cudaError_t launch_width(const isb_queue *queue, const isb_cuda_batch *ba
     cudaError_t error = allow_shared_bytes(kernel, MAX_SHARED_BYTES);
     if (error != cudaSuccess)
         return error;
-    launch_shape shape = {dim3(scan->n_heads, batch->n_seqs + 1),
+    /* One token needs one stage, and a step's padding need not be cleared. The next product then
+     * has room to start. */
+    int n_stages = pipelined ? PIPELINED_STAGES : batch->decodes ? 1 : COMPACT_STAGES;
+    launch_shape shape = {dim3(scan->n_heads, batch->n_seqs + !batch->is_step),
                           scan->head_width / 16 * WARP + (pipelined ? FEEDING_THREADS : 0),
-                          (pipelined ? PIPELINED_STAGES : COMPACT_STAGES) * stage_bytes(*scan)};
+                          n_stages * stage_bytes(*scan)};
     return launch(queue, kernel, shape, *batch, *scan);
 }
 

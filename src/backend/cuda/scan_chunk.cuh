@@ -112,6 +112,7 @@ template <int STATE_WIDTH> struct feeder {
     int group = walk.head / (walk.scan.n_heads / walk.scan.n_groups);
     float a = walk.scan.a[walk.head];
     float dt_bias = walk.scan.dt_bias ? walk.scan.dt_bias[walk.head] : 0;
+    float pending_step = 0, pending_decay = 0; /* of the lane's token */
 
     /* Calls visit(offset in the stage, address) for this thread's share of some tokens' rows, in
      * pieces of 16 bytes. A token's row is at `rows` + token * `stride`. */
@@ -191,6 +192,15 @@ template <int STATE_WIDTH> struct feeder {
         return least == 0 && most == 0 ? step : step < least ? least : step > most ? most : step;
     }
 
+    /* By the warp that finds the factors. */
+    __device__ void load_pending_step()
+    {
+        if (thread % WARP >= walk.status.n_pending)
+            return;
+        pending_step = walk.slot().record(walk.head)->steps[thread % WARP];
+        pending_decay = walk.slot().record(walk.head)->decays[thread % WARP];
+    }
+
     /* By one warp. An unfinished chunk's new steps go to the slot. */
     __device__ void find_factors(int chunk, uint32_t dt_bits, factors &out) const
     {
@@ -199,8 +209,8 @@ template <int STATE_WIDTH> struct feeder {
         float step = step_of(dt_bits);
         float level = step * a * LOG2_E;
         if (token < at.first) {
-            step = walk.slot().record(walk.head)->steps[token];
-            level = walk.slot().record(walk.head)->decays[token];
+            step = pending_step;
+            level = pending_decay;
         } else if (token < at.end && at.end < CHUNK && walk.seq.slot) {
             walk.slot().record(walk.head)->steps[token] = step;
             walk.slot().record(walk.head)->decays[token] = level;

@@ -3,6 +3,13 @@
 #include "backend/cuda/attention_tasks.h"
 #include "base/memory.h"
 
+/* Steps are padded to 1, 8, 16, 32 or a multiple of 64 rows, and where they have recurrent state to
+ * a power of two of sequences. */
+enum {
+    FEW_ROWS = 8,
+    ROW_STEP = 64,
+};
+
 size_t isb_cuda_step_capacity(const isb_runner_limits *limits)
 {
     size_t n_rows = (size_t)limits->max_rows;
@@ -19,7 +26,10 @@ size_t isb_cuda_step_capacity(const isb_runner_limits *limits)
 
 isb_cuda_batch isb_cuda_step_batch(const isb_cuda_step *step, isb_bucket bucket)
 {
-    isb_cuda_batch batch = {.n_rows = bucket.n_rows, .n_seqs = bucket.n_seqs};
+    isb_cuda_batch batch = {.n_rows = bucket.n_rows,
+                            .n_seqs = bucket.n_seqs,
+                            .is_step = true,
+                            .decodes = bucket.decodes};
     batch.starts = (const int32_t *)((const isb_cuda_row *)(step + 1) + bucket.n_rows);
     batch.ends = batch.starts + 1;
     batch.slots = batch.ends + batch.n_seqs;
@@ -36,6 +46,49 @@ static int32_t end_position(const isb_step *step, int32_t seq)
 static int32_t count_pages(const isb_step *step, int32_t seq)
 {
     return ISB_CEIL_DIV(end_position(step, seq), ISB_PAGE_TOKENS);
+}
+
+/* Only a full page is shared, and it has the same place in each table. */
+static bool fills_a_shared_page(const isb_step *step, int32_t seq)
+{
+    if (end_position(step, seq) % ISB_PAGE_TOKENS != 0)
+        return false;
+    int32_t last = count_pages(step, seq) - 1;
+    for (int32_t other = 0; other < step->n_seqs; other++)
+        if (other != seq && last < count_pages(step, other) &&
+            step->page_tables[other][last] == step->page_tables[seq][last])
+            return true;
+    return false;
+}
+
+static bool decodes(const isb_step *step, const isb_heads *heads, const isb_queue *queue)
+{
+    if (!queue->hopper || step->cu_seqlens[step->n_seqs] != step->n_seqs)
+        return false;
+    int64_t n_jobs = 0;
+    for (int32_t seq = 0; heads->n_kv > 0 && seq < step->n_seqs; seq++) {
+        n_jobs += (int64_t)heads->n_kv *
+                  ISB_CEIL_DIV(end_position(step, seq), ISB_SEGMENT_KEYS(heads->width));
+        if (n_jobs > queue->n_multiprocessors || fills_a_shared_page(step, seq))
+            return false;
+    }
+    return true;
+}
+
+isb_bucket isb_cuda_bucket_of(const isb_step *step, const isb_runner_limits *limits,
+                              const isb_queue *queue)
+{
+    if (step->n_rows > ISB_MOST_RECORDED_ROWS)
+        return (isb_bucket){step->n_rows, step->n_seqs, false};
+    int32_t unit = step->n_rows == 1 ? 1 : FEW_ROWS;
+    while (unit < step->n_rows && unit < ROW_STEP)
+        unit *= 2;
+    int32_t n_rows = ISB_MIN(ISB_ROUND_UP(step->n_rows, unit), limits->max_rows);
+    int32_t n_seqs = step->slots ? 1 : n_rows;
+    while (n_seqs < step->n_seqs)
+        n_seqs *= 2;
+    return (isb_bucket){n_rows, ISB_MIN(n_seqs, limits->max_seqs),
+                        decodes(step, &limits->heads, queue)};
 }
 
 static void write_rows(isb_cuda_row *rows, const isb_cuda_batch *batch, const isb_step *step,

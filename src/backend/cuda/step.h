@@ -6,12 +6,21 @@
 
 size_t isb_cuda_step_capacity(const isb_runner_limits *limits);
 
+/* Beyond this the kernels take so long that launching them one by one costs nothing. */
+#define ISB_MOST_RECORDED_ROWS 1024
+
 /* What a step is padded to. The kernels' arguments depend on nothing else, so a graph serves every
  * step of its bucket. */
 typedef struct isb_bucket {
     int32_t n_rows;
     int32_t n_seqs; /* those beyond the step's own are empty */
+    /* Each sequence has one token and reads no page that another fills, and there is a
+     * multiprocessor for each key head of each segment. */
+    bool decodes;
 } isb_bucket;
+
+isb_bucket isb_cuda_bucket_of(const isb_step *step, const isb_runner_limits *limits,
+                              const isb_queue *queue);
 
 /* The sequences of the step that lies at `step`. */
 isb_cuda_batch isb_cuda_step_batch(const isb_cuda_step *step, isb_bucket bucket);
