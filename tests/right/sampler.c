@@ -146,6 +146,8 @@ static void check_against_sorting(test_rig *rig, int32_t n_rows, int32_t vocab_s
 {
     sampler_case c = sampler_make_varied(n_rows, vocab_size);
     sampler_outcome *expected = host_array((size_t)n_rows, sizeof *expected);
+    for (int32_t i = 0; i < n_rows; i += 10)
+        c.rows[i].top_k = 255 + i % 3; /* where a GPU changes its method */
     for (int32_t i = 0; i < n_rows; i++)
         expected[i] = sample_plainly(&c, (size_t)i);
     sampler_outcome *actual = sampler_run(rig, &c, 0, n_rows);

@@ -81,6 +81,26 @@ static void pages_past_4_gib_work_like_the_first(void **state)
     attention_free(&c);
 }
 
+static void a_sequence_may_read_a_page_in_the_step_that_fills_it(void **state)
+{
+    (void)state;
+    test_rig rig = rig_open(NULL, ISB_BF16, 2);
+    int32_t n_shared = 2 * rig.device->page_tokens;
+    attention_case c =
+        attention_make((attention_spec){{4, 2, 64, 0}, false, true, {n_shared, n_shared + 1}});
+    size_t n_values = (size_t)n_shared * c.qkv_width;
+    memcpy(c.qkv + n_values, c.qkv, n_values * sizeof *c.qkv);
+    float *expected = attention_run(&rig, &c, alone);
+    float *actual = attention_run(
+        &rig, &c, (attention_schedule){.max_chunk = 1, .n_shared = n_shared, .poisoned = true});
+    size_t last = (size_t)(c.n_rows - 1) * c.output_width;
+    assert_true(same_bits(expected + last, actual + last, 1, c.output_width));
+    free(actual);
+    free(expected);
+    rig_close(&rig);
+    attention_free(&c);
+}
+
 static void threads_and_instruction_sets_change_nothing(void **state)
 {
     (void)state;
@@ -147,6 +167,7 @@ int main(void)
         cmocka_unit_test(neighbours_slicing_pages_and_nan_change_nothing),
         cmocka_unit_test(long_sequences_decode_as_they_prefill),
         cmocka_unit_test(pages_past_4_gib_work_like_the_first),
+        cmocka_unit_test(a_sequence_may_read_a_page_in_the_step_that_fills_it),
         cmocka_unit_test(threads_and_instruction_sets_change_nothing),
         cmocka_unit_test(a_token_that_is_not_finite_spoils_no_earlier_one),
         cmocka_unit_test(a_latent_that_is_not_finite_spoils_no_earlier_token),

@@ -119,6 +119,9 @@ static int32_t *place_pages(test_rig *rig, const attention_case *c, attention_sc
         pages[other] = schedule->first_page + i;
     }
 
+    for (int32_t i = 0; i < schedule->n_shared / rig->device->page_tokens; i++)
+        pages[tables[1] - pages + i] = pages[i];
+
     size_t page_bytes = rig->ops->page_bytes(rig->device, &c->spec.heads);
     char *pool = rig_allocate(rig, (size_t)(schedule->first_page + n_pages) * page_bytes);
     if (schedule->poisoned)
@@ -149,7 +152,7 @@ static planned_step plan_step(const attention_case *c, attention_schedule *sched
             n_tokens =
                 random_below(&schedule->seed, 3) ? random_below(&schedule->seed, n_tokens) : 1;
         n_tokens = ISB_MIN(n_tokens, c->spec.lengths[seq] - n_done[seq]);
-        if (n_tokens == 0)
+        if (n_tokens == 0 || (seq == 1 && n_done[0] < schedule->n_shared))
             continue;
         int32_t slot = plan.n_seqs++;
         plan.first_rows[slot] = c->first_rows[seq] + n_done[seq];
@@ -217,8 +220,8 @@ float *attention_run(test_rig *rig, const attention_case *c, attention_schedule 
     int32_t *pages = place_pages(rig, c, &schedule, &call, tables);
 
     float *outputs = host_array((size_t)c->n_rows * c->output_width, sizeof *outputs);
-    int32_t n_done[MAX_SEQS] = {0};
-    for (int32_t n_left = c->n_rows; n_left > 0;) {
+    int32_t n_done[MAX_SEQS] = {0, schedule.n_shared};
+    for (int32_t n_left = c->n_rows - schedule.n_shared; n_left > 0;) {
         planned_step plan = plan_step(c, &schedule, tables, n_done);
         if (plan.n_seqs > 0)
             run_planned(rig, c, &call, &plan, schedule.n_padding, outputs);

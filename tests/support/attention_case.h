@@ -39,9 +39,12 @@ typedef struct attention_schedule {
     int32_t max_chunk;  /* the most tokens that a sequence adds in a step */
     int32_t n_padding;  /* rows of NaN */
     int32_t first_page; /* of those in use */
-    bool alone;         /* one sequence after another */
-    bool poisoned;      /* pages start as NaN */
-    uint64_t seed;      /* if not 0, shuffles pages, and varies chunks and who runs */
+    /* Whole pages of tokens that sequence 1 takes from sequence 0, and has no outputs for. It joins
+     * in the step that fills them. */
+    int32_t n_shared;
+    bool alone;    /* one sequence after another */
+    bool poisoned; /* pages start as NaN */
+    uint64_t seed; /* if not 0, shuffles pages, and varies chunks and who runs */
 } attention_schedule;
 
 attention_case attention_make(attention_spec spec);

@@ -238,6 +238,7 @@ static isb_status describe_gpu(isb_cuda_device *gpu, int32_t index, isb_error *e
                         kernels);
     gpu->queue.stream = cudaStreamPerThread;
     gpu->queue.n_multiprocessors = properties.multiProcessorCount;
+    gpu->queue.max_shared_bytes = (int32_t)properties.sharedMemPerBlockOptin;
     gpu->queue.hopper = capability == HOPPER && !(kernels && *kernels);
     return ISB_OK;
 }

@@ -26,8 +26,10 @@ enum {
 typedef struct isb_queue {
     cudaStream_t stream;
     int32_t n_multiprocessors;
+    int32_t max_shared_bytes; /* of one block */
     /* Use wgmma and the copy engine, and let a kernel start before the last one has ended. */
     bool hopper;
+    bool has_scans; /* for which a product leaves room */
     __typeof__(cuTensorMapEncodeTiled) *encode_tensor_map;
 } isb_queue;
 

@@ -119,6 +119,8 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_product *produ
     p.weight_policy = p.blocks_down == 1 ? EVICT_FIRST : EVICT_NORMAL;
     int stage_bytes = Tiling::depth * p.loaded_rows * TILE_ROW_BYTES + Tiling::weight_bytes;
     p.n_stages = ISB_MIN(RING_BYTES / stage_bytes, MAX_STAGES);
+    /* The scan can then start beside this product, and so can the product after it. */
+    p.n_stages -= Tiling::swapped && queue->has_scans;
 
     if (!encode_map(queue, &p.inputs, product->input,
                     {ISB_TILE_INPUTS, cuuint64_t(product->n_rows), 1, n_tiles},

@@ -86,6 +86,7 @@ isb_status isb_cuda_runner_create(const isb_device *device, const isb_runner_lim
     runner->limits = *limits;
     runner->queue = isb_cuda_enter(device)->queue;
     runner->queue.stream = NULL;
+    runner->queue.has_scans = limits->max_state_width > 0;
     THEN(runner, cudaStreamCreateWithFlags(&runner->queue.stream, cudaStreamNonBlocking));
     allocate_scratch(runner);
     isb_status status = leave_and_report(runner, err);

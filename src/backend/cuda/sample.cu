@@ -9,6 +9,7 @@
 using u64 = unsigned long long;
 
 constexpr int THREADS = WARP * WARP;
+constexpr int MAX_NARROWED = THREADS / 4;
 constexpr int DIGIT_BITS = 11;
 constexpr int BINS = 1 << DIGIT_BITS;
 constexpr int KEY_DIGITS = 5;
@@ -163,48 +164,79 @@ struct distribution {
         }
     }
 
-    __device__ void keep_top(int k)
+    /* At least k tokens reach this, since each warp has its share of them, and few others do. */
+    __device__ float bound_top(int k) const
     {
-        keep_first([](float, int) { return u64(1); }, [&](u64) { return u64(k); });
+        float bound = INFINITY;
+        for (int counted = 0; counted < k; counted += WARP)
+            bound = max_lanes(own.value < bound ? own.value : -INFINITY);
+        return -max_lanes(exchange_warps(-bound));
     }
 
-    /* The k first tokens rank no lower than the k-th of the threads' bests, and few others do. If
-     * there are threads enough, each takes one of those. */
+    /* Gives thread i the token of rank i < k, unless too many reach the bound. */
     __device__ void narrow(int k)
     {
-        __shared__ isb_token_value listed[THREADS];
-        __shared__ int n_listed;
-        if (threadIdx.x == 0)
+        __shared__ u64 keys[THREADS];
+        __shared__ int ranked[MAX_NARROWED], n_listed;
+        int thread = threadIdx.x;
+        if (thread == 0)
             n_listed = 0;
-        narrowed = true;
-        keep_top(k);
-        narrowed = false;
-        bool is_kept = own.token >= 0 && isb_rank_key(own.value, own.token) >= min_key;
-        float least = -max_lanes(exchange_warps(max_lanes(is_kept ? -own.value : -INFINITY)));
+        float least = bound_top(k);
         if (own.value >= least)
             for_each([&](float logit, int token) {
                 int index = logit >= least ? atomicAdd(&n_listed, 1) : THREADS;
                 if (index < THREADS)
-                    listed[index] = {token, logit};
+                    keys[index] = isb_rank_key(logit, token);
             });
         __syncthreads();
-        narrowed = n_listed <= THREADS;
-        own = int(threadIdx.x) < n_listed ? listed[threadIdx.x] : isb_token_value{-1, -INFINITY};
+        if (n_listed > THREADS)
+            return;
+        if (thread < n_listed) {
+            int rank = 0;
+#pragma unroll 8
+            for (int i = 0; i < n_listed; i++)
+                rank += keys[i] > keys[thread];
+            if (rank < k)
+                ranked[rank] = isb_rank_token(keys[thread]);
+        }
+        __syncthreads();
+        narrowed = true;
+        own = thread < k ? isb_token_value{ranked[thread], logits[ranked[thread]]}
+                         : isb_token_value{-1, -INFINITY};
     }
 
-    __device__ int draw_narrowed(u64 random)
+    struct stretch {
+        u64 start, length, total;
+    };
+
+    /* Where the thread's own lies once the k narrowed masses are laid end to end, by `place`. */
+    __device__ stretch lay_out(int k, int place) const
     {
-        __shared__ u64 masses[THREADS];
-        __shared__ int tokens[THREADS];
-        u64 length = own.token < 0 ? 0 : mass(own.value, own.token);
-        masses[threadIdx.x] = length;
-        tokens[threadIdx.x] = own.token;
-        u64 total = sum_lanes(exchange_warps(sum_lanes(length)));
-        log_total = isb_log_mass(total);
-        u64 start = 0;
-        for (int i = 0; length > 0 && i < THREADS && tokens[i] >= 0; i++)
-            start += tokens[i] < own.token ? masses[i] : 0;
-        bool is_drawn = isb_mass_point(random, total) - start < length;
+        __shared__ u64 masses[MAX_NARROWED];
+        __shared__ int places[MAX_NARROWED];
+        stretch laid = {0, own.token < 0 ? 0 : mass(own.value, own.token), 0};
+        __syncthreads();
+        if (int(threadIdx.x) < k) {
+            masses[threadIdx.x] = laid.length;
+            places[threadIdx.x] = place;
+        }
+        laid.total = sum_lanes(exchange_warps(sum_lanes(laid.length)));
+#pragma unroll 4
+        for (int i = 0; i < (own.token < 0 ? 0 : k); i++)
+            laid.start += places[i] < place ? masses[i] : 0;
+        return laid;
+    }
+
+    __device__ int sample_narrowed(const isb_sample_row &row)
+    {
+        if (row.top_p < 1) {
+            stretch by_rank = lay_out(row.top_k, threadIdx.x);
+            own.token = by_rank.start < isb_mass_share(row.top_p, by_rank.total) ? own.token : -1;
+        }
+        min_mass = isb_mass_share(row.min_p, u64(ISB_FULL_MASS));
+        stretch by_id = lay_out(row.top_k, own.token);
+        log_total = isb_log_mass(by_id.total);
+        bool is_drawn = isb_mass_point(row.random, by_id.total) - by_id.start < by_id.length;
         return max_lanes(exchange_warps(max_lanes(is_drawn ? own.token : -1)));
     }
 
@@ -239,15 +271,17 @@ struct distribution {
     {
         temperature = row.temperature;
         bool has_top_k = row.top_k > 0 && row.top_k < n_tokens;
-        if (has_top_k && row.top_k <= THREADS / 2)
+        if (has_top_k && row.top_k <= MAX_NARROWED)
             narrow(row.top_k);
+        if (narrowed)
+            return sample_narrowed(row);
         if (has_top_k)
-            keep_top(row.top_k);
+            keep_first([](float, int) { return u64(1); }, [&](u64) { return u64(row.top_k); });
         if (row.top_p < 1)
             keep_first([&](float logit, int token) { return mass(logit, token); },
                        [&](u64 total) { return isb_mass_share(row.top_p, total); });
         min_mass = isb_mass_share(row.min_p, u64(ISB_FULL_MASS));
-        return narrowed ? draw_narrowed(row.random) : draw(row.random);
+        return draw(row.random);
     }
 
     __device__ void write_top(isb_token_value *top, int n_top) const

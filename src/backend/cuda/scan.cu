@@ -1,15 +1,16 @@
 /* The selective scan, for prefill and decode alike: one thread block for each head of each
  * sequence. Its arithmetic is in scan_chunk.cuh. The two schedules here run the same steps, and so
  * give the same bits. */
-#include "backend/cuda/scan_chunk.cuh"
+#include "backend/cuda/scan_feeder.cuh"
+#include "backend/cuda/scan_keeper.cuh"
 
 constexpr int MAX_HEAD_WIDTH = 128;
-constexpr int MAX_SHARED_BYTES = 92 << 10;
-constexpr int MIXING_THREADS = 3 * WARP;
+constexpr int COMPACT_BYTES = 51 << 10, PIPELINED_BYTES = 110 << 10; /* at most */
+constexpr int STATIC_BYTES = 8 << 10;
+/* As many as have registers enough. Those that no other part takes are mixers. */
+constexpr int PIPELINED_THREADS = 12 * WARP;
 constexpr int LOADING_THREADS = 3 * WARP;
-constexpr int FEEDING_THREADS = MIXING_THREADS + LOADING_THREADS + WARP;
-/* With wider heads, the keepers and the feeders need more registers than there are. */
-constexpr int MAX_PIPELINED_WIDTH = 80;
+constexpr int MAX_PIPELINED_WIDTH = 80; /* which leaves three mixers */
 constexpr int COMPACT_STAGES = 2;
 constexpr int PIPELINED_STAGES = 4;
 
@@ -29,6 +30,7 @@ template <int STATE_WIDTH, bool ADVANCES> __device__ static void run_compact(con
         feed.load_pending_step();
     feed.load_pending(shared_address(stage(0)));
     keeper<STATE_WIDTH, ADVANCES> keep = {walk};
+    finisher own = {walk, int(threadIdx.x / WARP)};
     keep.load_state();
     wait_for_earlier_kernels();
     uint32_t dt = finds_factors ? feed.load_dt(0) : 0;
@@ -45,16 +47,16 @@ template <int STATE_WIDTH, bool ADVANCES> __device__ static void run_compact(con
         if (ADVANCES)
             feed.load(chunk + 1, shared_address(stage(chunk + 1)));
         feed.mix(chunk, shared_address(stage(chunk)), chunk_factors[chunk % 2], m[0]);
-        keep.begin(chunk, shared_address(stage(chunk)), chunk_factors[chunk % 2]);
+        keep.begin(chunk, shared_address(stage(chunk)), chunk_factors[chunk % 2], own);
         __syncthreads();
-        keep.end(chunk, m[0]);
+        own.finish(chunk, m[0]);
     }
     keep.store_state();
     feed.store_pending(stage(walk.n_tokens() / CHUNK));
 }
 
-/* More warps feed, ahead of the keepers: loaders by three chunks, one warp of factors by two and
- * mixers by one. A long run is a chain of chunks, and this keeps each link short. */
+/* A long run is a chain of chunks, so the keepers do only what needs the state. Loaders run two
+ * chunks ahead of them and a warp of factors one; mixers find M, and finish the chunk before. */
 template <int STATE_WIDTH> __device__ static void run_pipelined(const head_walk &walk)
 {
     auto stage = [&](unsigned chunk) {
@@ -64,28 +66,41 @@ template <int STATE_WIDTH> __device__ static void run_pipelined(const head_walk 
         return chunk_factors[chunk % PIPELINED_STAGES];
     };
     int n_chunks = ISB_CEIL_DIV(walk.n_tokens(), CHUNK);
-    int thread = int(threadIdx.x) - int(blockDim.x - FEEDING_THREADS);
+    int n_bands = walk.scan.head_width / 16, warp = threadIdx.x / WARP;
+    auto sums_of = [&](unsigned chunk, int band) -> band_sums & {
+        char *first = stages + PIPELINED_STAGES * stage_bytes(walk.scan);
+        return reinterpret_cast<band_sums *>(first)[2 * band + chunk % 2];
+    };
+    int n_mixers = (PIPELINED_THREADS - LOADING_THREADS) / WARP - 1 - n_bands;
+    int thread = threadIdx.x - n_bands * WARP;
     wait_for_earlier_kernels();
 
-    if (thread < 0) {
+    if (warp < n_bands) {
         keeper<STATE_WIDTH, true> keep = {walk};
+        finisher own = {walk, warp};
         keep.load_state();
         meet();
         for (int chunk = 0; chunk < n_chunks; chunk++) {
+            keep.begin(chunk, shared_address(stage(chunk)), factors_of(chunk), own);
+            own.give(sums_of(chunk, warp));
             meet();
-            keep.begin(chunk, shared_address(stage(chunk)), factors_of(chunk));
-            keep.end(chunk, m[chunk % 2]);
         }
         keep.store_state();
-    } else if (thread < MIXING_THREADS) {
-        feeder<STATE_WIDTH> feed = {walk, thread, MIXING_THREADS};
+    } else if (warp < n_bands + n_mixers) {
+        feeder<STATE_WIDTH> feed = {walk, thread, n_mixers * WARP};
+        finisher other = {walk};
         meet();
         for (int chunk = 0; chunk < n_chunks; chunk++) {
             feed.mix(chunk, shared_address(stage(chunk)), factors_of(chunk), m[chunk % 2]);
             meet();
+            for (other.band = thread / WARP; other.band < n_bands; other.band += n_mixers) {
+                other.load_x(shared_address(stage(chunk)) + stage_layout<STATE_WIDTH>::X_OFFSET);
+                other.take(sums_of(chunk, other.band));
+                other.finish(chunk, m[chunk % 2]);
+            }
         }
-    } else if (thread < MIXING_THREADS + LOADING_THREADS) {
-        feeder<STATE_WIDTH> feed = {walk, thread - MIXING_THREADS, LOADING_THREADS};
+    } else if (threadIdx.x < PIPELINED_THREADS - WARP) {
+        feeder<STATE_WIDTH> feed = {walk, thread - n_mixers * WARP, LOADING_THREADS};
         feed.load_pending(shared_address(stage(0)));
         feed.load(0, shared_address(stage(0)));
         for (int chunk = 0; chunk <= n_chunks; chunk++) {
@@ -162,17 +177,20 @@ static cudaError_t launch_width(const isb_queue *queue, const isb_cuda_batch *ba
 {
     bool pipelined = batch->n_rows > PIPELINED_STAGES * CHUNK * batch->n_seqs &&
                      batch->n_seqs * scan->n_heads <= 2 * queue->n_multiprocessors &&
-                     scan->head_width <= MAX_PIPELINED_WIDTH;
+                     scan->head_width <= MAX_PIPELINED_WIDTH &&
+                     queue->max_shared_bytes >= PIPELINED_BYTES + STATIC_BYTES;
     auto kernel = pipelined ? scan_heads<STATE_WIDTH, true> : scan_heads<STATE_WIDTH, false>;
-    cudaError_t error = allow_shared_bytes(kernel, MAX_SHARED_BYTES);
+    cudaError_t error = allow_shared_bytes(kernel, pipelined ? PIPELINED_BYTES : COMPACT_BYTES);
     if (error != cudaSuccess)
         return error;
     /* One token needs one stage, and a step's padding need not be cleared. The next product then
      * has room to start. */
-    int n_stages = pipelined ? PIPELINED_STAGES : batch->decodes ? 1 : COMPACT_STAGES;
-    launch_shape shape = {dim3(scan->n_heads, batch->n_seqs + !batch->is_step),
-                          scan->head_width / 16 * WARP + (pipelined ? FEEDING_THREADS : 0),
-                          n_stages * stage_bytes(*scan)};
+    int n_bands = scan->head_width / 16;
+    launch_shape shape = {dim3(scan->n_heads, batch->n_seqs + !batch->is_step), n_bands * WARP,
+                          (batch->decodes ? 1 : COMPACT_STAGES) * stage_bytes(*scan)};
+    if (pipelined)
+        shape = {shape.grid, PIPELINED_THREADS,
+                 PIPELINED_STAGES * stage_bytes(*scan) + 2 * n_bands * int(sizeof(band_sums))};
     return launch(queue, kernel, shape, *batch, *scan);
 }
 
