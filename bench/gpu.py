@@ -19,7 +19,7 @@ from workloads import Workload, make_even_workload
 READ_BYTES = 8 << 30
 LONE = ((1, 128), (1, 2048))
 BATCH = (64, 2048)
-# With experts or states a batch reads more than is counted here.
+# With experts a batch reads more than is counted here, and with states it writes much too.
 BATCHED_FAMILIES = (b"llama", b"qwen2", b"qwen3")
 STEPS = 64
 TITLES = ["Shape", "Sequences x context", "ms a step", "The memory's GB/s", "Share"]
@@ -50,6 +50,7 @@ def time_decode(
         cached_tokens = decoding.cached_tokens + decoding.n_seqs * STEPS / 2  # on average
         seconds = decoding.time_steps(STEPS)
         step_bytes = model.info.step_weight_bytes + cached_tokens * model.info.cache_bytes_per_token
+        step_bytes += decoding.n_seqs * model.info.state_bytes_per_sequence / 2  # its bf16 half
         milliseconds.append(1e3 * seconds)
         rates.append(step_bytes / seconds / 1e9)
     decoding.close()
@@ -63,8 +64,7 @@ def time_model(folder: Path, values: torch.Tensor, rounds: int) -> list[list[str
     shapes = [*LONE, BATCH] if model.info.family in BATCHED_FAMILIES else LONE
     n_new = (rounds + 1) * (STEPS + 1)
     workloads = [make_even_workload(model.info.vocab_size, *shape, n_new) for shape in shapes]
-    rows = [[folder.name, *time_decode(model, values, workload, rounds)] for workload in workloads]
-    return rows
+    return [[folder.name, *time_decode(model, values, workload, rounds)] for workload in workloads]
 
 
 def main() -> None:
