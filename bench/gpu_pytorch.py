@@ -63,9 +63,13 @@ def make_rows(
 def compare_decode(
     model: isobatch_runner.Model, network: torch_models.Network, shape: tuple[int, int], rounds: int
 ) -> list[list[str]]:
-    """Our context grows from where the peer's stays."""
-    workload = make_even_workload(model.info.vocab_size, *shape, (rounds + 2) * (STEPS + 1))
-    peers = {f"decode, {workload.name}": fastest_step(network, *shape, 1)}
+    """Our context grows, and is on average where the peer's stays."""
+    n_seqs, context = shape
+    n_timed = rounds * (STEPS + 1)
+    workload = make_even_workload(
+        model.info.vocab_size, n_seqs, context - n_timed // 2, n_timed + n_seqs + 1
+    )
+    peers = {f"decode, {n_seqs} x {context:,}": fastest_step(network, n_seqs, context - 1, 1)}
     decoding = isobatch_runner.Decoding(model, workload)
     rows = make_rows(lambda: 1e3 * decoding.time_steps(STEPS), peers, rounds)
     decoding.close()

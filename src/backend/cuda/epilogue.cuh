@@ -35,10 +35,11 @@ __device__ inline void add_to(float *output, float4 y)
 }
 
 /* A thread's four consecutive outputs, from `column` on, out of the 8 sums of a half panel. */
+template <bool PLAIN>
 __device__ inline float4 biased(const isb_product &product, const float *sums, int column)
 {
     float bias[4] = {};
-    if (product.bias) {
+    if (!PLAIN && product.bias) {
 #pragma unroll
         for (int i = 0; i < 4; i++)
             bias[i] = product.bias[min(column + i, product.matrix.shape.n_rows - 1)];
@@ -51,12 +52,12 @@ template <isb_epilogue EPILOGUE> __device__ inline int count_outputs(const isb_p
     return product.matrix.shape.n_rows / (EPILOGUE == ISB_SWIGLU ? 2 : 1);
 }
 
-template <isb_epilogue EPILOGUE>
+template <isb_epilogue EPILOGUE, bool PLAIN>
 __device__ inline void write_outputs(const isb_product &product, int64_t start, int column,
                                      float4 y)
 {
     int width = count_outputs<EPILOGUE>(product);
-    if (column >= width)
+    if (!PLAIN && column >= width)
         return;
     if constexpr (EPILOGUE == ISB_RELU2)
         y = {squared_relu(y.x), squared_relu(y.y), squared_relu(y.z), squared_relu(y.w)};
@@ -77,10 +78,10 @@ __device__ inline void write_outputs(const isb_product &product, int64_t start, 
     }
 }
 
-/* A thread's sums for its upper or its lower row, whose outputs begin `start` values in. */
-template <isb_epilogue EPILOGUE, int N_SUMS>
-__device__ inline void finish_row(const isb_product &product, const float (&sums)[N_SUMS],
-                                  int lower, int64_t start, int first_panel)
+/* PLAIN panels have no bias and lie wholly in the matrix, so their code has no branch. */
+template <isb_epilogue EPILOGUE, bool PLAIN, int N_SUMS>
+__device__ inline void finish_panels(const isb_product &product, const float (&sums)[N_SUMS],
+                                     int lower, int64_t start, int first_panel)
 {
     int lane = threadIdx.x % WARP;
 #pragma unroll
@@ -88,18 +89,32 @@ __device__ inline void finish_row(const isb_product &product, const float (&sums
         const float *half = sums + 16 * panel + 2 * lower;
         if constexpr (EPILOGUE == ISB_SWIGLU) {
             int column = (first_panel + panel) * HALF_PANEL + lane % 4 * 4;
-            float4 g = biased(product, half, column);
-            float4 v = biased(product, half + 8, column + product.matrix.shape.n_rows / 2);
-            write_outputs<EPILOGUE>(
+            float4 g = biased<PLAIN>(product, half, column);
+            float4 v = biased<PLAIN>(product, half + 8, column + product.matrix.shape.n_rows / 2);
+            write_outputs<EPILOGUE, PLAIN>(
                 product, start, column,
                 {silu(g.x) * v.x, silu(g.y) * v.y, silu(g.z) * v.z, silu(g.w) * v.w});
         } else {
             int column = (first_panel + panel) * ISB_PANEL_ROWS + lane % 4 * 4;
-            write_outputs<EPILOGUE>(product, start, column, biased(product, half, column));
+            write_outputs<EPILOGUE, PLAIN>(product, start, column,
+                                           biased<PLAIN>(product, half, column));
             column += HALF_PANEL;
-            write_outputs<EPILOGUE>(product, start, column, biased(product, half + 8, column));
+            write_outputs<EPILOGUE, PLAIN>(product, start, column,
+                                           biased<PLAIN>(product, half + 8, column));
         }
     }
+}
+
+/* A thread's sums for its upper or its lower row, whose outputs begin `start` values in. */
+template <isb_epilogue EPILOGUE, int N_SUMS>
+__device__ inline void finish_row(const isb_product &product, const float (&sums)[N_SUMS],
+                                  int lower, int64_t start, int first_panel)
+{
+    int end = (first_panel + N_SUMS / 16) * ISB_PANEL_ROWS;
+    if (N_SUMS >= 64 && !product.bias && end <= product.matrix.shape.n_rows)
+        finish_panels<EPILOGUE, true>(product, sums, lower, start, first_panel);
+    else
+        finish_panels<EPILOGUE, false>(product, sums, lower, start, first_panel);
 }
 
 template <isb_epilogue EPILOGUE, int N_SUMS>

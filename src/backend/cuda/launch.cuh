@@ -29,6 +29,7 @@ struct launch_shape {
     dim3 grid;
     int threads;
     int shared_bytes = 0;
+    unsigned cluster_blocks = 1; /* more only on Hopper */
 };
 
 template <typename... Parameters, typename... Arguments>
@@ -41,16 +42,17 @@ cudaError_t launch(const isb_queue *queue, void (*kernel)(Parameters...), launch
     if (error != cudaSuccess)
         return error;
 
-    cudaLaunchAttribute early_start = {};
-    early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early_start.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                         {cudaLaunchAttributeClusterDimension}};
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].val.clusterDim = {shape.cluster_blocks, 1, 1};
     cudaLaunchConfig_t config = {};
     config.gridDim = shape.grid;
     config.blockDim = dim3(shape.threads);
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = queue->stream;
-    config.attrs = &early_start;
-    config.numAttrs = queue->hopper;
+    config.attrs = attributes;
+    config.numAttrs = queue->hopper + (shape.cluster_blocks > 1);
     return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

@@ -58,7 +58,13 @@ template <typename Tiling> __device__ void load_weights(const problem &p, cursor
 {
     fill_stages(p, start, [&](const cursor<Tiling> &at, origin from, int tile) {
         barrier_arrive_expecting(at.filled(), Tiling::weight_bytes);
-        copy_box(at.weights(), &p.weights, 0, from.panel, tile, at.filled(), p.weight_policy);
+        int part = blockIdx.x % Tiling::sharers;
+        uint32_t to = at.weights() + part * (Tiling::weight_bytes / Tiling::sharers);
+        int panel = from.panel + part * (Tiling::panels / Tiling::sharers);
+        if constexpr (Tiling::sharers > 1)
+            copy_box_to_pair(to, &p.weights, 0, panel, tile, at.filled(), p.weight_policy);
+        else
+            copy_box(to, &p.weights, 0, panel, tile, at.filled(), p.weight_policy);
     });
 }
 
@@ -94,6 +100,8 @@ static __global__ void __launch_bounds__(Tiling::multipliers + 2 * WARP, 1)
     let_next_kernel_start();
     cursor<Tiling> start = open_ring<Tiling>(p.loaded_rows, p.n_stages, 2);
     __syncthreads();
+    if constexpr (Tiling::sharers > 1)
+        meet_in_cluster();
 
     if (threadIdx.x < Tiling::multipliers)
         run_multiplier(p, start);
@@ -101,6 +109,11 @@ static __global__ void __launch_bounds__(Tiling::multipliers + 2 * WARP, 1)
         load_weights(p, start);
     else if (threadIdx.x == Tiling::multipliers + WARP)
         load_inputs(p, start);
+    /* A block must outlast the other's arrivals at its barriers. */
+    if constexpr (Tiling::sharers > 1) {
+        __syncwarp();
+        meet_in_cluster();
+    }
 }
 
 template <typename Tiling>
@@ -114,7 +127,7 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_product *produ
     problem p = {};
     p.product = *product;
     p.loaded_rows = ISB_MIN(ISB_ROUND_UP(product->n_rows, 8), Tiling::rows);
-    p.blocks_down = ISB_CEIL_DIV(product->n_rows, Tiling::rows);
+    p.blocks_down = ISB_CEIL_DIV(product->n_rows, Tiling::rows * Tiling::sharers) * Tiling::sharers;
     p.blocks_across = ISB_CEIL_DIV(shape.n_rows, Tiling::columns);
     p.weight_policy = p.blocks_down == 1 ? EVICT_FIRST : EVICT_NORMAL;
     int stage_bytes = Tiling::depth * p.loaded_rows * TILE_ROW_BYTES + Tiling::weight_bytes;
@@ -132,33 +145,39 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_product *produ
     cudaError_t error = allow_shared_bytes(multiply<Tiling>, RING_BYTES + RING_SLACK);
     if (error != cudaSuccess)
         return error;
-    int n_blocks = ISB_MIN(p.blocks_down * p.blocks_across, queue->n_multiprocessors);
+    int n_blocks = ISB_MIN(p.blocks_down * p.blocks_across,
+                           queue->n_multiprocessors / Tiling::sharers * Tiling::sharers);
     /* The fewest blocks that take no more turns: the next kernel starts on the other
      * multiprocessors. */
     if (Tiling::swapped)
         n_blocks = ISB_CEIL_DIV(p.blocks_across, ISB_CEIL_DIV(p.blocks_across, n_blocks));
-    return launch(
-        queue, multiply<Tiling>,
-        {dim3(n_blocks), Tiling::multipliers + 2 * WARP, p.n_stages * stage_bytes + RING_SLACK}, p);
+    return launch(queue, multiply<Tiling>,
+                  {dim3(n_blocks), Tiling::multipliers + 2 * WARP,
+                   p.n_stages * stage_bytes + RING_SLACK, Tiling::sharers},
+                  p);
 }
 
 struct candidate {
-    int rows, columns;
+    int rows, columns;     /* of a block, or of a pair */
     int wave_microseconds; /* for one block on every multiprocessor of an H100, at 4,096 inputs */
     cudaError_t (*launch)(const isb_queue *, const isb_product *);
+    int sharers = 1;
 
     int estimate(const isb_queue *queue, const isb_product *product) const
     {
         int n_blocks = ISB_CEIL_DIV(product->n_rows, rows) *
                        ISB_CEIL_DIV(product->matrix.shape.n_rows, columns);
-        return ISB_CEIL_DIV(n_blocks, queue->n_multiprocessors) * wave_microseconds;
+        return ISB_CEIL_DIV(n_blocks, queue->n_multiprocessors / sharers) * wave_microseconds;
     }
 };
 
 static const candidate candidates[] = {
-    {64, 32, 12, launch_tiled<tiling<64, 32>>},     {64, 64, 15, launch_tiled<tiling<64, 64>>},
-    {128, 64, 18, launch_tiled<tiling<128, 64>>},   {128, 128, 24, launch_tiled<tiling<128, 128>>},
+    {64, 32, 12, launch_tiled<tiling<64, 32>>},
+    {64, 64, 15, launch_tiled<tiling<64, 64>>},
+    {128, 64, 18, launch_tiled<tiling<128, 64>>},
+    {128, 128, 24, launch_tiled<tiling<128, 128>>},
     {128, 256, 43, launch_tiled<tiling<128, 256>>},
+    {256, 256, 41, launch_tiled<tiling<128, 256, true>>, 2},
 };
 
 extern "C" cudaError_t isb_launch_hopper_product(const isb_queue *queue, const isb_product *product)

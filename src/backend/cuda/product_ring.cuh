@@ -17,8 +17,12 @@ constexpr int RING_BYTES = 200 << 10;
 constexpr int RING_SLACK = STAGE_ALIGNMENT + 2 * TILE_VALUES;
 
 /* With 8 rows the operands change places: the weights are the 64 rows of each step, and the inputs
- * its 8 columns. That gives the same bits, and a faster chain. */
-template <int ROWS, int COLUMNS> struct tiling {
+ * its 8 columns. That gives the same bits, and a faster chain.
+ *
+ * PAIRED blocks lie one above the other in a cluster, and each loads half of the weights for both.
+ * That saves power, which is what limits a large product. */
+template <int ROWS, int COLUMNS, bool PAIRED = false> struct tiling {
+    static constexpr int sharers = PAIRED ? 2 : 1;
     static constexpr bool swapped = ROWS == 8;
     static constexpr int warpgroups = ISB_CEIL_DIV(ROWS, 64);
     static constexpr int rows = ROWS;
@@ -29,7 +33,7 @@ template <int ROWS, int COLUMNS> struct tiling {
     static constexpr int depth = COLUMNS >= 128 ? 1 : 128 / COLUMNS;
     static constexpr int weight_bytes = depth * COLUMNS * TILE_ROW_BYTES;
     static constexpr int n_sums = swapped ? 16 : COLUMNS / 2;
-    static_assert(!swapped || COLUMNS <= 64);
+    static_assert((!swapped || COLUMNS <= 64) && (!PAIRED || (depth == 1 && warpgroups == 2)));
 
     /* Where in the tile the sums lie that multiply_tile gives a warp. */
     __device__ static int warp_row(int warp)
@@ -87,7 +91,7 @@ __device__ cursor<Tiling> open_ring(int loaded_rows, int n_stages, int n_fillers
     if (threadIdx.x == 0) {
         for (cursor<Tiling> at = start; at.parity == 0; at.advance()) {
             barrier_init(at.filled(), n_fillers);
-            barrier_init(at.emptied(), 4 * Tiling::warpgroups);
+            barrier_init(at.emptied(), 4 * Tiling::warpgroups * Tiling::sharers);
         }
         publish_barriers();
     }
@@ -143,7 +147,10 @@ __device__ void run_chains(float (&sums)[N], cursor<Tiling> &at, int warp, int n
             held = at.emptied();
         } else {
             warpgroup_end(sums);
-            warp_arrive(at.emptied());
+            if constexpr (Tiling::sharers > 1)
+                warp_arrive_in_pair(at.emptied());
+            else
+                warp_arrive(at.emptied());
         }
         at.advance();
     } while ((tile += Tiling::depth) < n_input_tiles);
@@ -187,9 +194,10 @@ template <typename Tiling>
 bool map_weights(const isb_queue *queue, CUtensorMap *map, const void *data, cuuint64_t n_panels,
                  cuuint64_t n_tiles)
 {
-    return encode_map(queue, map, data, {ISB_TILE_INPUTS, ISB_PANEL_ROWS, n_panels, n_tiles},
-                      {TILE_ROW_BYTES, n_tiles * TILE_ROW_BYTES * ISB_PANEL_ROWS, 2 * TILE_VALUES},
-                      {ISB_TILE_INPUTS, ISB_PANEL_ROWS, Tiling::panels, Tiling::depth});
+    return encode_map(
+        queue, map, data, {ISB_TILE_INPUTS, ISB_PANEL_ROWS, n_panels, n_tiles},
+        {TILE_ROW_BYTES, n_tiles * TILE_ROW_BYTES * ISB_PANEL_ROWS, 2 * TILE_VALUES},
+        {ISB_TILE_INPUTS, ISB_PANEL_ROWS, Tiling::panels / Tiling::sharers, Tiling::depth});
 }
 
 #endif

@@ -65,6 +65,28 @@ __device__ inline void warp_arrive(uint32_t barrier)
                  : "memory");
 }
 
+/* Once for a whole warp, in both blocks of a cluster of two. */
+__device__ inline void warp_arrive_in_pair(uint32_t barrier)
+{
+    asm volatile("{\n"
+                 ".reg .pred arrives;\n"
+                 ".reg .b32 mapped;\n"
+                 "setp.lt.u32 arrives, %1, 2;\n"
+                 "@arrives mapa.shared::cluster.u32 mapped, %0, %1;\n"
+                 "@arrives mbarrier.arrive.shared::cluster.b64 _, [mapped];\n"
+                 "}" ::"r"(barrier),
+                 "r"(threadIdx.x % WARP)
+                 : "memory");
+}
+
+/* Every thread of a cluster. It orders no memory. */
+__device__ inline void meet_in_cluster()
+{
+    asm volatile("barrier.cluster.arrive.relaxed;\n"
+                 "barrier.cluster.wait;" ::
+                     : "memory");
+}
+
 /* Holds the barrier's phase open until this thread's copy_async calls so far have landed. */
 __device__ inline void barrier_await_copies(uint32_t barrier)
 {
@@ -85,6 +107,17 @@ __device__ inline void copy_box(uint32_t to, const CUtensorMap *map, int y, int 
                  ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
                  "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier), "l"(policy)
                  : "memory");
+}
+
+/* The same, to that place and barrier in both blocks of a cluster of two. */
+__device__ inline void copy_box_to_pair(uint32_t to, const CUtensorMap *map, int y, int z, int w,
+                                        uint32_t barrier, uint64_t policy)
+{
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster.L2::cache_hint [%0], [%1, {0, %2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+        "l"(map), "r"(y), "r"(z), "r"(w), "r"(barrier), "h"(uint16_t(3)), "l"(policy)
+        : "memory");
 }
 
 /* Only to the L2 cache. */
