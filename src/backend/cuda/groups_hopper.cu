@@ -144,13 +144,7 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_grouped_produc
     cudaError_t error = allow_shared_bytes(multiply_groups<Tiling>, RING_BYTES + RING_SLACK);
     if (error != cudaSuccess)
         return error;
-    int n_tiles = bound_tiles<Tiling>(*product),
-        n_blocks = ISB_MIN(n_tiles, queue->n_multiprocessors);
-    /* A small product takes no more memory than it fills, and so starts beside the one before. */
-    int tile_stages =
-        ISB_CEIL_DIV(product->first_matrix.shape.n_inputs, ISB_TILE_INPUTS * Tiling::depth);
-    if (n_tiles == n_blocks && !product->projection.routed)
-        p.n_stages = ISB_MIN(p.n_stages, tile_stages);
+    int n_blocks = ISB_MIN(bound_tiles<Tiling>(*product), queue->n_multiprocessors);
     return launch(queue, multiply_groups<Tiling>,
                   {dim3(n_blocks), Tiling::multipliers + GATHERERS + WARP,
                    p.n_stages * stage_bytes + RING_SLACK},
