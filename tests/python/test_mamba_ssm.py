@@ -46,7 +46,7 @@ def module(kernel):
 
 
 @either_way
-@pytest.mark.parametrize("given", [{"seq_idx"}, {"cu_seqlens"}, {"seq_idx", "cu_seqlens"}], ids=str)
+@pytest.mark.parametrize("given", [["seq_idx"], ["cu_seqlens"], ["seq_idx", "cu_seqlens"]], ids=str)
 def test_37_tokens_in_128_through_the_module(kernel, module, given, in_graph):
     u = noise(1, 128, 128)
     u[:, 37:] = torch.nan
