@@ -88,7 +88,9 @@ template <bool HALF, int COLUMNS> struct job_output {
 
     /* A thread folds QUADS runs of four columns, `hop` apart, and has the loads of several segments
      * in flight together. */
-    template <int QUADS, int BATCH>
+    static constexpr int QUADS = COLUMNS < 256 ? 2 : 8;
+    static constexpr int BATCH = COLUMNS < 256 ? 8 : 3;
+
     __device__ void fold_partials(int row, int column, int hop) const
     {
         int n_segments = work.task.n_segments;
@@ -128,25 +130,14 @@ template <bool HALF, int COLUMNS> struct job_output {
             store_lse(row, whole);
     }
 
-    template <int QUADS, int BATCH> __device__ void fold_rows() const
-    {
-        int hop = n_columns / QUADS;
-#pragma unroll 1
-        for (int at = threadIdx.x % TEAM * 4; at < work.task.n_rows * hop; at += 4 * TEAM)
-            fold_partials<QUADS, BATCH>(at / hop, first_column + at % hop, hop);
-    }
-
-    /* A long chain is slow even from the cache, so it gets the most threads. */
     __device__ void fold_if_last() const
     {
         if (!uniform(arrives_last()))
             return;
-        if (COLUMNS >= 256)
-            fold_rows<8, 3>();
-        else if (work.task.n_segments <= 4)
-            fold_rows<2, 4>();
-        else
-            fold_rows<1, 16>();
+        int hop = n_columns / QUADS;
+#pragma unroll 1
+        for (int at = threadIdx.x % TEAM * 4; at < work.task.n_rows * hop; at += 4 * TEAM)
+            fold_partials(at / hop, first_column + at % hop, hop);
     }
 
     __device__ void store(tally<COLUMNS> &sums) const
