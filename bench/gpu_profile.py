@@ -60,7 +60,9 @@ def tabulate(events: list[dict[str, Any]], n_steps: int) -> list[list[str]]:
 
 def profile_model(folder: Path, arguments: argparse.Namespace) -> None:
     model = isobatch_runner.Model(folder, "cuda", random_weights=True)
-    n_new = 1 if arguments.prefill else 4 * STEPS + arguments.sequences
+    # The first sequence decodes while the others' prompts run, thousands of tokens to a step.
+    n_waited = arguments.sequences * arguments.tokens // 2048
+    n_new = 1 if arguments.prefill else 4 * STEPS + n_waited
     workload = make_even_workload(
         model.info.vocab_size, arguments.sequences, arguments.tokens, n_new
     )

@@ -27,15 +27,16 @@ PREFILL_RUNS = 2
 TITLES = ["Shape", "Milliseconds", "isobatch", "PyTorch", "Speed", "Its fastest setting"]
 
 
-def fastest(
-    works: Mapping[str, Work], libraries: tuple[str, ...], n_runs: int
-) -> tuple[str, Callable[[], float]]:
+def fastest(works: Mapping[str, Work], n_runs: int) -> tuple[str, Callable[[], float]]:
     """The best setting, and a way to take its milliseconds."""
     timers: dict[str, Timer] = {}
-    for library in libraries:
+    for library in ("cublas", "cublaslt"):
         torch.backends.cuda.preferred_blas_library(library)
         timers |= {f"{library}, {name}": Timer(work, 1) for name, work in works.items()}
-    best = min(timers, key=lambda name: timers[name].microseconds(n_runs))
+    totals = dict.fromkeys(timers, 0.0)
+    for name in (*timers, *reversed(timers)):
+        totals[name] += timers[name].microseconds(n_runs)
+    best = min(totals, key=totals.__getitem__)
     timer = timers[best]
     return best, lambda: timer.microseconds(n_runs) / 1e3
 
@@ -46,7 +47,7 @@ def fastest_step(
     tokens = torch.randint(len(network.head), (n_seqs, n_tokens), device="cuda")
     mixers = network.mixers(n_seqs, n_earlier, n_tokens)
     works = {name: partial(network.step, tokens, mix) for name, mix in mixers.items()}
-    return fastest(works, ("cublas", "cublaslt"), STEPS if n_earlier else PREFILL_RUNS)
+    return fastest(works, STEPS if n_earlier else PREFILL_RUNS)
 
 
 def make_rows(
@@ -83,7 +84,7 @@ def compare_prefill(
     peers = {f"prefill, {workload.name}": fastest_step(network, shape[0], 0, shape[1])}
     if shape == PREFILLS[0]:
         works = {"no other kernel": network.products(workload.timed_tokens)}
-        peers["against its products alone"] = fastest(works, ("cublaslt",), PREFILL_RUNS)
+        peers["against its products alone"] = fastest(works, PREFILL_RUNS)
     runner = isobatch_runner.Runner(model, workload, 0, cache_tokens=2 * workload.timed_tokens)
 
     def milliseconds() -> float:

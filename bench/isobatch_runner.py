@@ -88,8 +88,7 @@ class Decoding:
         self.runner = Runner(model, workload, 0, cache_tokens=self.n_seqs * workload.longest)
         # All the prompts are done once the last has a token. Only that one reports each step.
         *others, last = zip(workload.prompts, workload.completion_lengths, strict=True)
-        for request in others:
-            self.runner.submit(*request)
+        self.silent = [self.runner.submit(*request) for request in others]
         self.runner.next_result(self.runner.submit(*last, streamed=True))
         self.cached_tokens = sum(map(len, workload.prompts))  # at least
 
@@ -100,8 +99,8 @@ class Decoding:
         for _ in range(n_steps):
             self.runner.engine.step()
         seconds = time.perf_counter() - start
-        if not self.runner.engine.busy:
-            raise SystemExit("the sequences ended before the clock stopped")
+        if not self.runner.engine.busy or not all(order.outbox.empty() for order in self.silent):
+            raise SystemExit("a sequence ended before the clock stopped")
         self.cached_tokens += self.n_seqs * (1 + n_steps)
         return seconds / n_steps
 

@@ -106,7 +106,7 @@ class Network(ABC):
 
     @abstractmethod
     def mixers(self, n_seqs: int, n_earlier: int, n_tokens: int) -> dict[str, Mixer]:
-        """What runs between a block's two products, by setting. They share one cache."""
+        """What runs between a block's two products, by setting."""
 
     def logits(self, tokens: Tensor, mix: Mixer) -> Tensor:
         """Of each sequence's last token."""
@@ -175,7 +175,7 @@ class Llama(Network):
 
 
 class Mamba2(Network):
-    """With its authors' default sizes, and fp32 states."""
+    """With its authors' default sizes."""
 
     residual_dtype = torch.float32
     HEAD_WIDTH, STATE_WIDTH, CONV_WIDTH = 64, 128, 4
@@ -196,10 +196,11 @@ class Mamba2(Network):
 
     def mixers(self, n_seqs: int, n_earlier: int, n_tokens: int) -> dict[str, Mixer]:
         shape = n_seqs, self.n_heads, self.HEAD_WIDTH, self.STATE_WIDTH
-        states = [self.noise(*shape).float() for _ in self.matrices if n_earlier]
+        narrow = [self.noise(*shape) for _ in self.matrices if n_earlier]
+        wide = [state.float() for state in narrow]
         kept = [self.noise(n_seqs, self.CONV_WIDTH - 1, self.channels) for _ in self.matrices]
 
-        def mix(chunk: int, index: int, projected: Tensor) -> Tensor:
+        def mix(states: list[Tensor], chunk: int, index: int, projected: Tensor) -> Tensor:
             z, x, dt = projected.split([self.inner, self.channels, self.n_heads], -1)
             x, _ = convolve(x, kept[index] if n_earlier else None, self.taps, self.bias)
             x, b, c = x.split([self.inner, self.STATE_WIDTH, self.STATE_WIDTH], -1)
@@ -212,8 +213,8 @@ class Mamba2(Network):
             return gate_and_norm(y.view(z.shape), z, self.inner_gains)
 
         if n_earlier:
-            return {"fp32 state": partial(mix, 0)}
-        return {f"chunks of {chunk}": partial(mix, chunk) for chunk in mamba_kernels.CHUNKS}
+            return {"fp32 state": partial(mix, wide, 0), "bf16 state": partial(mix, narrow, 0)}
+        return {f"chunks of {chunk}": partial(mix, [], chunk) for chunk in mamba_kernels.CHUNKS}
 
 
 def load(folder: Path, device: str) -> Network:

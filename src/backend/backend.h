@@ -216,7 +216,7 @@ static inline int32_t isb_value_width(const isb_heads *heads)
 }
 
 /* The operations of the public ops.h are given that header's structs, checked and with every stride
- * filled in. Activation rows are to them ISB_BF16 or ISB_F32, by their size. Unlike the others they
+ * filled in. Activation rows are to them ISB_BF16 or ISB_F32, by their size. In run_batch they
  * write zeros to rows of padding; and a sequence whose slot is negative is padding, with or without
  * a state. */
 

@@ -67,6 +67,22 @@ static void long_sequences_decode_as_they_prefill(void **state)
     rig_close(&rig);
 }
 
+static void huge_scores_decode_as_they_prefill(void **state)
+{
+    (void)state;
+    test_rig rig = rig_open(NULL, ISB_BF16, 2);
+    attention_case c = attention_make((attention_spec){{4, 1, 128, 0}, false, false, {600}});
+    /* A shared value makes scores large, in either sign, and leaves them close to each other. */
+    for (size_t row = 0; row < (size_t)c.n_rows; row++)
+        for (size_t head = 0; head < 5; head++)
+            c.qkv[row * c.qkv_width + head * 128] = head % 2 ? -160 : 160;
+    float *expected = attention_run(&rig, &c, alone);
+    expect_same(&rig, &c, expected, (attention_schedule){.max_chunk = 1});
+    free(expected);
+    rig_close(&rig);
+    attention_free(&c);
+}
+
 static void pages_past_4_gib_work_like_the_first(void **state)
 {
     (void)state;
@@ -166,6 +182,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(neighbours_slicing_pages_and_nan_change_nothing),
         cmocka_unit_test(long_sequences_decode_as_they_prefill),
+        cmocka_unit_test(huge_scores_decode_as_they_prefill),
         cmocka_unit_test(pages_past_4_gib_work_like_the_first),
         cmocka_unit_test(a_sequence_may_read_a_page_in_the_step_that_fills_it),
         cmocka_unit_test(threads_and_instruction_sets_change_nothing),

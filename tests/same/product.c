@@ -67,12 +67,15 @@ static void wide_products_do_not_depend_on_the_row_count(void **state)
                         (product_spec){n_rows, 1024, 3072, ISB_BF16, epilogue, has_norm, true});
         if (rig_is_cpu())
             continue;
-        /* On an H100 the last two take the widest tile, in pairs and singly. */
-        static const int32_t sizes[][2] = {{4096, 4096}, {3136, 448}, {3584, 448}};
+        /* On an H100 all but the first take the widest tile: singly, in pairs, and in pairs that
+         * take several turns. */
+        static const struct {
+            int32_t n_rows, n_outputs, n_inputs;
+        } sizes[] = {{1100, 4096, 4096}, {1100, 3584, 448}, {1100, 3136, 448}, {2100, 3584, 448}};
         for (size_t i = 0; i < ISB_COUNT(sizes); i++) {
-            int32_t n_outputs = sizes[i][0] / (i > 0 && epilogue == ISB_SWIGLU ? 2 : 1);
-            check_stretches(&rig, (product_spec){n_rows, n_outputs, sizes[i][1], ISB_BF16, epilogue,
-                                                 has_norm, false});
+            int32_t n_outputs = sizes[i].n_outputs / (i > 0 && epilogue == ISB_SWIGLU ? 2 : 1);
+            check_stretches(&rig, (product_spec){sizes[i].n_rows, n_outputs, sizes[i].n_inputs,
+                                                 ISB_BF16, epilogue, has_norm, false});
         }
     }
     rig_close(&rig);

@@ -136,7 +136,7 @@ void isb_tasks_finish(isb_task_writer *writer, isb_task_list *list)
     for (int32_t i = 0; i < writer->n_tasks; i++)
         n_loaded += count_keys(&writer->tasks[i]);
     int64_t fair_share = n_loaded / writer->queue->n_multiprocessors * shape->n_kv;
-    split_tasks(writer, fair_share / 2);
+    split_tasks(writer, writer->splits_all ? 0 : fair_share / 2);
     qsort(writer->tasks, (size_t)writer->n_tasks, sizeof *writer->tasks, longest_first);
 
     int64_t head_bytes = writer->n_keys * 2 * (shape->key_width + shape->value_width);

@@ -25,6 +25,7 @@ typedef struct isb_task_writer {
     isb_attention_task *tasks;
     int32_t n_tasks;
     int64_t n_keys;
+    bool splits_all; /* so that no task has more than one segment */
 } isb_task_writer;
 
 /* The words of one token's mask. */

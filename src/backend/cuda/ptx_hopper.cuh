@@ -79,10 +79,10 @@ __device__ inline void warp_arrive_in_pair(uint32_t barrier)
                  : "memory");
 }
 
-/* Every thread of a cluster. It orders no memory. */
+/* Every thread of a cluster. */
 __device__ inline void meet_in_cluster()
 {
-    asm volatile("barrier.cluster.arrive.relaxed;\n"
+    asm volatile("barrier.cluster.arrive;\n"
                  "barrier.cluster.wait;" ::
                      : "memory");
 }

@@ -5,7 +5,7 @@
 #include "backend/cuda/scan_keeper.cuh"
 
 constexpr int MAX_HEAD_WIDTH = 128;
-constexpr int COMPACT_BYTES = 51 << 10, PIPELINED_BYTES = 110 << 10; /* at most */
+constexpr int MAX_SHARED_BYTES = 110 << 10;
 constexpr int STATIC_BYTES = 8 << 10;
 /* As many as have registers enough. Those that no other part takes are mixers. */
 constexpr int PIPELINED_THREADS = 12 * WARP;
@@ -175,22 +175,22 @@ template <int STATE_WIDTH>
 static cudaError_t launch_width(const isb_queue *queue, const isb_cuda_batch *batch,
                                 const isb_scan *scan)
 {
+    int n_bands = scan->head_width / 16;
+    int room = ISB_MIN(MAX_SHARED_BYTES, queue->max_shared_bytes - STATIC_BYTES);
+    int pipelined_bytes = PIPELINED_STAGES * stage_bytes(*scan) + 2 * n_bands * sizeof(band_sums);
     bool pipelined = batch->n_rows > PIPELINED_STAGES * CHUNK * batch->n_seqs &&
                      batch->n_seqs * scan->n_heads <= 2 * queue->n_multiprocessors &&
-                     scan->head_width <= MAX_PIPELINED_WIDTH &&
-                     queue->max_shared_bytes >= PIPELINED_BYTES + STATIC_BYTES;
+                     scan->head_width <= MAX_PIPELINED_WIDTH && pipelined_bytes <= room;
     auto kernel = pipelined ? scan_heads<STATE_WIDTH, true> : scan_heads<STATE_WIDTH, false>;
-    cudaError_t error = allow_shared_bytes(kernel, pipelined ? PIPELINED_BYTES : COMPACT_BYTES);
+    cudaError_t error = allow_shared_bytes(kernel, room);
     if (error != cudaSuccess)
         return error;
     /* One token needs one stage, and a step's padding need not be cleared. The next product then
      * has room to start. */
-    int n_bands = scan->head_width / 16;
     launch_shape shape = {dim3(scan->n_heads, batch->n_seqs + !batch->is_step), n_bands * WARP,
                           (batch->decodes ? 1 : COMPACT_STAGES) * stage_bytes(*scan)};
     if (pipelined)
-        shape = {shape.grid, PIPELINED_THREADS,
-                 PIPELINED_STAGES * stage_bytes(*scan) + 2 * n_bands * int(sizeof(band_sums))};
+        shape = {shape.grid, PIPELINED_THREADS, pipelined_bytes};
     return launch(queue, kernel, shape, *batch, *scan);
 }
 

@@ -138,7 +138,8 @@ size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, isb_bucket 
 
     isb_task_writer writer = {.queue = queue,
                               .shape = isb_attention_shape_of(heads),
-                              .tasks = (isb_attention_task *)(words + ISB_ROUND_UP(n_words, 2))};
+                              .tasks = (isb_attention_task *)(words + ISB_ROUND_UP(n_words, 2)),
+                              .splits_all = bucket.decodes};
     for (int32_t seq = 0; seq < step->n_seqs; seq++) {
         memcpy(words + page_table, step->page_tables[seq],
                (size_t)count_pages(step, seq) * sizeof *words);
