@@ -12,13 +12,13 @@ OURS, PEER = "#1f6fb5", "#b4b9bf"
 
 class Bar(NamedTuple):
     label: str
-    after: str  # the text of the page that its row comes after
+    landmarks: tuple[str, ...]  # texts of the page that lead to its row, in order
     row: str  # how the row begins
 
 
-PANELS = {
-    "Two CPU threads, against llama.cpp in 16 bits": [
-        Bar(f"{model}, {short}", f"| *{model}", row)
+def cpu_bars(heading: str) -> list[Bar]:
+    return [
+        Bar(f"{model}, {short}", (heading, f"| *{model}"), row)
         for model in ("SmolLM2-135M", "Qwen3-0.6B", "mamba2-130m")
         for short, row in (
             ("prefill", "prefill of 512"),
@@ -26,30 +26,42 @@ PANELS = {
             ("32 ragged", "32 ragged"),
             ("decode at 4,096", "decode at 4,096"),
         )
-    ],
-    "An H100, against the peer named": [
-        Bar("Llama-8B prefill (transformers)", "Llama-3.1-8B's prefill", "16 × 512"),
-        Bar("attention, 1 × 8,192 (cuDNN)", "## GPU, attention", "causal, 1 × 8,192"),
-        Bar("attention, 16 × 512 (cuDNN)", "## GPU, attention", "causal, 16 × 512"),
-        Bar("decode, 64 × 2,048 (cuDNN)", "## GPU, attention", "decode, 64 × 2,048"),
-        Bar("decode, 1 × 32,768 (cuDNN)", "## GPU, attention", "decode, 1 × 32,768"),
-        Bar("scan, 1 × 8,192 (mamba_ssm)", "## GPU, the Mamba2", "scan of 1 × 8,192"),
-        Bar("scan, 32 × 256 (mamba_ssm)", "## GPU, the Mamba2", "scan of 32 × 256"),
-        Bar("update of 64 (mamba_ssm)", "## GPU, the Mamba2", "update of 64"),
+    ]
+
+
+PANELS = {
+    "Two threads, AVX512-BF16\nagainst llama.cpp in 16 bits": cpu_bars("### With AVX512-BF16"),
+    "Two threads, AVX2\nagainst llama.cpp in 16 bits": cpu_bars("### With AVX2"),
+    "An H100, against PyTorch\nor the library named": [
+        *(
+            Bar(f"{model}, {row}", ("## GPU, against PyTorch", f"| *{model}"), row)
+            for model in ("Llama-3.1-8B", "mamba2-2.7b")
+            for row in ("prefill, 16 × 512", "decode, 1 × 2,048", "decode, 64 × 2,048")
+        ),
+        *(
+            Bar(f"cuDNN, {row}", ("## GPU, attention",), row)
+            for row in ("causal, 1 × 8,192", "causal, 16 × 512", "decode, 1 × 32,768")
+        ),
+        *(
+            Bar(f"mamba_ssm, {row}", ("## GPU, the Mamba2",), row)
+            for row in ("scan of 1 × 8,192", "scan of 32 × 256", "update of 64")
+        ),
     ],
 }
 
 
 def read_speed(page: str, bar: Bar) -> list[float]:
     """The row's first ratio: its median, least and most."""
-    row = page[page.index(f"\n| {bar.row}", page.index(bar.after)) + 1 :].partition("\n")[0]
+    for landmark in (*bar.landmarks, f"\n| {bar.row}"):
+        page = page[page.index(landmark) + 1 :]
+    row = page.partition("\n")[0]
     return [float(text) for text in re.findall(r"([\d.]+)× \(([\d.]+)–([\d.]+)\)", row)[0]]
 
 
 def main() -> None:
     page = (DOCS / "benchmarks.md").read_text()
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "isobatch", "font.size": 9})
-    figure, panels = plt.subplots(1, len(PANELS), figsize=(10, 3.8), layout="constrained")
+    figure, panels = plt.subplots(1, len(PANELS), figsize=(11, 4), layout="constrained")
     for axes, (title, bars) in zip(panels, PANELS.items(), strict=True):
         for place, bar in enumerate(bars):
             speed, least, most = read_speed(page, bar)
@@ -59,10 +71,11 @@ def main() -> None:
             axes.text(most + 0.04, place - 0.15, f"{speed:.2f}×", va="center")
         axes.set_yticks(range(len(bars)), [bar.label for bar in bars])
         axes.set_title(title, fontsize=10)
-        axes.set_xlabel("speed: isobatch in blue, the peer in grey")
-        axes.margins(x=0.15)
+        axes.margins(x=0.25)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
+    panels[1].set_yticklabels([])
+    figure.supxlabel("speed: isobatch in blue, the peer in grey", fontsize=9)
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
 
 
