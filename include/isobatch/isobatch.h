@@ -104,6 +104,11 @@ typedef struct isb_locate_options {
     isb_progress_fn progress;
     void *progress_user;
     bool offline; /* use only the cache, as under HF_HUB_OFFLINE */
+    /* NULL, or how the model will be opened. Before any weights are fetched, the config must show
+     * that isobatch can run them; with this, also that the device can hold them. */
+    const struct isb_model_options *opening;
+    /* NULL, or told of a choice made for the user, such as an older commit. Gets progress_user. */
+    void (*notice)(void *user, const char *message);
 } isb_locate_options;
 
 /* Turns `name`, a folder or a Hugging Face id with an optional "@revision", into a folder, which
@@ -128,6 +133,18 @@ typedef struct isb_tokenizer isb_tokenizer;
  * ISB_NOT_FOUND if the folder has no tokenizer. */
 ISB_API isb_status isb_tokenizer_open(const char *folder, isb_tokenizer **out, isb_error *err);
 ISB_API void isb_tokenizer_destroy(isb_tokenizer *tokenizer);
+
+/* The id of a token that the folder names, such as "eos_token" or "bos_token"; -1 if it has none.
+ */
+ISB_API int32_t isb_tokenizer_named_token(const isb_tokenizer *tokenizer, const char *name);
+
+/* Encoding `text` gives at least this many ids. It takes little time and no memory, so a text that
+ * is far too long can be refused unread. */
+ISB_API size_t isb_tokenizer_least_tokens(const isb_tokenizer *tokenizer, const char *text,
+                                          size_t text_bytes);
+
+/* The source of the chat template, which lives as long as the tokenizer; NULL if there is none. */
+ISB_API const char *isb_tokenizer_chat_template(const isb_tokenizer *tokenizer);
 
 enum {
     ISB_ENCODE_BARE = 1, /* add no token around the text, such as BOS: for a continuation */
@@ -324,6 +341,15 @@ typedef struct isb_request {
      * token. It is kept until the request ends. max_tokens and score_from must be 0. */
     float *prompt_logits;
     bool final_only; /* give one result, when the request ends, and none for each token */
+
+    /* To score a completion as it was sampled: the prompt's tokens from this index on count as
+     * generated, for the penalties and for processed_logprobs. 0: none do. */
+    size_t completion_from;
+
+    /* Neither changes a result. The prefix cache is shared only by requests with equal salts. */
+    isb_string cache_salt;
+    /* Groups take turns. The requests of one group start in the order they came. */
+    uint64_t group;
 } isb_request;
 
 /* Fills a request whose `size` is set: first from the model's generation_config.json, then with

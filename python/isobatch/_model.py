@@ -58,10 +58,17 @@ class Model:
         progress = _structs.ProgressFunction(
             lambda _, what, done, total: report(what.decode(errors="replace"), done, total)
         )
+        notices: list[str] = []
         locating = make(
-            _structs.LocateOptions, skip_weights=options.random_weights, progress=progress
+            _structs.LocateOptions,
+            skip_weights=options.random_weights,
+            progress=progress,
+            opening=ctypes.addressof(options),
+            notice=_structs.NoticeFunction(
+                lambda _, message: notices.append(message.decode(errors="replace"))
+            ),
         )
-        self.notices: list[str] = []
+        self.notices = notices
         self.folder = _take_path(create("model_locate", c_string("model", name), byref(locating)))
         fill(options, progress=progress, tokenizer=self._locate_tokenizer(tokenizer, locating))
         self.pointer = create("model_open", c_string("model", self.folder), byref(options))

@@ -20,8 +20,16 @@ UNFINISHED, STOP, LENGTH, CANCELLED, FAILED = range(5)  # isb_finish
 ProgressFunction = CFUNCTYPE(c_bool, c_void_p, c_char_p, c_uint64, c_uint64)
 _PROGRESS = fields(ProgressFunction, "progress") + fields(c_void_p, "progress_user")
 
+NoticeFunction = CFUNCTYPE(None, c_void_p, c_char_p)
+
 LocateOptions = struct(
-    "isb_locate_options", SIZE, fields(c_bool, "skip_weights"), _PROGRESS, fields(c_bool, "offline")
+    "isb_locate_options",
+    SIZE,
+    fields(c_bool, "skip_weights"),
+    _PROGRESS,
+    fields(c_bool, "offline"),
+    fields(c_void_p, "opening"),
+    fields(NoticeFunction, "notice"),
 )
 Chat = struct(
     "isb_chat",
@@ -82,6 +90,9 @@ Request = struct(
     fields(c_bool, "processed_logprobs digests"),
     fields(c_void_p, "prompt_logits"),
     fields(c_bool, "final_only"),
+    fields(c_size_t, "completion_from"),
+    fields(String, "cache_salt"),
+    fields(c_uint64, "group"),
 )
 Result = struct(
     "isb_result",

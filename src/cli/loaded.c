@@ -68,7 +68,8 @@ static bool may_fit(const options *flags, isb_error *err)
     char *folder = NULL;
     isb_model *model = NULL;
     if (isb_model_locate(flags->model, &locating, &folder, NULL) != ISB_OK) {
-        locating = (isb_locate_options){sizeof locating, true, show_bytes, "downloading", false};
+        locating = (isb_locate_options){sizeof locating, true, show_bytes, "downloading",
+                                        .offline = false};
         if (isb_model_locate(flags->model, &locating, &folder, err) != ISB_OK)
             return false;
         (void)isb_model_open(folder, &flags->loading, &model, &cause);

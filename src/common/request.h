@@ -48,6 +48,7 @@ typedef struct parsed_request {
     isb_request request; /* its prompt includes any completion; its seed is never negative */
     size_t n_prompt_tokens;
     int32_t n_samples;
+    char date[sizeof "YYYY-MM-DD"]; /* the day that the chat template was given, if it asked */
 
     /* What `request` points to. */
     json_t *settings;

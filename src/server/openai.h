@@ -21,6 +21,8 @@ typedef struct openai_request {
     bool stream, include_usage, echo, logprobs, return_token_ids, has_tools;
     bool only_scores; /* max_tokens is 0, which the requests cannot say */
     bool adds_no_special_tokens;
+    /* Of user, safety_identifier, prompt_cache_key and cache_salt: equal only if all four are. */
+    unsigned char identity_hash[32];
 } openai_request;
 
 /* `defaults` are the command line's. Release `out` whether or not this succeeds. */
