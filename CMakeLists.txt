@@ -14,6 +14,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 
 add_subdirectory(src/base)
+add_subdirectory(src/json)
 add_subdirectory(src/formats)
 add_subdirectory(src/text)
 add_subdirectory(src/backend)

@@ -3,8 +3,7 @@
 #define ISB_COMMON_VALUES_H
 
 #include "failure.h"
-
-#include <jansson.h>
+#include "json/json.h"
 
 enum {
     MAX_JSON_DEPTH = 64,

@@ -20,10 +20,11 @@ static isb_status read_date(const char *date, struct tm *now, isb_error *err)
 
 static isb_value parse_json(isb_jinja *jinja, const char *name, const char *text, uint32_t mark)
 {
-    json_error_t cause;
-    json_t *json = json_loads(text, JSON_ALLOW_NUL | JSON_DECODE_ANY, &cause);
-    if (!json) {
-        isb_jinja_fail(jinja, ISB_INVALID, "%s: not valid JSON: %s", name, cause.text);
+    isb_error cause;
+    json_t *json = NULL;
+    if (isb_json_load(isb_string_of(text), (isb_json_rules){.from_user = true}, &json, &cause)) {
+        isb_jinja_fail(jinja, cause.status == ISB_NO_MEMORY ? ISB_NO_MEMORY : ISB_INVALID, "%s: %s",
+                       name, cause.message);
         return isb_undefined();
     }
     isb_value value = isb_value_from_json(jinja, json, mark);

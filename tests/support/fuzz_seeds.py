@@ -92,6 +92,13 @@ def requests():
     yield json.dumps(objects[:2], indent=1).encode()
 
 
-SEEDS = {
+def json_texts():
+    yield json.dumps({"id": [19.99, -0.0, 1e-7, 1e22, TEXT], "b": CALL, "a\0": True}).encode()
+    yield json.dumps(MESSAGES, ensure_ascii=False, indent=1).encode()
+    yield rb'{"x": "\ud800 \/\b", "id": 18446744073709551616, "y": [1e400, 1E+2]}'
+    yield b"[NaN, -Infinity, 1234567890123456789, false, {}]"
+
+
+SEEDS = {"json": json_texts} | {
     make.__name__: make for make in (pytorch, requests, safetensors, template, tiktoken, tokenizer)
 }

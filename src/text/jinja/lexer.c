@@ -177,11 +177,9 @@ static isb_value read_number(isb_lexer *lexer)
         n = skip_digits(lexer, exponent);
 
     const char *digits = isb_chars_encode(lexer->jinja, take(lexer, ISB_LEXEME_LITERAL, n).text);
-    json_t *json = json_loads(digits, JSON_DECODE_ANY, NULL);
-    if (!json)
+    isb_value number = isb_value_from_digits(lexer->jinja, digits);
+    if (number.kind == ISB_UNDEFINED || (number.kind == ISB_REAL && number.digits))
         isb_jinja_fail(lexer->jinja, ISB_DAMAGED, "%s is no number that fits 64 bits", digits);
-    isb_value number = isb_value_from_json(lexer->jinja, json, 0);
-    json_decref(json);
     return number;
 }
 

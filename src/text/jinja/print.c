@@ -172,6 +172,8 @@ static void print_nested(printer *to, isb_value value, int level)
     } else if (value.kind == ISB_INTEGER) {
         snprintf(digits, sizeof digits, "%" PRId64, value.integer);
         put(to, digits);
+    } else if (value.kind == ISB_REAL && value.digits) {
+        put(to, value.digits);
     } else if (value.kind == ISB_REAL) {
         print_real(to, value.real);
     } else if (value.kind == ISB_STRING) {

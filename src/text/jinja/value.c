@@ -57,8 +57,34 @@ isb_value isb_argument(const isb_arguments *arguments, size_t position, const ch
     return isb_undefined();
 }
 
+static isb_value from_verbatim(isb_jinja *jinja, const json_t *json)
+{
+    isb_value number = isb_real(0);
+    isb_string text = isb_json_verbatim_text(json);
+    if (!isb_json_number(json, &number.real)) {
+        isb_jinja_fail(jinja, ISB_INVALID, "a string holds half of a surrogate pair");
+    } else if (!strpbrk(text.text, ".eE")) {
+        char *digits = isb_jinja_allocate(jinja, text.n_bytes + 1);
+        number.digits = digits ? memcpy(digits, text.text, text.n_bytes) : NULL;
+    }
+    return number;
+}
+
+static isb_value from_key(isb_jinja *jinja, const char *key, uint32_t mark)
+{
+    isb_chars_builder text = {0};
+    for (const char *nul; (nul = strstr(key, ISB_JSON_NUL_IN_KEY)); key = nul + 2) {
+        isb_chars_append(jinja, &text, isb_chars_decode(jinja, key, (size_t)(nul - key), mark));
+        isb_chars_put(jinja, &text, mark);
+    }
+    isb_chars rest = isb_chars_decode(jinja, key, strlen(key), mark);
+    return isb_text(text.n ? isb_chars_concat(jinja, isb_chars_built(&text), rest) : rest);
+}
+
 isb_value isb_value_from_json(isb_jinja *jinja, json_t *json, uint32_t mark)
 {
+    if (isb_json_verbatim_text(json).text)
+        return from_verbatim(jinja, json);
     if (json_is_string(json))
         return isb_text(
             isb_chars_decode(jinja, json_string_value(json), json_string_length(json), mark));
@@ -75,13 +101,25 @@ isb_value isb_value_from_json(isb_jinja *jinja, json_t *json, uint32_t mark)
     for (size_t i = 0; i < json_array_size(json); i++)
         isb_list_push(jinja, &items, isb_value_from_json(jinja, json_array_get(json, i), mark));
     for (void *item = json_object_iter(json); item; item = json_object_iter_next(json, item)) {
-        const char *key = json_object_iter_key(item);
-        isb_list_push(jinja, &items, isb_text(isb_chars_decode(jinja, key, strlen(key), mark)));
+        isb_list_push(jinja, &items, from_key(jinja, json_object_iter_key(item), mark));
         isb_list_push(jinja, &items,
                       isb_value_from_json(jinja, json_object_iter_value(item), mark));
     }
     isb_jinja_leave(jinja);
     return isb_collection(jinja, json_is_array(json) ? ISB_LIST : ISB_DICT, items);
+}
+
+isb_value isb_value_from_digits(isb_jinja *jinja, const char *text)
+{
+    json_t *json = NULL;
+    double unused = 0;
+    isb_json_rules rules = {.from_user = true};
+    if (isb_json_load(isb_string_of(text), rules, &json, NULL) == ISB_NO_MEMORY)
+        isb_jinja_fail(jinja, ISB_NO_MEMORY, "out of memory");
+    isb_value number =
+        isb_json_number(json, &unused) ? isb_value_from_json(jinja, json, 0) : isb_undefined();
+    json_decref(json);
+    return number;
 }
 
 bool isb_need_plain(isb_jinja *jinja, const char *action, isb_value value)

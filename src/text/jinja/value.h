@@ -3,8 +3,7 @@
 #define ISB_JINJA_VALUE_H
 
 #include "text/jinja/chars.h"
-
-#include <jansson.h>
+#include "json/json.h"
 
 typedef enum isb_kind {
     ISB_UNDEFINED = 0,
@@ -49,7 +48,10 @@ struct isb_value {
     isb_subtype subtype;
     union {
         int64_t integer; /* also a boolean */
-        double real;
+        struct {
+            double real;
+            const char *digits; /* NULL, or the integer beyond 64 bits that it is printed as */
+        };
         isb_chars text; /* also the name of what is undefined */
         isb_list *list; /* list, tuple, dict or namespace */
         struct {
@@ -131,6 +133,9 @@ isb_value isb_argument(const isb_arguments *arguments, size_t position, const ch
 
 /* Every string and key gets `mark`. */
 isb_value isb_value_from_json(isb_jinja *jinja, json_t *json, uint32_t mark);
+
+/* The number that `text` spells as JSON would, or else undefined. */
+isb_value isb_value_from_digits(isb_jinja *jinja, const char *text);
 
 bool isb_value_truth(isb_value value);
 bool isb_value_equal(isb_jinja *jinja, isb_value left, isb_value right);

@@ -11,7 +11,7 @@ add_link_options(-fsanitize=fuzzer,address,undefined)
 include_directories(${root}/include ${root}/src)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/base/*.c ${root}/src/common/*.c
-     ${root}/src/formats/*.c ${root}/src/text/*.c)
+     ${root}/src/formats/*.c ${root}/src/json/*.c ${root}/src/text/*.c)
 list(FILTER sources EXCLUDE REGEX "/(hub[a-z_]*|borrowing)\\.c$")
 foreach(name cli/input cli/openai_batch cli/reader cli/records server/call server/messages
              server/openai server/parts server/refusal)
@@ -21,7 +21,7 @@ add_library(parsers STATIC harness.c ${sources})
 target_link_libraries(parsers PUBLIC PkgConfig::jansson PkgConfig::pcre2 PkgConfig::utf8proc
                                      PkgConfig::xxhash PkgConfig::zip m)
 
-foreach(name pytorch requests safetensors template tiktoken tokenizer)
+foreach(name json pytorch requests safetensors template tiktoken tokenizer)
     add_executable(${name} ${name}.c)
     target_link_libraries(${name} PRIVATE parsers)
 endforeach()
