@@ -46,6 +46,8 @@ isb_status isb_added_tokens_insert(isb_added_tokens *tokens, const char *text, s
     }
     tokens->nodes[parent].ends_token = true;
     tokens->nodes[parent].token = token;
+    tokens->longest_bytes = ISB_MAX(tokens->longest_bytes, n_bytes);
+    tokens->any_strips |= token.lstrip || token.rstrip;
     return ISB_OK;
 }
 
@@ -85,7 +87,8 @@ isb_added_match isb_added_tokens_find(const isb_added_tokens *tokens, isb_span t
     for (size_t start = from, end = 0; start < text.n_bytes; start = end) {
         end = start + 1;
         const isb_added_token *token = longest_at(tokens, text, start, &end);
-        if (!token || (token->single_word && touches_word(text, start, end)))
+        if (!token || (token->special && tokens->splits_special) ||
+            (token->single_word && touches_word(text, start, end)))
             continue;
         size_t at = start;
         while (token->lstrip && at > from && isb_char_is_space(isb_char_previous(text, &at)))

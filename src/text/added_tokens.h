@@ -16,6 +16,9 @@ typedef struct isb_added_tokens {
     struct isb_trie_node *nodes;
     size_t n_nodes, capacity;
     uint32_t roots[256];
+    size_t longest_bytes;
+    bool any_strips;
+    bool splits_special; /* special tokens are left in the text */
 } isb_added_tokens;
 
 isb_status isb_added_tokens_insert(isb_added_tokens *tokens, const char *text, size_t n_bytes,

@@ -1,5 +1,6 @@
 #include "text/chat_template.h"
 
+#include "base/memory.h"
 #include "base/utf8.h"
 #include "formats/json.h"
 
@@ -14,6 +15,8 @@ static isb_status parse(isb_chat_template *chat, const char *source, size_t n_by
                         const isb_node **statements)
 {
     isb_jinja *jinja = &chat->memory;
+    if (statements == &chat->statements && !(chat->source = isb_duplicate(source, n_bytes)))
+        return isb_fail_memory(&chat->problem);
     if (n_bytes > MAX_TEMPLATE_BYTES)
         isb_jinja_fail(jinja, ISB_UNSUPPORTED, "longer than %d bytes", MAX_TEMPLATE_BYTES);
     else if (isb_utf8_valid_bytes(source, n_bytes) < n_bytes)
@@ -38,9 +41,11 @@ static isb_status read_file(isb_chat_template *chat, const char *folder, const c
     return status;
 }
 
-/* The config holds one template, or a list of named ones. */
+/* The config holds one template, or a list or an object of named ones. */
 static const json_t *find_template(const json_t *templates, const char *name)
 {
+    if (json_is_object(templates))
+        return json_object_get(templates, name);
     for (size_t i = 0; i < json_array_size(templates); i++)
         if (isb_json_is(json_object_get(json_array_get(templates, i), "name"), name))
             return json_object_get(json_array_get(templates, i), "template");
@@ -63,26 +68,23 @@ static isb_status read_templates(isb_chat_template *chat, const char *folder, co
     if (!json_is_string(plain))
         return isb_fail(&chat->problem, ISB_NOT_FOUND,
                         "the model has no chat template: give a plain prompt");
-    if (json_is_string(tools))
+    if (json_is_string(tools) && !chat->tool_statements)
         ISB_TRY(parse(chat, json_string_value(tools), json_string_length(tools),
                       &chat->tool_statements));
     return parse(chat, json_string_value(plain), json_string_length(plain), &chat->statements);
 }
 
-/* Each is a string, or an added token's description. */
-static void read_special_tokens(isb_chat_template *chat, json_t *config)
+static void read_special_tokens(isb_chat_template *chat, json_t *named)
 {
-    static const char suffix[] = "_token";
     isb_jinja *jinja = &chat->memory;
-    for (void *item = json_object_iter(config); item; item = json_object_iter_next(config, item)) {
-        const char *key = json_object_iter_key(item);
-        json_t *token = json_object_iter_value(item);
-        if (json_is_object(token))
-            token = json_object_get(token, "content");
-        if (json_is_string(token) && strlen(key) >= strlen(suffix) &&
-            strcmp(key + strlen(key) - strlen(suffix), suffix) == 0)
-            isb_dict_set(jinja, &chat->special_tokens, isb_text(isb_chars_of(jinja, key)),
-                         isb_value_from_json(jinja, token, 0));
+    const char *name = NULL;
+    json_t *token = NULL;
+    json_object_foreach(named, name, token)
+    {
+        isb_string text = isb_token_content(token);
+        if (text.text)
+            isb_dict_set(jinja, &chat->special_tokens, isb_text(isb_chars_of(jinja, name)),
+                         isb_text(isb_chars_decode(jinja, text.text, text.n_bytes, 0)));
     }
 }
 
@@ -96,26 +98,14 @@ static void hide_folder(isb_error *problem, const char *folder)
     memmove(problem->message, rest, strlen(rest) + 1);
 }
 
-isb_status isb_chat_template_read(isb_chat_template *chat, const char *folder, isb_error *err)
+isb_status isb_chat_template_read(isb_chat_template *chat, const char *folder,
+                                  const isb_tokenizer_config *config, isb_error *err)
 {
     chat->memory.err = &chat->problem;
-    json_t *config = NULL;
-    json_t *old_tokens = NULL;
-    isb_status status =
-        isb_json_read_optional(folder, "tokenizer_config.json", &config, &chat->problem);
-    /* As in transformers, this file counts only beside a config too old to list added tokens. */
-    if (status == ISB_OK && !json_object_get(config, "added_tokens_decoder"))
-        status =
-            isb_json_read_optional(folder, "special_tokens_map.json", &old_tokens, &chat->problem);
-    if (status == ISB_OK) {
-        read_special_tokens(chat, config);
-        read_special_tokens(chat, old_tokens);
-        status = chat->memory.status;
-    }
+    read_special_tokens(chat, config->named);
+    isb_status status = chat->memory.status;
     if (status == ISB_OK)
-        status = read_templates(chat, folder, config);
-    json_decref(config);
-    json_decref(old_tokens);
+        status = read_templates(chat, folder, config->settings);
     chat->problem.status = status;
     hide_folder(&chat->problem, folder);
     return status == ISB_NO_MEMORY ? isb_fail_memory(err) : ISB_OK;
@@ -124,4 +114,5 @@ isb_status isb_chat_template_read(isb_chat_template *chat, const char *folder, i
 void isb_chat_template_release(isb_chat_template *chat)
 {
     isb_jinja_release(&chat->memory);
+    free(chat->source);
 }

@@ -4,10 +4,12 @@
 
 #include "base/file.h"
 #include "text/jinja/syntax.h"
+#include "text/tokenizer_config.h"
 
 typedef struct isb_chat_template {
     isb_error problem; /* why there is no chat, unless its status is ISB_OK */
     isb_path path;     /* where the template came from */
+    char *source;      /* of the default template, even if it is wrong; or NULL */
     isb_jinja memory;
     const isb_node *statements;
     const isb_node *tool_statements; /* NULL unless there is a template of its own for tools */
@@ -16,7 +18,8 @@ typedef struct isb_chat_template {
 
 /* Fills a zeroed `chat`. A missing or wrong template goes into `problem`: the call itself fails
  * only when memory runs out. */
-isb_status isb_chat_template_read(isb_chat_template *chat, const char *folder, isb_error *err);
+isb_status isb_chat_template_read(isb_chat_template *chat, const char *folder,
+                                  const isb_tokenizer_config *config, isb_error *err);
 void isb_chat_template_release(isb_chat_template *chat);
 
 #endif

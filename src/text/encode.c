@@ -5,7 +5,8 @@
 #include <stdlib.h>
 
 enum {
-    MAX_TEXT_BYTES = 1 << 29 /* NFC can triple it, and a word must stay below 2^31 */
+    MAX_TEXT_BYTES = 1 << 29, /* NFC can triple it, and a word must stay below 2^31 */
+    MAX_NFC_SHRINKING = 4,    /* the worst is from 7 bytes to 2 */
 };
 
 typedef struct encoder {
@@ -25,8 +26,13 @@ static isb_status encode_word(void *user, const char *word, size_t n_bytes, isb_
 
 static isb_status encode_words(encoder *job, isb_span text, isb_error *err)
 {
-    return isb_splitter_run(job->tokenizer->splitter, text.bytes, text.n_bytes, encode_word, job,
-                            err);
+    const isb_tokenizer *tokenizer = job->tokenizer;
+    for (size_t at = 0, end = 0, n_characters = 0; at < text.n_bytes; at = end) {
+        end = tokenizer->find_cut ? tokenizer->find_cut(text, at, &n_characters) : text.n_bytes;
+        ISB_TRY(isb_splitter_run(tokenizer->splitter, text.bytes + at, end - at, encode_word, job,
+                                 err));
+    }
+    return ISB_OK;
 }
 
 static isb_status encode_around(encoder *job, const isb_added_tokens *tokens, isb_span text,
@@ -95,6 +101,48 @@ isb_status isb_tokenizer_encode(const isb_tokenizer *tokenizer, const char *text
         return isb_fail(err, ISB_INVALID, "the text is not valid UTF-8 at byte %zu", n_valid);
     return isb_tokenizer_encode_span(tokenizer, (isb_span){text, NULL, text_bytes}, flags, ids,
                                      n_ids, err);
+}
+
+/* Whether UTF-8 has a white space character with this byte in it. Continuation bytes all pass. */
+static bool may_be_space(int byte)
+{
+    return byte < 0x80 ? isb_char_is_space(byte) : byte <= 0xC2 || (byte >= 0xE1 && byte <= 0xE3);
+}
+
+/* Counts the bytes that must end up inside a token. */
+static size_t count_kept_bytes(const isb_tokenizer *tokenizer, const char *text, size_t n_bytes)
+{
+    bool strips = tokenizer->raw_tokens.any_strips || tokenizer->normalized_tokens.any_strips;
+    bool drops = false;
+    bool is_kept[256];
+    for (int byte = 0; byte < 256; byte++) {
+        bool is_in_utf8 = byte != 0xC0 && byte != 0xC1 && byte <= 0xF4;
+        bool is_dropped = is_in_utf8 && tokenizer->bpe.byte_ids[byte] < 0;
+        drops |= is_dropped;
+        is_kept[byte] = !is_dropped && !(strips && may_be_space(byte));
+    }
+    /* NFC may turn bytes that are kept into bytes that are dropped. */
+    if (isb_splitter_drops_text(tokenizer->splitter) || (drops && tokenizer->nfc))
+        return 0;
+    if (!drops && !strips)
+        return n_bytes;
+    size_t n_kept = 0;
+    for (size_t at = 0; at < n_bytes; at++)
+        n_kept += is_kept[(uint8_t)text[at]];
+    return n_kept;
+}
+
+size_t isb_tokenizer_least_tokens(const isb_tokenizer *tokenizer, const char *text,
+                                  size_t text_bytes)
+{
+    if (!tokenizer)
+        return 0;
+    size_t longest =
+        ISB_MAX(tokenizer->raw_tokens.longest_bytes, tokenizer->normalized_tokens.longest_bytes);
+    longest = ISB_MAX(longest, tokenizer->bpe.vocabulary.longest_bytes);
+    if (tokenizer->nfc)
+        longest *= MAX_NFC_SHRINKING;
+    return longest ? count_kept_bytes(tokenizer, text, text_bytes) / longest : 0;
 }
 
 isb_status isb_tokenizer_decode(const isb_tokenizer *tokenizer, const int32_t *ids, size_t n_ids,

@@ -171,6 +171,19 @@ void isb_splitter_destroy(isb_splitter *splitter)
     free(splitter);
 }
 
+void isb_splitter_set_prefix_space(isb_splitter *splitter, bool adds)
+{
+    splitter->stages[splitter->n_stages - 1].adds_prefix_space = adds;
+}
+
+bool isb_splitter_drops_text(const isb_splitter *splitter)
+{
+    for (size_t i = 0; i < splitter->n_stages; i++)
+        if (splitter->stages[i].drops_matches || splitter->stages[i].drops_gaps)
+            return true;
+    return false;
+}
+
 typedef struct split_job {
     const isb_splitter *splitter;
     pcre2_match_data *match;

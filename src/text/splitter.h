@@ -11,6 +11,11 @@ isb_status isb_splitter_read(const json_t *pre_tokenizer, isb_splitter **out, is
 isb_status isb_splitter_compile(const char *pattern, isb_splitter **out, isb_error *err);
 void isb_splitter_destroy(isb_splitter *splitter);
 
+/* Overrules what ByteLevel says. */
+void isb_splitter_set_prefix_space(isb_splitter *splitter, bool adds);
+/* Whether some of a text may be in no word. */
+bool isb_splitter_drops_text(const isb_splitter *splitter);
+
 typedef isb_status (*isb_word_fn)(void *user, const char *word, size_t n_bytes, isb_error *err);
 
 /* Calls `on_word` for each word of `text`, which is valid UTF-8. No word is empty. */

@@ -13,6 +13,8 @@ enum {
     /* Ids after the ranks. The published code has two more, beyond the model's embeddings. */
     N_RESERVED = 256,
     MAX_SPECIAL = N_RESERVED + 2,
+    MAX_PART_CHARACTERS = 400000,
+    MAX_RUN_CHARACTERS = 25000,
 };
 
 /* No data file holds the pattern. The published one takes Han out of the letters and marks with &&,
@@ -174,26 +176,64 @@ static isb_status read_special_tokens(isb_tokenizer *tokenizer, json_t *named, i
     return ISB_OK;
 }
 
-static isb_status read_config(isb_tokenizer *tokenizer, json_t *config, isb_error *err)
+static isb_status name_tokens(isb_tokenizer *tokenizer, json_t *named, isb_error *err)
 {
-    if (!isb_json_is(json_object_get(config, "tokenizer_class"), "TikTokenTokenizer"))
+    const char *name = NULL;
+    json_t *token = NULL;
+    json_object_foreach(named, name, token)
+    {
+        isb_string text = isb_token_content(token);
+        isb_added_match match = isb_added_tokens_find(&tokenizer->raw_tokens,
+                                                      (isb_span){text.text, NULL, text.n_bytes}, 0);
+        if (match.id >= 0 && match.start == 0 && match.end == text.n_bytes)
+            ISB_TRY(isb_tokenizer_name_token(tokenizer, name, match.id, err));
+    }
+    return ISB_OK;
+}
+
+static isb_status read_config(isb_tokenizer *tokenizer, const isb_tokenizer_config *config,
+                              isb_error *err)
+{
+    if (!isb_json_is(json_object_get(config->settings, "tokenizer_class"), "TikTokenTokenizer"))
         return isb_fail(err, ISB_UNSUPPORTED,
                         "tiktoken.model holds no split pattern, and only that of the "
                         "tokenizer_class TikTokenTokenizer is known");
-    return read_special_tokens(tokenizer, json_object_get(config, "added_tokens_decoder"), err);
+    ISB_TRY(read_special_tokens(tokenizer,
+                                json_object_get(config->settings, "added_tokens_decoder"), err));
+    tokenizer->n_own_ids = isb_tokenizer_size(tokenizer);
+    return name_tokens(tokenizer, config->named, err);
 }
 
-isb_status isb_tiktoken_read(isb_tokenizer *tokenizer, const char *folder, isb_error *err)
+/* The published code cuts a long text, and a long run of spaces or of other characters. */
+static size_t find_cut(isb_span text, size_t from, size_t *n_characters)
+{
+    bool in_spaces = false;
+    for (size_t at = from, run = 0; at < text.n_bytes;) {
+        size_t start = at;
+        int32_t character = isb_char_next(text, &at);
+        /* Python counts four separators as spaces that Unicode does not. */
+        bool is_space = isb_char_is_space(character) || (character >= 0x1C && character <= 0x1F);
+        run = is_space == in_spaces ? run + 1 : 1;
+        in_spaces = is_space;
+        if (run > MAX_RUN_CHARACTERS)
+            return start;
+        if (++*n_characters % MAX_PART_CHARACTERS == 0)
+            return at;
+    }
+    return text.n_bytes;
+}
+
+isb_status isb_tiktoken_read(isb_tokenizer *tokenizer, const char *folder,
+                             isb_tokenizer_config *config, isb_error *err)
 {
     ISB_TRY(read_model(&tokenizer->bpe, folder, err));
     ISB_TRY(isb_splitter_compile(pattern, &tokenizer->splitter, err));
+    tokenizer->find_cut = find_cut;
     if (!isb_folder_has(folder, "tokenizer_config.json"))
         return isb_fail(err, ISB_DAMAGED, "%s: tiktoken.model needs a tokenizer_config.json",
                         folder);
-    json_t *config = NULL;
-    ISB_TRY(isb_json_read(folder, "tokenizer_config.json", &config, err));
+    ISB_TRY(isb_tokenizer_config_read(config, folder, err));
     isb_status status = read_config(tokenizer, config, err);
-    json_decref(config);
     if (status != ISB_OK)
         isb_error_prefix(err, "%s/tokenizer_config.json", folder);
     return status;

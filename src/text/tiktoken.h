@@ -6,6 +6,7 @@
 #include "text/tokenizer.h"
 
 /* Fills a zeroed tokenizer, all but its chat template. */
-isb_status isb_tiktoken_read(isb_tokenizer *tokenizer, const char *folder, isb_error *err);
+isb_status isb_tiktoken_read(isb_tokenizer *tokenizer, const char *folder,
+                             isb_tokenizer_config *config, isb_error *err);
 
 #endif

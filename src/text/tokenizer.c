@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "text/tiktoken.h"
+#include "text/token_list.h"
 
 #include <stdlib.h>
 
@@ -77,38 +78,6 @@ static isb_status read_post_processor(isb_tokenizer *tokenizer, const json_t *co
     return ISB_OK;
 }
 
-static isb_status read_added_token(isb_tokenizer *tokenizer, const json_t *config, isb_error *err)
-{
-    const json_t *id = json_object_get(config, "id");
-    const json_t *content = json_object_get(config, "content");
-    if (!json_is_string(content))
-        return isb_fail(err, ISB_DAMAGED, "an added token has no content");
-    isb_string text = {json_string_value(content), json_string_length(content)};
-    if (text.n_bytes == 0)
-        return ISB_OK;
-    isb_added_token token = {
-        .id = (int32_t)json_integer_value(id),
-        .special = json_is_true(json_object_get(config, "special")),
-        .single_word = json_is_true(json_object_get(config, "single_word")),
-        .lstrip = json_is_true(json_object_get(config, "lstrip")),
-        .rstrip = json_is_true(json_object_get(config, "rstrip")),
-    };
-    ISB_TRY(isb_vocabulary_define(&tokenizer->bpe.vocabulary, isb_id_of_json(id), text,
-                                  token.special, err));
-
-    bool normalized = json_is_true(json_object_get(config, "normalized"));
-    isb_added_tokens *tokens = normalized ? &tokenizer->normalized_tokens : &tokenizer->raw_tokens;
-    if (!normalized || !tokenizer->nfc)
-        return isb_added_tokens_insert(tokens, text.text, text.n_bytes, token, err);
-    isb_buffer composed = {0};
-    isb_status status =
-        isb_append_nfc(&composed, NULL, (isb_span){text.text, NULL, text.n_bytes}, err);
-    if (status == ISB_OK)
-        status = isb_added_tokens_insert(tokens, composed.bytes, composed.n_bytes, token, err);
-    free(composed.bytes);
-    return status;
-}
-
 /* "truncation" and "padding" are not read: transformers turns both off, too. */
 static isb_status read_parts(isb_tokenizer *tokenizer, const json_t *file, isb_error *err)
 {
@@ -119,20 +88,32 @@ static isb_status read_parts(isb_tokenizer *tokenizer, const json_t *file, isb_e
     const json_t *decoder = isb_json_member(file, "decoder");
     if (decoder && strcmp(type_of(decoder), "ByteLevel") != 0)
         return isb_fail(err, ISB_UNSUPPORTED, "decoder %s is not supported", type_of(decoder));
-    const json_t *added = json_object_get(file, "added_tokens");
-    for (size_t i = 0; i < json_array_size(added); i++)
-        ISB_TRY(read_added_token(tokenizer, json_array_get(added, i), err));
+    tokenizer->n_own_ids = isb_tokenizer_size(tokenizer);
     return ISB_OK;
 }
 
-static isb_status read_json(isb_tokenizer *tokenizer, const char *folder, isb_error *err)
+static void apply_settings(isb_tokenizer *tokenizer, const isb_tokenizer_config *config)
 {
-    json_t *file = NULL;
-    ISB_TRY(isb_json_read(folder, "tokenizer.json", &file, err));
+    const json_t *prefix_space = json_object_get(config->settings, "add_prefix_space");
+    if (config->class && json_is_boolean(prefix_space))
+        isb_splitter_set_prefix_space(tokenizer->splitter, json_is_true(prefix_space));
+    tokenizer->raw_tokens.splits_special = tokenizer->normalized_tokens.splits_special =
+        json_is_true(json_object_get(config->settings, "split_special_tokens"));
+}
+
+static isb_status read_json(isb_tokenizer *tokenizer, const char *folder, const json_t *file,
+                            isb_tokenizer_config *config, isb_error *err)
+{
     isb_status status = read_parts(tokenizer, file, err);
-    json_decref(file);
-    if (status != ISB_OK)
+    if (status != ISB_OK) {
         isb_error_prefix(err, "%s/tokenizer.json", folder);
+        return status;
+    }
+    ISB_TRY(isb_tokenizer_config_read(config, folder, err));
+    apply_settings(tokenizer, config);
+    status = isb_token_list_read(tokenizer, file, config, err);
+    if (status != ISB_OK)
+        isb_error_prefix(err, "%s", folder);
     return status;
 }
 
@@ -140,9 +121,17 @@ static isb_status read_folder(isb_tokenizer *tokenizer, const char *folder, isb_
 {
     bool by_rank =
         !isb_folder_has(folder, "tokenizer.json") && isb_folder_has(folder, "tiktoken.model");
-    ISB_TRY(by_rank ? isb_tiktoken_read(tokenizer, folder, err)
-                    : read_json(tokenizer, folder, err));
-    return isb_chat_template_read(&tokenizer->chat, folder, err);
+    json_t *file = NULL;
+    if (!by_rank)
+        ISB_TRY(isb_json_read(folder, "tokenizer.json", &file, err));
+    isb_tokenizer_config config = {0};
+    isb_status status = by_rank ? isb_tiktoken_read(tokenizer, folder, &config, err)
+                                : read_json(tokenizer, folder, file, &config, err);
+    json_decref(file);
+    if (status == ISB_OK)
+        status = isb_chat_template_read(&tokenizer->chat, folder, &config, err);
+    isb_tokenizer_config_release(&config);
+    return status;
 }
 
 isb_status isb_tokenizer_open(const char *folder, isb_tokenizer **out, isb_error *err)
@@ -172,7 +161,28 @@ void isb_tokenizer_destroy(isb_tokenizer *tokenizer)
     isb_bpe_release(&tokenizer->bpe);
     free(tokenizer->prefix.items);
     free(tokenizer->suffix.items);
+    json_decref(tokenizer->named_ids);
     free(tokenizer);
+}
+
+isb_status isb_tokenizer_name_token(isb_tokenizer *tokenizer, const char *name, int32_t id,
+                                    isb_error *err)
+{
+    if (!tokenizer->named_ids)
+        tokenizer->named_ids = json_object();
+    if (json_object_set_new(tokenizer->named_ids, name, json_integer(id)) != 0)
+        return isb_fail_memory(err);
+    return ISB_OK;
+}
+
+int32_t isb_tokenizer_named_token(const isb_tokenizer *tokenizer, const char *name)
+{
+    return tokenizer ? (int32_t)isb_id_of_json(json_object_get(tokenizer->named_ids, name)) : -1;
+}
+
+const char *isb_tokenizer_chat_template(const isb_tokenizer *tokenizer)
+{
+    return tokenizer ? tokenizer->chat.source : NULL;
 }
 
 isb_status isb_tokenizer_require(const isb_tokenizer *tokenizer, isb_error *err)

@@ -16,7 +16,16 @@ struct isb_tokenizer {
     isb_splitter *splitter;
     isb_bpe bpe;
     isb_ids prefix, suffix;
+
+    json_t *named_ids; /* by name, such as eos_token; or NULL */
+    int32_t
+        n_own_ids; /* one more than the largest id in tokenizer.json or tiktoken.model's range */
+    /* If not NULL, gives the end of the part of a text that is split apart from the rest. */
+    size_t (*find_cut)(isb_span text, size_t from, size_t *n_characters);
 };
+
+isb_status isb_tokenizer_name_token(isb_tokenizer *tokenizer, const char *name, int32_t id,
+                                    isb_error *err);
 
 /* isb_tokenizer_encode, for text that is known to be UTF-8 and may have marks. */
 isb_status isb_tokenizer_encode_span(const isb_tokenizer *tokenizer, isb_span text, uint32_t flags,

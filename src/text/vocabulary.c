@@ -5,10 +5,6 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-enum {
-    MAX_TOKEN_ID = (1 << 24) - 1
-};
-
 typedef struct isb_vocabulary_slot {
     uint32_t offset, n_bytes; /* a free slot has no bytes */
     int32_t id;
@@ -71,9 +67,9 @@ int32_t isb_vocabulary_find(const isb_vocabulary *vocabulary, const char *bytes,
 static isb_status set_entry(isb_vocabulary *vocabulary, int64_t index, size_t offset, bool special,
                             isb_error *err)
 {
-    if (index < 0 || index > MAX_TOKEN_ID)
+    if (index < 0 || index > ISB_MAX_TOKEN_ID)
         return isb_fail(err, ISB_DAMAGED, "a token's id is not an integer from 0 to %d",
-                        MAX_TOKEN_ID);
+                        ISB_MAX_TOKEN_ID);
     if (vocabulary->bytes.failed ||
         !ISB_GROW(vocabulary->entries, vocabulary->capacity, (size_t)index + 1))
         return isb_fail_memory(err);
@@ -81,6 +77,8 @@ static isb_status set_entry(isb_vocabulary *vocabulary, int64_t index, size_t of
         vocabulary->entries[vocabulary->n_entries++] = (isb_vocabulary_entry){0};
     vocabulary->entries[index] = (isb_vocabulary_entry){
         (uint32_t)offset, (uint32_t)(vocabulary->bytes.n_bytes - offset), special};
+    vocabulary->longest_bytes =
+        ISB_MAX(vocabulary->longest_bytes, vocabulary->bytes.n_bytes - offset);
     return ISB_OK;
 }
 

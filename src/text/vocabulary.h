@@ -5,6 +5,8 @@
 #include "base/buffer.h"
 #include "formats/json.h"
 
+#define ISB_MAX_TOKEN_ID ((1 << 24) - 1)
+
 typedef struct isb_vocabulary_entry {
     uint32_t offset, n_bytes;
     bool special;
@@ -14,6 +16,7 @@ typedef struct isb_vocabulary {
     isb_buffer bytes;
     isb_vocabulary_entry *entries; /* by id; an unused id has no bytes */
     size_t n_entries, capacity;
+    size_t longest_bytes;
     struct isb_vocabulary_slot *slots; /* a hash table of the tokens that merges can reach */
     size_t slot_mask;
 } isb_vocabulary;
