@@ -2,6 +2,7 @@
 #include "../common/terminal.h"
 #include "commands.h"
 #include "loaded.h"
+#include "json/json.h"
 
 #include <stdlib.h>
 
@@ -198,12 +199,13 @@ static bool print_json(const bench *job, isb_error *err)
         "step_weight_bytes", (json_int_t)info->step_weight_bytes, "state_bytes_per_sequence",
         (json_int_t)info->state_bytes_per_sequence, "load_seconds", job->loaded.load_seconds,
         "repeats", (int)job->n_repeats, "results", job->rows);
-    if (!all)
+    char *text = isb_json_write(all, ISB_JSON_SPACED, NULL);
+    json_decref(all);
+    if (!text)
         return fail_memory(err);
     clear_progress();
-    json_dumpf(all, stdout, JSON_REAL_PRECISION(6));
-    putchar('\n');
-    json_decref(all);
+    puts(text);
+    free(text);
     return true;
 }
 

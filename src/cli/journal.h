@@ -4,23 +4,29 @@
  *     the origin, as one JSON object
  *     for each line of the output: its request's hash, its own hash and its verdict
  *
- * An entry is written before its line. Neither file changes until every line has been checked. */
+ * An entry is written before its line. After a power cut either file may be the shorter. */
 #ifndef ISB_CLI_JOURNAL_H
 #define ISB_CLI_JOURNAL_H
 
-#include "origin.h"
+#include "options.h"
 
 #include <limits.h>
 
+#define NOTHING_WAS_CHANGED \
+    ". Nothing was changed: name another --output, or start again with --overwrite"
+
+/* A refusal's one line stands for all the request's remaining samples. */
 typedef enum verdict {
     NOT_WRITTEN = 0,
     ANSWERED = 'a',
     FAILED = 'f',
-    REFUSED = 'r', /* this one line stands for all the request's remaining samples */
+    REFUSED = 'r',
+    FAILED_FOR_MEMORY = 'F',
+    REFUSED_FOR_MEMORY = 'R',
 } verdict;
 
 typedef struct journal_entry {
-    uint64_t request_hash;
+    uint64_t request_hash, line_hash;
     verdict verdict;
 } journal_entry;
 
@@ -28,35 +34,32 @@ typedef struct journal_entry {
 typedef struct journal {
     FILE *file; /* NULL if the job keeps none */
     char path[PATH_MAX + 8];
-    const char *output_path;
-
-    /* While an earlier run's lines are being checked. */
-    bool is_replaying;
-    FILE *output; /* for reading */
-    char *line;
-    size_t line_capacity;
-    uint64_t n_kept;
+    char real_output_path[PATH_MAX]; /* with links resolved */
 } journal;
+
+bool wants_journal(const options *flags);
 
 /* Says early, before a model is loaded, if the journal is missing or its name is another file's. */
 bool check_journal(const options *flags, isb_error *err);
 
-/* Starts one for an empty output, or compares an earlier run's with this job, which takes that
- * run's date. Close `log` whether or not this succeeds. */
-bool open_journal(journal *log, const options *flags, FILE *output, const input *source,
-                  loaded_model *loaded, isb_error *err);
+void name_journal(journal *log, const options *flags);
+
+/* For an empty output. When it returns, the disk holds the origin. */
+bool start_journal(journal *log, const options *flags, const json_t *origin, isb_error *err);
+
+/* Reads up to the first entry. `*origin` is NULL if a power cut took it. */
+bool reopen_journal(journal *log, json_t **origin, isb_error *err);
+
 void close_journal(journal *log);
 
-/* Checks that the next line answers the request in `entry`, and gives its verdict and, unless
- * `seed` is NULL, its seed. With no whole line left, it readies both files for new ones. */
-bool replay_line(journal *log, const char *place, journal_entry *entry, int64_t *seed,
-                 isb_error *err);
+/* Its verdict is NOT_WRITTEN unless a whole entry is there. */
+journal_entry read_entry(journal *log);
 
-/* For when the input has ended: fails if the output has not. */
-bool finish_replay(journal *log, isb_error *err);
+/* False without memory. Flushing `file` shows whether these two could write. */
+bool write_origin(FILE *file, const json_t *origin);
+void write_entry(FILE *file, journal_entry entry);
 
 /* `line` is without its newline. */
-void record_line(journal *log, journal_entry entry, isb_string line);
-bool flush_journal(journal *log, isb_error *err);
+uint64_t hash_line(isb_string line);
 
 #endif

@@ -1,6 +1,7 @@
 #include "origin.h"
 
 #include "../common/values.h"
+#include "json/json.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -11,6 +12,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
+
+enum {
+    /* Raise this when a release turns the same requests and files into other prompts, so that the
+     * jobs of earlier releases can go on. The first release wrote none. */
+    READING = 2,
+};
 
 /* JSON's null unless it is a regular file. */
 static json_t *hash_file(int descriptor, const char *path, isb_error *err)
@@ -72,6 +79,7 @@ json_t *describe_origin(const options *flags, const input *source, const loaded_
         json_pack("{sssssssbsb}", "command", flags->command == SCORE ? "score" : "generate",
                   "fingerprint", loaded->info->fingerprint, "date", loaded->requests.date, "chat",
                   flags->chat, "digest", flags->digest);
+    origin = put(origin, "reading", json_integer(READING));
     origin = put(origin, "generation_config", hash_generation_config(loaded->folder, err));
     if (flags->command == GENERATE)
         origin = put(origin, "vocabulary", hash_vocabulary(loaded));
@@ -83,25 +91,43 @@ json_t *describe_origin(const options *flags, const input *source, const loaded_
     return NULL;
 }
 
+bool has_older_reading(const json_t *origin)
+{
+    return json_integer_value(member(origin, "reading")) < READING;
+}
+
+typedef struct shown_setting {
+    char text[300];
+} shown_setting;
+
+static shown_setting show_setting(const json_t *value)
+{
+    shown_setting shown = {"not set"};
+    char *text = isb_json_write(value, ISB_JSON_SPACED, NULL);
+    if (json_is_real(value))
+        snprintf(shown.text, sizeof shown.text, "%.9g", json_real_value(value));
+    else if (text)
+        snprintf(shown.text, sizeof shown.text, "%s", text);
+    free(text);
+    return shown;
+}
+
 static bool is_same_at(const char *key, json_t *earlier, json_t *now, isb_error *err)
 {
     const json_t *values[] = {member(earlier, key), member(now, key)};
     if (values[0] == values[1] || json_equal(values[0], values[1]))
         return true;
+    if (strcmp(key, "reading") == 0)
+        return has_older_reading(earlier) || fail(err, "was begun by a newer isobatch");
     if (strcmp(key, "input") == 0) /* a pipe can be checked only request by request */
         return !values[0] || !values[1] || fail(err, "was made from other input");
     /* Not every journal has it, and a borrowed tokenizer may have been downloaded since. */
     if (strcmp(key, "vocabulary") == 0)
-        return !values[0] ||
+        return !values[0] || (values[1] && has_older_reading(earlier)) ||
                fail(err, "was made with %s",
                     values[1] ? "another tokenizer" : "a tokenizer, which is now missing");
-    char *texts[] = {json_dumps(values[0], JSON_ENCODE_ANY | JSON_REAL_PRECISION(9)),
-                     json_dumps(values[1], JSON_ENCODE_ANY | JSON_REAL_PRECISION(9))};
-    set_failure(err, "was made with other settings: %s was %.300s, and is now %.300s", key,
-                texts[0] ? texts[0] : "not set", texts[1] ? texts[1] : "not set");
-    free(texts[0]);
-    free(texts[1]);
-    return false;
+    return fail(err, "was made with other settings: %s was %s, and is now %s", key,
+                show_setting(values[0]).text, show_setting(values[1]).text);
 }
 
 bool is_same_origin(json_t *earlier, json_t *now, isb_error *err)
@@ -115,13 +141,15 @@ bool is_same_origin(json_t *earlier, json_t *now, isb_error *err)
     return true;
 }
 
-bool hash_request(const json_t *object, const isb_request *request, uint64_t *hash)
+bool hash_request(const json_t *object, const isb_request *request, request_hashes *out)
 {
-    char *text = object ? json_dumps(object, JSON_COMPACT | JSON_ENCODE_ANY) : strdup("");
+    char *text = object ? isb_json_write(object, 0, NULL) : strdup("");
     if (!text)
         return false;
-    *hash = XXH3_64bits_withSeed(request->prompt, request->n_prompt_tokens * sizeof(int32_t),
-                                 XXH3_64bits(text, strlen(text)));
+    uint64_t of_text = XXH3_64bits(text, strlen(text));
     free(text);
+    out->as_given = XXH3_64bits_withSeed(NULL, 0, of_text);
+    out->as_encoded =
+        XXH3_64bits_withSeed(request->prompt, request->n_prompt_tokens * sizeof(int32_t), of_text);
     return true;
 }

@@ -1,11 +1,17 @@
 #include "output.h"
 
+#include "../common/terminal.h"
+#include "durable.h"
+
 #include <errno.h>
 #include <limits.h>
 #include <string.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
+
+static const double look_seconds = 0.1;
+static const double least_sync_seconds = 1;
+static const double work_per_sync = 100; /* in the time that the last sync took */
 
 bool is_named(const char *path)
 {
@@ -17,9 +23,20 @@ static const char *name_of(const options *flags)
     return is_named(flags->output) ? flags->output : "standard output";
 }
 
+bool holds_bytes(const char *path)
+{
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISREG(status.st_mode) && status.st_size > 0;
+}
+
+bool fail_on_file(const char *path, isb_error *err)
+{
+    return fail(err, "%s: %s", path, strerror(errno));
+}
+
 static bool fail_errno(const options *flags, isb_error *err)
 {
-    return fail(err, "%s: %s", name_of(flags), strerror(errno));
+    return fail_on_file(name_of(flags), err);
 }
 
 /* Whether the path, or without one the stream, is a regular file. */
@@ -65,35 +82,92 @@ bool check_output(const options *flags, isb_error *err)
                                                                  : ", or --resume to carry on");
 }
 
-bool is_regular(FILE *file)
+bool measure_output(output *out, isb_error *err)
 {
-    struct stat status;
-    return fstat(fileno(file), &status) == 0 && S_ISREG(status.st_mode);
+    if (fstat(fileno(out->file), &out->measured) != 0)
+        return fail_errno(out->flags, err);
+    out->n_bytes = out->measured.st_size;
+    return true;
+}
+
+static bool fail_changed(const output *out, const char *how, isb_error *err)
+{
+    return fail(err, "%s was %s while the job ran, so it does not hold all the answers",
+                name_of(out->flags), how);
+}
+
+static bool look_at_output(const output *out, struct stat *now, isb_error *err)
+{
+    const struct stat *before = &out->measured;
+    if (!out->is_own_file)
+        return !S_ISREG(before->st_mode) || before->st_nlink == 0 ||
+               fstat(fileno(out->file), now) != 0 || now->st_nlink > 0 ||
+               fail_changed(out, "deleted or replaced", err);
+    if (stat(out->flags->output, now) != 0)
+        return errno == ENOENT ? fail_changed(out, "moved or deleted", err)
+                               : fail_errno(out->flags, err);
+    if (now->st_dev != before->st_dev || now->st_ino != before->st_ino)
+        return fail_changed(out, "replaced", err);
+    return now->st_size == out->n_bytes || fail_changed(out, "changed by another program", err);
+}
+
+bool is_output_untouched(output *out, isb_error *err)
+{
+    struct stat now = out->measured;
+    return look_at_output(out, &now, err) &&
+           (memcmp(&now.st_mtim, &out->measured.st_mtim, sizeof now.st_mtim) == 0 ||
+            fail_changed(out, "changed by another program", err));
+}
+
+bool watch_output(output *out, isb_error *err)
+{
+    double time = seconds_now();
+    if (time < out->next_look_time)
+        return true;
+    out->next_look_time = time + look_seconds;
+    struct stat now;
+    return flush_output(out->file, out->flags, err) && look_at_output(out, &now, err);
 }
 
 /* A file system that has no locks is no reason to fail. */
-static bool claim(FILE *file, const options *flags, isb_error *err)
+static bool claim(output *out, isb_error *err)
 {
-    if (!is_regular(file))
+    const options *flags = out->flags;
+    if (!S_ISREG(out->measured.st_mode))
         return !flags->resume || fail(err, "%s: --resume needs a regular file", flags->output);
-    if (flock(fileno(file), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    if (flock(fileno(out->file), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
         return fail(err, "%s is being written by another job", flags->output);
-    return check_output(flags, err) &&
-           (flags->resume || ftruncate(fileno(file), 0) == 0 || fail_errno(flags, err));
+    out->is_own_file = true;
+    return check_output(flags, err) && measure_output(out, err) && watch_output(out, err);
 }
 
-FILE *open_output(const options *flags, isb_error *err)
+bool open_output(output *out, const options *flags, isb_error *err)
 {
-    if (!is_named(flags->output))
-        return stdout;
-    FILE *file = fopen(flags->output, "ae");
-    if (!file) {
-        fail_errno(flags, err);
-    } else if (!claim(file, flags, err)) {
-        (void)fclose(file);
-        return NULL;
-    }
-    return file;
+    *out = (output){.flags = flags,
+                    .file = is_named(flags->output) ? fopen(flags->output, "ae") : stdout,
+                    .next_sync_time = seconds_now() + least_sync_seconds,
+                    .is_synced = true};
+    if (!out->file)
+        return fail_errno(flags, err);
+    return measure_output(out, err) && (out->file == stdout || claim(out, err));
+}
+
+/* Synced, so that a power cut cannot leave the old lines beside a new journal. */
+bool empty_output(output *out, isb_error *err)
+{
+    if (!out->is_own_file || out->n_bytes == 0)
+        return true;
+    if (ftruncate(fileno(out->file), 0) != 0 || !sync_file(out->file))
+        return fail_errno(out->flags, err);
+    return measure_output(out, err);
+}
+
+void write_output(output *out, const char *bytes, size_t n_bytes)
+{
+    if (n_bytes == 0 || ferror(out->file))
+        return;
+    out->n_bytes += (off_t)fwrite(bytes, 1, n_bytes, out->file);
+    out->is_synced = false;
 }
 
 bool flush_output(FILE *file, const options *flags, isb_error *err)
@@ -101,8 +175,39 @@ bool flush_output(FILE *file, const options *flags, isb_error *err)
     return (fflush(file) == 0 && !ferror(file)) || fail_errno(flags, err);
 }
 
-bool close_output(FILE *file, const options *flags, isb_error *err)
+static bool sync_output(output *out, FILE *journal_file, isb_error *err)
 {
-    bool flushed = flush_output(file, flags, err);
-    return (file == stdout || fclose(file) == 0 || fail_errno(flags, err)) && flushed;
+    if (!out->is_own_file || out->is_synced)
+        return true;
+    out->is_synced = true;
+    if (journal_file && !sync_file(journal_file))
+        return fail(err, "the journal of %s: %s", name_of(out->flags), strerror(errno));
+    return sync_file(out->file) || fail_errno(out->flags, err);
+}
+
+bool sync_output_if_due(output *out, FILE *journal_file, isb_error *err)
+{
+    double start = seconds_now();
+    if (out->is_synced || start < out->next_sync_time)
+        return true;
+    bool ok = sync_output(out, journal_file, err);
+    double end = seconds_now();
+    double pause = work_per_sync * (end - start);
+    out->next_sync_time = end + (pause > least_sync_seconds ? pause : least_sync_seconds);
+    return ok;
+}
+
+bool close_output(output *out, FILE *journal_file, isb_error *err)
+{
+    if (!out->file)
+        return true;
+    struct stat now;
+    bool ok = flush_output(out->file, out->flags, err) && sync_output(out, journal_file, err) &&
+              look_at_output(out, &now, err);
+    /* Starting a journal has synced the folder already. */
+    if (ok && out->is_own_file && !journal_file && !sync_folder_of(out->flags->output))
+        ok = fail_errno(out->flags, err);
+    if (out->file != stdout && fclose(out->file) != 0 && ok)
+        ok = fail_errno(out->flags, err);
+    return ok;
 }

@@ -30,7 +30,8 @@ bool open_reader(reader *in, const char *path, isb_error *err)
 {
     *in = (reader){.path = path};
     in->descriptor = strcmp(path, "-") == 0 ? dup(STDIN_FILENO) : open(path, O_RDONLY | O_CLOEXEC);
-    return in->descriptor >= 0 || fail(err, "%s: %s", path, strerror(errno));
+    return (in->descriptor >= 0 && fstat(in->descriptor, &in->opened) == 0) ||
+           fail(err, "%s: %s", path, strerror(errno));
 }
 
 void close_reader(reader *in)
@@ -130,6 +131,19 @@ static size_t decode_utf16(reader *in, const uint8_t *raw, size_t n_raw)
     return at;
 }
 
+/* Otherwise a file that is cut or written anew would seem to have fewer requests, or a mixture. */
+static bool check_unchanged(const reader *in, isb_error *err)
+{
+    struct stat now;
+    if (!S_ISREG(in->opened.st_mode) || fstat(in->descriptor, &now) != 0)
+        return true;
+    if (now.st_size != in->opened.st_size)
+        return fail(err, "%s changed from %jd to %jd bytes while the job was reading it", in->path,
+                    (intmax_t)in->opened.st_size, (intmax_t)now.st_size);
+    return memcmp(&now.st_mtim, &in->opened.st_mtim, sizeof now.st_mtim) == 0 ||
+           fail(err, "%s was written to while the job was reading it", in->path);
+}
+
 bool read_more(reader *in, isb_error *err)
 {
     uint8_t raw[sizeof in->undecoded + READ_BYTES];
@@ -139,6 +153,8 @@ bool read_more(reader *in, isb_error *err)
     ssize_t n_read = read(in->descriptor, raw + in->n_undecoded, READ_BYTES);
     if (n_read < 0)
         return errno == EINTR || errno == EAGAIN || fail(err, "%s: %s", in->path, strerror(errno));
+    if (!check_unchanged(in, err))
+        return false;
     in->ended = n_read == 0;
     size_t n_raw = in->n_undecoded + (size_t)n_read;
     if (in->encoding == UNKNOWN_ENCODING)

@@ -4,6 +4,8 @@
 
 #include "../common/failure.h"
 
+#include <sys/stat.h>
+
 typedef enum encoding {
     UNKNOWN_ENCODING,
     UTF8,
@@ -14,6 +16,7 @@ typedef enum encoding {
 typedef struct reader {
     const char *path;
     int descriptor;
+    struct stat opened;
     char *bytes; /* read but not yet taken: from `start` to `end` */
     size_t start, end, capacity;
     bool ended;
@@ -31,7 +34,8 @@ void close_reader(reader *in);
 /* Whether read_more would return at once. With `waits`, gives a slow pipe a moment. */
 bool is_readable(const reader *in, bool waits);
 
-/* May move the bytes. What is no UTF-16 in such a file becomes a byte that is no UTF-8. */
+/* May move the bytes. What is no UTF-16 in such a file becomes a byte that is no UTF-8. Fails if a
+ * regular file has changed since it was opened. */
 bool read_more(reader *in, isb_error *err);
 
 #endif

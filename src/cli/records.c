@@ -100,29 +100,28 @@ static input_event cut_line(record_cutter *cutter, reader *in, record *out)
         size_t start = skip_marks(line, 0);
         size_t end = line.n_bytes;
         cutter->n_lines++;
-        if (skip_space(line, start) == end)
+        if (skip_space(line, start) == end && !cutter->outline.why)
             continue;
-        while (line.text[end - 1] == '\n' || line.text[end - 1] == '\r')
+        while (end > start && (line.text[end - 1] == '\n' || line.text[end - 1] == '\r'))
             end--;
-        *out = (record){{line.text + start, end - start}, cutter->layout == TEXT_LINES, ""};
+        *out = (record){{line.text + start, end - start}, cutter->layout == TEXT_LINES, "", false};
         snprintf(out->place, sizeof out->place, "line %" PRIu64, cutter->n_lines);
         return INPUT_REQUEST;
     }
     return in->ended ? INPUT_END : INPUT_NOT_YET;
 }
 
-/* Follows strings and brackets only: the parser judges the rest. Gives whether an item has ended.
- */
-static bool follow_item(record_cutter *cutter, char byte)
+/* Gives whether the outermost bracket has closed. */
+static bool follow(nesting *at, char byte)
 {
-    if (cutter->in_string) {
-        cutter->in_string = byte != '"' || cutter->follows_backslash;
-        cutter->follows_backslash = byte == '\\' && !cutter->follows_backslash;
+    if (at->in_string) {
+        at->in_string = byte != '"' || at->follows_backslash;
+        at->follows_backslash = byte == '\\' && !at->follows_backslash;
         return false;
     }
-    cutter->in_string = byte == '"';
-    cutter->depth += byte == '{' || byte == '[';
-    return (byte == '}' || byte == ']') && cutter->depth > 0 && --cutter->depth == 0;
+    at->in_string = byte == '"';
+    at->depth += byte == '{' || byte == '[';
+    return (byte == '}' || byte == ']') && at->depth > 0 && --at->depth == 0;
 }
 
 static input_event cut_item(record_cutter *cutter, reader *in, record *out, isb_error *err)
@@ -130,8 +129,9 @@ static input_event cut_item(record_cutter *cutter, reader *in, record *out, isb_
     bool is_whole = false;
     while (!is_whole && in->start + cutter->n_scanned < in->end) {
         char byte = in->bytes[in->start + cutter->n_scanned];
-        bool separates = !cutter->in_string && cutter->depth == 0 && (byte == ',' || byte == ']');
-        if (byte == '\n' && cutter->in_string) {
+        bool separates = !cutter->nesting.in_string && cutter->nesting.depth == 0 &&
+                         (byte == ',' || byte == ']');
+        if (byte == '\n' && cutter->nesting.in_string) {
             set_failure(err, "%s: line %" PRIu64 ": not valid JSON: a string is not closed",
                         in->path, cutter->n_lines + 1);
             return INPUT_BROKEN;
@@ -141,14 +141,14 @@ static input_event cut_item(record_cutter *cutter, reader *in, record *out, isb_
             is_whole = true;
         } else if (cutter->n_scanned > 0 || !(separates || is_space(byte))) {
             cutter->n_scanned++;
-            is_whole = follow_item(cutter, byte);
+            is_whole = follow(&cutter->nesting, byte);
         } else if (in->bytes[in->start++] == ']') {
             cutter->layout = UNKNOWN_LAYOUT; /* another file may have been joined on */
             return INPUT_NOT_YET;
         }
     }
     if (is_whole) {
-        *out = (record){take_scanned(cutter, in), false, ""};
+        *out = (record){take_scanned(cutter, in), false, "", false};
         snprintf(out->place, sizeof out->place, "item %" PRIu64, ++cutter->n_items);
         return INPUT_REQUEST;
     }
@@ -186,17 +186,84 @@ static input_event cut_record(record_cutter *cutter, reader *in, record *out, is
     }
 }
 
+static bool is_id(isb_string member)
+{
+    size_t start = skip_space(member, 0);
+    const char *keys[] = {"\"id\"", "\"custom_id\""};
+    for (size_t i = 0; i < COUNT(keys); i++)
+        if (member.n_bytes - start >= strlen(keys[i]) &&
+            memcmp(member.text + start, keys[i], strlen(keys[i])) == 0)
+            return true;
+    return false;
+}
+
+static void extend_outline(outline *brief, isb_string more)
+{
+    if (brief->n_kept == 0) {
+        brief->text[0] = '{';
+        brief->n_kept = brief->n_bytes = 1;
+    }
+    for (size_t i = 0; i < more.n_bytes; i++) {
+        char byte = more.text[i];
+        bool is_inside = brief->nesting.depth > 0;
+        bool ends_member = follow(&brief->nesting, byte) ||
+                           (byte == ',' && !brief->nesting.in_string && brief->nesting.depth == 1);
+        bool has_room = brief->n_bytes < sizeof brief->text;
+        if (is_inside && has_room)
+            brief->text[brief->n_bytes++] = byte;
+        if (!ends_member)
+            continue;
+        if (has_room &&
+            is_id((isb_string){brief->text + brief->n_kept, brief->n_bytes - brief->n_kept}))
+            brief->n_kept = brief->n_bytes;
+        brief->n_bytes = brief->n_kept;
+    }
+}
+
+/* Lets go of a record that cannot be held, but for its last byte, by which it is still open. */
+static bool let_go(record_cutter *cutter, reader *in, isb_status why)
+{
+    if (in->keeps_taken || cutter->layout == UNKNOWN_LAYOUT || cutter->n_scanned < 2)
+        return false;
+    cutter->outline.why = why;
+    cutter->n_scanned--;
+    extend_outline(&cutter->outline, take_scanned(cutter, in));
+    cutter->n_scanned = 1;
+    return true;
+}
+
+static bool make_way_and_read(record_cutter *cutter, reader *in, isb_error *err)
+{
+    if (cutter->outline.why)
+        (void)let_go(cutter, in, cutter->outline.why);
+    else if (in->end - in->start > MAX_RECORD_BYTES && !let_go(cutter, in, ISB_UNSUPPORTED))
+        return fail(err, "%s: the request at line %" PRIu64 " is longer than %d MiB", in->path,
+                    cutter->n_lines + 1, MAX_RECORD_BYTES >> 20);
+    return read_more(in, err) ||
+           (err->status == ISB_NO_MEMORY && let_go(cutter, in, ISB_NO_MEMORY));
+}
+
+static void give_outline(outline *brief, record *out, isb_error *err)
+{
+    if (brief->why == ISB_NO_MEMORY)
+        (void)fail_memory(err);
+    else
+        set_failure(err, "the request is longer than %d MiB", MAX_RECORD_BYTES >> 20);
+    extend_outline(brief, out->bytes);
+    out->bytes = (isb_string){brief->text, brief->n_kept};
+    out->is_outline = true;
+    brief->why = ISB_OK;
+    brief->nesting = (nesting){0};
+    brief->n_kept = brief->n_bytes = 0;
+}
+
 input_event next_record(record_cutter *cutter, reader *in, bool waits, record *out, isb_error *err)
 {
     input_event event = INPUT_NOT_YET;
-    while ((event = cut_record(cutter, in, out, err)) == INPUT_NOT_YET && is_readable(in, waits)) {
-        if (in->end - in->start > MAX_RECORD_BYTES) {
-            set_failure(err, "%s: the request at line %" PRIu64 " is longer than %d MiB", in->path,
-                        cutter->n_lines + 1, MAX_RECORD_BYTES >> 20);
+    while ((event = cut_record(cutter, in, out, err)) == INPUT_NOT_YET && is_readable(in, waits))
+        if (!make_way_and_read(cutter, in, err))
             return INPUT_BROKEN;
-        }
-        if (!read_more(in, err))
-            return INPUT_BROKEN;
-    }
+    if (event == INPUT_REQUEST && (cutter->outline.why || out->bytes.n_bytes > MAX_RECORD_BYTES))
+        give_outline(&cutter->outline, out, err);
     return event;
 }

@@ -6,7 +6,7 @@
 #include <math.h>
 #include <string.h>
 
-/* Jansson writes 17 digits: the float's exact value, read as a float or as a double. */
+/* Reals are written with 17 digits: the float's exact value, read as a float or as a double. */
 static json_t *float_json(float value)
 {
     return isfinite(value) ? json_real(value) : json_null();
@@ -87,6 +87,11 @@ json_t *tokens_json(json_t *id, const isb_tokenizer *tokenizer, const int32_t *i
         json_pack("{sOsoss%}", "id", id, "token_ids", ids_json(ids, n_ids), "text", text, n_bytes);
     isb_free(text);
     return object;
+}
+
+json_t *put_date(json_t *result, const char *date)
+{
+    return *date ? put(result, "date", json_string(date)) : result;
 }
 
 json_t *error_json(json_t *id, const char *message)

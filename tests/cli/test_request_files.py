@@ -4,6 +4,7 @@ import array
 import fcntl
 import gzip
 import json
+import resource
 import subprocess
 import termios
 from pathlib import Path
@@ -191,3 +192,74 @@ def test_what_a_batch_cannot_honour_fails_alone(isobatch, chat_model):
     for (words, line), result in zip(lines.items(), results, strict=True):
         assert result["id"] == line["custom_id"]
         assert words in result["error"]
+
+
+@pytest.mark.parametrize("content", ["", " \n\r\n", "\ufeff", "[]\n"])
+def test_an_empty_input_is_named(read, content):
+    assert "requests.jsonl holds no requests" in read(content, status=1).stderr
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    ("before", "after", "words"),
+    [("```json\n", "\n```\n", "remove the Markdown fence"), ("// mine\n", "", "has no comments")],
+)
+def test_an_array_after_other_text_is_named(read, indent, before, after, words):
+    done = read(before + json.dumps(OBJECTS, indent=indent) + after, status=1)
+    first, second, *_ = parse(done.stdout)
+    assert words in first["error"]
+    assert "must begin the file" in second["error"]
+    assert "*.txt" not in done.stdout
+
+
+IDS = ["19.99", "1180591620717411303424", "1e999", "-0.0", r'"\ud800"', '{"a":[0.10,null]}', "null"]
+
+
+def test_an_id_is_given_back_as_it_was_written(read):
+    lines = read("".join(f'{{"prompt": "a", "id": {id}}}\n' for id in IDS)).stdout.splitlines()
+    assert [line.split(', "token_ids"')[0] for line in lines] == [f'{{"id": {id}' for id in IDS]
+
+
+@pytest.mark.parametrize("key", ["id", "custom_id"])
+def test_an_error_stays_under_its_id(read, key):
+    lines = [
+        b'{"prompt": "a", "prompt": "b", "KEY": "mine"}',
+        b'{"x": ' + b"[" * 3000 + b"]" * 3000 + b', "KEY": "mine"}',
+        b'{"prompt": "\xff", "KEY": "mine"}',
+        b'{"temperature": NaN, "KEY": "mine"}',
+        b'{"x": {"KEY": "inner"}, "KEY": "mine", "prompt": "cut',
+        b'{"KEY": "mine", "prompt": "a"},',
+    ]
+    results = parse(read(b"\n".join(lines).replace(b"KEY", key.encode()), status=1).stdout)
+    assert [(result["id"], "error" in result) for result in results] == [("mine", True)] * 6
+
+
+def answer_around_a_long_request(isobatch, model, n_mib, separator="\n", **options):
+    command = [isobatch.path, "tokenize", "--model", model]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    opening, closing = ("[", "]") if separator == "," else ("", "")
+    with subprocess.Popen(command, **pipes, **options) as job:
+        job.stdin.write(f'{opening}{A}{separator}{{"x": {{"id": 5}}, "prompt": "'.encode())
+        for _ in range(n_mib):
+            job.stdin.write(b'{\\"id\\":' * (1 << 17))
+        output, _ = job.communicate(f'", "id": [1, 2]}}{separator}{B}{closing}'.encode())
+    first, long, last = parse(output.decode())
+    assert (job.returncode, first["id"], long["id"], last["id"]) == (1, 0, [1, 2], 2)
+    assert last["text"] == f"<|bos|>{Q}"
+    return long["error"]
+
+
+@pytest.mark.heavy
+def test_a_request_over_the_limit_fails_alone(isobatch, chat_model):
+    error = answer_around_a_long_request(isobatch, chat_model, 258)
+    assert error == "line 2: the request is longer than 256 MiB"
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("separator", ["\n", ","])
+def test_a_request_that_memory_cannot_hold_fails_alone(isobatch, chat_model, separator):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_DATA, (24 << 20, 24 << 20))
+
+    error = answer_around_a_long_request(isobatch, chat_model, 40, separator, preexec_fn=limit)
+    assert error.endswith(" 2: out of memory")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import random
 import resource
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from support import made_tokenizers
+from support.jobs import Job, make_lines, preloaded
 
 # As the first release wrote it. Later ones must still read it.
 VERSION_1 = (
@@ -43,49 +45,19 @@ isb_status isb_engine_step(isb_engine *engine, isb_error *err)
 """
 
 
-def make_lines(n_requests, n_tokens=30):
-    """With several samples, and with each kind of failure."""
-    chance = random.Random(0)
-    requests = [
-        {"prompt": f"é {i}", "max_tokens": chance.randint(1, n_tokens), "n": chance.randint(1, 3)}
-        for i in range(n_requests)
-    ]
-    requests[1] = {"prompt_token_ids": [9999], "n": 3}
-    requests[2] = {"prompt": "a", "n": 2, "logit_bias": dict.fromkeys(range(320), -1e39)}
-    return [*map(json.dumps, requests[:3]), "{", *map(json.dumps, requests[3:])]
+KILLED_AT_RENAME = """
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
 
-
-class Job:
-    def __init__(self, isobatch, model, folder, lines, command="generate", flags=("--seed", 1)):
-        self.isobatch = isobatch
-        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
-        self.journal = folder / "out.jsonl.resume"
-        self.input.write_text("".join(line + "\n" for line in lines))
-        self.arguments = [command, "--model", model, "--input", self.input, "--threads", 1, *flags]
-
-    def unbroken(self, status=1):
-        return self.isobatch.run(*self.arguments, status=status).stdout.encode()
-
-    def run(self, *flags, status=1, **options):
-        arguments = [*self.arguments, "--output", self.output, *flags]
-        return self.isobatch.run(*arguments, status=status, **options).stderr
-
-    def start(self, *flags, **options):
-        command = [self.isobatch.path, *self.arguments, "--output", self.output, *flags]
-        return subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, **options)
-
-    def size(self):
-        return self.output.stat().st_size if self.output.exists() else 0
-
-    def cut(self, n_bytes):
-        self.output.write_bytes(self.output.read_bytes()[:n_bytes])
-
-    def refusal(self, *flags, **options):
-        before = self.output.read_bytes(), self.journal.read_bytes()
-        message = self.run("--resume", *flags, **options)
-        assert (self.output.read_bytes(), self.journal.read_bytes()) == before
-        assert "Nothing was changed" in message
-        return message
+int rename(const char *from, const char *to)
+{
+    static int n_renames;
+    if (n_renames++ == N_RENAMES)
+        raise(SIGKILL);
+    return renameat(AT_FDCWD, from, AT_FDCWD, to);
+}
+"""
 
 
 @pytest.fixture
@@ -144,11 +116,8 @@ def test_a_disk_that_fills_again_and_again(job):
 
 @pytest.mark.heavy  # nothing can be preloaded before a sanitizer
 def test_a_failure_of_the_device_is_not_kept_as_answers(job, tmp_path):
-    include, library = Path(__file__).parents[2] / "include", tmp_path / "lost_device.so"
-    command = ["cc", "-shared", "-fPIC", "-I", include, "-o", library, "-x", "c", "-", "-ldl"]
-    subprocess.run(command, input=LOST_DEVICE, text=True, check=True)
     expected = job.unbroken()
-    message = job.run("--max-batch", 1, env={"LD_PRELOAD": str(library)})
+    message = job.run("--max-batch", 1, env=preloaded(LOST_DEVICE, tmp_path))
     assert "the device is gone. Stopped after" in message
     assert job.size() < len(expected)
     job.run("--resume")
@@ -299,3 +268,114 @@ def test_a_link_has_its_journal_beside_the_file(job, tmp_path):
     job.cut(job.size() - 5)
     job.run("--resume", "--output", tmp_path / "cv")
     assert job.output.read_bytes() == job.unbroken()
+
+
+@pytest.mark.parametrize("command", ["generate", "score"])
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the job was made on x86-64")
+def test_a_half_done_job_of_the_first_release_goes_on(isobatch, tmp_path, command):
+    """isobatch 0.1.0 wrote these files. Never make them again."""
+    folder = shutil.copytree(Path(__file__).with_name("first_release"), tmp_path / "job")
+    output = folder / f"{command}.jsonl"
+    *kept, _ = output.read_bytes().splitlines(keepends=True)
+    arguments = [command, "--model", folder / "model", "--random-weights", "--device", "cpu"]
+    arguments += ["--input", folder / "requests.jsonl", "--output", output, "--resume"]
+    arguments += ["--seed", 1, "--max-tokens", 3, "--min-p", 0.1] * (command == "generate")
+    assert "5 of " in isobatch.run(*arguments, status=1).stderr
+    finished = output.read_bytes()
+    lines = finished.splitlines(keepends=True)
+    assert lines[: len(kept)] == kept
+
+    expected = (folder / f"{command}-unbroken.jsonl").read_bytes().splitlines()
+    assert len(lines) == len(expected) > len(kept) + 1
+    for line, released in zip(lines, expected, strict=True):
+        assert json.loads(line).items() >= json.loads(released).items()
+    assert "5 of " in isobatch.run(*arguments, status=1).stderr
+    assert output.read_bytes() == finished
+
+
+def test_only_an_earlier_releases_job_goes_on_with_other_prompts(job, chat_model, tmp_path):
+    job.run()
+    job.cut(job.size() - 5)
+    *kept, _ = job.output.read_bytes().splitlines(keepends=True)
+    model = shutil.copytree(chat_model, tmp_path / "model")
+    made_tokenizers.save(model, edit=lambda file: file.update(post_processor=None), vocab_size=259)
+    job.refusal("--model", model)
+    job.journal.write_bytes(job.journal.read_bytes().replace(b'"reading": 2, ', b""))
+    job.refusal("--model", model, "--input", "-", stdin=job.input.read_text())
+    assert job.run("--resume", "--model", model).count("from other prompts") == 1
+    assert job.output.read_bytes().splitlines(keepends=True)[:-1] == kept
+
+
+def test_lines_that_failed_for_lack_of_memory_are_tried_again(isobatch, chat_model, tmp_path):
+    short = {"prompt_token_ids": [5], "max_tokens": 2}
+    requests = [short, {"prompt_token_ids": [5] * 200, "n": 3, "max_tokens": 2}, short]
+    requests += [{"prompt": 7}, short | {"max_tokens": 150, "n": 2, "ignore_eos": True}, short] * 2
+    job = Job(isobatch, chat_model, tmp_path, map(json.dumps, requests))
+    expected = job.unbroken()
+    job.run("--cache-tokens", 64)
+    cramped = job.output.read_bytes()
+    assert cramped.count(b"raise cache_tokens") == 5
+    job.output.chmod(0o640)
+    job.run("--resume", "--cache-tokens", 64)
+    assert job.output.read_bytes() == cramped
+
+    job.output.write_bytes(cramped.replace(b"line 7", b"mine 7"))
+    assert "line 8 is not as the job wrote it" in job.refusal()
+    job.output.write_bytes(cramped[:-5])
+    assert "tried again: 5" in job.run("--resume")
+    assert job.output.read_bytes() == expected
+    assert job.output.stat().st_mode & 0o777 == 0o640
+    assert "tried again" not in job.run("--resume")
+    assert sorted(tmp_path.iterdir()) == [job.input, job.output, job.journal]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("n_renames", [0, 1, 2])
+def test_a_kill_while_lines_are_replaced_loses_nothing(isobatch, chat_model, tmp_path, n_renames):
+    lines = ['{"prompt": "a"}', json.dumps({"prompt_token_ids": [5] * 200, "n": 2})] * 2
+    job = Job(isobatch, chat_model, tmp_path, lines, flags=("--seed", 1, "--max-tokens", 2))
+    job.run("--cache-tokens", 64)
+    killer = preloaded(KILLED_AT_RENAME.replace("N_RENAMES", str(n_renames)), tmp_path)
+    job.run("--resume", env=killer, status=-signal.SIGKILL)
+    job.run("--resume", status=0)
+    assert job.output.read_bytes() == job.unbroken(0)
+    assert list(tmp_path.glob("out.jsonl.resume.*")) == []
+
+
+def change_while_running(job, change):
+    """One request at a time, so that most of the input is still unread."""
+    with job.start("--max-batch", 1) as process:
+        while not job.size() and process.poll() is None:
+            time.sleep(0.001)
+        process.send_signal(signal.SIGSTOP)
+        change()
+        process.send_signal(signal.SIGCONT)
+        message = process.stderr.read().decode()
+    assert process.returncode == 1
+    return message
+
+
+@pytest.fixture
+def long_job(isobatch, chat_model, tmp_path):
+    request = json.dumps({"prompt_token_ids": [5], "max_tokens": 8}).ljust(1000)
+    return Job(isobatch, chat_model, tmp_path, [request] * 1000)
+
+
+def test_an_input_that_is_cut_during_the_job_is_reported(long_job):
+    text = long_job.input.read_text()
+    message = change_while_running(long_job, lambda: os.truncate(long_job.input, 1001 * 900))
+    assert "changed from 1001000 to 900900 bytes" in message
+    long_job.input.write_text(text)
+    long_job.run("--resume", status=0)
+    assert long_job.output.read_bytes().count(b'"token_ids"') == 1000
+
+
+@pytest.mark.parametrize("how", ["replaced", "moved or deleted", "changed by another program"])
+def test_an_output_that_is_lost_during_the_job_is_reported(long_job, tmp_path, how):
+    output = long_job.output
+    changes = {
+        "replaced": lambda: shutil.copy(output, tmp_path / "copy").replace(output),
+        "moved or deleted": output.unlink,
+        "changed by another program": lambda: os.truncate(output, 0),
+    }
+    assert f"out.jsonl was {how} while" in change_while_running(long_job, changes[how])

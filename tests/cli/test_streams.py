@@ -4,6 +4,8 @@ import json
 import re
 import signal
 import subprocess
+import time
+from pathlib import Path
 
 import pytest
 
@@ -147,3 +149,55 @@ def test_a_pipe_is_answered_line_by_line_until_ctrl_c(isobatch, chat_model):
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == -signal.SIGINT
         assert "interrupted after 2 answers" in process.stderr.read()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "Is a directory"),
+        (b"\x1f\x8b\x08\0", "zcat"),
+        (b"", "holds no requests"),
+        (b"id,prompt\n1,a\n", "line 1: not valid JSON"),
+        (b'[{"prompt": "a', "not closed"),
+    ],
+)
+def test_an_input_that_cannot_be_read_costs_no_output(
+    isobatch, chat_model, tmp_path, content, words
+):
+    requests, output = tmp_path / "requests", tmp_path / "out"
+    requests.mkdir() if content is None else requests.write_bytes(content)
+    arguments = ["generate", "--model", chat_model, "--output", output, "--max-tokens", 1]
+    isobatch.run(*arguments, stdin=LINES[0])
+    before = {path: path.read_bytes() for path in tmp_path.glob("out*")}
+    assert words in isobatch.run(*arguments, "--overwrite", "--input", requests, status=1).stderr
+    assert {path: path.read_bytes() for path in tmp_path.glob("out*")} == before
+    isobatch.run(*arguments, "--overwrite", stdin="{\n" + LINES[1], status=1)
+    assert [json.loads(line)["id"] for line in output.read_bytes().splitlines()] == [0, 1]
+
+
+def test_a_redirected_output_that_is_deleted_is_reported(isobatch, chat_model, tmp_path):
+    path = tmp_path / "out"
+    command = [isobatch.path, "tokenize", "--model", chat_model]
+    pipes = dict.fromkeys(("stdin", "stderr"), subprocess.PIPE)
+    with path.open("w") as file, subprocess.Popen(command, stdout=file, **pipes) as job:
+        job.stdin.write(LINES[0].encode() + b"\n")
+        job.stdin.flush()
+        while not path.stat().st_size and job.poll() is None:
+            time.sleep(0.01)
+        path.unlink()
+        assert b"standard output was deleted" in job.communicate(LINES[1].encode())[1]
+    assert job.returncode == 1
+
+
+@pytest.mark.heavy
+def test_answers_behind_a_long_one_are_bounded_in_bytes(isobatch, chat_model, tmp_path):
+    long = {"prompt_token_ids": [1], "max_tokens": 500, "ignore_eos": True}
+    wide = {"id": "x" * (1 << 20), "prompt_token_ids": [1], "max_tokens": 1, "n": 400}
+    command = [isobatch.path, "generate", "--model", chat_model, "--threads=1", "--max-batch=8"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdin.write(f"{json.dumps(long)}\n{json.dumps(wide)}\n".encode())
+        job.stdin.flush()
+        assert len(json.loads(job.stdout.readline())["token_ids"]) == 500
+        status = Path(f"/proc/{job.pid}/status").read_text()
+        job.kill()
+    assert 100 << 10 < int(status.split("VmHWM:")[1].split()[0]) < 300 << 10  # KiB
