@@ -72,3 +72,13 @@ def test_the_demo_shows_equal_bits(isobatch, real_model):
     shown = run(Path(__file__).parents[2] / "scripts/demo", isobatch.path, real_model)
     assert "Paris" in shown
     assert len(re.findall(r"\d+ prompt tokens; logits in the batch (\w{16}), alone \1", shown)) == 4
+
+
+def test_no_library_is_taken_from_the_working_folder(build_folder, prefix, tmp_path):
+    (tmp_path / "libxxhash.so.0").write_text("not a library")
+    for program in (build_folder / "isobatch", prefix / "bin/isobatch"):
+        assert subprocess.check_output([program, "--version"], cwd=tmp_path).startswith(b"isobatch")
+    files = [build_folder / "isobatch", *build_folder.glob("*.so"), *prefix.rglob("*.so")]
+    paths = re.findall(r"R(?:UN)?PATH.*\[(.*)\]", run("readelf", "-d", *files))
+    assert paths
+    assert all(entry.startswith(("$ORIGIN", "/")) for path in paths for entry in path.split(":"))

@@ -38,6 +38,8 @@ def check_installation(folder, has_cuda):
     (native,) = folder.glob("lib/*/site-packages/isobatch/_native")
     assert (native / "libisobatch-cuda.so").exists() == has_cuda
     assert native.with_name("py.typed").exists()
+    for path in re.findall(r"R(?:UN)?PATH.*\[(.*)\]", run("readelf", "-d", *native.iterdir())):
+        assert all(entry.startswith(("$ORIGIN", "/")) for entry in path.split(":"))
     needed = re.findall(r"(\S+) => (\S+)", run("ldd", *native.iterdir()))
     assert any("jansson" in name for name, _ in needed)
     assert [n for n, at in needed if not re.match(SYSTEM, n) and str(folder) not in at] == []
