@@ -35,6 +35,11 @@ find_program(ISB_QEMU_X86 qemu-x86_64)
 if(ISB_QEMU_X86)
     add_test(NAME same_cpu_digests_without_fma
              COMMAND ${ISB_QEMU_X86} -cpu Nehalem $<TARGET_FILE:same_cpu_digests> scalar)
+    foreach(maker HygonGenuine CentaurHauls)
+        add_test(NAME same_cpu_digests_${maker}
+                 COMMAND ${ISB_QEMU_X86} -cpu Haswell,vendor=${maker}
+                         $<TARGET_FILE:same_cpu_digests> avx2)
+    endforeach()
 else()
     isb_skip_test(same_cpu_digests_without_fma "install qemu-user")
 endif()

@@ -35,16 +35,52 @@ static cpuid_leaf cpuid(unsigned leaf, unsigned subleaf)
     return result;
 }
 
+/* GCC's __builtin_cpu_supports finds nothing on a CPU whose maker it does not know, such as Hygon
+ * or Centaur, so these ask the CPU itself. */
+
+static bool has_all(unsigned bits, unsigned wanted)
+{
+    return (bits & wanted) == wanted;
+}
+
+/* Which registers the kernel saves when it switches threads. */
+static unsigned saved_registers(void)
+{
+    unsigned low = 0;
+    unsigned high = 0;
+    if (cpuid(1, 0).ecx & bit_OSXSAVE)
+        __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+}
+
+static bool has_fma(void)
+{
+    enum {
+        XMM_AND_YMM = 0x06
+    };
+    return has_all(saved_registers(), XMM_AND_YMM) && has_all(cpuid(1, 0).ecx, bit_AVX | bit_FMA);
+}
+
 static bool has_avx2(void)
 {
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-           (cpuid(1, 0).ecx & bit_F16C);
+    return has_fma() && (cpuid(1, 0).ecx & bit_F16C) && (cpuid(7, 0).ebx & bit_AVX2);
 }
 
 static bool has_avx512(void)
 {
-    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    enum {
+        MASKS_AND_ZMM = 0xE0
+    };
+    return has_avx2() && has_all(saved_registers(), MASKS_AND_ZMM) &&
+           has_all(cpuid(7, 0).ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+}
+
+static bool has_avx512_bf16(void)
+{
+    enum {
+        AVX512_BF16 = 1 << 5
+    };
+    return has_avx512() && cpuid(7, 0).eax >= 1 && (cpuid(7, 1).eax & AVX512_BF16);
 }
 
 /* Linux kills a process that uses tiles without having asked. */
@@ -66,13 +102,13 @@ static const isb_kernels *kernels_of(isa set, isb_element dtype)
 {
     switch (set) {
     case SCALAR:
-        return __builtin_cpu_supports("fma") ? &isb_kernels_scalar_fma : &isb_kernels_scalar;
+        return has_fma() ? &isb_kernels_scalar_fma : &isb_kernels_scalar;
     case AVX2:
         return has_avx2() ? &isb_kernels_avx2 : NULL;
     case AVX512:
         return has_avx512() ? &isb_kernels_avx512 : NULL;
     case AVX512BF16:
-        if (!has_avx512() || !__builtin_cpu_supports("avx512bf16"))
+        if (!has_avx512_bf16())
             return NULL;
         return dtype == ISB_BF16 ? &isb_kernels_avx512bf16 : &isb_kernels_avx512;
     case AMX:
@@ -87,7 +123,7 @@ static const isb_kernels *kernels_of(isa set, isb_element dtype)
 /* Intel runs vdpbf16ps slower than the two FMAs that it replaces. */
 static bool is_slow_here(isa set)
 {
-    return set == AVX512BF16 && __builtin_cpu_is("intel");
+    return set == AVX512BF16 && cpuid(0, 0).ebx == signature_INTEL_ebx;
 }
 
 #else
