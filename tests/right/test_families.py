@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support import accuracy
+from support import accuracy, choices
 from support.tiny_models import (
     LLAMA3_ROPE,
     ODD,
@@ -36,9 +36,17 @@ def test_f32_matches_transformers(isobatch, tmp_path, variant):
 def test_bf16_errs_no_more_than_transformers(isobatch, tmp_path, variant):
     folder = write_model(tmp_path, variant, ODD if DEVICE == "cpu" else ROUND)
     if variant in CHOOSING:
-        accuracy.assert_bf16_mostly_no_worse_than_transformers(isobatch, folder, TEXTS, DEVICE)
+        accuracy.assert_bf16_no_worse_under_the_same_choices(isobatch, folder, TEXTS, DEVICE)
     else:
         accuracy.assert_bf16_no_worse_than_transformers(isobatch, folder, TEXTS, DEVICE)
+
+
+def test_other_choices_do_not_excuse_one_wrong_token(isobatch, tmp_path):
+    folder = write_model(tmp_path, "qwen3-moe")
+    results = accuracy.score(isobatch, folder, TEXTS[1:2], "--dtype", "bf16", "--device", "cpu")
+    results[0]["logprobs"][20] -= 0.3
+    ours, theirs = choices.errors_under_the_same_choices(accuracy.Comparison(results), folder)
+    assert (ours > theirs.max()).nonzero().tolist() == [[19]]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import random
 
 import torch
 
+from support.choices import errors_under_the_same_choices
 from support.tiny_models import load_reference, reference_logprobs
 
 N_TOP = 16
@@ -65,7 +66,7 @@ def assert_bf16_no_worse_than_transformers(isobatch, folder, texts, device):
     assert 0 < ours <= theirs
 
 
-def assert_bf16_mostly_no_worse_than_transformers(isobatch, folder, texts, device):
+def assert_bf16_no_worse_under_the_same_choices(isobatch, folder, texts, device):
     """For models that choose an expert or a pass. In either engine rounding tips a few close
     choices, and those tokens' errors would swamp a mean of squares."""
     comparison = Comparison(score(isobatch, folder, texts, "--dtype", "bf16", "--device", device))
@@ -76,6 +77,10 @@ def assert_bf16_mostly_no_worse_than_transformers(isobatch, folder, texts, devic
     )
     print(f"median and 90th percentile of the error: {ours}, and {theirs} for transformers")
     assert ((ours > 0) & (ours <= theirs)).all()
+
+    ours, theirs = (errors.max() for errors in errors_under_the_same_choices(comparison, folder))
+    print(f"largest error under the same choices: {ours:.3g}, and {theirs:.3g} for transformers")
+    assert ours <= theirs
 
 
 def assert_greedy_tokens_match(isobatch, folder, prompt, n_tokens=64):

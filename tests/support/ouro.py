@@ -39,14 +39,14 @@ class OuroForCausalLM(transformers.LlamaForCausalLM):
             outputs.append(h)
         return torch.stack(outputs)
 
-    def choose_exits(self, outputs):
+    def choose_exits(self, outputs, threshold_scale=1):
         """[batch, token]: the pass that the head reads."""
         step = getattr(self.config, "early_exit_step", None)
         threshold = getattr(self.config, "early_exit_threshold", 1)
         if step is not None or threshold >= 1:
             return torch.full(outputs.shape[1:3], len(outputs) - 1 if step is None else step)
         staying = 1 - self.model.early_exit_gate(outputs[:-1])[..., 0].sigmoid()
-        return (1 - staying.cumprod(0) < threshold).sum(0)
+        return (1 - staying.cumprod(0) < threshold * threshold_scale).sum(0)
 
     def forward(self, token_ids, use_cache=False):
         outputs = self.run_passes(token_ids)
