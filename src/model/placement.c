@@ -52,10 +52,11 @@ isb_status isb_place_network(const isb_network *network, const isb_model_options
         isb_status status = open_if_fit(network, "cuda", NULL, dtype, out, notice, &cause);
         if (status == ISB_OK)
             return ISB_OK;
-        /* How much of a GPU others are using must not decide which bits a user gets. */
-        if (status == ISB_NO_MEMORY)
-            return isb_fail(err, status, "%s; device \"cpu\" uses main memory", cause.message);
-        if (status != ISB_NOT_FOUND)
+        /* What others do with a GPU, or a fault that may pass, must not decide a user's bits. */
+        if (status != ISB_NOT_FOUND && status != ISB_UNSUPPORTED)
+            return isb_fail(err, status, "%s; device \"cpu\" %s", cause.message,
+                            status == ISB_NO_MEMORY ? "uses main memory" : "runs without the GPU");
+        if (status == ISB_UNSUPPORTED)
             isb_notice_add(notice, "running on the CPU: %s", cause.message);
     }
     return open_if_fit(network, "cpu", options->isa, dtype, out, notice, err);

@@ -17,7 +17,12 @@ file(GLOB hopper_kernels CONFIGURE_DEPENDS *_hopper.cu)
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "${portable};${hopper}")
 set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS "${hopper}")
 
-add_library(isobatch_cuda MODULE ${host_sources} ${kernels})
-target_link_libraries(isobatch_cuda PRIVATE isb_base CUDA::cudart_static ${CMAKE_DL_LIBS})
-target_link_options(isobatch_cuda PRIVATE -Wl,--exclude-libs,ALL)
-set_target_properties(isobatch_cuda PROPERTIES OUTPUT_NAME isobatch-cuda CUDA_ARCHITECTURES OFF)
+# The tests link these objects too.
+add_library(isb_cuda OBJECT ${host_sources} ${kernels})
+target_link_libraries(isb_cuda PUBLIC isb_base CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_options(isb_cuda INTERFACE -Wl,--exclude-libs,ALL)
+set_target_properties(isb_cuda PROPERTIES CUDA_ARCHITECTURES OFF)
+
+add_library(isobatch_cuda MODULE)
+target_link_libraries(isobatch_cuda PRIVATE isb_cuda)
+set_target_properties(isobatch_cuda PROPERTIES OUTPUT_NAME isobatch-cuda LINKER_LANGUAGE CUDA)

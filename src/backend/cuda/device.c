@@ -1,17 +1,10 @@
-/* Opening a GPU, its memory and its weights. */
+/* A GPU's memory and weights. */
 #include "backend/cuda/device.h"
 
 #include "backend/cuda/runner.h"
 #include "base/memory.h"
 
-#include <dlfcn.h>
-#include <stdio.h>
 #include <stdlib.h>
-
-enum {
-    MIN_COMPUTE_CAPABILITY = 80,
-    HOPPER = 90
-};
 
 const isb_cuda_device *isb_cuda_enter(const isb_device *device)
 {
@@ -20,7 +13,7 @@ const isb_cuda_device *isb_cuda_enter(const isb_device *device)
     return gpu;
 }
 
-static isb_status report(const char *id, cudaError_t error, isb_error *err)
+isb_status isb_cuda_report(const char *id, cudaError_t error, isb_error *err)
 {
     if (error == cudaSuccess)
         return ISB_OK;
@@ -32,7 +25,7 @@ static isb_status report(const char *id, cudaError_t error, isb_error *err)
 isb_status isb_cuda_leave(const isb_device *device, cudaError_t error, isb_error *err)
 {
     CUcontext popped = NULL;
-    isb_status status = report(device->id, error, err);
+    isb_status status = isb_cuda_report(device->id, error, err);
     (void)((const isb_cuda_device *)device)->pop_context(&popped);
     return status;
 }
@@ -114,13 +107,18 @@ static isb_status matrix_write(const isb_device *device, const isb_matrix *matri
     cudaStream_t stream = gpu->queue.stream;
     size_t n_bytes = (size_t)n_rows * (size_t)matrix->shape.n_inputs * isb_element_bytes(element);
     void *staging = NULL;
-    cudaError_t error = cudaMallocFromPoolAsync(&staging, n_bytes, gpu->staging_pool, stream);
+    cudaError_t error = gpu->staging_pool
+                            ? cudaMallocFromPoolAsync(&staging, n_bytes, gpu->staging_pool, stream)
+                            : cudaMalloc(&staging, n_bytes);
     ISB_CUDA_THEN(error, cudaMemcpyAsync(staging, rows, n_bytes, cudaMemcpyHostToDevice, stream));
     isb_packing packing = {*matrix, first_row, n_rows, staging, element, 0, 0};
     ISB_CUDA_THEN(error, isb_launch_pack(&gpu->queue, &packing));
-    if (staging)
+    if (staging && gpu->staging_pool)
         (void)cudaFreeAsync(staging, stream);
-    return wait_and_leave(gpu, error, err);
+    isb_status status = wait_and_leave(gpu, error, err);
+    if (!gpu->staging_pool)
+        release(device, staging, n_bytes);
+    return status;
 }
 
 static isb_status matrix_randomize(const isb_device *device, const isb_matrix *matrix,
@@ -131,7 +129,7 @@ static isb_status matrix_randomize(const isb_device *device, const isb_matrix *m
     return wait_and_leave(gpu, isb_launch_pack(&gpu->queue, &packing), err);
 }
 
-static const isb_backend operations = {
+const isb_backend isb_cuda_operations = {
     .tensor_ops = &isb_cuda_tensor_ops,
     .close = close_device,
     .free_bytes = free_bytes,
@@ -170,106 +168,3 @@ static const isb_backend operations = {
     .download = isb_cuda_download,
     .wait = isb_cuda_wait,
 };
-
-/* The driver is looked up rather than linked, so that this library loads where there is none. */
-static bool find_in_driver(void *function_address, const char *name)
-{
-    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NODELETE);
-    void *function = driver ? dlsym(driver, name) : NULL;
-    memcpy(function_address, &function, sizeof function);
-    if (driver)
-        dlclose(driver);
-    return function != NULL;
-}
-
-static isb_status take_context(isb_cuda_device *gpu, int32_t index, isb_error *err)
-{
-    __typeof__(cuDevicePrimaryCtxRetain) *retain = NULL;
-    if (!find_in_driver(&retain, "cuDevicePrimaryCtxRetain") ||
-        !find_in_driver(&gpu->push_context, "cuCtxPushCurrent_v2") ||
-        !find_in_driver(&gpu->pop_context, "cuCtxPopCurrent_v2") ||
-        !find_in_driver(&gpu->queue.encode_tensor_map, "cuTensorMapEncodeTiled"))
-        return isb_fail(err, ISB_DEVICE, "%s: the driver is too old", gpu->base.id);
-    /* Kept for the life of the process, as the runtime keeps it. The two share error numbers. */
-    ISB_TRY(report(gpu->base.id, (cudaError_t)retain(&gpu->context, index), err));
-
-    /* A pool that keeps its memory, so that each piece of a matrix does not allocate afresh. */
-    struct cudaMemPoolProps properties = {.allocType = cudaMemAllocationTypePinned,
-                                          .location = {cudaMemLocationTypeDevice, index}};
-    uint64_t kept_bytes = UINT64_MAX;
-    isb_cuda_enter(&gpu->base);
-    cudaError_t error = cudaMemPoolCreate(&gpu->staging_pool, &properties);
-    ISB_CUDA_THEN(error, cudaMemPoolSetAttribute(gpu->staging_pool, cudaMemPoolAttrReleaseThreshold,
-                                                 &kept_bytes));
-    return isb_cuda_leave(&gpu->base, error, err);
-}
-
-static isb_status find_gpu(int32_t index, isb_error *err)
-{
-    int n_gpus = 0;
-    int driver_version = 0;
-    cudaError_t error = cudaGetDeviceCount(&n_gpus);
-    (void)cudaDriverGetVersion(&driver_version);
-    if (driver_version == 0)
-        return isb_fail(err, ISB_NOT_FOUND, "cuda:%d: no NVIDIA driver is installed", index);
-    if (error != cudaSuccess && error != cudaErrorNoDevice)
-        return isb_fail(err, ISB_DEVICE, "cuda:%d: %s", index, cudaGetErrorString(error));
-    if (index >= n_gpus)
-        return isb_fail(err, ISB_NOT_FOUND, "cuda:%d: no such GPU: there are %d", index, n_gpus);
-    return ISB_OK;
-}
-
-static isb_status describe_gpu(isb_cuda_device *gpu, int32_t index, isb_error *err)
-{
-    isb_device *base = &gpu->base;
-    (void)snprintf(base->id, sizeof base->id, "cuda:%d", index);
-    struct cudaDeviceProp properties;
-    ISB_TRY(report(base->id, cudaGetDeviceProperties(&properties, index), err));
-    int capability = 10 * properties.major + properties.minor;
-    (void)snprintf(base->name, sizeof base->name, "%.127s", properties.name);
-    (void)snprintf(base->kind, sizeof base->kind, "cuda-sm%d", capability);
-    if (capability < MIN_COMPUTE_CAPABILITY)
-        return isb_fail(err, ISB_UNSUPPORTED, "%s: %s is sm_%d, and isobatch needs sm_80 or later",
-                        base->id, base->name, capability);
-
-    const char *kernels = getenv("ISOBATCH_CUDA_KERNELS");
-    if (kernels && *kernels && strcmp(kernels, "portable") != 0)
-        return isb_fail(err, ISB_INVALID, "ISOBATCH_CUDA_KERNELS is \"%s\", not \"portable\"",
-                        kernels);
-    gpu->queue.stream = cudaStreamPerThread;
-    gpu->queue.n_multiprocessors = properties.multiProcessorCount;
-    gpu->queue.max_shared_bytes = (int32_t)properties.sharedMemPerBlockOptin;
-    gpu->queue.hopper = capability == HOPPER && !(kernels && *kernels);
-    return ISB_OK;
-}
-
-isb_status isb_cuda_library_open(const char *version, int32_t index, isb_device **out,
-                                 isb_error *err)
-{
-    *out = NULL;
-    if (strcmp(version, ISB_VERSION) != 0)
-        return isb_fail(err, ISB_DEVICE, "the CUDA back end is from isobatch %s, not %s",
-                        ISB_VERSION, version);
-    ISB_TRY(find_gpu(index, err));
-    isb_cuda_device *gpu = calloc(1, sizeof *gpu);
-    if (!gpu)
-        return isb_fail_memory(err);
-    gpu->base = (isb_device){
-        .ops = &operations,
-        .dtype = ISB_BF16,
-        .activation_bytes = sizeof(uint16_t),
-        .page_tokens = ISB_PAGE_TOKENS,
-        .size_multiple = ISB_TILE_INPUTS,
-        .max_batch = 256,
-        .max_step_tokens = 8192,
-        .max_logit_rows = 256,
-    };
-    isb_status status = describe_gpu(gpu, index, err);
-    if (status == ISB_OK)
-        status = take_context(gpu, index, err);
-    if (status == ISB_OK)
-        *out = &gpu->base;
-    else
-        close_device(&gpu->base);
-    return status;
-}

@@ -6,12 +6,17 @@
 
 typedef struct isb_cuda_device {
     isb_device base;
-    isb_queue queue; /* on the calling thread's own stream */
-    cudaMemPool_t staging_pool;
+    isb_queue queue;            /* on the calling thread's own stream */
+    cudaMemPool_t staging_pool; /* NULL where there are no pools, as on many virtual GPUs */
     CUcontext context;
     __typeof__(cuCtxPushCurrent) *push_context;
     __typeof__(cuCtxPopCurrent) *pop_context;
 } isb_cuda_device;
+
+extern const isb_backend isb_cuda_operations;
+
+/* Turns the runtime's error into ours, and clears it. */
+isb_status isb_cuda_report(const char *id, cudaError_t error, isb_error *err);
 
 /* Every use of the GPU stands between these two, so that the caller's thread keeps its own current
  * device. */

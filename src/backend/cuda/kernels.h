@@ -80,6 +80,10 @@ typedef struct isb_packing {
 } isb_packing;
 cudaError_t isb_launch_pack(const isb_queue *queue, const isb_packing *packing);
 
+/* Loads one kernel, compiling its PTX if need be, and gives the architecture that it was written
+ * for, such as 80. */
+cudaError_t isb_load_first_kernel(int32_t *architecture);
+
 cudaError_t isb_launch_embed(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
                              const isb_matrix *table, float *output);
 

@@ -25,3 +25,11 @@ extern "C" cudaError_t isb_launch_pack(const isb_queue *queue, const isb_packing
 {
     return launch(queue, pack_rows, {dim3(packing->n_rows), 256}, *packing);
 }
+
+extern "C" cudaError_t isb_load_first_kernel(int32_t *architecture)
+{
+    cudaFuncAttributes attributes = {};
+    cudaError_t error = cudaFuncGetAttributes(&attributes, pack_rows);
+    *architecture = attributes.ptxVersion;
+    return error;
+}
