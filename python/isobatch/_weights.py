@@ -2,8 +2,11 @@
 
 import ctypes
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+import types
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from isobatch import _driver, _structs
 from isobatch._dlpack import View
@@ -31,23 +34,86 @@ def _as_in_files(name: str, tensor: Array) -> Iterator[tuple[str, Array]]:
             yield f"{fused[1]}.{expert}.up_proj.weight", tensor[expert, n_rows // 2 :]
 
 
+class _Given(NamedTuple):
+    name: str
+    tensor: Array
+    view: View  # of the tensor itself, when it was given
+    version: int | None
+    is_copied: bool
+
+
+def _version(tensor: Array) -> int | None:
+    """PyTorch's count of writes. A slice shares its buffer's, so there it says little."""
+    if getattr(tensor, "_base", True) is not None or tensor.is_inference():
+        return None
+    return int(tensor._version)
+
+
+def _outline(view: View) -> np.ndarray:
+    """An array at the view's addresses, which must never be read: they may be a GPU's."""
+    size = 4 if view.dtype == "float32" else 2
+    interface = dict(
+        version=3,
+        typestr=f"<u{size}",
+        data=(view.address, True),
+        shape=view.shape,
+        strides=tuple(size * stride for stride in view.strides),
+    )
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+def _refuse_shared_memory(given: list[_Given]) -> None:
+    """The library does this for the tensors that it reads in place, but cannot behind a copy."""
+    if not any(one.is_copied for one in given):
+        return
+    # The head may be tied to the embeddings.
+    outlined = [
+        (one, _outline(one.view)) for one in given if not one.name.endswith("lm_head.weight")
+    ]
+    reaching: list[tuple[_Given, np.ndarray]] = []
+    for one, outline in sorted(outlined, key=lambda pair: pair[0].view.address):
+        reaching = [pair for pair in reaching if np.may_share_memory(pair[1], outline)]
+        for other, other_outline in reaching:
+            if other.name != one.name and np.shares_memory(outline, other_outline):
+                raise ValueError(
+                    f"{other.name} and {one.name} share memory: "
+                    "make a call for each filling of a buffer"
+                )
+        reaching.append((one, outline))
+
+
+def _refuse_changes(given: list[_Given]) -> None:
+    """An iterator may write to a tensor, or free it, once it has yielded it."""
+    for one in given:
+        if one.is_copied:
+            continue
+        has_moved = view_of(one.name, one.tensor).address != one.view.address
+        if has_moved or _version(one.tensor) != one.version:
+            raise ValueError(
+                f"{one.name} changed after it was given, and before it was read: "
+                "tensors that share memory or do not last need a call each"
+            )
+
+
 class Update:
     """Made on the caller's thread, whose streams it waits for."""
 
     def __init__(self, weights: Weights, device: str) -> None:
         self._views: list[View] = []
         self._tensors: list[Any] = []
-        streams = set()
-        for given in weights.items() if isinstance(weights, Mapping) else weights:
-            for name, tensor in _as_in_files(*given):
+        given, streams = [], set()
+        for pair in weights.items() if isinstance(weights, Mapping) else weights:
+            for name, tensor in _as_in_files(*pair):
                 view = view_of(name, tensor)
-                if view.device not in ("cpu", device) or not view.is_dense():
-                    view = host_view(name, tensor)
-                if view.device != "cpu":
+                is_copied = view.device not in ("cpu", device) or not view.is_dense()
+                self._add(name, host_view(name, tensor) if is_copied else view)
+                given.append(_Given(name, tensor, view, _version(tensor), is_copied))
+                if view.device != "cpu" and not is_copied:
                     streams.add(framework_of(tensor).stream())
-                self._add(name, view)
-        if isinstance(weights, Iterator):
-            self._refuse_a_reused_buffer()
+        if not given and not isinstance(weights, Collection):
+            raise ValueError("the iterator gave no weights: was it used before?")
+        _refuse_shared_memory(given)
+        _refuse_changes(given)
         for stream in streams:
             _driver.wait(device, stream)
 
@@ -63,18 +129,6 @@ class Update:
         )
         self._views.append(view)
         self._tensors.append(tensor)
-
-    def _refuse_a_reused_buffer(self) -> None:
-        """Nothing is read until the iterator has ended, when only its last contents are left."""
-        names: dict[int, bytes] = {}
-        for tensor in self._tensors:
-            if tensor.name == b"lm_head.weight":  # it may be tied
-                continue
-            if (first := names.setdefault(tensor.data, tensor.name)) != tensor.name:
-                raise ValueError(
-                    f"{first.decode()} and {tensor.name.decode()} share memory: "
-                    "an iterator must not fill one buffer again and again"
-                )
 
     def apply(self, model: Model) -> None:
         listed = (ctypes.c_void_p * len(self._tensors))(*map(ctypes.addressof, self._tensors))

@@ -1,6 +1,7 @@
 """In place of FlashInfer's attention over ragged keys, forward only."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,6 +47,8 @@ class BatchPrefillWithRaggedKVCacheWrapper:
         self._use_cuda_graph = use_cuda_graph
         self._plan: ops.AttentionPlan | None = None
         self._in_graphs: set[ops.AttentionPlan] = set()
+        self._make_plan: Callable[..., ops.AttentionPlan] | None = None
+        self._variants: dict[tuple[object, ...], ops.AttentionPlan] = {}
 
     @property
     def is_cuda_graph_enabled(self) -> bool:
@@ -96,7 +99,8 @@ class BatchPrefillWithRaggedKVCacheWrapper:
                 "a captured graph keeps its plan, and would not follow a new one: "
                 "use a wrapper and a graph for each plan"
             )
-        self._plan, self._dtype = None, _dtype(q_data_type)
+        self._plan, self._make_plan, self._variants = None, None, {}
+        self._dtype = _dtype(q_data_type)
         _drop_in.refuse(
             pos_encoding_mode=pos_encoding_mode != "NONE",
             q_data_type=self._dtype not in (torch.float16, torch.bfloat16, torch.float32),
@@ -110,16 +114,37 @@ class BatchPrefillWithRaggedKVCacheWrapper:
             v_indptr=_differs(v_indptr, kv_indptr),
             o_indptr=_differs(o_indptr, qo_indptr),
         )
-        self._plan = ops.AttentionPlan(
-            *(qo_indptr, kv_indptr, num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo),
-            causal=causal,
-            window=window_left + 1 if window_left >= 0 else None,
-            mask=custom_mask if packed_custom_mask is None else packed_custom_mask,
+        mask = custom_mask if packed_custom_mask is None else packed_custom_mask
+        # Copies, since `forward` may plan again after the caller has reused its tensors.
+        self._make_plan = functools.partial(
+            ops.AttentionPlan,
+            qo_indptr.clone(),
+            kv_indptr.clone(),
+            num_qo_heads,
+            num_kv_heads,
+            head_dim_qk,
+            head_dim_vo,
+            mask=None if mask is None else mask.clone(),
             mask_packed=packed_custom_mask is not None,
-            scale=sm_scale,
-            soft_cap=logits_soft_cap if logits_soft_cap and logits_soft_cap > 0 else None,
             device=self.device,
         )
+        self._choose(causal, window_left, logits_soft_cap, sm_scale)
+
+    def _choose(
+        self, causal: bool, window_left: int, cap: float | None, scale: float | None
+    ) -> None:
+        if self._make_plan is None:
+            raise RuntimeError("call plan before run")
+        options = dict(
+            causal=causal,
+            window=window_left + 1 if window_left >= 0 else None,
+            scale=scale,
+            soft_cap=cap if cap and cap > 0 else None,
+        )
+        key = tuple(options.values())
+        if key not in self._variants:
+            self._variants[key] = self._make_plan(**options)
+        self._plan = self._variants[key]
 
     begin_forward = plan
 
@@ -159,3 +184,29 @@ class BatchPrefillWithRaggedKVCacheWrapper:
         return _drop_in.forward_only(run, q, k, v)
 
     run_return_lse = functools.partialmethod(run, return_lse=True)
+
+    def forward(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        causal: bool = False,
+        pos_encoding_mode: str = "NONE",
+        use_fp16_qk_reduction: bool = False,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+        *,
+        return_lse: bool = False,
+    ) -> Any:
+        """FlashInfer's older call. Its arguments, defaults too, replace the plan's from now on."""
+        _drop_in.refuse(pos_encoding_mode=pos_encoding_mode != "NONE")
+        self._choose(causal, window_left, logits_soft_cap, sm_scale)
+        return self.run(q, k, v, return_lse=return_lse)
+
+    forward_return_lse = functools.partialmethod(forward, return_lse=True)
+
+    def end_forward(self) -> None:
+        """Does nothing, as in FlashInfer."""

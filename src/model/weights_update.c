@@ -6,8 +6,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+/* The same for all the names that one weight goes by. */
+typedef struct weight_key {
+    char text[128];
+} weight_key;
+
 typedef struct given_tensor {
-    const char *key; /* the same for all the names that one weight goes by */
+    weight_key key;
     isb_tensor tensor;
     const char *memory;
     bool on_device, used;
@@ -22,26 +27,55 @@ typedef struct update {
 
 static const char place[] = "the new weights";
 
+/* Without the parts that DDP, torch.compile, FSDP and activation checkpointing add, at any depth.
+ */
+static weight_key unwrap(const char *name)
+{
+    static const char *const wrappers[] = {"module.", "_orig_mod.", "_fsdp_wrapped_module.",
+                                           "_checkpoint_wrapped_module."};
+    weight_key plain = {""};
+    for (size_t n_bytes = 0; *name; name += n_bytes) {
+        n_bytes = strcspn(name, ".");
+        n_bytes += name[n_bytes] == '.';
+        bool is_wrapper = false;
+        for (size_t i = 0; i < ISB_COUNT(wrappers); i++)
+            is_wrapper |= strncmp(name, wrappers[i], strlen(wrappers[i])) == 0;
+        size_t used = strlen(plain.text);
+        if (!is_wrapper)
+            (void)snprintf(plain.text + used, sizeof plain.text - used, "%.*s", (int)n_bytes, name);
+    }
+    return plain;
+}
+
 /* Files and transformers differ in the name of the stack, and in that of the embeddings. */
-static const char *key_of(const isb_network *network, const char *name)
+static weight_key key_of(const isb_network *network, const char *given_name)
 {
     static const char *const stacks[] = {"model.", "backbone."};
     static const char *const tables[] = {"embed_tokens.weight", "embedding.weight",
                                          "embeddings.weight"};
+    weight_key plain = unwrap(given_name);
+    const char *name = plain.text;
     if (network->head == network->embeddings && strcmp(name, "lm_head.weight") == 0)
-        return tables[0];
+        name = tables[0];
     for (size_t i = 0; i < ISB_COUNT(stacks); i++)
         if (strncmp(name, stacks[i], strlen(stacks[i])) == 0)
             name += strlen(stacks[i]);
     for (size_t i = 0; i < ISB_COUNT(tables); i++)
         if (strcmp(name, tables[i]) == 0)
-            return tables[0];
-    return name;
+            name = tables[0];
+    return unwrap(name);
 }
 
 static int compare_keys(const void *a, const void *b)
 {
-    return strcmp(((const given_tensor *)a)->key, ((const given_tensor *)b)->key);
+    return strcmp(((const given_tensor *)a)->key.text, ((const given_tensor *)b)->key.text);
+}
+
+static int compare_addresses(const void *left, const void *right)
+{
+    uintptr_t a = (uintptr_t)((const given_tensor *)left)->memory;
+    uintptr_t b = (uintptr_t)((const given_tensor *)right)->memory;
+    return (a > b) - (a < b);
 }
 
 static isb_source source_of(const given_tensor *given)
@@ -128,6 +162,30 @@ static isb_status check_part(update *job, const isb_weight *weight, int32_t part
     return ISB_OK;
 }
 
+/* Two weights in one place mean that a buffer was filled again, and one of them is gone. */
+static isb_status check_apart(update *job, isb_error *err)
+{
+    qsort(job->given, job->n_given, sizeof *job->given, compare_addresses);
+    const given_tensor *furthest[2] = {NULL, NULL}; /* on the host, and on the device */
+    uintptr_t ends[2] = {0, 0};
+    for (const given_tensor *given = job->given; given < job->given + job->n_given; given++) {
+        uintptr_t start = (uintptr_t)given->memory;
+        const given_tensor *other = furthest[given->on_device];
+        if (!given->used)
+            continue;
+        if (other && start < ends[given->on_device] && compare_keys(other, given) != 0)
+            return isb_fail(err, ISB_INVALID,
+                            "%s: %s and %s share memory: make a call for each filling of a buffer",
+                            place, other->tensor.name, given->tensor.name);
+        if (start + given->tensor.n_bytes > ends[given->on_device]) {
+            ends[given->on_device] = start + given->tensor.n_bytes;
+            furthest[given->on_device] = given;
+        }
+    }
+    qsort(job->given, job->n_given, sizeof *job->given, compare_keys);
+    return ISB_OK;
+}
+
 static isb_status check_all(update *job, const isb_named_tensor *const *tensors, size_t n_tensors,
                             isb_error *err)
 {
@@ -139,10 +197,10 @@ static isb_status check_all(update *job, const isb_named_tensor *const *tensors,
         for (int32_t part = 0; part < weight->n_parts; part++)
             ISB_TRY(check_part(job, weight, part, err));
     for (const given_tensor *given = job->given; given < job->given + job->n_given; given++)
-        if (!given->used && !isb_weights_skip(weights, given->tensor.name))
+        if (!given->used && !isb_weights_skip(weights, unwrap(given->tensor.name).text))
             return isb_fail(err, ISB_INVALID, "%s: no weight is named %s", place,
                             given->tensor.name);
-    return ISB_OK;
+    return check_apart(job, err);
 }
 
 static isb_status write_all(update *job, isb_error *err)

@@ -129,3 +129,15 @@ def test_what_would_change_the_meaning_raises_and_tuning_does_not(qkv):
         plan(tuned, custom_mask=torch.ones(3, dtype=torch.bool))
     with pytest.raises(RuntimeError, match="call plan"):
         tuned.run(*qkv)
+
+
+def test_forward_takes_its_own_arguments_in_place_of_the_plans(qkv):
+    options = dict(causal=True, window_left=20, logits_soft_cap=3.0, sm_scale=0.2)
+    expected = plan(new_wrapper(), **options).run_return_lse(*qkv)
+    wrapper = plan(new_wrapper())
+    plain = wrapper.run(*qkv)
+    for got, wanted in zip(wrapper.forward_return_lse(*qkv, **options), expected, strict=True):
+        assert_same_bits(got, wanted)
+    assert_same_bits(wrapper.run(*qkv), expected[0])
+    wrapper.end_forward()
+    assert_same_bits(wrapper.forward(*qkv), plain)

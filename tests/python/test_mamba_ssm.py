@@ -104,6 +104,16 @@ def test_the_module_follows_its_parameters_and_its_inputs_size(module):
         module(u[:1, :9]).sum().backward()
 
 
+@pytest.mark.parametrize("name", ["in_proj.weight", "conv1d.weight", "D"])
+def test_the_module_follows_writes_that_pytorch_does_not_record(module, name):
+    u, values = noise(1, 9, 128), module.get_parameter(name).data
+    values.uniform_(-0.1, 0.1)
+    first = module(u).detach()
+    values.copy_(values.flip(0))
+    assert_same_bits(module(u).detach(), copy.deepcopy(module)(u).detach())
+    assert not torch.equal(module(u), first)
+
+
 @pytest.mark.parametrize(
     "option",
     [dict(d_ssm=64), dict(D_has_hdim=True), dict(rmsnorm=False), dict(norm_before_gate=True)],

@@ -76,6 +76,72 @@ def test_an_iterator_may_share_memory_only_between_tied_embeddings(family_model)
     assert llm.fingerprint != before
 
 
+NORMS = [f"model.layers.{layer}.input_layernorm.weight" for layer in range(2)]
+
+
+def refilled(piece_of):
+    buffer = torch.empty(2, 400, device=DEVICE)
+    return ((name, piece_of(buffer, layer).normal_()) for layer, name in enumerate(NORMS))
+
+
+class Refilling:
+    def __iter__(self):
+        return refilled(lambda buffer, _: buffer[0, :192])
+
+
+def changed_later():
+    weight = torch.ones(192, device=DEVICE)
+    yield NORMS[0], weight
+    weight.zero_()
+
+
+def freed_later():
+    weight = torch.ones(192, device=DEVICE)
+    yield NORMS[0], weight
+    weight.untyped_storage().resize_(0)
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        (lambda: list(Refilling()), "share memory"),
+        (lambda: dict(Refilling()), "share memory"),
+        (Refilling, "share memory"),
+        (lambda: refilled(lambda buffer, layer: buffer[0, 8 * layer :][:192]), "share memory"),
+        (lambda: list(refilled(lambda buffer, _: buffer[0, :384:2])), "share memory"),
+        (changed_later, "changed after it was given"),
+        (freed_later, "no memory"),
+        (lambda: iter([]), "gave no weights"),
+    ],
+)
+def test_weights_that_may_not_be_the_ones_meant_are_refused(family_model, weights, message):
+    llm = open_llm(family_model("qwen3"))
+    before = llm.fingerprint
+    with pytest.raises(ValueError, match=message):
+        llm.update_weights(weights())
+    assert llm.fingerprint == before
+
+
+def test_disjoint_parts_of_one_buffer_are_taken(family_model):
+    llm, expected = open_llm(family_model("qwen3")), open_llm(family_model("qwen3"))
+    for piece_of in (lambda buffer, layer: buffer[layer, :192], lambda b, i: b[0, i:384:2]):
+        weights = list(refilled(piece_of))
+        llm.update_weights(iter(weights))
+        expected.update_weights({name: tensor.clone() for name, tensor in weights})
+        assert llm.fingerprint == expected.fingerprint
+
+
+@pytest.mark.parametrize("variant", ["qwen3", "qwen3-moe"])
+def test_the_names_that_wrappers_add_are_left_out(family_model, variant):
+    llm, expected = open_llm(family_model(variant)), open_llm(family_model(variant))
+    weights = trained(family_model(variant), torch.bfloat16).state_dict()
+    expected.update_weights(weights)
+    inner = "._checkpoint_wrapped_module._orig_mod.self_attn"
+    wrapped = {f"module._orig_mod.{k}".replace(".self_attn", inner): v for k, v in weights.items()}
+    llm.update_weights(wrapped)
+    assert llm.fingerprint == expected.fingerprint
+
+
 def test_tied_embeddings_under_both_names_must_be_equal(family_model):
     llm, table = open_llm(family_model("qwen3")), torch.randn(1001, 192, device=DEVICE)
     before = llm.fingerprint

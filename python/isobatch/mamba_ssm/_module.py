@@ -14,16 +14,24 @@ _LEAST_ROOM = 1024
 States = tuple[torch.Tensor, torch.Tensor]
 
 
-def _stamp(weight: torch.Tensor) -> tuple[object, ...]:
-    return weight.data_ptr(), weight.dtype, None if weight.is_inference() else weight._version
+def _sums_of_bits(weight: torch.Tensor) -> list[torch.Tensor]:
+    """Integers that change with the values. PyTorch's own version misses writes through `.data`.
+
+    A matrix is summed by rows and by columns, so that moving its values about shows too.
+    """
+    values = weight.detach().contiguous()
+    size = values.element_size()
+    if values.ndim != 2 or (values.shape[1] * size) % 8 or (values.storage_offset() * size) % 8:
+        return [values.flatten().view(torch.int16).long()]
+    bits = values.view(torch.int64)
+    return [bits.sum(0), bits.sum(1)]
 
 
 class Mamba2(nn.Module):  # type: ignore[misc]
     """Has the arguments, the parameters and the state_dict of mamba_ssm's.
 
     It runs from a packed copy of its parameters, which it makes on its first call and again when
-    they change or the input outgrows it. So call it once before capturing a graph, and call
-    `repack` after writing to a parameter's `.data`, which PyTorch does not record.
+    they change or the input outgrows it. So call it once before capturing a graph.
     """
 
     def __init__(
@@ -88,24 +96,31 @@ class Mamba2(nn.Module):  # type: ignore[misc]
 
         self._mixer: ops.Mamba2Mixer | None = None
         self._packed_from: list[object] = []
+        self._packed_bits = torch.empty(0)
+        self._versions: list[int | None] = []
         self._max_tokens = _LEAST_ROOM
         self._in_graphs: set[ops.Mamba2Mixer] = set()
 
     def repack(self) -> None:
-        """Makes the next call read the parameters again. Captured graphs keep the old ones."""
+        """Makes the next call pack the parameters again. Captured graphs keep the old ones."""
         self._mixer = None
-
-    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
-        self.repack()
-        super()._load_from_state_dict(*arguments, **keywords)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_mixer": None, "_in_graphs": set()}
 
     def _packed(self, n_tokens: int) -> ops.Mamba2Mixer:
         weights = dict(self.named_parameters())
-        sources = [*map(_stamp, weights.values()), self.dt_limit, self.norm.eps]
-        if not self._mixer or sources != self._packed_from or n_tokens > self._max_tokens:
+        sources: list[object] = [(one.dtype, one.device) for one in weights.values()]
+        sources += [self.dt_limit, self.norm.eps]
+        # Comparing waits for the GPU, which a capture cannot: there, PyTorch's version must do.
+        versions = [None if one.is_inference() else one._version for one in weights.values()]
+        if is_capturing():
+            is_stale = versions != self._versions
+        else:
+            bits = torch.cat([part for one in weights.values() for part in _sums_of_bits(one)])
+            is_stale = sources != self._packed_from or not torch.equal(bits, self._packed_bits)
+            self._packed_bits, self._versions = bits, versions
+        if not self._mixer or is_stale or n_tokens > self._max_tokens:
             if is_capturing():
                 raise RuntimeError("call the module once, at this size, before capturing a graph")
             self.repack()
