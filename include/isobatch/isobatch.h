@@ -156,6 +156,8 @@ ISB_API isb_status isb_tokenizer_encode(const isb_tokenizer *tokenizer, const ch
                                         size_t text_bytes, uint32_t flags, int32_t **ids,
                                         size_t *n_ids, isb_error *err);
 
+#define ISB_DATE_BYTES sizeof "YYYY-MM-DD"
+
 typedef struct isb_chat {
     size_t size;
     const char *messages_json;  /* [{"role": "user", "content": "Hello"}, ...] */
@@ -164,12 +166,20 @@ typedef struct isb_chat {
     /* Special tokens spelled out in a message stay text, so that a user cannot forge a turn. Set
      * this to turn them into tokens, as transformers does. */
     bool parse_special;
+    /* NULL, or room for ISB_DATE_BYTES. It gets the day if the template asks for it, or else "". */
+    char *date_used;
 } isb_chat;
 
-/* Renders the model's chat template and encodes the result. The prompt ends by opening the
- * assistant's turn, unless the variable add_generation_prompt is false. The caller frees `*ids`. */
+/* Renders the model's chat template and encodes the result. Messages are taken as OpenAI's clients
+ * send them. The prompt ends by opening the assistant's turn, unless the variable
+ * add_generation_prompt is false; if continue_final_message is true, it ends inside the last
+ * message. The caller frees `*ids`. */
 ISB_API isb_status isb_tokenizer_encode_chat(const isb_tokenizer *tokenizer, const isb_chat *chat,
                                              int32_t **ids, size_t *n_ids, isb_error *err);
+
+/* The same prompt as text, which the caller frees. */
+ISB_API isb_status isb_tokenizer_render_chat(const isb_tokenizer *tokenizer, const isb_chat *chat,
+                                             char **text, size_t *text_bytes, isb_error *err);
 
 enum {
     ISB_DECODE_SKIP_SPECIAL = 1,
@@ -334,7 +344,7 @@ typedef struct isb_request {
     bool ignore_eos; /* the model's own end tokens do not end it */
 
     int32_t top_logprobs;    /* how many of the likeliest tokens to report at each position */
-    bool processed_logprobs; /* for generated tokens, report the sampler's distribution */
+    bool processed_logprobs; /* for the completion, report the sampler's distribution */
     bool digests;            /* report a hash of all the logits at each position */
 
     /* NULL, or [n_prompt_tokens][vocab_size] on the host, to fill with the logits that follow each
@@ -350,11 +360,39 @@ typedef struct isb_request {
     isb_string cache_salt;
     /* Groups take turns. The requests of one group start in the order they came. */
     uint64_t group;
+
+    /* Special tokens to keep in the text, such as tags that the caller will parse. */
+    const int32_t *shown_token_ids;
+    size_t n_shown_token_ids;
+
+    /* With max_tokens 0: the prompt may pass the context by its last token, which is never run. */
+    bool scores_past_context;
 } isb_request;
 
 /* Fills a request whose `size` is set: first from the model's generation_config.json, then with
  * temperature 1, max_tokens 256, a fresh seed and everything else off. */
 ISB_API void isb_request_init(isb_request *request, const isb_model *model);
+
+/* A request that was read from JSON. It owns all that it points to. */
+typedef struct isb_parsed_request {
+    isb_request *request;   /* its seed is negative if the JSON has none */
+    size_t n_prompt_tokens; /* without a completion that is to be scored */
+    int32_t n_samples;      /* submit it with each sample_index below this, under one seed */
+    const char *date;       /* NULL, or the day that the chat template asked for */
+} isb_parsed_request;
+
+typedef enum isb_purpose {
+    ISB_TO_GENERATE,
+    ISB_TO_SCORE,    /* it may have a completion, and generates nothing */
+    ISB_TO_TOKENIZE, /* it may have a completion, and any length */
+} isb_purpose;
+
+/* Reads one request of the command line, such as {"prompt": "Hi", "temperature": 0}. The commands,
+ * the server and Python all use this reader. What the JSON leaves out is as isb_request_init sets
+ * it. */
+ISB_API isb_status isb_request_parse(const isb_model *model, const char *json, size_t json_bytes,
+                                     isb_purpose purpose, isb_parsed_request **out, isb_error *err);
+ISB_API void isb_parsed_request_destroy(isb_parsed_request *parsed);
 
 typedef enum isb_finish {
     ISB_UNFINISHED = 0,

@@ -1,6 +1,7 @@
 """An isb_engine: takes orders, runs steps and sends out what they give. For one thread."""
 
 import ctypes
+import itertools
 import queue
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_bool, c_uint64
@@ -19,15 +20,20 @@ Outcome = CompletionOutput | BaseException
 
 
 class Order:
-    """The requests of one call. Its outbox gets (index, outcome) for each, or each new piece."""
+    """The requests of one call. Its outbox gets (index, outcome) for each, or each new piece.
+
+    A request that the engine refuses counts in `n_refused` before any result comes.
+    """
 
     def __init__(self, requests: Sequence[Request], streamed: bool) -> None:
         self.requests = requests
         self.streamed = streamed
         self.outbox: queue.SimpleQueue[tuple[int, Outcome]] = queue.SimpleQueue()
         self.ids: list[int] = []
+        self.n_refused = 0
 
     def fail(self, error: BaseException) -> None:
+        self.n_refused = len(self.requests)
         for index in range(len(self.requests)):
             self.outbox.put((index, error))
 
@@ -54,6 +60,7 @@ class Engine:
         self._model = model
         self._pointer = create("engine_create", model.pointer, byref(options))
         self._in_flight: dict[int, _InFlight] = {}
+        self._groups = itertools.count(1)
         self._step = function("engine_step")
         self._next_result = function("engine_next_result", POINTER(_structs.Result), quick=True)
 
@@ -68,15 +75,18 @@ class Engine:
 
     def submit(self, order: Order) -> None:
         given = c_uint64()
+        group = next(self._groups)  # so that calls from several threads take turns
         for index, request in enumerate(order.requests):
             whole = _structs.Request.from_buffer_copy(request.settings)
             whole.prompt, whole.n_prompt_tokens = request.prompt.ctypes.data, len(request.prompt)
             whole.seed, whole.sample_index = request.seed, request.sample_index
             whole.score_from, whole.final_only = request.score_from, not order.streamed
+            whole.completion_from, whole.group = request.completion_from, group
             whole.prompt_logits = None if request.logits is None else request.logits.ctypes.data
             try:
                 call("engine_submit", self._pointer, byref(whole), byref(given), quick=True)
             except Exception as error:
+                order.n_refused += 1
                 order.outbox.put((index, error))
             else:
                 self._in_flight[given.value] = _InFlight(order, index)

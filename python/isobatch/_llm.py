@@ -1,30 +1,37 @@
 """The LLM class."""
 
 import contextlib
-import itertools
+import dataclasses
 import os
 import time
 import warnings
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from isobatch import _padded, _structs
 from isobatch._capture import release, release_postponed
-from isobatch._engine import Engine, Outcome
+from isobatch._completing import complete
+from isobatch._engine import Engine, Order
 from isobatch._frameworks import Array, to_int32
-from isobatch._library import call, fill, make
+from isobatch._library import call, make
 from isobatch._model import Model, model_options
 from isobatch._outputs import CompletionOutput, RequestOutput, ScoreOutput
 from isobatch._progress import ProgressBar
 from isobatch._prompts import Conversation, Prompt, encode, list_conversations, list_prompts, named
-from isobatch._sampling import Request, SamplingParams, apply, samples
+from isobatch._reader import TO_GENERATE, TO_SCORE, TO_TOKENIZE, Parsed
+from isobatch._sampling import Request, SamplingParams, as_keys, samples
 from isobatch._weights import Update, Weights
 from isobatch._worker import Worker
 
-Params = SamplingParams | Sequence[SamplingParams] | None
+Params = SamplingParams | Sequence[SamplingParams | None] | None
+_Result = TypeVar("_Result")
+_TEMPLATE_OPTIONS = {
+    *("add_generation_prompt", "continue_final_message", "tools", "chat_template_kwargs"),
+    *("date", "parse_special"),
+}
 
 
 class LLM:
@@ -122,23 +129,20 @@ class LLM:
         return int(model.info.context_tokens)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return self._model.encode(text, bare=not add_special_tokens)
+        if not isinstance(text, str):
+            raise TypeError(f"text must be a string, not {type(text).__name__}")
+        request = {"prompt": text, "add_special_tokens": bool(add_special_tokens)}
+        ids: list[int] = self._model.parse(request, TO_TOKENIZE).token_ids.tolist()
+        return ids
 
-    def tokenize_chat(
-        self,
-        messages: Conversation,
-        *,
-        add_generation_prompt: bool = True,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        date: str | None = None,
-        parse_special: bool = False,
-    ) -> list[int]:
-        """Through the model's chat template. `date`, as YYYY-MM-DD, is for those that print it."""
-        variables: dict[str, Any] = {"add_generation_prompt": add_generation_prompt}
-        variables |= {} if tools is None else {"tools": tools}
-        variables |= chat_template_kwargs or {}
-        return self._model.encode_chat(messages, variables, date, parse_special)
+    def tokenize_chat(self, messages: Conversation, **template_options: Any) -> list[int]:
+        """Through the model's chat template.
+
+        The keywords are add_generation_prompt, continue_final_message, tools, chat_template_kwargs,
+        parse_special and date: YYYY-MM-DD, for templates that print it.
+        """
+        ids: list[int] = self._read_chat(messages, template_options, TO_TOKENIZE).token_ids.tolist()
+        return ids
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return self._model.decode(to_int32("token_ids", token_ids), skip_special_tokens)
@@ -154,19 +158,7 @@ class LLM:
 
         A prompt is a string or token ids. The progress bar is by default shown on a terminal.
         """
-        listed = list_prompts(prompts)
-        groups = self._plan(listed, sampling_params)
-        requests = [request for group in groups for request in group]
-        owners = [index for index, group in enumerate(groups) for _ in group]
-        completions = iter(self._complete(requests, use_tqdm, owners))
-        return [
-            RequestOutput(
-                prompt if isinstance(prompt, str) else None,
-                group[0].prompt.tolist(),
-                list(itertools.islice(completions, len(group))),
-            )
-            for prompt, group in zip(listed, groups, strict=True)
-        ]
+        return self._generate(list_prompts(prompts), sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -178,18 +170,20 @@ class LLM:
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list, with the keywords of `tokenize_chat`."""
         template_options.setdefault("date", time.strftime("%Y-%m-%d"))
-        prompts = []
+        prompts, dates = [], []
         for index, conversation in enumerate(list_conversations(messages)):
             with named(f"conversation {index}"):
-                prompts.append(self.tokenize_chat(conversation, **template_options))
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+                parsed = self._read_chat(conversation, template_options)
+            prompts.append(parsed.token_ids)
+            dates.append(parsed.date)
+        return self._generate(prompts, sampling_params, use_tqdm, dates)
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> Generator[CompletionOutput, None, None]:
         """Yields what each sample gains, as it comes. Closing or dropping it cancels the rest."""
         (requests,) = self._plan([prompt], sampling_params)
-        with contextlib.closing(self._worker.run(requests, streamed=True)) as pieces:
+        with contextlib.closing(self._worker.run(Order(requests, streamed=True))) as pieces:
             for _, piece in pieces:
                 if isinstance(piece, BaseException):
                     raise piece
@@ -199,36 +193,42 @@ class LLM:
         self,
         prompts: Prompt | Iterable[Prompt],
         completions: Prompt | Iterable[Prompt] | None = None,
+        sampling_params: Params = None,
         *,
-        top_logprobs: int = 0,
         use_tqdm: bool | None = None,
+        **settings: Any,
     ) -> list[ScoreOutput]:
         """The log-probability of each token of each prompt, and of its completion if it has one.
 
-        A completion that is text is encoded apart from its prompt.
+        A completion that is text is encoded apart from its prompt. With the `sampling_params` that
+        made it, it gets the log-probabilities that sampling reported, processed ones too. Keywords
+        such as top_logprobs or temperature set fields of those params.
         """
         listed = list_prompts(prompts)
         endings = [[]] * len(listed) if completions is None else list_prompts(completions)
         if len(endings) != len(listed):
             raise ValueError(f"there are {len(listed)} prompts and {len(endings)} completions")
-        starts, texts = [], []
+        each = self._read_settings(sampling_params, len(listed), TO_SCORE, settings)
+        requests, n_prompt_tokens = [], []
         for index, (prompt, ending) in enumerate(zip(listed, endings, strict=True)):
             with named(f"prompt {index}"):
-                starts.append(encode(self._model, prompt))
-                if len(starts[-1]) == 0:
+                start = encode(self._model, prompt)
+                if len(start) == 0:
                     raise ValueError("the prompt is empty")
-                texts.append(np.concatenate([starts[-1], encode(self._model, ending, bare=True)]))
-        scored = self._score([(text, 1) for text in texts], top_logprobs, use_tqdm)
-        return [
-            ScoreOutput(
-                text.tolist(),
-                [None, *result.logprobs],
-                None if result.top_logprobs is None else [None, *result.top_logprobs],
-                len(start),
-                result.fingerprint,
+                text = np.concatenate([start, encode(self._model, ending, bare=True)])
+            first = 1 if completions is None else len(start)
+            requests.append([Request(each[index][0], text, score_from=1, completion_from=first)])
+            n_prompt_tokens.append(len(start))
+
+        def output(index: int, scored: list[CompletionOutput]) -> ScoreOutput:
+            (one,) = scored
+            tops = None if one.top_logprobs is None else [None, *one.top_logprobs]
+            ids = requests[index][0].prompt.tolist()
+            return ScoreOutput(
+                ids, [None, *one.logprobs], tops, n_prompt_tokens[index], one.fingerprint
             )
-            for start, text, result in zip(starts, texts, scored, strict=True)
-        ]
+
+        return self._complete(requests, output, use_tqdm)
 
     def generate_padded(
         self, input_ids: Array, attention_mask: Array = None, **generate_options: Any
@@ -253,12 +253,12 @@ class LLM:
         """[batch, length, vocabulary] of float32, in the batch's type. Padding gets zeros."""
         model, batch = self._model, _padded.PaddedBatch(input_ids, attention_mask, None)
         logits = np.zeros((*batch.ids.shape, model.info.vocab_size), np.float32)
-        settings = fill(model.default_request(), max_tokens=0)
+        settings = model.parse_settings({}, TO_SCORE).settings
         requests = [
-            Request(settings, prompt, logits=row[: len(prompt)])
+            [Request(settings, prompt, logits=row[: len(prompt)])]
             for prompt, row in zip(batch.prompts(), logits, strict=True)
         ]
-        self._complete(requests, use_tqdm=False)
+        self._complete(requests, lambda *_: None, use_tqdm=False)
         for row, real in zip(logits, batch.mask, strict=True):
             if not real[: real.sum()].all():
                 row[real] = row[: real.sum()].copy()
@@ -307,48 +307,56 @@ class LLM:
     def is_sleeping(self) -> bool:
         return self._worker.engine is None
 
+    def _read_chat(
+        self, messages: Conversation, options: Mapping[str, Any], purpose: int = TO_GENERATE
+    ) -> Parsed:
+        if unknown := options.keys() - _TEMPLATE_OPTIONS:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        return self._model.parse({**options, "messages": messages}, purpose)
+
+    def _read_settings(
+        self, params: Params, n_prompts: int, purpose: int, changes: Mapping[str, Any]
+    ) -> list[tuple[Any, int]]:
+        """For each prompt, an isb_request and its number of samples."""
+        each = params if isinstance(params, Sequence) else [params] * n_prompts
+        if len(each) != n_prompts:
+            raise ValueError(f"there are {n_prompts} prompts and {len(each)} sampling_params")
+        read = {}
+        for key, one in {id(one): one for one in each}.items():
+            whole = dataclasses.replace(one or SamplingParams(), **changes) if changes else one
+            parsed = self._model.parse_settings(as_keys(whole), purpose)
+            read[key] = parsed.settings, parsed.n_samples
+        return [read[id(one)] for one in each]
+
     def _plan(self, prompts: Sequence[Prompt], params: Params) -> list[list[Request]]:
         """The requests for each prompt's samples."""
-        model = self._model
-        each = (
-            params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        )
-        if len(each) != len(prompts):
-            raise ValueError(f"there are {len(prompts)} prompts and {len(each)} sampling_params")
-        distinct = {id(one): one for one in each}
-        settings = {key: apply(one, model.default_request()) for key, one in distinct.items()}
+        each = self._read_settings(params, len(prompts), TO_GENERATE, {})
         groups = []
-        for index, (prompt, one) in enumerate(zip(prompts, each, strict=True)):
+        for index, (prompt, (settings, n)) in enumerate(zip(prompts, each, strict=True)):
             with named(f"prompt {index}"):
-                groups.append(samples(settings[id(one)], encode(model, prompt), one.n))
+                groups.append(samples(settings, encode(self._model, prompt), n))
         return groups
 
-    def _score(
-        self, texts: Sequence[tuple[np.ndarray, int]], top_logprobs: int, use_tqdm: bool | None
-    ) -> list[CompletionOutput]:
-        """Each text comes with the index of its first token to report."""
-        settings = fill(self._model.default_request(), max_tokens=0, top_logprobs=top_logprobs)
-        requests = [Request(settings, text, score_from=first) for text, first in texts]
-        return self._complete(requests, use_tqdm)
+    def _generate(
+        self,
+        prompts: Sequence[Prompt],
+        params: Params,
+        use_tqdm: bool | None,
+        dates: Sequence[str | None] = (),
+    ) -> list[RequestOutput]:
+        groups = self._plan(prompts, params)
 
-    def _outcomes(self, requests: Sequence[Request]) -> Generator[tuple[int, Outcome], None, None]:
-        return self._worker.run(requests, streamed=False)
+        def output(index: int, outputs: list[CompletionOutput]) -> RequestOutput:
+            prompt, ids = prompts[index], groups[index][0].prompt.tolist()
+            date = dates[index] if dates else None
+            return RequestOutput(prompt if isinstance(prompt, str) else None, ids, outputs, date)
+
+        return self._complete(groups, output, use_tqdm)
 
     def _complete(
-        self, requests: Sequence[Request], use_tqdm: bool | None, owners: Sequence[int] = ()
-    ) -> list[CompletionOutput]:
-        """The first failure raises, naming the request's owner, and cancels the rest."""
-        done: dict[int, CompletionOutput] = {}
-        bar, start, n_tokens = ProgressBar(use_tqdm), time.perf_counter(), 0
-        with contextlib.closing(bar), contextlib.closing(self._outcomes(requests)) as outcomes:
-            bar.update(0, len(requests), f"0 of {len(requests)}")
-            for index, outcome in outcomes:
-                if isinstance(outcome, BaseException):
-                    raise type(outcome)(f"prompt {owners[index] if owners else index}: {outcome}")
-                done[index] = outcome
-                if bar.shown:
-                    n_tokens += len(outcome.token_ids)
-                    rate = n_tokens / (time.perf_counter() - start)
-                    text = f"{len(done)} of {len(requests)}, {rate:,.0f} tokens/s"
-                    bar.update(len(done), len(requests), text)
-        return [done[index] for index in range(len(requests))]
+        self,
+        groups: Sequence[Sequence[Request]],
+        output: Callable[[int, list[CompletionOutput]], _Result],
+        use_tqdm: bool | None,
+    ) -> list[_Result]:
+        return complete(self._worker, groups, output, ProgressBar(use_tqdm))

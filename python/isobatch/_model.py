@@ -5,7 +5,7 @@ import json
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import POINTER, byref, c_char_p, c_int32, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ import numpy as np
 from isobatch import _structs
 from isobatch._capture import release
 from isobatch._library import c_string, call, create, fill, function, make
+from isobatch._reader import TO_GENERATE, Parsed, to_json
 
-_BARE = _SKIP_SPECIAL = 1
+_SKIP_SPECIAL = 1
 _DTYPES = {"bfloat16": "bf16", "float32": "f32"}
 
 
@@ -69,6 +70,7 @@ class Model:
             ),
         )
         self.notices = notices
+        fill(options, tokenizer=tokenizer)  # so that the model's own need not be readable
         self.folder = _take_path(create("model_locate", c_string("model", name), byref(locating)))
         fill(options, progress=progress, tokenizer=self._locate_tokenizer(tokenizer, locating))
         self.pointer = create("model_open", c_string("model", self.folder), byref(options))
@@ -96,60 +98,62 @@ class Model:
         self.notices.append(f"running without a tokenizer: {cause}")
         return None
 
+    def read_file(self, name: str) -> dict[str, Any]:
+        """The keys of one of the model's JSON files, but for those that are null."""
+        path = Path(self.folder or "", name)
+        keys = json.loads(path.read_text("utf-8-sig")) if path.exists() else {}
+        return {key: value for key, value in keys.items() if value is not None}
+
     def _read_settings(self) -> dict[str, Any]:
-        """generation_config.json, over the special tokens of config.json."""
+        """generation_config.json, over the special tokens of config.json, or else all of that."""
+        config = self.read_file("config.json")
+        if "model_type" not in config:  # Mamba's own format names no end token
+            config.setdefault("eos_token_id", 0)
+        if not Path(self.folder or "", "generation_config.json").exists():
+            return config
+        tokens = {key: value for key, value in config.items() if key.endswith("_token_id")}
+        return tokens | self.read_file("generation_config.json")
 
-        def read(name: str) -> dict[str, Any]:
-            path = Path(self.folder or "", name)
-            keys = json.loads(path.read_text("utf-8-sig")) if path.exists() else {}
-            return {key: value for key, value in keys.items() if value is not None}
+    def parse(self, request: Mapping[str, Any], purpose: int = TO_GENERATE) -> Parsed:
+        if any(request.get(key) for key in ("prompt", "completion", "messages", "stop")):
+            self._require_tokenizer()
+        return Parsed(self.pointer, request, purpose)
 
-        tokens = {key: v for key, v in read("config.json").items() if key.endswith("_token_id")}
-        return tokens | read("generation_config.json")
+    def parse_settings(self, keys: Mapping[str, Any], purpose: int = TO_GENERATE) -> Parsed:
+        return self.parse({**keys, "prompt_token_ids": []}, purpose)
 
-    def default_request(self) -> Any:
-        request = make(_structs.Request)
-        function("request_init", None, quick=True)(byref(request), self.pointer)
-        return request
-
-    def _call_tokenizer(self, name: str, *arguments: object) -> tuple[c_void_p, int]:
+    def _require_tokenizer(self) -> c_void_p:
         if not self._tokenizer:
             raise ValueError("the model has no tokenizer: give token ids, or name a tokenizer")
+        return self._tokenizer
+
+    def named_token(self, name: str) -> int | None:
+        """The id of the tokenizer's "eos_token", "bos_token" and so on."""
+        found = function("tokenizer_named_token")(self._require_tokenizer(), name.encode())
+        return None if found < 0 else int(found)
+
+    @property
+    def chat_template(self) -> str | None:
+        source = function("tokenizer_chat_template", c_char_p)(self._require_tokenizer())
+        return None if source is None else str(source.decode())
+
+    def _call_tokenizer(self, name: str, *arguments: object) -> tuple[c_void_p, int]:
         made, length = c_void_p(), c_size_t()
-        call(f"tokenizer_{name}", self._tokenizer, *arguments, byref(made), byref(length))
+        call(f"tokenizer_{name}", self._require_tokenizer(), *arguments, byref(made), byref(length))
         return made, length.value
 
-    def _take_ids(self, ids: c_void_p, n_ids: int) -> list[int]:
-        listed: list[int] = ctypes.cast(ids, POINTER(c_int32))[:n_ids]
-        _free(ids)
-        return listed
-
-    def encode(self, text: str, bare: bool = False) -> list[int]:
-        if not isinstance(text, str):
-            raise TypeError(f"text must be a string, not {type(text).__name__}")
-        utf8 = text.encode()
-        flags = _BARE if bare else 0
-        return self._take_ids(*self._call_tokenizer("encode", utf8, c_size_t(len(utf8)), flags))
-
-    def encode_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        variables: Mapping[str, Any],
-        date: str | None,
-        parse_special: bool,
-    ) -> list[int]:
-        chat = make(
-            _structs.Chat,
-            messages_json=json.dumps(messages),
-            variables_json=json.dumps(dict(variables)),
-            date=date,
-            parse_special=parse_special,
-        )
-        return self._take_ids(*self._call_tokenizer("encode_chat", byref(chat)))
-
-    def decode(self, ids: np.ndarray, skip_special: bool) -> str:
-        flags = _SKIP_SPECIAL if skip_special else 0
-        text, n_bytes = self._call_tokenizer("decode", ids.ctypes, c_size_t(len(ids)), flags)
+    def _take_text(self, name: str, *arguments: object) -> str:
+        text, n_bytes = self._call_tokenizer(name, *arguments)
         decoded = ctypes.string_at(text, n_bytes).decode()
         _free(text)
         return decoded
+
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], date: str
+    ) -> str:
+        texts = dict(messages_json=to_json(messages), variables_json=to_json(variables))
+        return self._take_text("render_chat", byref(make(_structs.Chat, date=date, **texts)))
+
+    def decode(self, ids: np.ndarray, skip_special: bool) -> str:
+        flags = _SKIP_SPECIAL if skip_special else 0
+        return self._take_text("decode", ids.ctypes, c_size_t(len(ids)), flags)

@@ -26,6 +26,7 @@ class RequestOutput:
     prompt: str | None
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
+    date: str | None = None  # the day that the chat template was given, if it asked for one
 
     @property
     def text(self) -> str:

@@ -68,7 +68,6 @@ def choose_options(given: Mapping[str, Any], model_settings: Mapping[str, Any]) 
     ends = options["eos_token_id"]
     listed: Any = [] if ends is None else np.ravel(to_numpy("eos_token_id", ends))
     options["eos_token_id"] = to_int32("eos_token_id", listed).tolist()
-    options["replaces_eos"] = "eos_token_id" in given
     if options["pad_token_id"] is not None:
         options["pad_token_id"] = integer("pad_token_id", options["pad_token_id"])
     return options
@@ -84,8 +83,8 @@ def sampling_params(options: Mapping[str, Any], width: int) -> SamplingParams:
         n=options["num_return_sequences"],
         max_tokens=n_new,
         temperature=options["temperature"] if options["do_sample"] else 0,
-        stop_token_ids=options["eos_token_id"] if options["replaces_eos"] else None,
-        ignore_eos=options["replaces_eos"],
+        stop_token_ids=options["eos_token_id"],
+        ignore_eos=True,  # the engine's own end tokens include the tokenizer's
         **{key: options[key] for key in ("top_k", "top_p", "min_p", "repetition_penalty", "seed")},
     )
 

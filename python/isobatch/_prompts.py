@@ -39,7 +39,8 @@ def list_conversations(messages: Conversation | Sequence[Conversation]) -> list[
     if isinstance(messages, str | Mapping):
         raise TypeError(f"messages must be a list, not {type(messages).__name__}")
     listed = list(messages)
-    return [listed] if listed and isinstance(listed[0], Mapping) else listed
+    is_one = listed and (isinstance(listed[0], Mapping) or hasattr(listed[0], "model_dump"))
+    return [listed] if is_one else listed
 
 
 def encode(model: Model, prompt: Prompt, bare: bool = False) -> np.ndarray:
@@ -47,4 +48,7 @@ def encode(model: Model, prompt: Prompt, bare: bool = False) -> np.ndarray:
         if len(prompt) != 1 or not prompt.keys() <= {"prompt", "prompt_token_ids"}:
             raise ValueError(f'it needs one key, "prompt" or "prompt_token_ids", not {[*prompt]}')
         (prompt,) = prompt.values()
-    return to_int32("the prompt", model.encode(prompt, bare) if isinstance(prompt, str) else prompt)
+    if not isinstance(prompt, str):
+        return to_int32("the prompt", prompt)
+    request = {"prompt": prompt, "add_special_tokens": not bare}
+    return model.parse(request).token_ids

@@ -36,6 +36,7 @@ Chat = struct(
     SIZE,
     fields(c_char_p, "messages_json variables_json date"),
     fields(c_bool, "parse_special"),
+    fields(c_void_p, "date_used"),
 )
 ModelOptions = struct(
     "isb_model_options",
@@ -93,6 +94,16 @@ Request = struct(
     fields(c_size_t, "completion_from"),
     fields(String, "cache_salt"),
     fields(c_uint64, "group"),
+    fields(POINTER(c_int32), "shown_token_ids"),
+    fields(c_size_t, "n_shown_token_ids"),
+    fields(c_bool, "scores_past_context"),
+)
+ParsedRequest = struct(
+    "isb_parsed_request",
+    fields(POINTER(Request), "request"),
+    fields(c_size_t, "n_prompt_tokens"),
+    fields(c_int32, "n_samples"),
+    fields(c_char_p, "date"),
 )
 Result = struct(
     "isb_result",

@@ -8,12 +8,11 @@ import collections
 import os
 import queue
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from isobatch._engine import Engine, Order, Outcome
-from isobatch._sampling import Request
 
 _Value = TypeVar("_Value")
 
@@ -54,14 +53,13 @@ class Worker:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def run(
-        self, requests: Sequence[Request], streamed: bool
-    ) -> Generator[tuple[int, Outcome], None, None]:
+    def run(self, order: Order) -> Generator[tuple[int, Outcome], None, None]:
         """Yields outcomes as they come. Closing it early cancels the rest."""
-        order, n_left = Order(requests, streamed), len(requests)
+        n_left = len(order.requests)
         try:
             self._send(order)
             while n_left:
+                self._refuse_a_child()
                 index, outcome = order.outbox.get()
                 n_left -= isinstance(outcome, BaseException) or outcome.finish_reason is not None
                 yield index, outcome
@@ -78,9 +76,12 @@ class Worker:
         finally:
             future.cancel()
 
-    def _send(self, message: Order | _Task) -> None:
+    def _refuse_a_child(self) -> None:
         if os.getpid() != self._process:
             raise RuntimeError("an LLM does not survive fork: make one in each process")
+
+    def _send(self, message: Order | _Task) -> None:
+        self._refuse_a_child()
         self._inbox.put(message)
         # Looked at afterwards: while it is false, the thread has yet to empty its inbox.
         if self.closed:

@@ -4,91 +4,195 @@ Importing this registers it as "isobatch". `python -m isobatch.lm_eval` is the h
 with that done.
 """
 
+import collections
+import dataclasses
+import hashlib
+import logging
 import math
+import os
+import time
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from isobatch import LLM, SamplingParams
+from isobatch import LLM, SamplingParams, _padded
+from isobatch._reader import TO_SCORE
+from isobatch._sampling import Request
 
 __all__ = ["IsobatchLM"]
+
+# Under the harness's own logger, whose handler and level its command sets.
+_log = logging.getLogger("lm_eval.models.isobatch")
+_LENGTH_IF_UNSTATED = 2048  # as in the harness's back end for transformers
+# Keys of a task that transformers lacks.
+_SAMPLING_KEYS = {
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "stop_token_ids",
+    "ignore_eos",
+}
+# Keywords of that back end that ask for nothing here.
+_WITHOUT_EFFECT = ("trust_remote_code", "use_fast_tokenizer", "logits_cache", "truncation")
 
 
 @register_model("isobatch")
 class IsobatchLM(TemplateLM):  # type: ignore[misc]
     """`pretrained` is an LLM, or a model's name with LLM's keywords. `batch_size` is max_batch.
 
-    `seed` is for tasks that sample.
+    `seed` is for tasks that sample. The other keywords are those of the harness's `hf`.
     """
 
     def __init__(
         self,
         pretrained: str | LLM,
         *,
+        revision: str | None = None,
         batch_size: int | str = "auto",
         max_batch_size: int | None = None,
         max_length: int | None = None,
+        max_model_len: int | None = None,
         max_gen_toks: int = 256,
         prefix_token_id: int | None = None,
+        add_bos_token: bool | None = None,
+        enable_thinking: bool | None = None,
+        think_end_token: str | int | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
         seed: int = 1234,
         **engine_options: Any,
     ) -> None:
         super().__init__()
+        if enable_thinking and think_end_token is None:
+            raise ValueError("enable_thinking needs think_end_token, to find where answers begin")
         limit = max_batch_size if str(batch_size).startswith("auto") else batch_size
-        engine_options.setdefault("max_batch", int(limit or 0))
+        options: dict[str, Any] = {"max_batch": int(limit or 0)} | {
+            key: value for key, value in engine_options.items() if key not in _WITHOUT_EFFECT
+        }
         # The harness's command passes this unless told otherwise, with a GPU or without.
-        if engine_options.get("device") == "cuda:0":
-            engine_options["device"] = "auto"
-        self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **engine_options)
-        # The harness's limit leaves out the last token, and the engine's does not.
-        self.max_length = min(max_length or self.llm.max_model_len, self.llm.max_model_len - 1)
+        if str(options.get("device")) == "cuda:0":
+            options["device"] = "auto"
+        if not isinstance(pretrained, LLM):
+            is_pinned = revision is not None and not os.path.isdir(pretrained)
+            pretrained = LLM(f"{pretrained}@{revision}" if is_pinned else pretrained, **options)
+        self.llm, self._device = pretrained, pretrained.device
+        length = max_length or max_model_len or self._stated_length(options)
+        self.max_length = min(int(length), self.llm.max_model_len)
         self.max_gen_toks, self._seed, self._prefix = max_gen_toks, seed, prefix_token_id
+        self._adds_bos = add_bos_token
+        is_id = str(think_end_token).isdigit()
+        self._think_end = int(think_end_token or 0) if is_id else think_end_token
+        self._variables = dict(chat_template_args or {})
+        self._variables |= {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._thinks, self._date = bool(enable_thinking), time.strftime("%Y-%m-%d")
+
+    def _stated_length(self, options: Mapping[str, Any]) -> int:
+        model = self.llm._model
+        config = model.read_file("config.json") | dict(options.get("config") or {})
+        length = config.get("max_position_embeddings")
+        length = length or model.read_file("tokenizer_config.json").get("model_max_length")
+        return int(length) if length and length < 1e29 else _LENGTH_IF_UNSTATED
 
     @property
     def eot_token_id(self) -> int:
-        return int(np.ravel(self.llm._model.settings.get("eos_token_id", 0))[0])
+        model = self.llm._model
+        named = model.named_token("eos_token")
+        return int(np.ravel(model.settings.get("eos_token_id", 0))[0]) if named is None else named
 
     @property
     def prefix_token_id(self) -> int:
-        default = self.llm._model.settings.get("bos_token_id", self.eot_token_id)
-        return int(default if self._prefix is None else self._prefix)
+        chosen = self.llm._model.named_token("bos_token") if self._prefix is None else self._prefix
+        return self.eot_token_id if chosen is None else int(chosen)
+
+    def _render(self, messages: list[dict[str, str]], opens_turn: bool) -> str:
+        ends = {"add_generation_prompt": opens_turn, "continue_final_message": not opens_turn}
+        return self.llm._model.render_chat(messages, self._variables | ends, self._date)
 
     @property
     def tokenizer_name(self) -> str:
-        return self.llm.fingerprint
+        """The key of the harness's cache of requests, so it covers all that makes a prompt."""
+        sample = self._render([{"role": "user", "content": "?"}], opens_turn=True)
+        sources = repr((self.llm._model.chat_template, self._variables, sample))
+        return f"{self.llm.fingerprint}-{hashlib.sha256(sources.encode()).hexdigest()[:16]}"
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str) and chat_template != "default":
+            raise NotImplementedError(f'isobatch has no chat template named "{chat_template}"')
+        return self.llm._model.chat_template if chat_template else None
+
+    def get_model_info(self) -> dict[str, Any]:
+        info = self.llm._model.info
+        return {
+            "model_num_parameters": info.n_parameters,
+            "model_dtype": info.dtype.decode(),
+            "model_device": self.llm.device,
+            "model_fingerprint": self.llm.fingerprint,
+        }
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        ids = self.llm.tokenize_chat(chat_history, add_generation_prompt=add_generation_prompt)
-        text, last = self.llm.detokenize(ids), chat_history[-1]["content"].strip()
-        # Without a new turn, the harness means the last message to go on.
-        return text if add_generation_prompt else text[: text.rindex(last) + len(last)]
+        try:
+            return self._render(chat_history, add_generation_prompt)
+        except ValueError as error:
+            rest = [message for message in chat_history if message["role"] != "system"]
+            if len(rest) == len(chat_history):
+                raise
+            _log.warning(f"Leaving out the system message, as the template fails with it: {error}")
+            return self._render(rest, add_generation_prompt)
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **kwargs: object
     ) -> list[int]:
         if add_special_tokens is None:
             # A chat template may have written the first token already.
-            add_special_tokens = not string.startswith(self.llm.detokenize([self.prefix_token_id]))
+            begun = string.startswith(self.llm.detokenize([self.prefix_token_id]))
+            add_special_tokens = not begun and self._adds_bos is not False
+        bos = self.llm._model.named_token("bos_token")
+        if add_special_tokens and self._adds_bos and bos is not None:
+            return [bos, *self.llm.tokenize(string, add_special_tokens=False)]
         return self.llm.tokenize(string, add_special_tokens=add_special_tokens)
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        start, ending = super()._encode_pair(context, continuation)
+        if continuation and not ending:  # it vanished into the context's last token
+            return self.tok_encode(context), self.tok_encode(continuation, add_special_tokens=False)
+        return start, ending
+
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
+        if self._thinks:
+            raise ValueError(
+                "enable_thinking suits only tasks that generate, and not loglikelihood"
+            )
+        return super().loglikelihood(requests, disable_tqdm)
+
+    def _truncate(self, ids: list[int], n_kept: int) -> list[int]:
+        if len(ids) > n_kept:
+            _log.warning(
+                f"A request of {len(ids)} tokens exceeds model's maximum length "
+                f"({self.max_length}). Truncating {len(ids) - n_kept} tokens from the left."
+            )
+        return ids[-n_kept:]
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        texts = []
+        settings = self.llm._model.parse_settings({"top_logprobs": 1}, TO_SCORE).settings
+        settings.scores_past_context = True
+        groups = []
         for _, context, continuation in requests:
             if len(continuation) > self.max_length:
                 n_tokens, most = len(continuation), self.max_length
                 raise ValueError(f"a continuation has {n_tokens} tokens, and max_length is {most}")
-            text = ((context or [self.prefix_token_id]) + continuation)[-self.max_length - 1 :]
-            texts.append((np.array(text, np.int32), len(text) - len(continuation)))
+            whole = (context or [self.prefix_token_id]) + continuation
+            text = np.array(self._truncate(whole, self.max_length + 1), np.int32)
+            groups.append([Request(settings, text, score_from=len(text) - len(continuation))])
         answers = []
-        scored = self.llm._score(texts, 1, False if disable_tqdm else None)
+        scored = self.llm._complete(groups, lambda _, one: one[0], False if disable_tqdm else None)
         for (key, _, _), result in zip(requests, scored, strict=True):
             likeliest = [top[0][0] for top in result.top_logprobs or ()]
             answers.append((math.fsum(result.logprobs), likeliest == result.token_ids))
@@ -110,31 +214,68 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
         return totals
 
+    def _plan(self, context: str, given: Mapping[str, Any]) -> tuple[list[int], SamplingParams]:
+        """What a task leaves out is filled in as transformers' `generate` does it."""
+        options = dict(normalize_gen_kwargs(given, self.max_gen_toks))
+        n_new, stops = options.pop("max_gen_toks"), options.pop("until")
+        if n_new >= self.max_length:
+            raise ValueError(f"max_gen_toks is {n_new}, and max_length {self.max_length}")
+        prompt = self._truncate(self.tok_encode(context), self.max_length - n_new)
+        ours = {key: options.pop(key) for key in options.keys() & _SAMPLING_KEYS}
+        options = {
+            "seed": self._seed,
+            "temperature": 0,
+            "max_length": len(prompt) + n_new,
+        } | options
+        chosen = _padded.choose_options(
+            options | {"max_new_tokens": None}, self.llm._model.settings
+        )
+        params = _padded.sampling_params(chosen, len(prompt))
+        stops = [stop for stop in (*stops, self.llm.detokenize([self.eot_token_id])) if stop]
+        return prompt, dataclasses.replace(params, stop=stops, **ours)
+
+    def _answer(self, ids: list[int], params: SamplingParams) -> str:
+        end = self._think_end
+        if end in ids:
+            ids = ids[len(ids) - ids[::-1].index(int(end or 0)) :]
+        text = self.llm.detokenize(ids, skip_special_tokens=True)
+        text = text.lstrip() if isinstance(end, int) else text
+        return str(
+            postprocess_generated_text(text, params.stop, end if isinstance(end, str) else None)
+        )
+
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        prompts, params, n_repeats = [], [], dict[int, int]()
+        prompts, params, n_seen = [], [], collections.Counter[str]()
         for request in requests:
-            context, given = request.args
-            options = dict(normalize_gen_kwargs(given, self.max_gen_toks))
-            n_new, stops = options.pop("max_gen_toks"), options.pop("until")
-            if not options.pop("do_sample"):
-                options["temperature"] = 0
-            if options.pop("num_beams", 1) != 1:
-                raise NotImplementedError("isobatch has no beam search")
-            if n_new >= self.max_length:
-                raise ValueError(f"max_gen_toks is {n_new}, and max_length {self.max_length}")
+            prompt, one = self._plan(*request.args)
             # A task that wants several samples sends the same request again.
-            repeat = n_repeats[id(request)] = n_repeats.get(id(request), -1) + 1
-            options["seed"] = options.get("seed", self._seed) + repeat
-            prompts.append(self.tok_encode(context)[n_new - self.max_length :])
-            stops = [stop for stop in stops if stop]
-            params.append(SamplingParams(max_tokens=n_new, stop=stops, **options))
+            one.seed = (one.seed or 0) + n_seen[repr(request.args)]
+            n_seen[repr(request.args)] += 1
+            prompts.append(prompt)
+            params.append(one)
         results = self.llm.generate(prompts, params, use_tqdm=False if disable_tqdm else None)
-        for request, result in zip(requests, results, strict=True):
-            self.cache_hook.add_partial("generate_until", request.args, result.text)
-        return [result.text for result in results]
+        answers = [self._answer(r.token_ids, one) for r, one in zip(results, params, strict=True)]
+        for request, answer in zip(requests, answers, strict=True):
+            self.cache_hook.add_partial("generate_until", request.args, answer)
+        return answers
+
+
+def _run_harness() -> None:
+    """The harness records the device that it asked for, and lets no back end correct that."""
+    import lm_eval
+    from lm_eval.__main__ import cli_evaluate
+
+    evaluate = lm_eval.simple_evaluate
+
+    def evaluate_and_name_device(*arguments: Any, **keywords: Any) -> Any:
+        results = evaluate(*arguments, **keywords)
+        if results and "model_device" in results["config"]:
+            results["config"]["device"] = results["config"]["model_device"]
+        return results
+
+    lm_eval.simple_evaluate = evaluate_and_name_device
+    cli_evaluate()
 
 
 if __name__ == "__main__":
-    from lm_eval.__main__ import cli_evaluate
-
-    cli_evaluate()
+    _run_harness()

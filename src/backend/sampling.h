@@ -41,6 +41,9 @@ typedef struct isb_sample_row {
     float min_p;   /* 0: off */
     int32_t n_top;
     bool processed; /* which log-probabilities to report, and to rank `top` by */
+    /* With a forced token and `processed`: all steps apply, and it is reported in place of the one
+     * chosen. If it is not kept, its log-probability is minus infinity. */
+    bool scores_as_sampled;
     uint64_t random;
 } isb_sample_row;
 

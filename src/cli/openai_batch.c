@@ -1,7 +1,6 @@
 #include "openai_batch.h"
 
-#include "../common/values.h"
-#include "../server/call.h"
+#include "../server/openai.h"
 
 #include <string.h>
 
@@ -20,17 +19,14 @@ static bool read_envelope(json_t *line, endpoint *to, isb_error *err)
            fail(err, "url must be \"/v1/chat/completions\" or \"/v1/completions\"");
 }
 
-static bool check_answerable(const request_context *context, const openai_request *asked,
-                             isb_error *err)
+static bool check_answerable(const openai_request *asked, isb_error *err)
 {
     if (asked->stream)
         return fail(err, "stream is not supported in a batch");
     if (asked->echo || asked->only_scores)
         return fail(err, "echo and max_tokens 0 are not supported in a batch: use score");
-    if (json_array_size(asked->requests) != 1)
-        return fail(err, "a line of a batch may hold only one prompt");
-    return !asked->has_tools || !context->model || describe_served("", *context).takes_tools ||
-           fail(err, "tools are not supported: the model's chat template ignores them");
+    return json_array_size(asked->requests) == 1 ||
+           fail(err, "a line of a batch may hold only one prompt");
 }
 
 bool parse_any_request(const request_context *context, json_t *object, parsed_request *out,
@@ -46,17 +42,15 @@ bool parse_any_request(const request_context *context, json_t *object, parsed_re
     /* The url says whether this is a chat, whatever --chat says. */
     request_context plain = *context;
     plain.chat = false;
-    json_t *body = json_deep_copy(member(object, "body")); /* since translating changes it */
     openai_request asked;
     refusal why;
-    bool ok = translate_openai(to, body, context->defaults, &asked, &why);
+    bool ok = translate_openai(to, member(object, "body"), &asked, &why);
     if (!ok)
         *err = why.cause;
-    ok = ok && check_answerable(context, &asked, err) &&
+    ok = ok && check_answerable(&asked, err) &&
          parse_request(&plain, json_array_get(asked.requests, 0), out, err);
-    if (ok && to == CHAT && context->model)
-        lift_default_limit(context->model, out);
+    if (ok)
+        complete_openai(to, &asked, context->model, out);
     release_openai(&asked);
-    json_decref(body);
     return ok;
 }

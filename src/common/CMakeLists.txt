@@ -1,3 +1,7 @@
-# This, the server and the command line see only the library's public header.
-add_library(isb_common STATIC failure.c request.c terminal.c values.c)
-target_link_libraries(isb_common PUBLIC isobatch isb_json)
+# The request reader is part of the library. The commands and the server link a copy, so it may call
+# only what the public header declares.
+isb_add_layer(requests SOURCES failure.c parse.c prompt.c request.c settings.c values.c
+              USES isb_json)
+
+add_library(isb_common STATIC terminal.c)
+target_link_libraries(isb_common PUBLIC isb_requests isobatch)

@@ -13,10 +13,10 @@ typedef struct isb_penalties {
     int32_t n_tallies;  /* at most the vocabulary's size */
 } isb_penalties;
 
-/* Takes in the request's biases and prompt, and makes room for `max_new_tokens` more. Ids from
- * `first_banned` on are never chosen. */
-isb_status isb_penalties_init(isb_penalties *penalties, const isb_request *request,
-                              int32_t max_new_tokens, int32_t first_banned, int32_t vocab_size,
+/* Takes in the request's biases and the first `n_given` tokens of its prompt, and makes room for
+ * `max_tokens` in all. Ids from `first_banned` on are never chosen. */
+isb_status isb_penalties_init(isb_penalties *penalties, const isb_request *request, int32_t n_given,
+                              int32_t max_tokens, int32_t first_banned, int32_t vocab_size,
                               isb_error *err);
 void isb_penalties_release(isb_penalties *penalties);
 

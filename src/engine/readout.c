@@ -89,7 +89,6 @@ static isb_status add_row(isb_readout *readout, isb_sequence *sequence, int32_t 
 {
     const isb_runner_limits *limits = &readout->forward->limits;
     isb_sample_row row = isb_sequence_sample_row(sequence, position);
-    row.n_adjustments = row.forced_token < 0 ? sequence->penalties.n_tallies : 0;
     if (readout->n_rows == limits->max_logit_rows ||
         readout->n_adjustments + row.n_adjustments > limits->max_adjustments)
         ISB_TRY(flush(readout, err));

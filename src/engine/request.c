@@ -22,7 +22,9 @@ static isb_status check_length(const isb_request *request, int32_t context_token
     size_t n_tokens = request->n_prompt_tokens;
     if (n_tokens == 0 || !request->prompt)
         return isb_fail(err, ISB_INVALID, "the prompt is empty");
-    if (n_tokens > (size_t)context_tokens)
+    /* The last token of a text that is only scored is never run. */
+    bool skips_last = request->max_tokens == 0 && !request->prompt_logits;
+    if (n_tokens - (skips_last && request->scores_past_context) > (size_t)context_tokens)
         return isb_fail(err, ISB_INVALID,
                         "the prompt has %zu tokens, and the model's context is %d", n_tokens,
                         context_tokens);
@@ -30,8 +32,7 @@ static isb_status check_length(const isb_request *request, int32_t context_token
         return isb_fail(err, ISB_INVALID,
                         "the prompt fills the model's context of %d tokens: none can follow",
                         context_tokens);
-    /* The last token of a text that is only scored is never run. */
-    if ((int64_t)n_tokens - (request->max_tokens == 0 && !request->prompt_logits) > cache_tokens)
+    if ((int64_t)n_tokens - skips_last > cache_tokens)
         return isb_fail(err, ISB_INVALID,
                         "the prompt has %zu tokens, and the cache holds %" PRId64
                         ": raise cache_tokens",
@@ -42,8 +43,10 @@ static isb_status check_length(const isb_request *request, int32_t context_token
 static isb_status check_lists(const isb_request *request, int32_t vocab_size, isb_error *err)
 {
     if ((request->n_logit_bias && !request->logit_bias) || (request->n_stop && !request->stop) ||
-        (request->n_stop_token_ids && !request->stop_token_ids))
-        return isb_fail(err, ISB_INVALID, "logit_bias, stop or stop_token_ids is NULL but counted");
+        (request->n_stop_token_ids && !request->stop_token_ids) ||
+        (request->n_shown_token_ids && !request->shown_token_ids) ||
+        (request->cache_salt.n_bytes && !request->cache_salt.text))
+        return isb_fail(err, ISB_INVALID, "a list or cache_salt is NULL but counted");
     for (size_t i = 0; i < request->n_prompt_tokens; i++)
         ISB_TRY(check_token(request->prompt[i], "the prompt", i, vocab_size, err));
     for (size_t i = 0; i < request->n_stop_token_ids; i++)
@@ -67,6 +70,8 @@ static isb_status check_settings(const isb_request *request, isb_error *err)
     } settings[] = {
         {"max_tokens", request->max_tokens, 0, INT32_MAX, "0 or more"},
         {"score_from", (double)request->score_from, 0, (double)request->n_prompt_tokens,
+         "at most the prompt's length"},
+        {"completion_from", (double)request->completion_from, 0, (double)request->n_prompt_tokens,
          "at most the prompt's length"},
         {"repetition_penalty", request->repetition_penalty, FLT_MIN, FLT_MAX, "above 0"},
         {"presence_penalty", request->presence_penalty, -FLT_MAX, FLT_MAX, "finite"},

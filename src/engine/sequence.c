@@ -62,16 +62,18 @@ static isb_status take_stop_rules(isb_sequence *sequence, const isb_request *req
         sequence->end_tokens[sequence->n_end_tokens++] = request->stop_token_ids[i];
     if (!model->tokenizer)
         return ISB_OK;
-    return isb_text_stream_create(model->tokenizer, request->stop, request->n_stop, &sequence->text,
-                                  err);
+    ISB_TRY(isb_text_stream_create(model->tokenizer, request->stop, request->n_stop,
+                                   &sequence->text, err));
+    return isb_text_stream_show(sequence->text, request->shown_token_ids,
+                                request->n_shown_token_ids, err);
 }
 
 static isb_status fill_sequence(isb_sequence *sequence, const isb_request *request,
                                 const isb_model *model, const isb_page_pool *pool, isb_error *err)
 {
     int32_t n_prompt = (int32_t)request->n_prompt_tokens;
-    sequence->max_length =
-        n_prompt + ISB_MIN(request->max_tokens, model->info.context_tokens - n_prompt);
+    int32_t room = ISB_MAX(model->info.context_tokens - n_prompt, 0);
+    sequence->max_length = n_prompt + ISB_MIN(request->max_tokens, room);
     sequence->cache_tokens = pool->n_pages * pool->page_tokens;
     sequence->sample_index = request->sample_index;
     sequence->sampler = (isb_sample_row){
@@ -98,8 +100,10 @@ static isb_status fill_sequence(isb_sequence *sequence, const isb_request *reque
     ISB_TRY(choose_seed(request->seed, &sequence->result.seed, err));
     const isb_network *network = &model->network;
     int32_t n_sampled = network->first_padding_id ? network->first_padding_id : network->vocab_size;
-    ISB_TRY(isb_penalties_init(&sequence->penalties, request, capacity - n_prompt, n_sampled,
-                               network->vocab_size, err));
+    sequence->completion_from = sequence->n_counted =
+        request->completion_from ? (int32_t)request->completion_from : n_prompt;
+    ISB_TRY(isb_penalties_init(&sequence->penalties, request, sequence->completion_from, capacity,
+                               n_sampled, network->vocab_size, err));
     ISB_TRY(take_stop_rules(sequence, request, model, err));
     for (int32_t i = 0; i < n_prompt; i++) {
         sequence->tokens[i] = request->prompt[i];
@@ -143,14 +147,21 @@ void isb_sequence_destroy(isb_sequence *sequence)
     free(sequence);
 }
 
-isb_sample_row isb_sequence_sample_row(const isb_sequence *sequence, int32_t position)
+isb_sample_row isb_sequence_sample_row(isb_sequence *sequence, int32_t position)
 {
     isb_sample_row row = sequence->sampler;
     if (sequence->prompt_logits)
         return (isb_sample_row){.forced_token = 0, .top_p = 1};
-    if ((size_t)position + 1 < sequence->result.n_tokens)
-        return (isb_sample_row){
-            .forced_token = sequence->tokens[position + 1], .top_p = 1, .n_top = row.n_top};
+    if ((size_t)position + 1 < sequence->result.n_tokens) {
+        row.forced_token = sequence->tokens[position + 1];
+        row.scores_as_sampled = row.processed && position + 1 >= sequence->completion_from;
+        if (!row.scores_as_sampled)
+            return (isb_sample_row){
+                .forced_token = row.forced_token, .top_p = 1, .n_top = row.n_top};
+    }
+    while (sequence->n_counted <= position)
+        isb_penalties_count(&sequence->penalties, sequence->tokens[sequence->n_counted++]);
+    row.n_adjustments = sequence->penalties.n_tallies;
     uint32_t counter[4] = {(uint32_t)sequence->history, (uint32_t)(sequence->history >> 32),
                            (uint32_t)sequence->sample_index, 0};
     isb_philox((uint64_t)sequence->result.seed, counter);
@@ -213,7 +224,6 @@ static isb_finish append(isb_sequence *sequence, int32_t token)
     }
     sequence->job.n_tokens++;
     sequence->history = extend_history(sequence->history, token);
-    isb_penalties_count(&sequence->penalties, token);
     return ISB_UNFINISHED;
 }
 

@@ -25,6 +25,8 @@ typedef struct isb_sequence {
 
     isb_sample_row sampler;
     isb_penalties penalties;
+    int32_t completion_from; /* the first token that counts as generated */
+    int32_t n_counted;       /* tokens that the penalties know */
     int32_t sample_index;
     uint64_t history; /* a hash of all its tokens */
 
@@ -39,8 +41,9 @@ isb_status isb_sequence_create(const isb_request *request, const isb_model *mode
                                const isb_page_pool *pool, isb_sequence **out, isb_error *err);
 void isb_sequence_destroy(isb_sequence *sequence);
 
-/* How to sample or score the token after `position`. Adjustments are left to the caller. */
-isb_sample_row isb_sequence_sample_row(const isb_sequence *sequence, int32_t position);
+/* How to sample or score the token after `position`, which never falls between calls. The caller
+ * writes the row's adjustments, from `penalties`, before the next call. */
+isb_sample_row isb_sequence_sample_row(isb_sequence *sequence, int32_t position);
 
 /* Takes the outcome for the position job.first_logit. This may finish the sequence. */
 void isb_sequence_accept(isb_sequence *sequence, isb_token_value chosen, const isb_token_value *top,

@@ -279,8 +279,8 @@ static bool read_member(reader *in, json_t *object)
     if (has_half)
         return reject(in, "a key holds half of a surrogate pair");
     if (in->rules.unique_keys && json_object_get(object, in->decoded.bytes + base)) {
-        in->status = isb_fail(in->err, ISB_DAMAGED, "the key \"%.80s\" is repeated",
-                              in->decoded.bytes + base);
+        in->status =
+            isb_fail(in->err, ISB_DAMAGED, "duplicate key \"%.80s\"", in->decoded.bytes + base);
         return false;
     }
     if (skip_space(in) != ':')

@@ -141,6 +141,8 @@ json_t *choice_json(const update *news)
     json_t *made = json_pack("{sI}", "index", (json_int_t)index_of(one));
     made = asked->endpoint == CHAT ? chat_choice(news, made) : completion_choice(news, made);
     made = put(made, "finish_reason", finish_json(news));
+    if (request->seed != asked->prompts[0].request.seed)
+        made = put(made, "seed", json_integer(request->seed));
     if (asked->asked.return_token_ids) {
         made = put(made, "token_ids",
                    ids_json(n_new ? news->token_ids + news->n_scored : NULL, n_new));
@@ -170,8 +172,10 @@ json_t *answer_json(const call *asked, json_t *choices, bool with_usage)
                   (json_int_t)asked->created, "model", message_json(asked->model->name),
                   "system_fingerprint", asked->model->info->fingerprint, "seed",
                   (json_int_t)asked->prompts[0].request.seed, "choices", choices);
+    if (asked->prompts[0].date[0])
+        answer = put(answer, "date", json_string(asked->prompts[0].date));
     if (!with_usage)
-        return answer;
+        return asked->asked.include_usage ? put(answer, "usage", json_null()) : answer;
     json_int_t n_prompt = (json_int_t)count_prompt_tokens(asked);
     json_int_t n_completion = (json_int_t)asked->n_completion_tokens;
     return put(answer, "usage",

@@ -1,6 +1,6 @@
 #include "call.h"
 
-#include "../common/values.h"
+#include "../common/prompt.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -11,28 +11,53 @@ enum {
     MAX_LISTED_TOKENS = 16384,
 };
 
-/* A template that knows nothing of tools writes the same prompt with them as without. */
-static bool takes_tools(const isb_tokenizer *tokenizer)
+static bool holds_probed_call(const char *text)
 {
-    static const char *const variables[] = {
-        NULL, "{\"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"f\", "
-              "\"description\": \"f\", "
-              "\"parameters\": {\"type\": \"object\", \"properties\": {}}}}]}"};
-    size_t n_ids[2] = {0, 0};
-    for (size_t i = 0; i < COUNT(variables); i++) {
-        isb_chat chat = {sizeof chat, "[{\"role\": \"user\", \"content\": \"?\"}]", variables[i],
-                         NULL, false};
-        int32_t *ids = NULL;
-        (void)isb_tokenizer_encode_chat(tokenizer, &chat, &ids, &n_ids[i], NULL);
-        isb_free(ids);
+    bool found = false;
+    for (const char *tag = text; !found && (tag = strstr(tag, part_tags[N_THINKING_TAGS])); tag++) {
+        part_splitter splitter = start_parts(isb_string_of(""), true);
+        found = split_parts(&splitter, isb_string_of(tag), true) &&
+                is_text(member(json_array_get(splitter.calls, 0), "name"), PROBE_NAME);
+        release_parts(&splitter);
     }
-    return n_ids[0] == 0 || n_ids[0] != n_ids[1];
+    return found;
+}
+
+/* A model writes calls as its template writes earlier ones. A template that leaves them out, or
+ * shows them as plain name(arguments), teaches no syntax of its own. */
+static bool can_parse_calls(const isb_tokenizer *tokenizer)
+{
+    char *text = render_probe(
+        tokenizer,
+        "[{\"role\": \"user\", \"content\": \"?\"}, {\"role\": \"assistant\", \"tool_calls\": [{"
+        "\"id\": \"123456789\", \"type\": \"function\", \"function\": {\"name\": \"" PROBE_NAME
+        "\", \"arguments\": {\"probed_key\": 1}}}]}, "
+        "{\"role\": \"tool\", \"tool_call_id\": \"123456789\", \"content\": \"1\"}]",
+        true);
+    const char *source = isb_tokenizer_chat_template(tokenizer);
+    bool can = !source; /* a chat then fails with a better message */
+    if (text && strstr(text, "probed_key"))
+        can = holds_probed_call(text) || strstr(text, PROBE_NAME "({\"probed_key\": 1})");
+    else if (source)
+        can = !strstr(source, "tool_calls") && !strstr(source, "tool_call|");
+    isb_free(text);
+    return can;
+}
+
+static int32_t single_token(const isb_tokenizer *tokenizer, const char *text)
+{
+    int32_t *ids = NULL;
+    size_t n_ids = 0;
+    (void)isb_tokenizer_encode(tokenizer, text, strlen(text), ISB_ENCODE_BARE, &ids, &n_ids, NULL);
+    int32_t id = n_ids == 1 ? ids[0] : -1;
+    isb_free(ids);
+    return id;
 }
 
 served_model describe_served(const char *name, request_context requests)
 {
     return (served_model){name, isb_model_describe(requests.model), requests,
-                          takes_tools(requests.tokenizer)};
+                          .takes_tools = can_parse_calls(requests.tokenizer)};
 }
 
 static bool check_lists(const json_t *request, refusal *why)
@@ -62,58 +87,91 @@ static bool translate(call *asked)
 {
     refusal *why = &asked->refusal;
     const served_model *model = asked->model;
-    if (nests_too_deep(asked->body, asked->body_bytes))
-        return refuse_as(why, STATUS_TOO_LARGE, "", "the body's JSON nests more than %d deep",
-                         MAX_JSON_DEPTH);
-    json_error_t error;
-    json_t *body =
-        json_loadb(asked->body, asked->body_bytes, JSON_ALLOW_NUL | JSON_DECODE_ANY, &error);
-    if (!body)
-        return refuse(why, "", "the body is no JSON: %s, at byte %d", error.text, error.position);
-    bool ok = translate_openai(asked->endpoint, body, model->requests.defaults, &asked->asked, why);
+    json_t *body = NULL;
+    isb_error cause;
+    isb_json_rules rules = {.max_depth = MAX_JSON_DEPTH, .unique_keys = true, .from_user = true};
+    switch (isb_json_load((isb_string){asked->body, asked->body_bytes}, rules, &body, &cause)) {
+    case ISB_OK:
+        break;
+    case ISB_NO_MEMORY:
+        return refuse_memory(why);
+    case ISB_UNSUPPORTED:
+        return refuse_as(why, STATUS_TOO_LARGE, "", "%s", cause.message);
+    default:
+        return refuse(why, "", "the body is no JSON request: %s", cause.message);
+    }
+    bool ok = translate_openai(asked->endpoint, body, &asked->asked, why);
     json_decref(body);
     if (ok && asked->asked.model && !is_text(asked->asked.model, model->name))
         return refuse_as(why, STATUS_NOT_FOUND, "model",
                          "the model \"%s\" is not served here: \"%s\" is",
                          json_string_value(asked->asked.model), model->name);
-    if (ok && asked->asked.has_tools && !model->takes_tools)
+    if (ok && asked->asked.has_tools && !check_takes_tools(model->requests.tokenizer, &why->cause))
+        return refuse_for_cause(why, "tools");
+    if (ok && asked->asked.has_tools && asked->endpoint == CHAT && !model->takes_tools)
         return refuse(why, "tools",
-                      "tools are not supported: the model's chat template ignores them");
+                      "tools are not supported: this model writes its calls in a syntax that "
+                      "isobatch cannot parse");
     return ok && check_lists(json_array_get(asked->asked.requests, 0), why);
 }
 
-void lift_default_limit(const isb_model *model, parsed_request *chat)
-{
-    if (!member(chat->settings, "max_tokens") && !isb_model_describe(model)->max_new_tokens)
-        chat->request.max_tokens = INT32_MAX;
-}
-
-static void adjust(const call *asked, parsed_request *parsed)
+static void adjust(call *asked, parsed_request *parsed)
 {
     isb_request *request = &parsed->request;
-    if (asked->endpoint == CHAT)
-        lift_default_limit(asked->model->requests.model, parsed);
-    if (asked->asked.only_scores)
-        request->max_tokens = 0;
+    complete_openai(asked->endpoint, &asked->asked, asked->model->requests.model, parsed);
     if (!asked->asked.logprobs)
         request->top_logprobs = 0;
     request->score_from = asked->asked.echo && asked->asked.logprobs;
-    request->seed = asked->prompts[0].request.seed; /* so that one number repeats the call */
+    if (asked->endpoint == CHAT) {
+        for (size_t i = 0; i < N_PART_TAGS; i++)
+            asked->asked.tag_ids[i] = single_token(asked->model->requests.tokenizer, part_tags[i]);
+        request->shown_token_ids = asked->asked.tag_ids;
+        request->n_shown_token_ids = asked->asked.has_tools ? N_PART_TAGS : N_THINKING_TAGS;
+    }
+}
+
+static bool repeats_a_prompt(const call *asked, const isb_request *last)
+{
+    for (size_t i = 0; i + 1 < asked->n_prompts; i++) {
+        const isb_request *other = &asked->prompts[i].request;
+        if (other->n_prompt_tokens == last->n_prompt_tokens &&
+            memcmp(other->prompt, last->prompt, last->n_prompt_tokens * sizeof(int32_t)) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* All prompts share a seed, so that one number repeats the call. But where the client gave none,
+ * the copies of a prompt must not get one sample. */
+static bool parse_next_prompt(call *asked, const request_context *context)
+{
+    isb_error *err = &asked->refusal.cause;
+    json_t *object = json_array_get(asked->asked.requests, asked->n_prompts);
+    const parsed_request *first = asked->prompts;
+    parsed_request *parsed = &asked->prompts[asked->n_prompts++];
+    if (parsed == first)
+        return parse_request(context, object, parsed, err);
+    return parse_sibling(context, first, object, parsed, err) &&
+           (member(first->settings, "seed") || !repeats_a_prompt(asked, &parsed->request) ||
+            draw_seed(&parsed->request.seed, err));
 }
 
 static bool parse_prompts(call *asked)
 {
     refusal *why = &asked->refusal;
+    request_context context = asked->model->requests;
+    if (asked->endpoint == TOKENS_OF_TEXT) /* so that any length passes */
+        context.model = NULL;
     size_t n_prompts = json_array_size(asked->asked.requests);
     asked->prompts = calloc(n_prompts, sizeof *asked->prompts);
     if (!asked->prompts)
         return refuse_memory(why);
     while (asked->n_prompts < n_prompts) {
-        json_t *object = json_array_get(asked->asked.requests, asked->n_prompts);
-        parsed_request *parsed = &asked->prompts[asked->n_prompts++];
-        if (!parse_request(&asked->model->requests, object, parsed, &why->cause))
-            return refuse_for_cause(why, "");
-        adjust(asked, parsed);
+        if (!parse_next_prompt(asked, &context)) {
+            bool is_of_messages = strncmp(why->cause.message, "messages", strlen("messages")) == 0;
+            return refuse_for_cause(why, is_of_messages ? "messages" : "");
+        }
+        adjust(asked, &asked->prompts[asked->n_prompts - 1]);
     }
     return true;
 }
@@ -145,36 +203,24 @@ static void make_choices(call *asked)
     }
 }
 
-static json_t *tokens_reply(const call *asked, const int32_t *ids, size_t n_ids)
-{
-    return json_pack("{sIsiso}", "count", (json_int_t)n_ids, "max_model_len",
-                     asked->model->info->context_tokens, "tokens", ids_json(ids, n_ids));
-}
-
 static bool reply_without_engine(call *asked)
 {
     refusal *why = &asked->refusal;
-    const isb_tokenizer *tokenizer = asked->model->requests.tokenizer;
     const isb_request *request = &asked->prompts[0].request;
-    const json_t *prompt = member(json_array_get(asked->asked.requests, 0), "prompt");
-    int32_t *ids = NULL;
     char *text = NULL;
-    size_t n = 0;
-    if (asked->endpoint == TEXT_OF_TOKENS) {
-        if (isb_tokenizer_decode(tokenizer, request->prompt, request->n_prompt_tokens, 0, &text, &n,
-                                 &why->cause))
-            return refuse_for_cause(why, "");
-        asked->reply = json_pack("{ss%}", "prompt", text, n);
-    } else if (prompt && asked->asked.adds_no_special_tokens) {
-        if (isb_tokenizer_encode(tokenizer, json_string_value(prompt), json_string_length(prompt),
-                                 ISB_ENCODE_BARE, &ids, &n, &why->cause))
-            return refuse_for_cause(why, "");
-        asked->reply = tokens_reply(asked, ids, n);
-    } else {
-        asked->reply = tokens_reply(asked, request->prompt, request->n_prompt_tokens);
-    }
-    isb_free(ids);
+    size_t n_bytes = 0;
+    if (asked->endpoint == TOKENS_OF_TEXT)
+        asked->reply = json_pack("{sIsiso}", "count", (json_int_t)request->n_prompt_tokens,
+                                 "max_model_len", asked->model->info->context_tokens, "tokens",
+                                 ids_json(request->prompt, request->n_prompt_tokens));
+    else if (isb_tokenizer_decode(asked->model->requests.tokenizer, request->prompt,
+                                  request->n_prompt_tokens, 0, &text, &n_bytes, &why->cause))
+        return refuse_for_cause(why, "");
+    else
+        asked->reply = json_pack("{ss%}", "prompt", text, n_bytes);
     isb_free(text);
+    if (asked->prompts[0].date[0])
+        asked->reply = put(asked->reply, "date", json_string(asked->prompts[0].date));
     return asked->reply || refuse_memory(why);
 }
 

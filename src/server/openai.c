@@ -1,10 +1,8 @@
 #include "openai.h"
 
 #include "../common/request.h"
-#include "../common/values.h"
-#include "messages.h"
 
-#include <string.h>
+#include <openssl/evp.h>
 
 enum {
     GENERATING = CHAT | COMPLETIONS,
@@ -13,12 +11,13 @@ enum {
 };
 
 typedef enum treatment {
-    SETTING, /* one of request_keys */
+    SETTING, /* one that the request reader knows */
     SWITCH,
-    OTHER,   /* read by name */
+    OTHER,   /* read by name, or of no effect */
     NEUTRAL, /* accepted only with the value that asks for nothing */
 } treatment;
 
+/* Any other key of the request reader is a setting of the two endpoints that generate. */
 static const struct {
     const char *name;
     unsigned endpoints;
@@ -27,48 +26,38 @@ static const struct {
 } parameters[] = {
     {"model", EVERYWHERE, OTHER, NULL},
     {"messages", TEMPLATED, OTHER, NULL},
-    {"tools", TEMPLATED, OTHER, NULL},
+    {"tools", TEMPLATED, SETTING, NULL},
     {"tool_choice", TEMPLATED, OTHER, NULL},
     {"chat_template_kwargs", TEMPLATED, SETTING, NULL},
     {"parse_special", TEMPLATED, SETTING, NULL},
-    {"add_generation_prompt", TEMPLATED, SWITCH, NULL},
+    {"add_generation_prompt", TEMPLATED, SETTING, NULL},
+    {"continue_final_message", TEMPLATED, SETTING, NULL},
+    {"date", TEMPLATED, SETTING, NULL},
     {"prompt", COMPLETIONS | TOKENS_OF_TEXT, OTHER, NULL},
-    {"add_special_tokens", TOKENS_OF_TEXT, SWITCH, NULL},
+    {"add_special_tokens", GENERATING | TOKENS_OF_TEXT, SETTING, NULL},
     {"tokens", TEXT_OF_TOKENS, OTHER, NULL},
-    {"max_tokens", GENERATING, SETTING, NULL},
     {"max_completion_tokens", CHAT, SETTING, "max_tokens"},
-    {"temperature", GENERATING, SETTING, NULL},
-    {"top_p", GENERATING, SETTING, NULL},
-    {"top_k", GENERATING, SETTING, NULL},
-    {"min_p", GENERATING, SETTING, NULL},
-    {"repetition_penalty", GENERATING, SETTING, NULL},
-    {"presence_penalty", GENERATING, SETTING, NULL},
-    {"frequency_penalty", GENERATING, SETTING, NULL},
-    {"seed", GENERATING, SETTING, NULL},
-    {"n", GENERATING, SETTING, NULL},
-    {"stop", GENERATING, SETTING, NULL},
-    {"stop_token_ids", GENERATING, SETTING, NULL},
-    {"ignore_eos", GENERATING, SETTING, NULL},
-    {"logit_bias", GENERATING, SETTING, NULL},
-    {"logprobs_mode", GENERATING, SETTING, NULL},
     {"logprobs", CHAT, SWITCH, NULL},
     {"top_logprobs", CHAT, SETTING, NULL},
     {"logprobs", COMPLETIONS, SETTING, "top_logprobs"},
     {"echo", COMPLETIONS, SWITCH, NULL},
+    {"echo", CHAT, NEUTRAL, "false"},
     {"stream", GENERATING, SWITCH, NULL},
     {"stream_options", GENERATING, OTHER, NULL},
     {"return_token_ids", GENERATING, SWITCH, NULL},
     {"user", GENERATING, OTHER, NULL},
-    {"safety_identifier", CHAT, OTHER, NULL},
-    {"prompt_cache_key", CHAT, OTHER, NULL},
-    {"metadata", CHAT, NEUTRAL, "{}"},
-    {"best_of", COMPLETIONS, NEUTRAL, "1"},
+    {"safety_identifier", GENERATING, OTHER, NULL},
+    {"prompt_cache_key", GENERATING, OTHER, NULL},
+    {"prompt_cache_retention", GENERATING, OTHER, NULL},
+    {"metadata", GENERATING, OTHER, NULL},
+    {"service_tier", GENERATING, OTHER, NULL},
     {"suffix", COMPLETIONS, NEUTRAL, "\"\""},
     {"store", CHAT, NEUTRAL, "false"},
     {"parallel_tool_calls", CHAT, NEUTRAL, "true"},
-    {"response_format", CHAT, NEUTRAL, "{\"type\": \"text\"}"},
     {"modalities", CHAT, NEUTRAL, "[\"text\"]"},
-    {"service_tier", CHAT, NEUTRAL, "\"auto\""},
+    {"verbosity", CHAT, NEUTRAL, "\"medium\""},
+    {"functions", CHAT, NEUTRAL, "[]"},
+    {"function_call", CHAT, NEUTRAL, "\"none\""},
 };
 
 static bool take_setting(const char *name, const char *own_name, json_t *value, json_t *settings,
@@ -84,32 +73,24 @@ static bool take_setting(const char *name, const char *own_name, json_t *value, 
     return json_object_set(settings, own_name, value) == 0 || refuse_memory(why);
 }
 
-static bool check_neutral(const char *name, const json_t *value, const char *neutral, refusal *why)
-{
-    json_t *wanted = json_loads(neutral, JSON_DECODE_ANY, NULL);
-    bool ok = json_equal(value, wanted);
-    json_decref(wanted);
-    return ok || refuse(why, name, "%s is not supported, except as %s", name, neutral);
-}
-
 static bool take_parameter(endpoint to, const char *name, json_t *value, json_t *settings,
                            refusal *why)
 {
+    bool is_listed = false;
     for (size_t i = 0; i < COUNT(parameters); i++) {
-        if (!(parameters[i].endpoints & to) || strcmp(parameters[i].name, name) != 0)
+        bool matches = strcmp(parameters[i].name, name) == 0;
+        is_listed |= matches;
+        if (!matches || !(parameters[i].endpoints & to))
             continue;
         const char *detail = parameters[i].detail;
-        switch (parameters[i].treatment) {
-        case SETTING:
+        request_key key = {name, detail ? KEY_NEUTRAL : KEY_BOOLEAN, 0, 0, detail};
+        if (parameters[i].treatment == SETTING)
             return take_setting(name, detail ? detail : name, value, settings, why);
-        case SWITCH:
-            return json_is_boolean(value) || refuse(why, name, "%s must be true or false", name);
-        case NEUTRAL:
-            return check_neutral(name, value, detail, why);
-        default:
-            return true;
-        }
+        return parameters[i].treatment == OTHER || check_setting(&key, value, &why->cause) ||
+               refuse_for_cause(why, name);
     }
+    if (!is_listed && (to & GENERATING) && find_key(name))
+        return take_setting(name, name, value, settings, why);
     return refuse(why, name, "the parameter %s is not supported", name);
 }
 
@@ -133,20 +114,22 @@ static bool read_stream_options(json_t *body, openai_request *out, refusal *why)
     return true;
 }
 
+/* Only the first request holds the settings. */
 static bool add_request(openai_request *out, json_t *settings, const char *key, json_t *prompt,
                         refusal *why)
 {
-    out->requests = push(out->requests, put(json_copy(settings), key, json_incref(prompt)));
+    json_t *request = json_array_size(out->requests) ? json_object() : json_incref(settings);
+    out->requests = push(out->requests, put(request, key, json_incref(prompt)));
     return out->requests || refuse_memory(why);
 }
 
 static bool add_prompt(openai_request *out, json_t *settings, json_t *prompt, refusal *why)
 {
-    if (!json_is_string(prompt) && !json_is_array(prompt))
+    bool is_one_text = json_is_string(prompt) || isb_json_verbatim_text(prompt).text;
+    if (!is_one_text && !json_is_array(prompt))
         return refuse(why, "prompt",
                       "prompt must be a string, a list of token ids, or a list of either");
-    return add_request(out, settings, json_is_string(prompt) ? "prompt" : "prompt_token_ids",
-                       prompt, why);
+    return add_request(out, settings, is_one_text ? "prompt" : "prompt_token_ids", prompt, why);
 }
 
 static bool add_prompts(openai_request *out, json_t *settings, json_t *prompts, refusal *why)
@@ -163,32 +146,40 @@ static bool add_prompts(openai_request *out, json_t *settings, json_t *prompts, 
     return ok;
 }
 
-/* The template's variables: the command line's, then the request's, then the tools. */
-static bool gather_variables(json_t *body, const json_t *defaults, json_t *settings,
-                             openai_request *out, refusal *why)
+static bool choose_tools(const json_t *body, json_t *settings, openai_request *out, refusal *why)
 {
-    static const char key[] = "chat_template_kwargs";
-    json_t *tools = member(body, "tools");
+    const json_t *tools = member(body, "tools");
     const json_t *choice = member(body, "tool_choice");
     if (choice && !is_text(choice, "auto") && !is_text(choice, "none"))
         return refuse(why, "tool_choice",
                       "tool_choice is not supported, except as \"auto\" or \"none\"");
-    if (tools && !check_tools(tools, why))
-        return false;
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const json_t *tool = json_array_get(tools, i);
+        if (!is_text(member(tool, "type"), "function") ||
+            !json_is_string(member(member(tool, "function"), "name")))
+            return refuse(why, "tools", "tools[%zu] must be a function with a name", i);
+    }
     out->has_tools = json_array_size(tools) > 0 && !is_text(choice, "none");
-
-    json_t *variables =
-        member(defaults, key) ? json_deep_copy(member(defaults, key)) : json_object();
-    bool ok = !member(settings, key) || json_object_update(variables, member(settings, key)) == 0;
-    if (out->has_tools)
-        variables = put(variables, "tools", json_incref(tools));
-    if (json_is_false(member(body, "add_generation_prompt")))
-        variables = put(variables, "add_generation_prompt", json_false());
-    return (json_object_set_new(settings, key, variables) == 0 && ok) || refuse_memory(why);
+    if (!out->has_tools)
+        json_object_del(settings, "tools");
+    return true;
 }
 
-static bool add_input(endpoint to, json_t *body, const json_t *defaults, json_t *settings,
-                      openai_request *out, refusal *why)
+static bool hash_identity(const json_t *body, openai_request *out, refusal *why)
+{
+    json_t *identity =
+        json_pack("[O?O?O?O?]", member(body, "user"), member(body, "safety_identifier"),
+                  member(body, "prompt_cache_key"), member(body, "cache_salt"));
+    size_t n_bytes = 0;
+    char *text = isb_json_write(identity, 0, &n_bytes);
+    bool ok = text && EVP_Digest(text, n_bytes, out->identity_hash, NULL, EVP_sha256(), NULL);
+    free(text);
+    json_decref(identity);
+    return ok || refuse_memory(why);
+}
+
+static bool add_input(endpoint to, json_t *body, json_t *settings, openai_request *out,
+                      refusal *why)
 {
     json_t *messages = member(body, "messages");
     json_t *prompt = member(body, "prompt");
@@ -202,12 +193,13 @@ static bool add_input(endpoint to, json_t *body, const json_t *defaults, json_t 
         return json_is_string(prompt) && !messages && !member(body, "tools")
                    ? add_prompt(out, settings, prompt, why)
                    : refuse(why, "prompt", "prompt must be a string, without messages or tools");
-    return adapt_messages(messages, why) && gather_variables(body, defaults, settings, out, why) &&
+    if (!messages)
+        return refuse(why, "messages", "messages must be a list of one message or more");
+    return choose_tools(body, settings, out, why) &&
            add_request(out, settings, "messages", messages, why);
 }
 
-bool translate_openai(endpoint to, json_t *body, const json_t *defaults, openai_request *out,
-                      refusal *why)
+bool translate_openai(endpoint to, json_t *body, openai_request *out, refusal *why)
 {
     const json_t *max_tokens = member(body, "max_tokens");
     const json_t *logprobs = member(body, "logprobs");
@@ -220,7 +212,6 @@ bool translate_openai(endpoint to, json_t *body, const json_t *defaults, openai_
         .return_token_ids = json_is_true(member(body, "return_token_ids")),
         .only_scores =
             to == COMPLETIONS && json_is_number(max_tokens) && json_number_value(max_tokens) == 0,
-        .adds_no_special_tokens = json_is_false(member(body, "add_special_tokens")),
     };
     if (!json_is_object(body))
         return refuse(why, "", "the body must be a JSON object");
@@ -234,13 +225,28 @@ bool translate_openai(endpoint to, json_t *body, const json_t *defaults, openai_
     for (void *item = json_object_iter(body); ok && item;
          item = json_object_iter_next(body, item)) {
         const char *name = json_object_iter_key(item);
-        if (member(body, name) && !(out->only_scores && strcmp(name, "max_tokens") == 0))
+        bool is_read = (out->only_scores && strcmp(name, "max_tokens") == 0) ||
+                       (json_is_false(logprobs) && strcmp(name, "logprobs") == 0);
+        if (member(body, name) && !is_read)
             ok = take_parameter(to, name, member(body, name), settings, why);
     }
-    ok = ok && read_stream_options(body, out, why) &&
-         add_input(to, body, defaults, settings, out, why);
+    ok = ok && read_stream_options(body, out, why) && add_input(to, body, settings, out, why) &&
+         hash_identity(body, out, why);
     json_decref(settings);
     return ok;
+}
+
+void complete_openai(endpoint to, const openai_request *asked, const isb_model *model,
+                     parsed_request *parsed)
+{
+    isb_request *request = &parsed->request;
+    if (to == CHAT && model && !member(parsed->settings, "max_tokens") &&
+        !isb_model_describe(model)->max_new_tokens)
+        request->max_tokens = INT32_MAX;
+    if (asked->only_scores) {
+        request->max_tokens = 0;
+        request->completion_from = 1;
+    }
 }
 
 void release_openai(openai_request *translated)

@@ -2,6 +2,8 @@
 #ifndef ISB_SERVER_OPENAI_H
 #define ISB_SERVER_OPENAI_H
 
+#include "../common/request.h"
+#include "parts.h"
 #include "refusal.h"
 
 enum {
@@ -16,18 +18,22 @@ typedef enum endpoint {
 } endpoint;
 
 typedef struct openai_request {
-    json_t *requests; /* one for each prompt */
+    json_t *requests; /* one for each prompt; the first holds the settings of all */
     json_t *model;    /* NULL, or the string that names it */
     bool stream, include_usage, echo, logprobs, return_token_ids, has_tools;
     bool only_scores; /* max_tokens is 0, which the requests cannot say */
-    bool adds_no_special_tokens;
     /* Of user, safety_identifier, prompt_cache_key and cache_salt: equal only if all four are. */
     unsigned char identity_hash[32];
+    int32_t tag_ids[N_PART_TAGS]; /* of a chat's part_tags; -1 where one is no single token */
 } openai_request;
 
-/* `defaults` are the command line's. Release `out` whether or not this succeeds. */
-bool translate_openai(endpoint to, json_t *body, const json_t *defaults, openai_request *out,
-                      refusal *why);
+/* Release `out` whether or not this succeeds. */
+bool translate_openai(endpoint to, json_t *body, openai_request *out, refusal *why);
+
+/* Adds to a request what its JSON cannot say: that it only scores, or that a chat for which nobody
+ * has set max_tokens may run to the end of the context. `model` may be NULL. */
+void complete_openai(endpoint to, const openai_request *asked, const isb_model *model,
+                     parsed_request *parsed);
 void release_openai(openai_request *translated);
 
 #endif

@@ -10,6 +10,8 @@ static const char think_end[] = "</think>";
 static const char call_start[] = "<tool_call>";
 static const char call_end[] = "</tool_call>";
 
+const char *const part_tags[N_PART_TAGS] = {think_start, think_end, call_start, call_end};
+
 /* One call of split_parts. The held bytes before `at` are dealt with. */
 typedef struct pass {
     part_splitter *splitter;
@@ -82,52 +84,24 @@ static const char *emit_until(pass *run, bytes *to, const char *tag)
     return is_whole ? found : NULL;
 }
 
-static json_t *read_value(const char **at, const char *end)
-{
-    json_error_t error;
-    json_t *value = json_loadb(*at, (size_t)(end - *at),
-                               JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL |
-                                   JSON_DECODE_INT_AS_REAL,
-                               &error);
-    *at = value ? *at + error.position : end;
-    return value;
-}
-
-/* The arguments of a valid object as the model wrote them: parsing would respell numbers. */
-static json_t *arguments_text(const char *at, const char *end)
-{
-    json_t *text = json_string("{}");
-    /* Each round begins at the brace or a comma. */
-    for (at = skip_space(at, end); at < end && *at != '}'; at = skip_space(at, end)) {
-        at++;
-        json_t *key = read_value(&at, end);
-        const char *start = key ? skip_space(skip_space(at, end) + 1, end) : end;
-        at = start;
-        json_t *value = read_value(&at, end);
-        if (is_text(key, "arguments")) {
-            json_decref(text);
-            text = json_is_string(value) ? json_incref(value)
-                                         : json_stringn(start, (size_t)(at - start));
-        }
-        json_decref(key);
-        json_decref(value);
-    }
-    return text;
-}
-
 static bool take_call(pass *run, const char *start, const char *end)
 {
-    size_t n_bytes = (size_t)(end - start);
-    json_t *call = nests_too_deep(start, n_bytes)
-                       ? NULL
-                       : json_loadb(start, n_bytes, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
-    const json_t *arguments = json_object_get(call, "arguments");
-    bool is_call = json_is_string(member(call, "name")) &&
-                   (!arguments || json_is_object(arguments) || json_is_string(arguments));
+    isb_string text = {start, (size_t)(end - start)};
+    isb_json_rules rules = {.max_depth = MAX_JSON_DEPTH, .unique_keys = true, .from_user = true};
+    json_t *call = NULL;
+    run->failed |= isb_json_load(text, rules, &call, NULL) == ISB_NO_MEMORY;
+    json_t *given = json_object_get(call, "arguments");
+    bool is_object = json_is_object(given) && !isb_json_verbatim_text(given).text;
+    bool is_call =
+        json_is_string(member(call, "name")) && (!given || is_object || json_is_string(given));
     if (is_call) {
+        /* As the model wrote them: parsing would respell numbers. */
+        isb_string written = given ? isb_json_member_text(text, "arguments") : isb_string_of("{}");
+        json_t *arguments = json_is_string(given) ? json_incref(given)
+                                                  : json_stringn(written.text, written.n_bytes);
         run->splitter->calls =
-            push(run->splitter->calls, json_pack("{sOso}", "name", member(call, "name"),
-                                                 "arguments", arguments_text(start, end)));
+            push(run->splitter->calls,
+                 json_pack("{sOso}", "name", member(call, "name"), "arguments", arguments));
         run->failed |= !run->splitter->calls;
     }
     json_decref(call);
@@ -169,7 +143,19 @@ static bool read_content(pass *run)
     return true;
 }
 
-/* The closing tag does not count inside a JSON string. */
+/* The call's JSON ends at `end`, and what belongs to the call at `next`. */
+static bool end_call(pass *run, const char *end, const char *next)
+{
+    part_splitter *splitter = run->splitter;
+    if (take_call(run, run->at + splitter->call_start, end))
+        return enter(run, CONTENT, next);
+    emit(run, &splitter->content, next);
+    splitter->state = CONTENT;
+    return true;
+}
+
+/* Tags do not count inside a JSON string. Models often leave out the closing one, so the next call
+ * or the answer's end will do. */
 static bool read_call(pass *run)
 {
     part_splitter *splitter = run->splitter;
@@ -179,20 +165,16 @@ static bool read_call(pass *run)
             splitter->in_string = *at != '"';
             splitter->n_scanned += *at == '\\';
         } else if (begins(at, run->end, call_end)) {
-            if (take_call(run, run->at + splitter->call_start, at))
-                return enter(run, CONTENT, at + strlen(call_end));
-            emit(run, &splitter->content, at + strlen(call_end));
-            splitter->state = CONTENT;
-            return true;
-        } else if (may_begin(at, run->end, call_end)) {
-            break;
+            return end_call(run, at, at + strlen(call_end));
+        } else if (begins(at, run->end, call_start)) {
+            return end_call(run, at, before_space(run->at, at));
+        } else if (may_begin(at, run->end, call_end) || may_begin(at, run->end, call_start)) {
+            return run->is_last && end_call(run, at, run->end);
         } else {
             splitter->in_string = *at == '"';
         }
     }
-    if (run->is_last)
-        emit(run, &splitter->content, run->end);
-    return false;
+    return run->is_last && end_call(run, run->end, run->end);
 }
 
 part_splitter start_parts(isb_string prompt_end, bool finds_calls)

@@ -11,6 +11,14 @@
 
 #include <jansson.h>
 
+enum {
+    N_THINKING_TAGS = 2,
+    N_PART_TAGS = 4,
+};
+
+/* Those of thinking come first. */
+extern const char *const part_tags[N_PART_TAGS];
+
 typedef enum part_state {
     BEFORE_THINKING,
     THINKING,

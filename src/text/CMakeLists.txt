@@ -1,5 +1,5 @@
 isb_add_layer(text
-    SOURCES added_tokens.c borrowing.c bpe.c chat.c chat_template.c encode.c splitter.c stream.c
+    SOURCES added_tokens.c borrowing.c bpe.c chat.c chat_template.c encode.c messages.c splitter.c stream.c
             tiktoken.c token_list.c tokenizer.c tokenizer_config.c
             unicode.c unicode_versions.c vocabulary.c
             jinja/access.c jinja/chars.c jinja/context.c jinja/filters.c jinja/functions.c

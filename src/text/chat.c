@@ -1,13 +1,21 @@
 /* Messages to ids. */
+#include "text/messages.h"
 #include "text/tokenizer.h"
 
 #include <stdlib.h>
 
+/* Put after a message that is to be continued, to find its end in the prompt. transformers does the
+ * same, and so learns whether the template trims spaces. */
+static const char end_mark[] = "CONTINUE_FINAL_MESSAGE_TAG ";
+
+/* Always at midnight, so that the day alone repeats a prompt. */
 static isb_status read_date(const char *date, struct tm *now, isb_error *err)
 {
+    char today[ISB_DATE_BYTES];
     if (!date) {
-        localtime_r(&(time_t){time(NULL)}, now);
-        return ISB_OK;
+        struct tm local;
+        (void)strftime(today, sizeof today, "%Y-%m-%d", localtime_r(&(time_t){time(NULL)}, &local));
+        date = today;
     }
     const char *end = strptime(date, "%Y-%m-%d", now);
     int day = now->tm_mday;
@@ -18,18 +26,13 @@ static isb_status read_date(const char *date, struct tm *now, isb_error *err)
     return ISB_OK;
 }
 
-static isb_value parse_json(isb_jinja *jinja, const char *name, const char *text, uint32_t mark)
+static isb_status load(const char *name, const char *text, json_t **out, isb_error *err)
 {
     isb_error cause;
-    json_t *json = NULL;
-    if (isb_json_load(isb_string_of(text), (isb_json_rules){.from_user = true}, &json, &cause)) {
-        isb_jinja_fail(jinja, cause.status == ISB_NO_MEMORY ? ISB_NO_MEMORY : ISB_INVALID, "%s: %s",
-                       name, cause.message);
-        return isb_undefined();
-    }
-    isb_value value = isb_value_from_json(jinja, json, mark);
-    json_decref(json);
-    return value;
+    if (isb_json_load(isb_string_of(text), (isb_json_rules){.from_user = true}, out, &cause))
+        return isb_fail(err, cause.status == ISB_NO_MEMORY ? ISB_NO_MEMORY : ISB_INVALID, "%s: %s",
+                        name, cause.message);
+    return ISB_OK;
 }
 
 static isb_value *member(isb_jinja *jinja, const isb_list *dict, const char *key)
@@ -51,20 +54,18 @@ static void trust_plain_role(isb_jinja *jinja, isb_chars *role)
     *role = isb_chars_of(jinja, isb_chars_encode(jinja, *role));
 }
 
-static isb_value read_messages(isb_jinja *jinja, const char *text, uint32_t mark)
+static isb_value convert_messages(isb_jinja *jinja, json_t *given, uint32_t mark, bool continues)
 {
-    isb_value messages = parse_json(jinja, "messages", text ? text : "null", mark);
-    if (messages.kind != ISB_LIST || messages.list->n == 0) {
-        isb_jinja_fail(jinja, ISB_INVALID, "messages must be a list of one message or more");
-        return messages;
-    }
-    for (size_t i = 0; i < messages.list->n && jinja->status == ISB_OK; i++) {
-        isb_value message = messages.list->items[i];
-        isb_value *role = message.kind == ISB_DICT ? member(jinja, message.list, "role") : NULL;
-        if (role && role->kind == ISB_STRING)
+    isb_value messages = isb_value_from_json(jinja, given, mark);
+    for (size_t i = 0; jinja->status == ISB_OK && i < messages.list->n; i++) {
+        const isb_list *message = messages.list->items[i].list;
+        isb_value *role = member(jinja, message, "role");
+        isb_value *content = member(jinja, message, "content");
+        if (role)
             trust_plain_role(jinja, &role->text);
-        else
-            isb_jinja_fail(jinja, ISB_INVALID, "messages[%zu] must be an object with a role", i);
+        if (content && continues && i + 1 == messages.list->n)
+            *content = isb_text(isb_chars_concat(jinja, isb_need_text(jinja, *content),
+                                                 isb_chars_of(jinja, end_mark)));
     }
     return messages;
 }
@@ -76,59 +77,122 @@ static void define_all(isb_jinja *jinja, isb_list *dict, const isb_list *pairs)
 }
 
 static isb_list gather_variables(isb_jinja *jinja, const isb_chat_template *source,
-                                 const isb_chat *chat)
+                                 json_t *messages, json_t *more, uint32_t mark)
 {
-    uint32_t mark = chat->parse_special ? 0 : ISB_TYPED;
+    bool continues = json_is_true(json_object_get(more, "continue_final_message"));
+    if (continues && json_is_true(json_object_get(more, "add_generation_prompt")))
+        isb_jinja_fail(jinja, ISB_INVALID,
+                       "continue_final_message and add_generation_prompt exclude each other");
     isb_list variables = {0};
     define_all(jinja, &variables, &source->special_tokens);
-    define(jinja, &variables, "add_generation_prompt", isb_boolean(true));
+    define(jinja, &variables, "add_generation_prompt", isb_boolean(!continues));
     define(jinja, &variables, "tools", (isb_value){.kind = ISB_NONE});
     define(jinja, &variables, "documents", (isb_value){.kind = ISB_NONE});
-    if (chat->variables_json) {
-        isb_value more = parse_json(jinja, "the template's variables", chat->variables_json, mark);
-        if (more.kind == ISB_DICT)
-            define_all(jinja, &variables, more.list);
-        else
-            isb_jinja_fail(jinja, ISB_INVALID, "the template's variables must be an object");
-    }
-    define(jinja, &variables, "messages", read_messages(jinja, chat->messages_json, mark));
+    isb_value given = isb_value_from_json(jinja, more, mark);
+    if (given.kind == ISB_DICT)
+        define_all(jinja, &variables, given.list);
+    else
+        isb_jinja_fail(jinja, ISB_INVALID, "the template's variables must be an object");
+    define(jinja, &variables, "messages", convert_messages(jinja, messages, mark, continues));
     return variables;
 }
 
+static isb_chars cut_at_end_mark(isb_jinja *jinja, isb_chars prompt)
+{
+    isb_chars word = isb_chars_of(jinja, end_mark);
+    word.n -= word.n > 0;
+    size_t end = SIZE_MAX;
+    for (size_t at = 0; (at = isb_chars_find(jinja, prompt, word, at)) != SIZE_MAX; at++)
+        end = at;
+    if (end == SIZE_MAX) {
+        isb_jinja_fail(jinja, ISB_INVALID, "continue_final_message: that message is left out");
+        return prompt;
+    }
+    bool is_trimmed = isb_chars_at(prompt, end + word.n) != ' ';
+    while (is_trimmed && end > 0 && isb_is_python_space(isb_chars_at(prompt, end - 1)))
+        end--;
+    return isb_chars_part(prompt, 0, end);
+}
+
 static isb_status render(isb_jinja *jinja, const isb_chat_template *source, const isb_chat *chat,
-                         isb_chars *prompt)
+                         json_t *messages, json_t *more, isb_chars *prompt)
 {
     ISB_TRY(read_date(chat->date, &jinja->now, jinja->err));
-    isb_list variables = gather_variables(jinja, source, chat);
+    ISB_TRY(isb_messages_adapt(messages, jinja->err));
+    isb_list variables =
+        gather_variables(jinja, source, messages, more, chat->parse_special ? 0 : ISB_TYPED);
     const isb_value *tools = member(jinja, &variables, "tools");
     ISB_TRY(jinja->status);
     bool uses_tools = source->tool_statements && tools && isb_is_given(*tools);
     *prompt = isb_jinja_render(jinja, uses_tools ? source->tool_statements : source->statements,
                                variables);
+    if (json_is_true(json_object_get(more, "continue_final_message")))
+        *prompt = cut_at_end_mark(jinja, *prompt);
     if (jinja->status != ISB_OK)
         isb_error_prefix(jinja->err, "chat template");
+    if (chat->date_used && jinja->asked_for_date)
+        (void)strftime(chat->date_used, ISB_DATE_BYTES, "%Y-%m-%d", &jinja->now);
     return jinja->status;
 }
 
-static isb_status encode_prompt(const isb_tokenizer *tokenizer, isb_chars prompt, int32_t **ids,
-                                size_t *n_ids, isb_error *err)
+/* The prompt's bytes, and for each of them whether a user typed it. The caller frees both. */
+typedef struct rendered {
+    isb_buffer text, typed;
+} rendered;
+
+static isb_status write_out(isb_chars prompt, rendered *out, isb_error *err)
 {
-    isb_buffer text = {0};
-    isb_buffer typed = {0};
+    isb_buffer_append(&out->text, "", 0);
     for (size_t i = 0; i < prompt.n; i++) {
-        size_t start = text.n_bytes;
-        isb_char_append(&text, isb_chars_at(prompt, i));
-        isb_buffer_append(&typed, prompt.cells[i] & ISB_TYPED ? "\1\1\1\1" : "\0\0\0\0",
-                          text.n_bytes - start);
+        size_t start = out->text.n_bytes;
+        isb_char_append(&out->text, isb_chars_at(prompt, i));
+        isb_buffer_append(&out->typed, prompt.cells[i] & ISB_TYPED ? "\1\1\1\1" : "\0\0\0\0",
+                          out->text.n_bytes - start);
     }
-    /* Bare, as the template writes any BOS itself. */
-    isb_span span = {text.bytes, typed.bytes, text.n_bytes};
+    return out->text.failed || out->typed.failed ? isb_fail_memory(err) : ISB_OK;
+}
+
+static isb_status render_chat(const isb_tokenizer *tokenizer, const isb_chat *given, rendered *out,
+                              isb_error *err)
+{
+    isb_chat chat = {0};
+    ISB_TRY(isb_tokenizer_require(tokenizer, err));
+    ISB_TRY(isb_read_sized(&chat, sizeof chat, given, "isb_chat", err));
+    if (chat.date_used)
+        chat.date_used[0] = '\0';
+    const isb_chat_template *source = &tokenizer->chat;
+    if (source->problem.status != ISB_OK)
+        return isb_fail(err, source->problem.status, "%s", source->problem.message);
+
+    json_t *messages = NULL;
+    json_t *more = NULL;
+    isb_jinja jinja = {.err = err};
+    isb_chars prompt = {0};
     isb_status status =
-        text.failed || typed.failed
-            ? isb_fail_memory(err)
-            : isb_tokenizer_encode_span(tokenizer, span, ISB_ENCODE_BARE, ids, n_ids, err);
-    free(text.bytes);
-    free(typed.bytes);
+        load("messages", chat.messages_json ? chat.messages_json : "null", &messages, err);
+    if (status == ISB_OK)
+        status = load("the template's variables", chat.variables_json ? chat.variables_json : "{}",
+                      &more, err);
+    if (status == ISB_OK)
+        status = render(&jinja, source, &chat, messages, more, &prompt);
+    json_decref(messages);
+    json_decref(more);
+    if (status == ISB_OK)
+        status = write_out(prompt, out, err);
+    isb_jinja_release(&jinja);
+    return status;
+}
+
+isb_status isb_tokenizer_render_chat(const isb_tokenizer *tokenizer, const isb_chat *chat,
+                                     char **text, size_t *text_bytes, isb_error *err)
+{
+    rendered prompt = {0};
+    isb_status status = render_chat(tokenizer, chat, &prompt, err);
+    free(prompt.typed.bytes);
+    if (status != ISB_OK)
+        free(prompt.text.bytes);
+    *text = status == ISB_OK ? prompt.text.bytes : NULL;
+    *text_bytes = status == ISB_OK ? prompt.text.n_bytes : 0;
     return status;
 }
 
@@ -137,18 +201,13 @@ isb_status isb_tokenizer_encode_chat(const isb_tokenizer *tokenizer, const isb_c
 {
     *ids = NULL;
     *n_ids = 0;
-    isb_chat ours = {0};
-    ISB_TRY(isb_tokenizer_require(tokenizer, err));
-    ISB_TRY(isb_read_sized(&ours, sizeof ours, chat, "isb_chat", err));
-    const isb_chat_template *source = &tokenizer->chat;
-    if (source->problem.status != ISB_OK)
-        return isb_fail(err, source->problem.status, "%s", source->problem.message);
-
-    isb_jinja jinja = {.err = err};
-    isb_chars prompt = {0};
-    isb_status status = render(&jinja, source, &ours, &prompt);
+    rendered prompt = {0};
+    isb_status status = render_chat(tokenizer, chat, &prompt, err);
+    /* Bare, as the template writes any BOS itself. */
+    isb_span span = {prompt.text.bytes, prompt.typed.bytes, prompt.text.n_bytes};
     if (status == ISB_OK)
-        status = encode_prompt(tokenizer, prompt, ids, n_ids, err);
-    isb_jinja_release(&jinja);
+        status = isb_tokenizer_encode_span(tokenizer, span, ISB_ENCODE_BARE, ids, n_ids, err);
+    free(prompt.text.bytes);
+    free(prompt.typed.bytes);
     return status;
 }

@@ -5,14 +5,25 @@
 
 #include <stdlib.h>
 
+/* A special token that a stop string spells is held as a mark: 0xFF, then its id in digits from
+ * 0xF5. UTF-8 has none of these bytes, so a mark matches only itself and is easy to leave out. */
+enum {
+    FIRST_MARK_BYTE = 0xF5,
+    MARK_DIGITS = 8,
+    MARK_DIGIT_BITS = 3,
+};
+
 /* Bytes move from `unfinished` through `held` to `shown`. */
 struct isb_text_stream {
     const isb_tokenizer *tokenizer;
     isb_buffer unfinished; /* the start of a character */
     isb_buffer held;       /* the start of a stop string */
     isb_buffer shown;
+    int32_t *shown_ids;
+    size_t n_shown_ids;
     bool stopped;
     size_t n_stop;
+    /* As given; then each once more, with marks, or empty while it spells no token that came. */
     isb_buffer stop[];
 };
 
@@ -33,7 +44,7 @@ isb_status isb_text_stream_create(const isb_tokenizer *tokenizer, const isb_stri
     *out = NULL;
     ISB_TRY(isb_tokenizer_require(tokenizer, err));
     ISB_TRY(check_stop(stop, n_stop, err));
-    isb_text_stream *stream = calloc(1, sizeof *stream + n_stop * sizeof *stream->stop);
+    isb_text_stream *stream = calloc(1, sizeof *stream + 2 * n_stop * sizeof *stream->stop);
     if (!stream)
         return isb_fail_memory(err);
     stream->tokenizer = tokenizer;
@@ -49,12 +60,21 @@ isb_status isb_text_stream_create(const isb_tokenizer *tokenizer, const isb_stri
     return ISB_OK;
 }
 
+isb_status isb_text_stream_show(isb_text_stream *stream, const int32_t *ids, size_t n_ids,
+                                isb_error *err)
+{
+    stream->shown_ids = isb_duplicate(ids, n_ids * sizeof *ids);
+    stream->n_shown_ids = stream->shown_ids ? n_ids : 0;
+    return stream->shown_ids ? ISB_OK : isb_fail_memory(err);
+}
+
 void isb_text_stream_destroy(isb_text_stream *stream)
 {
     if (!stream)
         return;
-    for (size_t i = 0; i < stream->n_stop; i++)
+    for (size_t i = 0; i < 2 * stream->n_stop; i++)
         free(stream->stop[i].bytes);
+    free(stream->shown_ids);
     free(stream->unfinished.bytes);
     free(stream->held.bytes);
     free(stream->shown.bytes);
@@ -67,15 +87,32 @@ static size_t find_stop(const isb_text_stream *stream, bool partial)
 {
     const isb_buffer *held = &stream->held;
     for (size_t at = 0; at < held->n_bytes; at++) {
-        for (size_t i = 0; i < stream->n_stop; i++) {
+        for (size_t i = 0; i < 2 * stream->n_stop; i++) {
             const isb_buffer *stop = &stream->stop[i];
             size_t n_compared = ISB_MIN(stop->n_bytes, held->n_bytes - at);
-            if ((partial || n_compared == stop->n_bytes) &&
+            if (n_compared > 0 && (partial || n_compared == stop->n_bytes) &&
                 memcmp(held->bytes + at, stop->bytes, n_compared) == 0)
                 return at;
         }
     }
     return held->n_bytes;
+}
+
+/* Moves what cannot be part of a stop string from `held` to `shown`. */
+static isb_status release(isb_text_stream *stream, bool is_last, isb_error *err)
+{
+    isb_buffer *held = &stream->held;
+    if (held->failed)
+        return isb_fail_memory(err);
+    size_t n_safe = find_stop(stream, false);
+    stream->stopped = n_safe < held->n_bytes;
+    if (!stream->stopped && !is_last)
+        n_safe = find_stop(stream, true);
+    for (size_t i = 0; i < n_safe; i++)
+        isb_buffer_append(&stream->shown, held->bytes + i,
+                          (uint8_t)held->bytes[i] < FIRST_MARK_BYTE);
+    isb_buffer_drop_start(held, n_safe);
+    return stream->shown.failed ? isb_fail_memory(err) : ISB_OK;
 }
 
 static isb_status advance(isb_text_stream *stream, isb_string more, bool is_last, isb_error *err)
@@ -88,23 +125,64 @@ static isb_status advance(isb_text_stream *stream, isb_string more, bool is_last
         return isb_fail_memory(err);
     isb_buffer_drop_start(unfinished, isb_append_repaired(&stream->held, unfinished->bytes,
                                                           unfinished->n_bytes, !is_last));
-    if (stream->held.failed)
-        return isb_fail_memory(err);
+    return release(stream, is_last, err);
+}
 
-    size_t n_safe = find_stop(stream, false);
-    stream->stopped = n_safe < stream->held.n_bytes;
-    if (!stream->stopped && !is_last)
-        n_safe = find_stop(stream, true);
-    isb_buffer_append(&stream->shown, stream->held.bytes, n_safe);
-    isb_buffer_drop_start(&stream->held, n_safe);
-    return stream->shown.failed ? isb_fail_memory(err) : ISB_OK;
+static void append_mark(isb_buffer *out, int32_t token)
+{
+    uint8_t mark[1 + MARK_DIGITS] = {0xFF};
+    for (size_t i = 1; i < sizeof mark; i++, token >>= MARK_DIGIT_BITS)
+        mark[i] = FIRST_MARK_BYTE + token % (1 << MARK_DIGIT_BITS);
+    isb_buffer_append(out, mark, sizeof mark);
+}
+
+/* `stop` with a mark wherever it spells the token. */
+static isb_buffer with_marks(isb_buffer stop, int32_t token, isb_string spelling)
+{
+    isb_buffer marked = {0};
+    const char *at = stop.bytes;
+    const char *end = at + stop.n_bytes;
+    for (const char *found;
+         (found = memmem(at, (size_t)(end - at), spelling.text, spelling.n_bytes));
+         at = found + spelling.n_bytes) {
+        isb_buffer_append(&marked, at, (size_t)(found - at));
+        append_mark(&marked, token);
+    }
+    isb_buffer_append(&marked, at, (size_t)(end - at));
+    return marked;
+}
+
+static isb_status push_special(isb_text_stream *stream, int32_t token, isb_string spelling,
+                               isb_error *err)
+{
+    bool is_spelled = false;
+    for (size_t i = 0; i < stream->n_stop; i++) {
+        const isb_buffer *given = &stream->stop[i];
+        isb_buffer *marked = &stream->stop[stream->n_stop + i];
+        if (!memmem(given->bytes, given->n_bytes, spelling.text, spelling.n_bytes))
+            continue;
+        is_spelled = true;
+        isb_buffer fresh = with_marks(marked->n_bytes ? *marked : *given, token, spelling);
+        free(marked->bytes);
+        *marked = fresh;
+        if (fresh.failed)
+            return isb_fail_memory(err);
+    }
+    if (is_spelled)
+        append_mark(&stream->held, token);
+    return release(stream, false, err);
 }
 
 isb_status isb_text_stream_push(isb_text_stream *stream, int32_t token, bool *stopped,
                                 isb_error *err)
 {
-    isb_string bytes = isb_vocabulary_bytes(&stream->tokenizer->bpe.vocabulary, token, true);
-    isb_status status = advance(stream, bytes, false, err);
+    const isb_vocabulary *vocabulary = &stream->tokenizer->bpe.vocabulary;
+    isb_string bytes = isb_vocabulary_bytes(vocabulary, token, false);
+    bool is_hidden = isb_vocabulary_bytes(vocabulary, token, true).n_bytes < bytes.n_bytes;
+    for (size_t i = 0; i < stream->n_shown_ids; i++)
+        is_hidden &= stream->shown_ids[i] != token;
+    isb_status status = is_hidden && !stream->stopped ? push_special(stream, token, bytes, err)
+                                                      : advance(stream, bytes, false, err);
     *stopped = stream->stopped;
     return status;
 }

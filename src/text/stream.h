@@ -11,8 +11,13 @@ isb_status isb_text_stream_create(const isb_tokenizer *tokenizer, const isb_stri
                                   size_t n_stop, isb_text_stream **out, isb_error *err);
 void isb_text_stream_destroy(isb_text_stream *stream);
 
-/* Appends a token; special and unknown ones add nothing. `*stopped` says that a stop string has
- * appeared: the text then ends before it, and nothing more may be pushed. */
+/* Makes these special tokens count as text. Call it once at most. */
+isb_status isb_text_stream_show(isb_text_stream *stream, const int32_t *ids, size_t n_ids,
+                                isb_error *err);
+
+/* Appends a token. Unknown ones add nothing; nor do special ones, though a stop string may spell
+ * them. `*stopped` says that a stop string has appeared: the text then ends before it, and nothing
+ * more may be pushed. */
 isb_status isb_text_stream_push(isb_text_stream *stream, int32_t token, bool *stopped,
                                 isb_error *err);
 

@@ -226,7 +226,7 @@ def test_errors_are_of_the_usual_kinds_and_name_the_cause(llm, text_model, famil
         (TypeError, "stop must be", sampled(stop=[1])),
         (TypeError, "logit_bias must be", sampled(logit_bias={1: "up"})),
         (ValueError, "max_tokens is 4294967297", sampled(max_tokens=2**32 + 1)),
-        (ValueError, "seed is -1", sampled(seed=-1)),
+        (ValueError, "seed is -2", sampled(seed=-2)),
         (ValueError, "n is 0", sampled(n=0)),
         (ValueError, "conversation 0", lambda: llm.chat([[1]])),
         (MemoryError, "raise cache_tokens", lambda: small.generate("a", LONG)),

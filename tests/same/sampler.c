@@ -2,6 +2,7 @@
 #include "support/sampler_case.h"
 #include "support/test.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 static void each_row_equals_itself_alone(void **state)
@@ -41,6 +42,47 @@ static void scoring_gives_the_bits_that_sampling_reported(void **state)
     sampler_free(&c);
 }
 
+static void scoring_as_sampled_gives_the_processed_bits(void **state)
+{
+    (void)state;
+    sampler_case c = sampler_make_varied(120, 5003);
+    for (int32_t i = 0; i < c.n_rows; i++) {
+        c.rows[i].processed = true;
+        c.rows[i].forced_token = -1;
+        c.rows[i].n_top = ISB_MAX_TOP_LOGPROBS;
+    }
+    test_rig rig = rig_open(NULL, ISB_BF16, 0);
+    sampler_outcome *sampled = sampler_run(&rig, &c, 0, c.n_rows);
+    for (int32_t i = 0; i < c.n_rows; i++) {
+        c.rows[i].scores_as_sampled = true;
+        c.rows[i].forced_token = ISB_MAX(sampled[i].chosen.token, 0);
+        c.rows[i].random = 0;
+    }
+    sampler_outcome *scored = sampler_run(&rig, &c, 0, c.n_rows);
+    assert_memory_equal(sampled, scored, (size_t)c.n_rows * sizeof *scored);
+    free(scored);
+
+    /* Where the list of likeliest tokens ends early, it holds all that are kept. */
+    for (int32_t i = 0; i < c.n_rows; i++)
+        c.rows[i].forced_token = 17;
+    scored = sampler_run(&rig, &c, 0, c.n_rows);
+    int32_t n_dropped = 0;
+    for (int32_t i = 0; i < c.n_rows; i++) {
+        float expected = -INFINITY;
+        for (int32_t rank = 0; rank < ISB_MAX_TOP_LOGPROBS; rank++)
+            expected = sampled[i].top[rank].token == 17 ? sampled[i].top[rank].value : expected;
+        if (sampled[i].chosen.token < 0 || sampled[i].top[ISB_MAX_TOP_LOGPROBS - 1].token >= 0)
+            continue;
+        assert_memory_equal(&scored[i].chosen.value, &expected, sizeof expected);
+        n_dropped += isinf(expected) != 0;
+    }
+    assert_true(n_dropped > 10);
+    free(scored);
+    free(sampled);
+    rig_close(&rig);
+    sampler_free(&c);
+}
+
 static void threads_and_instruction_sets_change_nothing(void **state)
 {
     (void)state;
@@ -66,6 +108,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_row_equals_itself_alone),
         cmocka_unit_test(scoring_gives_the_bits_that_sampling_reported),
+        cmocka_unit_test(scoring_as_sampled_gives_the_processed_bits),
         cmocka_unit_test(threads_and_instruction_sets_change_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

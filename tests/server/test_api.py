@@ -253,7 +253,6 @@ def test_errors_have_the_shape_of_openais(server):
     [
         ("{}", "the model has no chat template"),
         ('{"chat_template": "{% if 1 %}"}', "tokenizer_config.json: chat template: line 1"),
-        ("{", "tokenizer_config.json: not valid JSON"),
     ],
 )
 def test_a_client_is_not_told_the_models_folder(isobatch, chat_model, tmp_path, config, words):

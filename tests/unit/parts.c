@@ -38,6 +38,9 @@ static const example examples[] = {
     {"", "a " OPEN "no json" CLOSE " b " PLAIN_CALL, true, "", "a " OPEN "no json" CLOSE " b",
      "f({})"},
     {"", "a " OPEN "{\"name\": 3}" CLOSE " ", true, "", "a " OPEN "{\"name\": 3}" CLOSE " ", ""},
+    {"", "a " OPEN "{\"name\": \"f\"}\n", true, "", "a", "f({})"},
+    {"", OPEN "{\"name\": \"g\"}\n" OPEN "{\"name\": \"f\"}</tool", true, "", "", "g({})f({})"},
+    {"", OPEN "oops " PLAIN_CALL, true, "", OPEN "oops", "f({})"},
     {"", "a <tool_call>{\"name\": \"f\\", true, "", "a <tool_call>{\"name\": \"f\\", ""},
 };
 

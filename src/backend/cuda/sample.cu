@@ -284,6 +284,13 @@ struct distribution {
         return draw(row.random);
     }
 
+    /* Every thread must call it. */
+    __device__ bool keeps(int token) const
+    {
+        bool is_left = !narrowed || __syncthreads_or(own.token == token);
+        return is_left && (min_mass == 0 || mass(logits[token], token) > 0);
+    }
+
     __device__ void write_top(isb_token_value *top, int n_top) const
     {
         u64 key = ~u64(0);
@@ -324,9 +331,10 @@ static __global__ void __launch_bounds__(THREADS)
             conclude(ISB_LOGITS_NOT_FINITE, NAN);
         return;
     }
-    if (!row.processed || row.forced_token >= 0)
+    bool only_scores = row.forced_token >= 0 && !row.scores_as_sampled;
+    if (!row.processed || only_scores)
         raw.write_top(top, row.n_top);
-    if (row.forced_token >= 0) {
+    if (only_scores) {
         if (is_first)
             conclude(row.forced_token, raw.logprob(raw.logits[row.forced_token]));
         return;
@@ -354,6 +362,13 @@ static __global__ void __launch_bounds__(THREADS)
     int token = row.temperature > 0 ? processed.sample(row) : processed.best;
     if (row.processed)
         processed.write_top(top, row.n_top);
+    if (row.scores_as_sampled) {
+        token = row.forced_token;
+        bool is_kept = processed.keeps(token);
+        if (is_first)
+            conclude(token, is_kept ? processed.logprob(raw.logits[token]) : -INFINITY);
+        return;
+    }
     bool restored = false;
     for (int i = threadIdx.x; i < row.n_adjustments && !row.processed; i += THREADS) {
         if (adjustments[i].token == token) {

@@ -21,6 +21,7 @@ typedef struct isb_jinja {
     isb_error *err;
     int line;      /* of the template, for messages */
     struct tm now; /* for strftime_now */
+    bool asked_for_date;
     int depth;
     size_t n_steps;
     struct isb_jinja_block *blocks;

@@ -110,6 +110,7 @@ static ISB_BUILTIN(strftime_now)
         isb_jinja_fail(jinja, ISB_NO_MEMORY, "out of memory");
         return isb_undefined();
     }
+    jinja->asked_for_date = true;
     char text[512];
     size_t n_bytes =
         strftime_l(text, sizeof text, isb_chars_encode(jinja, format), &jinja->now, english);

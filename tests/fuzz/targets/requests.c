@@ -40,7 +40,7 @@ static void translate(const request_context *context, endpoint to, const json_t 
     json_t *body = json_deep_copy(object);
     openai_request asked;
     refusal why = {0};
-    if (translate_openai(to, body, context->defaults, &asked, &why)) {
+    if (translate_openai(to, body, &asked, &why)) {
         require(json_array_size(asked.requests) > 0);
         for (size_t i = 0; i < json_array_size(asked.requests); i++)
             parse(context, json_array_get(asked.requests, i));

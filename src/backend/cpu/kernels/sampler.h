@@ -127,6 +127,14 @@ static int32_t token_at_point(const shortlist *list, uint64_t point)
     return list->tokens[i];
 }
 
+static bool is_listed(const shortlist *list, int32_t token)
+{
+    for (int32_t i = 0; i < list->n_tokens; i++)
+        if (list->tokens[i] == token)
+            return true;
+    return false;
+}
+
 static void report_top(const distribution *of, shortlist *list, int32_t n_top, isb_token_value *top)
 {
     if (list->n_tokens > n_top)
@@ -155,6 +163,7 @@ static isb_token_value choose(const isb_sample_row *row, shortlist *list, float 
 {
     distribution processed = {maximum, row->temperature, 0};
     int32_t token;
+    bool is_kept = true;
     if (row->temperature == 0) {
         processed.temperature = 1;
         list_leaders(list, 1, logit_below_mass(&processed, (uint64_t)ISB_FULL_MASS));
@@ -166,11 +175,14 @@ static isb_token_value choose(const isb_sample_row *row, shortlist *list, float 
     } else {
         uint64_t mass = list_kept(&processed, row, list);
         token = token_at_point(list, isb_mass_point(row->random, mass));
+        is_kept = !row->scores_as_sampled || is_listed(list, row->forced_token);
         processed.log_total = isb_log_mass(mass);
         if (row->processed && row->n_top > 0)
             report_top(&processed, list, row->n_top, top);
     }
-    return (isb_token_value){token, log_probability(&processed, list->logits[token])};
+    token = row->scores_as_sampled ? row->forced_token : token;
+    return (isb_token_value){token, is_kept ? log_probability(&processed, list->logits[token])
+                                            : -INFINITY};
 }
 
 static isb_token_value sample_row(const isb_sampling *sampling, ptrdiff_t index, shortlist list,
@@ -187,7 +199,7 @@ static isb_token_value sample_row(const isb_sampling *sampling, ptrdiff_t index,
         return (isb_token_value){ISB_LOGITS_NOT_FINITE, -INFINITY};
 
     int32_t token = row->forced_token;
-    if (token < 0) {
+    if (token < 0 || row->scores_as_sampled) {
         float maximum = raw.maximum;
         list.logits = logits;
         if (row->n_adjustments > 0) {
