@@ -220,6 +220,9 @@ typedef struct isb_model_options {
     /* How many times a looped model (Ouro) runs its layers; default: the config's total_ut_steps.
      * It changes results, and so the fingerprint. */
     int64_t passes;
+
+    /* Nonzero: requests take no sampling defaults from generation_config.json. End tokens stay. */
+    int64_t no_sampling_defaults;
 } isb_model_options;
 
 /* The instruction sets that this CPU can run, from index 0, "scalar", until NULL. */

@@ -51,6 +51,7 @@ class LLM:
         random_weights: bool = False,
         config: Mapping[str, Any] | None = None,
         passes: int = 0,
+        generation_config: str = "auto",
         threads: int = 0,
         max_batch: int = 0,
         max_step_tokens: int = 0,
@@ -60,6 +61,9 @@ class LLM:
         use_tqdm: bool | None = None,
     ) -> None:
         loading = model_options(device, dtype, random_weights, config or {}, passes)
+        if generation_config not in ("auto", "none", "vllm"):  # the last is vLLM's name for none
+            raise ValueError(f'generation_config is "{generation_config}", not auto or none')
+        loading.no_sampling_defaults = generation_config != "auto"
         self._limits = make(
             _structs.EngineOptions,
             threads=threads,

@@ -48,7 +48,7 @@ ModelOptions = struct(
     fields(c_char_p, "isa"),
     _PROGRESS,
     fields(c_char_p, "tokenizer"),
-    fields(c_int64, "passes"),
+    fields(c_int64, "passes no_sampling_defaults"),
 )
 ModelInfo = struct(
     "isb_model_info",
