@@ -8,7 +8,9 @@ typedef struct entry {
     bool normalized;
     bool ever_special; /* a later description cannot make decoding keep it */
     const char *file;
-    int64_t stated_id; /* orders the tokens, but is not their id: the next free one is */
+    bool only_named;    /* no list has it */
+    bool named_by_text; /* a name has given it as a plain string */
+    int64_t stated_id;  /* orders the tokens, but is not their id: the next free one is */
     size_t position;
 } entry;
 
@@ -105,7 +107,7 @@ static bool is_named(const isb_tokenizer_config *config, isb_string text, bool o
 
 static bool is_extra(const isb_tokenizer_config *config, isb_string text)
 {
-    for (size_t i = 0; i < json_array_size(config->extra); i++)
+    for (size_t i = 0; i < config->n_early_extra; i++)
         if (is_spelled(json_array_get(config->extra, i), text))
             return true;
     return false;
@@ -213,8 +215,11 @@ static isb_status add_special(token_list *list, const json_t *token, isb_error *
     const isb_tokenizer_class *class = list->config->class;
     if (class && class->resets_named_tokens)
         return add(list, (entry){item.text, {.special = true}, .file = item.file}, err);
-    if (find_added(list, item.text))
+    const entry *known = find_added(list, item.text);
+    if (known && (!known->only_named || (known->named_by_text && json_is_string(token))))
         return ISB_OK;
+    item.only_named = true;
+    item.named_by_text = json_is_string(token) || (known && known->named_by_text);
     if (!isb_json_member(token, "normalized") && is_named(list->config, item.text, false))
         item.normalized = false;
     return add_named(list, item, err);
@@ -230,7 +235,8 @@ static isb_status add_specials(token_list *list, isb_error *err)
     json_t *token = NULL;
     json_object_foreach(config->named, name, token)
     {
-        ISB_TRY(add_special(list, token, err));
+        if (!isb_is_standard_token_name(name))
+            ISB_TRY(add_special(list, token, err));
     }
     for (size_t i = 0; i < json_array_size(config->extra); i++)
         ISB_TRY(add_special(list, json_array_get(config->extra, i), err));
@@ -253,6 +259,9 @@ static isb_status gather(token_list *list, isb_tokenizer *tokenizer, const json_
         if (item.text.n_bytes > 0)
             tokenizer->n_own_ids = ISB_MAX(tokenizer->n_own_ids, (int32_t)id + 1);
     }
+    /* A class builds its own tokenizer, so what the file marked special does not stay so. */
+    for (size_t i = 0; list->config->class && i < list->added.n; i++)
+        list->added.items[i].ever_special = false;
     /* tokenizer.json's are described anew only if there is no added_tokens_decoder. */
     if (!list->config->old_ids)
         list->listed.n = n_elsewhere;
@@ -261,27 +270,33 @@ static isb_status gather(token_list *list, isb_tokenizer *tokenizer, const json_
     return add_specials(list, err);
 }
 
+/* `text` is the token as it is matched and decoded. */
+static isb_status install_as(isb_tokenizer *tokenizer, const token_list *list, const entry *item,
+                             isb_string text, isb_error *err)
+{
+    isb_vocabulary *vocabulary = &tokenizer->bpe.vocabulary;
+    isb_added_token token = item->token;
+    token.special |= item->ever_special;
+    if (json_object_getn(list->vocab, item->text.text, item->text.n_bytes))
+        vocabulary->entries[token.id].special = token.special;
+    else
+        ISB_TRY(isb_vocabulary_define(vocabulary, token.id, text, token.special, err));
+    return isb_added_tokens_insert(item->normalized ? &tokenizer->normalized_tokens
+                                                    : &tokenizer->raw_tokens,
+                                   text.text, text.n_bytes, token, err);
+}
+
 static isb_status install(isb_tokenizer *tokenizer, const token_list *list, const entry *item,
                           isb_error *err)
 {
-    isb_vocabulary *vocabulary = &tokenizer->bpe.vocabulary;
-    isb_string text = item->text;
-    if (json_object_getn(list->vocab, text.text, text.n_bytes))
-        vocabulary->entries[item->token.id].special = item->ever_special;
-    else
-        ISB_TRY(isb_vocabulary_define(vocabulary, item->token.id, text, item->ever_special, err));
-
-    isb_added_token token = item->token;
-    token.special = item->ever_special;
-    isb_added_tokens *tokens =
-        item->normalized ? &tokenizer->normalized_tokens : &tokenizer->raw_tokens;
     if (!item->normalized || !tokenizer->nfc)
-        return isb_added_tokens_insert(tokens, text.text, text.n_bytes, token, err);
+        return install_as(tokenizer, list, item, item->text, err);
     isb_buffer composed = {0};
     isb_status status =
-        isb_append_nfc(&composed, NULL, (isb_span){text.text, NULL, text.n_bytes}, err);
+        isb_append_nfc(&composed, NULL, (isb_span){item->text.text, NULL, item->text.n_bytes}, err);
     if (status == ISB_OK)
-        status = isb_added_tokens_insert(tokens, composed.bytes, composed.n_bytes, token, err);
+        status =
+            install_as(tokenizer, list, item, (isb_string){composed.bytes, composed.n_bytes}, err);
     free(composed.bytes);
     return status;
 }

@@ -147,6 +147,7 @@ static bool gather_tokens(isb_tokenizer_config *config, json_t *old_names)
     if (!extra)
         extra = json_object_get(settings, "additional_special_tokens");
     json_t *old_extra = json_object_get(old_names, "extra_special_tokens");
+    config->n_early_extra = json_array_size(extra) + json_array_size(old_extra);
     if (!old_extra && (!extra || json_is_object(extra)))
         old_extra = json_object_get(old_names, "additional_special_tokens");
     return named && mark_special(old_names) && name_standard_tokens(named, settings) &&

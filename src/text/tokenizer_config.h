@@ -13,10 +13,11 @@ typedef struct isb_tokenizer_class {
 } isb_tokenizer_class;
 
 typedef struct isb_tokenizer_config {
-    json_t *settings; /* tokenizer_config.json */
-    json_t *named;    /* tokens by name, such as eos_token; null says that there is none */
-    json_t *extra;    /* a list of special tokens without names, or NULL */
-    json_t *old_ids;  /* added_tokens.json, or NULL if added_tokens_decoder replaces it */
+    json_t *settings;     /* tokenizer_config.json */
+    json_t *named;        /* tokens by name, such as eos_token; null says that there is none */
+    json_t *extra;        /* a list of special tokens without names, or NULL */
+    size_t n_early_extra; /* so many of those make a token of added_tokens.json special */
+    json_t *old_ids;      /* added_tokens.json, or NULL if added_tokens_decoder replaces it */
     const isb_tokenizer_class *class; /* or NULL */
 } isb_tokenizer_config;
 

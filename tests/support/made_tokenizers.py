@@ -99,6 +99,7 @@ FAMILIES = {
     "llama3": {"pre": splits(LLAMA3), "ignore_merges": True, "around": "<|bos|> $A"},
     "smollm2": {"pre": pre.Sequence([pre.Digits(True), GPT2]), "lacks_bytes": True},
     "qwen": {"pre": splits(QWEN), "normalizer": normalizers.NFC(), "added": [plain("<think>")]},
+    "gpt2": {"pre": GPT2},
     "neox": {
         "pre": GPT2,
         "normalizer": normalizers.NFC(),

@@ -6,6 +6,7 @@ models/templates, to compare those too.
 
 import json
 import os
+import unicodedata
 from datetime import datetime
 from pathlib import Path
 
@@ -14,42 +15,8 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from support import made_tokenizers as made
+from support.made_chats import CHATS, DAY, HELLO, TALK, TOOLS, with_parsed_arguments
 
-DAY = "2031-02-03"
-PARAMETERS = {
-    "type": "object",
-    "properties": {
-        "city": {"type": "string", "description": "Où?", "enum": ["Zürich", "a'b"]},
-        "days": {"type": "number", "description": "How many", "default": 1.5},
-    },
-    "required": ["city"],
-}
-TOOL = {"name": "weather", "description": 'Says "if" it rains', "parameters": PARAMETERS}
-TOOLS = [{"type": "function", "function": TOOL}]
-CALL = {"name": "weather", "arguments": {"city": "Zürich", "days": 2}}
-HELLO = [{"role": "user", "content": " Héllo 🦀\n"}]
-TALK = [
-    {"role": "system", "content": "Be brief. /quiet"},
-    *HELLO,
-    {"role": "assistant", "content": "<think>\nhm\n</think>\n\nHi."},
-    {"role": "user", "content": "Rain?"},
-]
-
-
-def with_calls(call):
-    calls = [{"type": "function", "id": "call12345", "function": call}] * 2
-    reply = {"role": "tool", "tool_call_id": "call12345", "name": "weather", "content": "wet"}
-    return [*TALK, {"role": "assistant", "content": "", "tool_calls": calls}, reply, reply]
-
-
-CHATS = [
-    (HELLO, {}),
-    (TALK, {"enable_thinking": False, "thinking": False}),
-    (TALK[:3], {"add_generation_prompt": False}),
-    (HELLO, {"tools": TOOLS}),
-    (with_calls(CALL), {"tools": TOOLS}),
-    (with_calls(CALL | {"arguments": '{"city": "Bern"}'}), {"tools": TOOLS}),
-]
 TRANSLATE = {"type": "text", "source_lang_code": "de", "target_lang_code": "fr", "text": "Tag"}
 # What some published templates insist on.
 PECULIAR_CHATS = [
@@ -67,7 +34,9 @@ def reference_text(template, messages, variables):
         "strftime_now": datetime.fromisoformat(DAY).strftime,
     }
     try:
-        texts, _ = render_jinja_template([messages], chat_template=template, **defaults | variables)
+        texts, _ = render_jinja_template(
+            [with_parsed_arguments(messages)], chat_template=template, **defaults | variables
+        )
     except Exception:
         return None
     return texts[0]
@@ -161,8 +130,18 @@ strftime_now('%A %j')
 (' <' | safe | trim | upper + '<') ~ '', ('<' | safe | replace('a', 'b')) + '<', '<' | safe | tojson
 1 if [] | select else 0, 1 if [] | map('upper') | list else 0, ([1] | select)[0] is defined
 '<{}{{{}}}>'.format(text, 1.5), '{1}{0}{1}'.format('a', [2]), '{a} {bc}'.format(a=none, bc=1)
+[1] | select is sequence, 1 if [] | reverse else 0, 1 if {} | items else 0, [1] | select == [1]
+[1, 2] | select | reverse, data | items | list, [[1, 2]] | map(attribute='1') | list
+[] is sameas [], data.keys() is sequence, data.values()[0] is defined, {1: 2}.keys() == [1]
+' 12 ' | int, '+007' | int, '1_000' | int, '1__0' | int, '-.5' | float, '1.' | float, '1E2' | int
+'0_0' | int(7), '.' | float, '1e' | float, '1-2' | int, '123456789012345678901234567890' | int
+'a\r\nb\r\n\r\nc\x0bd\r' | indent(2), 'a\n' | indent(1, blank=true), 'ΑΣ ΑΣ.Α Σ' | lower
+'abc'.startswith('b', 1), 'abc'.endswith('b', 0, -1), 'abc'.find('c', 0, 2), 'abc'.find('b', 0, -1)
 """.strip().split("\n")
 STATEMENTS = [
+    "{% set g = [1, 2, 3] | select %}{{ g | first }}{{ g | list }}{{ g | list }}",
+    "{% set g = [1, 2] | reverse %}{% for i in g %}{{ i }}{{ loop.depth }}{% endfor %}"
+    "{{ g | join }}",
     "a\n  {% if 1 %}\n  b\n  {% endif %}\n\tc {% if 1 %} d {% endif %} \n  {{ 1 }}\ne\n\n",
     "a \n {%- if 1 -%} \n b \n {{- 1 -}} \n {%+ endif +%}\n c\r\n  {# x #}\n d {#- y -#} e\r",
     "{% set x = 1 %}{% for i in [1, 2] %}{{ x }}{% set x = 5 %}{{ x }}{% endfor %}{{ x }}",
@@ -184,6 +163,19 @@ def test_the_language(isobatch, tmp_path, template):
     made.save(tmp_path, template=template)
     text = chat(isobatch, tmp_path, **VARIABLES)["text"]
     assert text == reference_text(template, HELLO, VARIABLES)
+
+
+def test_every_character_changes_case_as_in_python(isobatch, tmp_path):
+    known = (chr(code) for code in range(0x20000) if unicodedata.category(chr(code))[0] != "C")
+    # These became cased in Unicode 15, which only some Pythons know.
+    letters = [c for c in known if c not in "\u10fc\ua7f2\ua7f3\ua7f4\uab69"]
+    words = [f"{c}a aΣ{c}" for c in letters if unicodedata.category(c) != "Lo" or c < "\u0100"]
+    template = "{{ text.upper() }}|{{ text.lower() }}|{{ text.title() }}"
+    made.save(tmp_path, template=template, vocab_size=0)
+    text = "\n".join(words)
+    ours = chat(isobatch, tmp_path, HELLO, "--parse-special", text=text)["text"].split("\n")
+    expected = reference_text(template, HELLO, {"text": text}).split("\n")
+    assert [(a, b) for a, b in zip(ours, expected, strict=True) if a != b] == []
 
 
 def test_tojson_keeps_order_and_escapes_nothing(isobatch, tmp_path):
@@ -266,6 +258,9 @@ def doubled(start, step):
         ("{{ ('a' | safe).join('bc') }}", "the result of 'safe' is not supported"),
         ("{{ '{:3}'.format(1) }}", "{:3} is not just an argument"),
         ("{{ '}'.format(1) }}", "a brace is unmatched"),
+        ("{% set g = [1, 2] | select %}{{ 1 in g }}{{ g | list }}", "partly used"),
+        ("{{ 'ff' | int(base=16) }}", "only base 10"),
+        ("{{ {}.keys() }}", "cannot print a view of a dict"),
         ("{{ 1 // 0 }}", "division by zero"),
         (doubled("2", "s.x * s.x"), "overflows"),
         (doubled("'a'", "s.x + s.x"), "more than 16777216 characters"),

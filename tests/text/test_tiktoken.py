@@ -1,5 +1,6 @@
 """With Moonlight's tiktoken.model, ids and decoded text equal those of the tiktoken library."""
 
+import itertools
 import json
 import random
 import time
@@ -25,6 +26,25 @@ def test_random_text_gets_the_same_ids(isobatch, tmp_path):
     reserved = f"a<|reserved_token_{len(made.common_tokens()) + 1}|>[UNK]<|reserved_token_5|>"
     texts = [*made_tokenizers.random_texts(1, 3000), reserved, "fishes" * 20, "fishes" * 21]
     assert_same_ids(isobatch, tmp_path, reference, texts)
+
+
+def cut_as_moonshot_does(text):
+    """Every 400,000 characters, and every 25,000 within a run of spaces or of other characters."""
+    for start in range(0, len(text), 400_000):
+        part, cuts, at = text[start : start + 400_000], [0], 0
+        for _, run in itertools.groupby(part, str.isspace):
+            length = len(list(run))
+            cuts += range(at + 25_000, at + length, 25_000)
+            at += length
+        yield from (part[a:b] for a, b in itertools.pairwise([*cuts, len(part)]))
+
+
+def test_long_texts_and_runs_are_cut(isobatch, tmp_path):
+    reference = made.save(tmp_path, [*made.BYTES, b"12", b"123", b"ab", b"  "])
+    texts = ["é " + "123" * 17_000, "é ab" * 99_999 + "   ab", "\x1c" + " " * 25_002]
+    for text, ids in zip(texts, tokenize(isobatch, tmp_path, texts), strict=True):
+        assert ids == [id_ for part in cut_as_moonshot_does(text) for id_ in reference.encode(part)]
+        assert ids != reference.encode(text)
 
 
 def probe_characters(isobatch, folder, characters):

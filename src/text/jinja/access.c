@@ -18,6 +18,8 @@ static isb_value loop_attribute(isb_value loop, isb_chars name)
     } attributes[] = {
         {"index0", isb_integer(index)},
         {"index", isb_integer(index + 1)},
+        {"depth", isb_integer(1)},
+        {"depth0", isb_integer(0)},
         {"first", isb_boolean(index == 0)},
         {"last", isb_boolean(index == length - 1)},
         {"length", isb_integer(length)},
@@ -67,8 +69,9 @@ isb_value isb_get_item(isb_jinja *jinja, isb_value value, isb_value key)
         return *found;
     if (key.kind == ISB_STRING)
         return isb_get_attribute(jinja, value, key.text);
-    if (value.subtype == ISB_GENERATOR || !isb_need_plain(jinja, "index", value) ||
-        !isb_is_integer(key) || (value.kind != ISB_STRING && !isb_is_list(value)))
+    if (value.subtype == ISB_GENERATOR || value.subtype == ISB_VIEW ||
+        !isb_need_plain(jinja, "index", value) || !isb_is_integer(key) ||
+        (value.kind != ISB_STRING && !isb_is_list(value)))
         return missing(key);
     int64_t index = key.integer < 0 ? key.integer + length_of(value) : key.integer;
     if (index < 0 || index >= length_of(value))

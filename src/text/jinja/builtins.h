@@ -32,8 +32,14 @@ isb_builtin_fn isb_dict_items;
 
 /* string_methods.c */
 extern const isb_builtin isb_string_methods[];
-isb_builtin_fn isb_string_strip, isb_string_replace, isb_string_lower, isb_string_upper,
-    isb_string_capitalize;
+isb_builtin_fn isb_string_strip, isb_string_replace;
+
+/* letter_case.c */
+isb_builtin_fn isb_string_lower, isb_string_upper, isb_string_capitalize, isb_string_title;
+
+/* numbers.c. Text that spells no number, in lower case, gives undefined. */
+isb_value isb_parse_number(isb_jinja *jinja, isb_chars text);
+isb_builtin_fn isb_to_integer, isb_to_real;
 
 /* operators.c. `symbol` is as in a template, such as "//" or "in". */
 isb_value isb_apply_operator(isb_jinja *jinja, const char *symbol, isb_value left, isb_value right);

@@ -1,7 +1,6 @@
 /* Jinja's filters: what follows `|`. */
 #include "text/jinja/builtins.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 static ISB_BUILTIN(fall_back)
@@ -37,7 +36,7 @@ static ISB_BUILTIN(safe)
 static isb_value generator(isb_jinja *jinja, isb_list items)
 {
     isb_value value = isb_collection(jinja, ISB_LIST, items);
-    value.subtype = ISB_GENERATOR;
+    value.subtype = value.kind == ISB_LIST ? ISB_GENERATOR : ISB_PLAIN;
     return value;
 }
 
@@ -46,43 +45,14 @@ static ISB_BUILTIN(to_list)
     return isb_collection(jinja, ISB_LIST, isb_value_iterate(jinja, self));
 }
 
-/* A string that spells a number as JSON would becomes that number. */
-static isb_value read_number(isb_jinja *jinja, isb_value value)
-{
-    if (value.kind == ISB_UNDEFINED)
-        return isb_value_refuse(jinja, "take as a number", value);
-    if (value.kind != ISB_STRING)
-        return value;
-    json_t *json = json_loads(isb_chars_encode(jinja, value.text), JSON_DECODE_ANY, NULL);
-    if (json_is_number(json))
-        value = isb_value_from_json(jinja, json, 0);
-    json_decref(json);
-    return value;
-}
-
-static ISB_BUILTIN(to_integer)
-{
-    isb_value number = read_number(jinja, self);
-    if (isb_is_integer(number))
-        return isb_integer(number.integer);
-    if (number.kind == ISB_REAL && fabs(number.real) < 0x1p63)
-        return isb_integer((int64_t)number.real);
-    isb_value fallback = isb_argument(arguments, 0, "default");
-    return fallback.kind == ISB_UNDEFINED ? isb_integer(0) : fallback;
-}
-
-static ISB_BUILTIN(to_real)
-{
-    isb_value number = read_number(jinja, self);
-    if (isb_is_number(number))
-        return isb_real(isb_as_real(number));
-    isb_value fallback = isb_argument(arguments, 0, "default");
-    return fallback.kind == ISB_UNDEFINED ? isb_real(0) : fallback;
-}
-
 static ISB_BUILTIN(first)
 {
-    return isb_get_item(jinja, to_list(jinja, self, arguments), isb_integer(0));
+    isb_list items = isb_value_iterate(jinja, self);
+    if (items.n == 0)
+        return isb_undefined();
+    if (self.subtype == ISB_GENERATOR)
+        *self.list = (isb_list){items.items + 1, items.n - 1, 0};
+    return items.items[0];
 }
 
 static ISB_BUILTIN(last)
@@ -93,8 +63,25 @@ static ISB_BUILTIN(last)
 static ISB_BUILTIN(reverse)
 {
     isb_value bounds[3] = {isb_undefined(), isb_undefined(), isb_integer(-1)};
-    return isb_get_slice(jinja, self.kind == ISB_STRING ? self : to_list(jinja, self, arguments),
-                         bounds);
+    if (self.kind == ISB_STRING)
+        return isb_get_slice(jinja, self, bounds);
+    isb_value reversed = isb_get_slice(jinja, to_list(jinja, self, arguments), bounds);
+    if (reversed.kind == ISB_LIST && self.subtype != ISB_GENERATOR)
+        reversed.subtype = ISB_GENERATOR;
+    return reversed;
+}
+
+static ISB_BUILTIN(pairs)
+{
+    return generator(jinja, isb_value_iterate(jinja, isb_dict_items(jinja, self, arguments)));
+}
+
+/* Python would take these only as the result is walked. */
+static isb_list take_lazily(isb_jinja *jinja, isb_value source)
+{
+    isb_list items = isb_value_truth(source) ? isb_value_iterate(jinja, source) : (isb_list){0};
+    isb_value_abandon(source);
+    return items;
 }
 
 /* Follows a path such as "function.name". Without one, gives the item itself. */
@@ -105,7 +92,10 @@ static isb_value follow(isb_jinja *jinja, isb_value item, isb_value path)
     for (size_t start = 0, end = 0; start <= path.text.n; start = ++end) {
         while (end < path.text.n && isb_chars_at(path.text, end) != '.')
             end++;
-        item = isb_get_item(jinja, item, isb_text(isb_chars_part(path.text, start, end)));
+        isb_chars part = isb_chars_part(path.text, start, end);
+        isb_value index =
+            isb_chars_at(part, 0) >= '0' ? isb_parse_number(jinja, part) : isb_undefined();
+        item = isb_get_item(jinja, item, index.kind == ISB_INTEGER ? index : isb_text(part));
     }
     return item;
 }
@@ -135,7 +125,7 @@ static isb_arguments arguments_from(const isb_arguments *arguments, size_t posit
 
 static ISB_BUILTIN(map)
 {
-    isb_list items = isb_value_truth(self) ? isb_value_iterate(jinja, self) : (isb_list){0};
+    isb_list items = take_lazily(jinja, self);
     isb_arguments rest = arguments_from(arguments, 1);
     isb_list results = {0};
     for (size_t i = 0; i < items.n && isb_jinja_enter(jinja); i++) {
@@ -157,7 +147,7 @@ static ISB_BUILTIN(map)
 static isb_value sieve(isb_jinja *jinja, isb_value self, const isb_arguments *arguments,
                        bool by_attribute, bool wanted)
 {
-    isb_list items = isb_value_truth(self) ? isb_value_iterate(jinja, self) : (isb_list){0};
+    isb_list items = take_lazily(jinja, self);
     isb_value path = by_attribute ? isb_argument(arguments, 0, "") : isb_undefined();
     isb_value test = isb_argument(arguments, by_attribute, "");
     isb_arguments rest = arguments_from(arguments, 1 + (size_t)by_attribute);
@@ -281,7 +271,7 @@ static ISB_BUILTIN(maximum)
 
 static ISB_BUILTIN(unique)
 {
-    isb_list items = isb_value_iterate(jinja, self);
+    isb_list items = take_lazily(jinja, self);
     isb_list keys = sort_keys(jinja, items, isb_argument(arguments, 1, "attribute"),
                               isb_argument(arguments, 0, "case_sensitive"));
     isb_list seen = {0};
@@ -293,6 +283,13 @@ static ISB_BUILTIN(unique)
         isb_list_push(jinja, &kept, items.items[i]);
     }
     return generator(jinja, kept);
+}
+
+/* As for Python's splitlines. */
+static bool ends_line(int32_t character)
+{
+    return (character >= '\n' && character <= '\r') || (character >= 0x1C && character <= 0x1E) ||
+           character == 0x85 || character == 0x2028 || character == 0x2029;
 }
 
 static ISB_BUILTIN(indent)
@@ -308,9 +305,16 @@ static ISB_BUILTIN(indent)
     if (isb_value_truth(isb_argument(arguments, 1, "first")))
         isb_chars_append(jinja, &out, margin);
     for (size_t i = 0; i < text.n && jinja->status == ISB_OK; i++) {
-        isb_chars_put(jinja, &out, text.cells[i]);
-        bool blank_follows = i + 1 == text.n || isb_chars_at(text, i + 1) == '\n';
-        if (isb_chars_at(text, i) == '\n' && (indents_blank || !blank_follows))
+        if (!ends_line(isb_chars_at(text, i))) {
+            isb_chars_put(jinja, &out, text.cells[i]);
+            continue;
+        }
+        /* Jinja adds a line feed first, which a last carriage return takes as its own. */
+        if (isb_chars_at(text, i) == '\r' && i + 1 == text.n)
+            break;
+        isb_chars_put(jinja, &out, '\n' | (text.cells[i] & ISB_TYPED));
+        i += isb_chars_has_ascii_at(text, i, "\r\n");
+        if (indents_blank || (i + 1 < text.n && !ends_line(isb_chars_at(text, i + 1))))
             isb_chars_append(jinja, &out, margin);
     }
     return isb_text(isb_chars_built(&out));
@@ -323,10 +327,10 @@ static const isb_builtin filters[] = {
     {"default", fall_back},
     {"dictsort", dictsort},
     {"first", first},
-    {"float", to_real},
+    {"float", isb_to_real},
     {"indent", indent},
-    {"int", to_integer},
-    {"items", isb_dict_items},
+    {"int", isb_to_integer},
+    {"items", pairs},
     {"join", join},
     {"last", last},
     {"length", length},

@@ -23,9 +23,20 @@ ISB_BUILTIN(isb_dict_items)
     return isb_collection(jinja, ISB_LIST, pairs);
 }
 
+static isb_value as_view(isb_value list)
+{
+    list.subtype = list.kind == ISB_LIST ? ISB_VIEW : ISB_PLAIN;
+    return list;
+}
+
+static ISB_BUILTIN(pairs_view)
+{
+    return as_view(isb_dict_items(jinja, self, arguments));
+}
+
 static ISB_BUILTIN(keys)
 {
-    return isb_collection(jinja, ISB_LIST, isb_value_iterate(jinja, self));
+    return as_view(isb_collection(jinja, ISB_LIST, isb_value_iterate(jinja, self)));
 }
 
 static ISB_BUILTIN(values)
@@ -33,7 +44,7 @@ static ISB_BUILTIN(values)
     isb_list items = {0};
     for (size_t i = 1; i < self.list->n; i += 2)
         isb_list_push(jinja, &items, self.list->items[i]);
-    return isb_collection(jinja, ISB_LIST, items);
+    return as_view(isb_collection(jinja, ISB_LIST, items));
 }
 
 static ISB_BUILTIN(get)
@@ -46,7 +57,7 @@ static ISB_BUILTIN(get)
 }
 
 const isb_builtin isb_dict_methods[] = {
-    {"get", get}, {"items", isb_dict_items}, {"keys", keys}, {"values", values}, {NULL, NULL},
+    {"get", get}, {"items", pairs_view}, {"keys", keys}, {"values", values}, {NULL, NULL},
 };
 
 static isb_value gather(isb_jinja *jinja, isb_kind kind, const isb_arguments *arguments)

@@ -12,8 +12,10 @@ static bool contains(isb_jinja *jinja, isb_value container, isb_value item)
         return isb_dict_find(jinja, container.list, item) != NULL;
     isb_list items = isb_value_iterate(jinja, container);
     for (size_t i = 0; i < items.n && jinja->status == ISB_OK; i++)
-        if (isb_value_equal(jinja, items.items[i], item))
+        if (isb_value_equal(jinja, items.items[i], item)) {
+            isb_value_abandon(container);
             return true;
+        }
     return false;
 }
 

@@ -37,6 +37,8 @@ static bool divides(isb_jinja *jinja, isb_value divisor, isb_value number)
 bool isb_apply_test(isb_jinja *jinja, isb_chars name, isb_value self,
                     const isb_arguments *arguments)
 {
+    if (isb_chars_is(name, "sequence") && isb_is_list(self))
+        return self.subtype == ISB_PLAIN;
     for (size_t i = 0; i < ISB_COUNT(kind_tests); i++)
         if (isb_chars_is(name, kind_tests[i].name))
             return kind_tests[i].kinds >> self.kind & 1U;
@@ -54,6 +56,8 @@ bool isb_apply_test(isb_jinja *jinja, isb_chars name, isb_value self,
         return divides(jinja, isb_integer(2), self) == isb_chars_is(name, "even");
     if (isb_chars_is(name, "divisibleby"))
         return divides(jinja, other, self);
+    if (isb_chars_is(name, "sameas") && (isb_is_list(self) || self.kind == ISB_DICT))
+        return self.kind == other.kind && self.list == other.list;
     if (isb_chars_is(name, "sameas"))
         return self.kind == other.kind && isb_value_equal(jinja, self, other);
     isb_jinja_fail(jinja, ISB_UNSUPPORTED, "the test '%s' is not supported",

@@ -187,9 +187,10 @@ static void assign(isb_jinja *jinja, isb_scope *scope, const isb_node *target, i
     }
 }
 
-static isb_value items_to_loop_over(isb_jinja *jinja, isb_scope *scope, const isb_node *node)
+static isb_value items_to_loop_over(isb_jinja *jinja, isb_scope *scope, const isb_node *node,
+                                    isb_value source)
 {
-    isb_list items = isb_value_iterate(jinja, evaluate(jinja, scope, node->parts[1]));
+    isb_list items = isb_value_iterate(jinja, source);
     if (!node->parts[2])
         return isb_collection(jinja, ISB_LIST, items);
     isb_scope *inner = open_scope(jinja, scope);
@@ -207,20 +208,24 @@ static flow execute_for(isb_jinja *jinja, isb_scope *scope, const isb_node *node
 {
     static const uint32_t loop_cells[] = {'l', 'o', 'o', 'p'};
     isb_value loop_name = isb_text((isb_chars){loop_cells, ISB_COUNT(loop_cells), NULL});
-    isb_value items = items_to_loop_over(jinja, scope, node);
+    isb_value source = evaluate(jinja, scope, node->parts[1]);
+    isb_value items = items_to_loop_over(jinja, scope, node, source);
     isb_scope *inner = open_scope(jinja, scope);
     if (items.kind != ISB_LIST || jinja->status != ISB_OK)
         return FLOW_BREAK;
     if (items.list->n == 0)
         return execute(jinja, inner, node->parts[4], out);
+    isb_value_abandon(source);
     for (size_t i = 0; i < items.list->n; i++) {
         inner->variables.n = 0;
         isb_dict_set(jinja, &inner->variables, loop_name,
                      (isb_value){.kind = ISB_LOOP, .loop = {items.list, i}});
         assign(jinja, inner, node->parts[0], items.list->items[i]);
         if (execute(jinja, inner, node->parts[3], out) == FLOW_BREAK)
-            break;
+            return FLOW_ON;
     }
+    if (source.subtype == ISB_GENERATOR)
+        *source.list = (isb_list){0};
     return FLOW_ON;
 }
 

@@ -1,8 +1,6 @@
 /* Python's str methods. Those that are also filters take any value as its printed text. */
 #include "text/jinja/builtins.h"
 
-#include <utf8proc.h>
-
 static bool is_stripped(isb_jinja *jinja, isb_chars text, size_t index, isb_value set)
 {
     if (!isb_jinja_spend(jinja, 1))
@@ -93,6 +91,17 @@ ISB_BUILTIN(isb_string_replace)
     return isb_text(isb_chars_built(&out));
 }
 
+/* What the optional start and end leave of `text`. */
+static isb_chars narrow(isb_jinja *jinja, isb_chars text, const isb_arguments *arguments)
+{
+    if (arguments->positional.n < 2)
+        return text;
+    isb_value bounds[3] = {isb_argument(arguments, 1, ""), isb_argument(arguments, 2, ""),
+                           isb_undefined()};
+    isb_value part = isb_get_slice(jinja, isb_text(text), bounds);
+    return part.kind == ISB_STRING ? part.text : text;
+}
+
 static isb_value has_affix(isb_jinja *jinja, isb_chars text, isb_value affixes, bool at_end)
 {
     isb_list choices =
@@ -107,12 +116,14 @@ static isb_value has_affix(isb_jinja *jinja, isb_chars text, isb_value affixes, 
 
 static ISB_BUILTIN(startswith)
 {
-    return has_affix(jinja, self.text, isb_argument(arguments, 0, "prefix"), false);
+    return has_affix(jinja, narrow(jinja, self.text, arguments),
+                     isb_argument(arguments, 0, "prefix"), false);
 }
 
 static ISB_BUILTIN(endswith)
 {
-    return has_affix(jinja, self.text, isb_argument(arguments, 0, "suffix"), true);
+    return has_affix(jinja, narrow(jinja, self.text, arguments),
+                     isb_argument(arguments, 0, "suffix"), true);
 }
 
 static ISB_BUILTIN(find)
@@ -121,51 +132,11 @@ static ISB_BUILTIN(find)
     int64_t from = isb_need_integer(jinja, isb_argument(arguments, 1, "start"), 0);
     if (from < 0)
         from = ISB_MAX(from + (int64_t)self.text.n, 0);
-    size_t found = isb_chars_find(jinja, self.text, part, (size_t)from);
+    int64_t end = isb_need_integer(jinja, isb_argument(arguments, 2, "end"), (int64_t)self.text.n);
+    end = end < 0 ? ISB_MAX(end + (int64_t)self.text.n, 0) : ISB_MIN(end, (int64_t)self.text.n);
+    size_t found =
+        isb_chars_find(jinja, isb_chars_part(self.text, 0, (size_t)end), part, (size_t)from);
     return isb_integer(found == SIZE_MAX ? -1 : (int64_t)found);
-}
-
-typedef enum letter_case {
-    LOWER,
-    UPPER,
-    SENTENCE,
-    TITLE,
-} letter_case;
-
-/* One character for one: "ß" does not become "SS". */
-static isb_value change_case(isb_jinja *jinja, isb_chars text, letter_case wanted)
-{
-    isb_chars_builder out = {0};
-    bool in_word = false;
-    for (size_t i = 0; i < text.n; i++) {
-        int32_t character = isb_chars_at(text, i);
-        bool upper =
-            wanted == UPPER || (wanted == SENTENCE && i == 0) || (wanted == TITLE && !in_word);
-        in_word = utf8proc_toupper(character) != utf8proc_tolower(character);
-        character = upper ? utf8proc_toupper(character) : utf8proc_tolower(character);
-        isb_chars_put(jinja, &out, (uint32_t)character | (text.cells[i] & ISB_TYPED));
-    }
-    return isb_text(isb_chars_built(&out));
-}
-
-ISB_BUILTIN(isb_string_lower)
-{
-    return change_case(jinja, isb_value_print(jinja, self), LOWER);
-}
-
-ISB_BUILTIN(isb_string_upper)
-{
-    return change_case(jinja, isb_value_print(jinja, self), UPPER);
-}
-
-ISB_BUILTIN(isb_string_capitalize)
-{
-    return change_case(jinja, isb_value_print(jinja, self), SENTENCE);
-}
-
-static ISB_BUILTIN(title)
-{
-    return change_case(jinja, self.text, TITLE);
 }
 
 static ISB_BUILTIN(join)
@@ -230,7 +201,7 @@ const isb_builtin isb_string_methods[] = {
     {"split", split},
     {"startswith", startswith},
     {"strip", isb_string_strip},
-    {"title", title},
+    {"title", isb_string_title},
     {"upper", isb_string_upper},
     {NULL, NULL},
 };

@@ -129,6 +129,8 @@ bool isb_need_plain(isb_jinja *jinja, const char *action, isb_value value)
                        action);
     else if (value.subtype == ISB_GENERATOR)
         isb_jinja_fail(jinja, ISB_INVALID, "cannot %s a generator: add '| list'", action);
+    else if (value.subtype == ISB_VIEW)
+        isb_jinja_fail(jinja, ISB_INVALID, "cannot %s a view of a dict: add '| list'", action);
     return value.subtype == ISB_PLAIN;
 }
 
@@ -169,6 +171,10 @@ bool isb_value_equal(isb_jinja *jinja, isb_value left, isb_value right)
         return false;
     if (left.kind == ISB_STRING)
         return left.text.n == right.text.n && isb_chars_compare(jinja, left.text, right.text) == 0;
+    if (left.subtype == ISB_GENERATOR || right.subtype == ISB_GENERATOR)
+        return left.list == right.list;
+    if (left.subtype == ISB_VIEW || right.subtype == ISB_VIEW)
+        return left.subtype == right.subtype && isb_need_plain(jinja, "compare", left);
     if (isb_is_list(left) || left.kind == ISB_DICT)
         return collections_equal(jinja, left.list, right.list, left.kind == ISB_DICT);
     return !isb_is_given(left) || (left.kind == ISB_NAMESPACE && left.list == right.list);
@@ -201,10 +207,24 @@ int isb_value_compare(isb_jinja *jinja, isb_value left, isb_value right)
     return 0;
 }
 
+#define ABANDONED SIZE_MAX
+
+void isb_value_abandon(isb_value value)
+{
+    if (value.subtype == ISB_GENERATOR)
+        value.list->capacity = ABANDONED;
+}
+
 isb_list isb_value_iterate(isb_jinja *jinja, isb_value value)
 {
     isb_list items = {0};
-    if (isb_is_list(value)) {
+    if (value.subtype == ISB_GENERATOR) {
+        if (value.list->capacity == ABANDONED)
+            isb_jinja_fail(jinja, ISB_UNSUPPORTED,
+                           "cannot go on with a generator that is partly used: add '| list'");
+        items = *value.list;
+        *value.list = (isb_list){0};
+    } else if (isb_is_list(value)) {
         items = *value.list;
     } else if (value.kind == ISB_DICT) {
         for (size_t i = 0; i < value.list->n; i += 2)

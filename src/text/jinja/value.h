@@ -25,7 +25,8 @@ typedef enum isb_kind {
 typedef enum isb_subtype {
     ISB_PLAIN = 0,
     ISB_MARKUP,    /* a string from `safe`: it escapes for HTML whatever is added to it */
-    ISB_GENERATOR, /* a list from a lazy filter: true even when empty, and only to be walked */
+    ISB_GENERATOR, /* a list from a lazy filter: true even when empty, and emptied by a walk */
+    ISB_VIEW,      /* a dict's keys, values or items: a list that has no indices */
 } isb_subtype;
 
 typedef struct isb_value isb_value;
@@ -145,6 +146,10 @@ int isb_value_compare(isb_jinja *jinja, isb_value left, isb_value right);
 
 /* What a for loop would walk. */
 isb_list isb_value_iterate(isb_jinja *jinja, isb_value value);
+
+/* Call this after a walk that Python would not have finished. Another walk of a generator then
+ * fails. */
+void isb_value_abandon(isb_value value);
 
 /* Fails with "cannot <action> <kind>", or says which name is undefined. Gives undefined. */
 isb_value isb_value_refuse(isb_jinja *jinja, const char *action, isb_value value);
