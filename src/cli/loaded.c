@@ -1,8 +1,17 @@
 #include "loaded.h"
 
 #include "../common/terminal.h"
+#include "json/json.h"
 
+#include <limits.h>
 #include <time.h>
+#include <unistd.h>
+
+static void show_notice(void *user, const char *message)
+{
+    (void)user;
+    report("%s", message);
+}
 
 bool reload_model(loaded_model *loaded, const options *flags, const char *isa, isb_error *err)
 {
@@ -29,8 +38,9 @@ bool reload_model(loaded_model *loaded, const options *flags, const char *isa, i
 static bool locate_tokenizer(loaded_model *loaded, const options *flags, input *source,
                              isb_error *err)
 {
-    isb_locate_options locating = {sizeof locating, true, show_bytes, "downloading",
-                                   .offline = !flags->tokenizer};
+    isb_locate_options locating = {
+        sizeof locating,      true, show_bytes, "downloading", .offline = !flags->tokenizer,
+        .notice = show_notice};
     char **folder = &loaded->tokenizer_folder;
     isb_error cause;
     if (!isb_tokenizer_locate(loaded->folder, flags->tokenizer, &locating, folder, &cause))
@@ -60,23 +70,41 @@ static bool open_tokenizer(loaded_model *loaded, isb_error *err)
     return ok;
 }
 
-/* Before a first download, the config alone says whether the weights could be held. */
-static bool may_fit(const options *flags, isb_error *err)
+static bool samples(const options *flags)
 {
-    isb_locate_options locating = {sizeof locating, .offline = true};
-    isb_error cause = {ISB_OK, ""};
-    char *folder = NULL;
-    isb_model *model = NULL;
-    if (isb_model_locate(flags->model, &locating, &folder, NULL) != ISB_OK) {
-        locating = (isb_locate_options){sizeof locating, true, show_bytes, "downloading",
-                                        .offline = false};
-        if (isb_model_locate(flags->model, &locating, &folder, err) != ISB_OK)
-            return false;
-        (void)isb_model_open(folder, &flags->loading, &model, &cause);
+    const json_t *mode = json_object_get(flags->defaults, "logprobs_mode");
+    return flags->command == GENERATE || flags->command == SERVE ||
+           (flags->command == SCORE && isb_json_is(mode, "processed"));
+}
+
+static void mention_defaults(const loaded_model *loaded, const options *flags)
+{
+    isb_request request = {.size = sizeof request};
+    isb_request_init(&request, loaded->model);
+    const struct {
+        const char *key;
+        double value, neutral;
+    } settings[] = {
+        {"temperature", request.temperature, 1},
+        {"top_k", request.top_k, 0},
+        {"top_p", request.top_p, 1},
+        {"min_p", request.min_p, 0},
+        {"repetition_penalty", request.repetition_penalty, 1},
+        {"max_tokens", (double)loaded->info->max_new_tokens, 0},
+    };
+    char taken[256] = "";
+    for (size_t i = 0; i < sizeof settings / sizeof *settings; i++) {
+        size_t used = strlen(taken);
+        if (settings[i].value != settings[i].neutral &&
+            !json_object_get(flags->defaults, settings[i].key))
+            snprintf(taken + used, sizeof taken - used, ", %s %g", settings[i].key,
+                     settings[i].value);
     }
-    isb_model_destroy(model);
-    isb_free(folder);
-    return cause.status != ISB_NO_MEMORY || fail(err, "%s", cause.message);
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/generation_config.json", loaded->folder);
+    if (taken[0])
+        report("sampling defaults from %sconfig.json: %s",
+               access(path, F_OK) == 0 ? "generation_" : "", taken + 2);
 }
 
 bool load_model(loaded_model *loaded, const options *flags, input *source, isb_error *err)
@@ -94,13 +122,17 @@ bool load_model(loaded_model *loaded, const options *flags, input *source, isb_e
         .digests = flags->digest || flags->command == VERIFY,
     };
 
-    isb_locate_options locating = {sizeof locating, only_text || flags->loading.random_weights,
-                                   show_bytes, "downloading", .offline = false};
-    bool ok = (locating.skip_weights || may_fit(flags, err)) &&
-              isb_model_locate(flags->model, &locating, &loaded->folder, err) == ISB_OK &&
+    isb_model_options opening = flags->loading;
+    opening.tokenizer = flags->tokenizer;
+    isb_locate_options locating = {sizeof locating,     only_text || flags->loading.random_weights,
+                                   show_bytes,          "downloading",
+                                   .opening = &opening, .notice = show_notice};
+    bool ok = isb_model_locate(flags->model, &locating, &loaded->folder, err) == ISB_OK &&
               locate_tokenizer(loaded, flags, source, err) &&
               (only_text ? open_tokenizer(loaded, err) : reload_model(loaded, flags, NULL, err));
     clear_progress();
+    if (ok && samples(flags))
+        mention_defaults(loaded, flags);
     return ok;
 }
 

@@ -59,20 +59,44 @@ static isb_status add_shards(isb_checkpoint *checkpoint, const isb_checkpoint_la
     return ISB_OK;
 }
 
-static isb_status add_files(isb_checkpoint *checkpoint, const char *folder, isb_error *err)
+static bool ends_with(const char *text, const char *end)
+{
+    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
+}
+
+isb_status isb_checkpoint_name_layout(const char *name, isb_checkpoint_layout *out, isb_error *err)
+{
+    *out = (isb_checkpoint_layout){name, ends_with(name, ".safetensors.index.json"),
+                                   isb_safetensors_list};
+    if ((!out->is_index && !ends_with(name, ".safetensors")) || !isb_path_stays_inside(name))
+        return isb_fail(err, ISB_DAMAGED,
+                        "config.json: " ISB_WEIGHTS_KEY
+                        " \"%s\" is no safetensors file or index in the model's folder",
+                        name);
+    return ISB_OK;
+}
+
+static isb_status choose_layout(const char *folder, const char *named, isb_checkpoint_layout *out,
+                                isb_error *err)
+{
+    if (named)
+        return isb_checkpoint_name_layout(named, out, err);
+    for (const isb_checkpoint_layout *layout = isb_checkpoint_layouts; layout->name; layout++) {
+        *out = *layout;
+        if (isb_folder_has(folder, layout->name))
+            return ISB_OK;
+    }
+    return isb_fail(err, ISB_NOT_FOUND,
+                    "%s: no weights: neither model.safetensors nor pytorch_model.bin is there, "
+                    "whole or with an index of shards",
+                    folder);
+}
+
+static isb_status add_files(isb_checkpoint *checkpoint, const char *folder,
+                            const isb_checkpoint_layout *layout, isb_error *err)
 {
     isb_path path;
-    const isb_checkpoint_layout *layout = isb_checkpoint_layouts;
-    for (; layout->name; layout++) {
-        ISB_TRY(isb_path_format(&path, err, "%s/%s", folder, layout->name));
-        if (isb_path_exists(path.text))
-            break;
-    }
-    if (!layout->name)
-        return isb_fail(err, ISB_NOT_FOUND,
-                        "%s: no weights: neither model.safetensors nor pytorch_model.bin is there, "
-                        "whole or with an index of shards",
-                        folder);
+    ISB_TRY(isb_path_format(&path, err, "%s/%s", folder, layout->name));
     checkpoint->path = strdup(path.text);
     if (!checkpoint->path)
         return isb_fail_memory(err);
@@ -110,11 +134,19 @@ static isb_status sort_tensors(isb_checkpoint *checkpoint, isb_error *err)
 
 isb_status isb_checkpoint_open(const char *folder, isb_checkpoint **out, isb_error *err)
 {
+    return isb_checkpoint_open_named(folder, NULL, out, err);
+}
+
+isb_status isb_checkpoint_open_named(const char *folder, const char *named, isb_checkpoint **out,
+                                     isb_error *err)
+{
     *out = NULL;
+    isb_checkpoint_layout layout;
+    ISB_TRY(choose_layout(folder, named, &layout, err));
     isb_checkpoint *checkpoint = calloc(1, sizeof *checkpoint);
     if (!checkpoint)
         return isb_fail_memory(err);
-    isb_status status = add_files(checkpoint, folder, err);
+    isb_status status = add_files(checkpoint, folder, &layout, err);
     if (status == ISB_OK)
         status = sort_tensors(checkpoint, err);
     if (status == ISB_OK)

@@ -47,8 +47,20 @@ typedef struct isb_checkpoint_layout {
 /* Ends in a NULL name. As in transformers, the first that a folder has wins. */
 extern const isb_checkpoint_layout isb_checkpoint_layouts[];
 
+/* The key by which config.json names its own file of weights, or its own index. */
+#define ISB_WEIGHTS_KEY "transformers_weights"
+isb_status isb_checkpoint_name_layout(const char *name, isb_checkpoint_layout *out, isb_error *err);
+
+#define ISB_ADAPTER_FILE "adapter_config.json"
+#define ISB_ADAPTER_REFUSAL \
+    ISB_ADAPTER_FILE        \
+    ": adapters are not supported: merge it into its base model with PEFT's merge_and_unload"
+
 /* Reads and checks the headers alone. */
 isb_status isb_checkpoint_open(const char *folder, isb_checkpoint **out, isb_error *err);
+/* `named` is the value of ISB_WEIGHTS_KEY, or NULL. */
+isb_status isb_checkpoint_open_named(const char *folder, const char *named, isb_checkpoint **out,
+                                     isb_error *err);
 void isb_checkpoint_destroy(isb_checkpoint *checkpoint);
 
 /* NULL if there is none. */

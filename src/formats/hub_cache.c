@@ -1,6 +1,7 @@
 #include "formats/hub_cache.h"
 
 #include "base/memory.h"
+#include "formats/json.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -15,6 +16,7 @@
 
 enum {
     HASH_CHUNK_BYTES = 1 << 20,
+    LOCK_MODE = 0664, /* whatever the umask, so that a group can share the cache */
     LOCK_POLL_NANOSECONDS = 100 * 1000 * 1000
 };
 
@@ -143,9 +145,10 @@ isb_status isb_hub_cache_fetch(const isb_hub_cache *cache, isb_hub_client *clien
     ISB_TRY(isb_path_format(&blob, err, "%s/blobs/%s", cache->folder.text, file->hash));
     ISB_TRY(isb_path_format(&lock_path, err, "%s/%s.lock", cache->locks.text, file->hash));
     ISB_TRY(make_parents(lock_path, err));
-    int lock = open(lock_path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    int lock = open(lock_path.text, O_RDWR | O_CREAT | O_CLOEXEC, LOCK_MODE);
     if (lock < 0)
         return isb_fail_errno(err, lock_path.text);
+    (void)fchmod(lock, LOCK_MODE); /* fails on another user's */
     isb_status status = wait_for_lock(lock, client, err);
     if (status == ISB_OK && !has_size(blob.text, file->n_bytes))
         status = download(client, &blob, file, url, err);
@@ -153,6 +156,43 @@ isb_status isb_hub_cache_fetch(const isb_hub_cache *cache, isb_hub_client *clien
         status = link_blob(&link, file, err);
     close(lock);
     return status;
+}
+
+static bool find_mark(isb_path *path, const isb_hub_cache *cache, const char *commit,
+                      const char *name)
+{
+    return isb_path_format(path, NULL, "%s/.no_exist/%s/%s", cache->folder.text, commit, name) ==
+           ISB_OK;
+}
+
+void isb_hub_cache_mark_absent(const isb_hub_cache *cache, const char *commit, const char *name)
+{
+    isb_path path;
+    if (!find_mark(&path, cache, commit, name) || make_parents(path, NULL) != ISB_OK)
+        return;
+    int mark = open(path.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (mark >= 0)
+        close(mark);
+}
+
+bool isb_hub_cache_is_absent(const isb_hub_cache *cache, const char *commit, const char *name)
+{
+    isb_path path;
+    return find_mark(&path, cache, commit, name) && isb_path_exists(path.text);
+}
+
+json_t *isb_hub_cache_read_tree(const isb_hub_cache *cache, const char *commit)
+{
+    isb_path name;
+    json_t *tree = NULL;
+    if (isb_path_format(&name, NULL, "trees/%s.json", commit) != ISB_OK ||
+        isb_json_read(cache->folder.text, name.text, &tree, NULL) != ISB_OK)
+        return NULL;
+    json_t *files = json_object_get(tree, "files");
+    bool is_known = json_integer_value(json_object_get(tree, "format_version")) == 1;
+    files = is_known && json_is_object(files) ? json_incref(files) : NULL;
+    json_decref(tree);
+    return files;
 }
 
 bool isb_hub_cache_read_ref(const isb_hub_cache *cache, const char *revision,

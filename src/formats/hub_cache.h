@@ -3,6 +3,8 @@
  *     models--OWNER--NAME/blobs/HASH                 a file's bytes
  *                        /snapshots/COMMIT/PATH      a link to a blob
  *                        /refs/REVISION              a commit
+ *                        /.no_exist/COMMIT/PATH      the commit has no such file
+ *                        /trees/COMMIT.json          all of the commit's files; we only read it
  *     .locks/models--OWNER--NAME/HASH.lock           held while a blob is downloaded */
 #ifndef ISB_FORMATS_HUB_CACHE_H
 #define ISB_FORMATS_HUB_CACHE_H
@@ -31,6 +33,13 @@ bool isb_is_hash(const char *text, size_t n_digits);
 isb_status isb_hub_cache_fetch(const isb_hub_cache *cache, isb_hub_client *client,
                                const char *snapshot, const isb_hub_file *file, const char *url,
                                isb_error *err);
+
+/* A cache that cannot be written goes without the mark. */
+void isb_hub_cache_mark_absent(const isb_hub_cache *cache, const char *commit, const char *name);
+bool isb_hub_cache_is_absent(const isb_hub_cache *cache, const char *commit, const char *name);
+
+/* An object whose keys are the commit's files, which the caller releases; or NULL. */
+json_t *isb_hub_cache_read_tree(const isb_hub_cache *cache, const char *commit);
 
 /* Which commit a revision last meant. Reading gives false if that is not known. */
 bool isb_hub_cache_read_ref(const isb_hub_cache *cache, const char *revision,

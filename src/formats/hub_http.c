@@ -5,8 +5,10 @@
 
 #include <curl/curl.h>
 #include <fcntl.h>
+#include <stdarg.h>
 #include <stdlib.h>
 #include <strings.h>
+#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -14,8 +16,17 @@ enum {
     STALL_SECONDS = 120,
     MAX_REPLY_BYTES = 32 << 20,
     MAX_PAGES = 100,
-    MAX_FRUITLESS_TRIES = 3,
+    MAX_BACKOFF_SECONDS = 8,
+    MAX_WAIT_SECONDS = 3600, /* a hub that asks for more is given up */
+    QUIET_WAIT_SECONDS = 10,
+    POLLS_PER_SECOND = 10,
 };
+
+/* What the headers of the last response say about a refusal. */
+typedef struct refusal {
+    char code[64], message[256];
+    long retry_after, limit_resets; /* in seconds, or -1 */
+} refusal;
 
 typedef struct transfer {
     isb_hub_client *client;
@@ -25,6 +36,7 @@ typedef struct transfer {
     int descriptor; /* of `path`; without one, the body goes to `reply` */
     isb_buffer reply;
     isb_path next_page;
+    refusal refusal;
     isb_status local_status; /* a failure on this side */
     isb_error *err;
 } transfer;
@@ -51,12 +63,52 @@ static size_t on_body(char *data, size_t unit, size_t n_bytes, void *user)
     return job->local_status == ISB_OK ? n_bytes : 0;
 }
 
-/* Reads `Link: <url>; rel="next"`. */
+/* If `line` is the header `name`, copies the printable start of its value. */
+static bool read_header(isb_string line, const char *name, char *value, size_t capacity)
+{
+    size_t at = strlen(name);
+    if (line.n_bytes < at || strncasecmp(line.text, name, at) != 0)
+        return false;
+    while (at < line.n_bytes && line.text[at] == ' ')
+        at++;
+    size_t n = 0;
+    for (; at < line.n_bytes && n + 1 < capacity && line.text[at] >= ' ' && line.text[at] <= '~';
+         at++)
+        value[n++] = line.text[at];
+    value[n] = '\0';
+    return true;
+}
+
+static long read_seconds(const char *text)
+{
+    return *text >= '0' && *text <= '9' ? strtol(text, NULL, 10) : -1;
+}
+
+static void read_refusal(refusal *out, isb_string line)
+{
+    char value[256];
+    if (read_header(line, "HTTP/", value, sizeof value))
+        *out = (refusal){"", "", -1, -1};
+    (void)read_header(line, "x-error-code:", out->code, sizeof out->code);
+    (void)read_header(line, "x-error-message:", out->message, sizeof out->message);
+    if (read_header(line, "retry-after:", value, sizeof value))
+        out->retry_after = read_seconds(value);
+    /* Such as `RateLimit: "api";r=0;t=55`: no requests remain for 55 seconds. */
+    if (read_header(line, "ratelimit:", value, sizeof value)) {
+        const char *remaining = strstr(value, "r=");
+        const char *reset = remaining ? strstr(remaining, "t=") : NULL;
+        if (reset && read_seconds(remaining + 2) == 0)
+            out->limit_resets = read_seconds(reset + 2);
+    }
+}
+
+/* Also reads `Link: <url>; rel="next"`. */
 static size_t on_header(char *line, size_t unit, size_t n_bytes, void *user)
 {
     (void)unit;
     static const char relation[] = ">; rel=\"next\"";
     transfer *job = user;
+    read_refusal(&job->refusal, (isb_string){line, n_bytes});
     const char *end = memmem(line, n_bytes, relation, sizeof relation - 1);
     const char *start = end ? memrchr(line, '<', (size_t)(end - line)) : NULL;
     if (start && strncasecmp(line, "link:", strlen("link:")) == 0)
@@ -134,6 +186,17 @@ void isb_hub_disconnect(isb_hub_client *client)
     curl_easy_cleanup(client->curl);
 }
 
+void isb_hub_notice(const isb_hub_client *client, const char *format, ...)
+{
+    char message[2048];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    if (client->notice)
+        client->notice(client->progress_user, message);
+}
+
 isb_status isb_hub_escape(isb_path *out, const char *text, bool keeps_slashes, isb_error *err)
 {
     if (strlen(text) >= sizeof out->text / 3)
@@ -149,20 +212,70 @@ isb_status isb_hub_escape(isb_path *out, const char *text, bool keeps_slashes, i
     return ISB_OK;
 }
 
-static isb_status explain(const transfer *job, const char *url, CURLcode code)
+static long http_status_of(const transfer *job)
 {
     long http_status = 0;
     curl_easy_getinfo(job->client->curl, CURLINFO_RESPONSE_CODE, &http_status);
+    return http_status;
+}
+
+static isb_status explain(const transfer *job, const char *url, CURLcode code)
+{
     if (code != CURLE_HTTP_RETURNED_ERROR)
         return isb_fail(job->err, ISB_IO, "%s: %s", url, curl_easy_strerror(code));
-    if (http_status == 404)
-        return isb_fail(job->err, ISB_NOT_FOUND, "%s: not found (HTTP 404)", url);
-    if (http_status != 401 && http_status != 403)
-        return isb_fail(job->err, ISB_IO, "%s: HTTP %ld", url, http_status);
-    return isb_fail(job->err, ISB_NOT_FOUND, "%s: absent, private or gated (HTTP %ld): %s", url,
-                    http_status,
-                    job->client->has_token ? "check the name, and that HF_TOKEN has access"
-                                           : "check the name, or set HF_TOKEN");
+    long http_status = http_status_of(job);
+    const refusal *told = &job->refusal;
+    bool has_token = job->client->has_token;
+    const char *cause = http_status == 404 ? "not found " : "";
+    const char *remedy = "";
+    job->client->lacks_revision = strcmp(told->code, "RevisionNotFound") == 0;
+    if (job->client->lacks_revision) {
+        cause = "no such revision ";
+    } else if (strcmp(told->code, "GatedRepo") == 0) {
+        cause = "the model is gated ";
+        remedy = has_token ? ": ask for access on its page, with HF_TOKEN's account"
+                           : ": ask for access on its page, and set HF_TOKEN";
+    } else if (strcmp(told->code, "RepoNotFound") == 0 || http_status == 401 ||
+               http_status == 403) {
+        cause = told->code[0] ? "absent or private " : "absent, private or gated ";
+        remedy = has_token ? ": check the name, and that HF_TOKEN has access"
+                           : ": check the name, or set HF_TOKEN";
+    }
+    return isb_fail(job->err, *cause ? ISB_NOT_FOUND : ISB_IO, "%s: %s(HTTP %ld%s%s)%s", url, cause,
+                    http_status, told->message[0] ? ": " : "", told->message, remedy);
+}
+
+/* Waits before retry number `n_retries`, from 0. False if there should be none. */
+static bool wait_to_retry(transfer *job, CURLcode code, int n_retries)
+{
+    long http_status = code == CURLE_HTTP_RETURNED_ERROR ? http_status_of(job) : 0;
+    long seconds = ISB_MIN(1L << n_retries, (long)MAX_BACKOFF_SECONDS);
+    if (http_status == 429 && job->refusal.limit_resets >= 0)
+        seconds = ISB_MIN(job->refusal.limit_resets, (long)MAX_WAIT_SECONDS) + 1;
+    else if (http_status && job->refusal.retry_after >= 0)
+        seconds = job->refusal.retry_after;
+    bool is_final = http_status && http_status < 500 && http_status != 408 && http_status != 429;
+    const isb_hub_client *client = job->client;
+    if (is_final || n_retries >= client->max_retries || seconds > MAX_WAIT_SECONDS)
+        return false;
+    if (seconds > QUIET_WAIT_SECONDS)
+        isb_hub_notice(client, "the hub asks for a wait of %ld s (HTTP %ld)", seconds, http_status);
+    for (long i = 0; i < seconds * POLLS_PER_SECOND; i++) {
+        if (client->progress &&
+            !client->progress(client->progress_user, "waiting for the hub", 0, 0)) {
+            job->local_status = isb_fail(job->err, ISB_INTERRUPTED, "interrupted");
+            return false;
+        }
+        nanosleep(&(struct timespec){.tv_nsec = 1000000000L / POLLS_PER_SECOND}, NULL);
+    }
+    return true;
+}
+
+/* A machine with no way to the hub should turn to its cache at once. */
+static bool reached_the_hub(CURLcode code)
+{
+    return code == CURLE_HTTP_RETURNED_ERROR || code == CURLE_GOT_NOTHING ||
+           code == CURLE_PARTIAL_FILE;
 }
 
 static CURLcode perform(transfer *job, const char *url)
@@ -182,6 +295,12 @@ static isb_status get_page(isb_hub_client *client, isb_path *url, json_t **out, 
 {
     transfer job = {.client = client, .what = "the list of files", .err = err};
     CURLcode code = perform(&job, url->text);
+    for (int n = 0; !job.local_status && reached_the_hub(code) && wait_to_retry(&job, code, n);
+         n++) {
+        job.n_bytes = job.reply.n_bytes = 0;
+        job.next_page.text[0] = '\0';
+        code = perform(&job, url->text);
+    }
     isb_status status = job.local_status;
     if (status == ISB_OK && code != CURLE_OK)
         status = explain(&job, url->text, code);
@@ -234,12 +353,13 @@ static isb_status fill_file(transfer *job, const char *url)
             break;
         isb_status status = explain(job, url, code == CURLE_OK ? CURLE_PARTIAL_FILE : code);
         starts_over = code == CURLE_RANGE_ERROR;
-        n_fruitless = job->n_bytes > most_bytes ? 0 : n_fruitless + 1;
+        bool gained = job->n_bytes > most_bytes;
         most_bytes = ISB_MAX(most_bytes, job->n_bytes);
-        if (status != ISB_IO || n_fruitless == MAX_FRUITLESS_TRIES)
+        n_fruitless = gained ? 0 : n_fruitless + 1;
+        if (status != ISB_IO || n_fruitless > job->client->max_retries)
             return status;
-        if (!starts_over)
-            sleep((unsigned)n_fruitless);
+        if (!gained && !starts_over && !wait_to_retry(job, code, n_fruitless - 1))
+            return job->local_status ? job->local_status : status;
     }
     on_progress(job, 0, 0, 0, 0);
     return job->local_status;

@@ -10,7 +10,10 @@ typedef struct isb_hub_client {
     void *curl;
     isb_path endpoint; /* with no slash at its end */
     bool has_token;
+    int max_retries;     /* of a request that the hub may yet answer */
+    bool lacks_revision; /* the hub has said so */
     isb_progress_fn progress;
+    void (*notice)(void *user, const char *message);
     void *progress_user;
 } isb_hub_client;
 
@@ -19,6 +22,8 @@ typedef struct isb_hub_client {
 isb_status isb_hub_connect(isb_hub_client *client, const char *endpoint, const char *token,
                            isb_error *err);
 void isb_hub_disconnect(isb_hub_client *client);
+
+ISB_PRINTF(2) void isb_hub_notice(const isb_hub_client *client, const char *format, ...);
 
 /* Percent-encodes `text` for a URL. */
 isb_status isb_hub_escape(isb_path *out, const char *text, bool keeps_slashes, isb_error *err);

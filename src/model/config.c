@@ -16,8 +16,10 @@ typedef struct spelling {
 static spelling spell(const json_t *value)
 {
     spelling out = {""};
-    if (json_dumpb(value, out.text, sizeof out.text - 1, JSON_ENCODE_ANY) >= sizeof out.text)
-        memcpy(out.text + ISB_MIN(strlen(out.text), sizeof out.text - 4), "...", 4);
+    char *text = isb_json_write(value, ISB_JSON_SPACED, NULL);
+    if (snprintf(out.text, sizeof out.text, "%s", text ? text : "...") >= (int)sizeof out.text)
+        memcpy(out.text + sizeof out.text - 4, "...", 4);
+    free(text);
     return out;
 }
 
@@ -27,7 +29,10 @@ isb_status isb_config_override(const isb_config *config, const char *assignment,
     if (!equals || equals == assignment)
         return isb_fail(err, ISB_INVALID, "config override \"%s\" is not KEY=VALUE",
                         assignment ? assignment : "");
-    json_t *value = json_loads(equals + 1, JSON_DECODE_ANY, NULL);
+    json_t *value = NULL;
+    if (isb_json_load(isb_string_of(equals + 1), (isb_json_rules){0}, &value, NULL) ==
+        ISB_NO_MEMORY)
+        return isb_fail_memory(err);
     if (!value)
         value = json_string(equals + 1);
     size_t key_bytes = (size_t)(equals - assignment);
@@ -147,9 +152,14 @@ isb_config isb_config_section(const isb_config *config, const char *key)
 
 static bool is_spelled(const json_t *value, const char *only)
 {
-    if (json_is_number(value) && only[0] >= '0' && only[0] <= '9')
-        return json_number_value(value) == (double)strtol(only, NULL, 10);
-    return strcmp(spell(value).text, only) == 0;
+    if (json_is_number(value))
+        return only[0] >= '0' && only[0] <= '9' &&
+               json_number_value(value) == (double)strtol(only, NULL, 10);
+    if (json_is_boolean(value))
+        return strcmp(only, json_is_true(value) ? "true" : "false") == 0;
+    size_t length = json_string_length(value);
+    return json_is_string(value) && only[0] == '"' && strlen(only) == length + 2 &&
+           memcmp(only + 1, json_string_value(value), length) == 0;
 }
 
 void isb_config_only(const isb_config *config, const char *key, const char *only)

@@ -1,6 +1,11 @@
 #include "model/generation.h"
 
+#include "base/file.h"
+#include "base/memory.h"
+
 #include <float.h>
+#include <math.h>
+#include <stdio.h>
 
 enum {
     DEFAULT_MAX_TOKENS = 256
@@ -38,26 +43,96 @@ static isb_request read_defaults(const isb_config *config)
     return request;
 }
 
-void isb_generation_read(const isb_config *model_config, int32_t default_end_token,
-                         isb_generation *out)
+/* What changes the tokens of transformers' generate, with the number at which it does not. */
+static const struct {
+    const char *key;
+    double neutral;
+} unapplied[] = {
+    {"bad_words_ids", NAN},
+    {"begin_suppress_tokens", NAN},
+    {"constraints", NAN},
+    {"dola_layers", NAN},
+    {"encoder_no_repeat_ngram_size", 0},
+    {"encoder_repetition_penalty", 1},
+    {"epsilon_cutoff", 0},
+    {"eta_cutoff", 0},
+    {"exponential_decay_length_penalty", NAN},
+    {"force_words_ids", NAN},
+    {"forced_bos_token_id", NAN},
+    {"forced_eos_token_id", NAN},
+    {"guidance_scale", 1},
+    {"max_time", NAN},
+    {"min_length", 0},
+    {"min_new_tokens", 0},
+    {"no_repeat_ngram_size", 0},
+    {"num_beams", 1},
+    {"num_return_sequences", 1},
+    {"penalty_alpha", 0},
+    {"sequence_bias", NAN},
+    {"stop_strings", NAN},
+    {"suppress_tokens", NAN},
+    {"token_healing", NAN},
+    {"top_h", NAN},
+    {"typical_p", 1},
+    {"watermarking_config", NAN},
+};
+
+static bool has_effect(const json_t *value, double neutral)
 {
-    isb_config config = *model_config;
-    config.unread = NULL;
-    config.file = "generation_config.json";
+    if (json_is_number(value))
+        return json_number_value(value) != neutral;
+    return json_is_array(value) ? json_array_size(value) > 0 : value && !json_is_false(value);
+}
+
+static void mention_unapplied(const isb_config *config, int32_t context_tokens, isb_notice *notice)
+{
+    char keys[sizeof notice->text] = "";
+    for (size_t i = 0; i < ISB_COUNT(unapplied); i++) {
+        size_t used = strlen(keys);
+        if (has_effect(isb_config_get(config, unapplied[i].key), unapplied[i].neutral))
+            (void)snprintf(keys + used, sizeof keys - used, ", %s", unapplied[i].key);
+    }
+    const json_t *max_length = isb_config_get(config, "max_length");
+    size_t used = strlen(keys);
+    if (max_length && json_number_value(max_length) < context_tokens &&
+        !isb_config_has(config, "max_new_tokens"))
+        (void)snprintf(keys + used, sizeof keys - used, ", max_length");
+    if (keys[0])
+        isb_notice_add(notice, "these settings of %s are not applied: %s", config->file, keys + 2);
+}
+
+void isb_generation_read(const isb_config *model_config, const isb_network *network,
+                         bool takes_defaults, isb_generation *out, isb_notice *notice)
+{
+    isb_config own = {NULL, model_config->folder, "generation_config.json", model_config->fault,
+                      NULL};
     isb_error err;
-    if (isb_config_failed(&config))
+    if (isb_config_failed(model_config))
         return;
-    if (isb_json_read_optional(config.folder, config.file, &config.json, &err) != ISB_OK) {
-        *config.fault = err;
+    isb_status status = isb_json_read(own.folder, own.file, &own.json, &err);
+    if (status != ISB_OK && (status != ISB_NOT_FOUND || isb_folder_has(own.folder, own.file))) {
+        *own.fault = err;
         return;
     }
-    out->defaults = read_defaults(&config);
-    out->max_new_tokens = isb_config_has(&config, "max_new_tokens") ? out->defaults.max_tokens : 0;
-    if (isb_config_has(&config, "eos_token_id"))
-        read_end_tokens(&config, out);
+    const isb_config *config = own.json ? &own : model_config;
+    isb_config settings = *config;
+    if (!takes_defaults)
+        settings.json = settings.unread = NULL;
+    out->defaults = read_defaults(&settings);
+    out->max_new_tokens =
+        isb_config_has(&settings, "max_new_tokens") ? out->defaults.max_tokens : 0;
+    if (isb_config_has(config, "eos_token_id"))
+        read_end_tokens(config, out);
     else if (isb_config_has(model_config, "eos_token_id"))
         read_end_tokens(model_config, out);
-    else if (default_end_token >= 0)
-        out->end_tokens[out->n_end_tokens++] = default_end_token;
-    json_decref(config.json);
+    else
+        isb_generation_add_end(out, network->default_end_token);
+    mention_unapplied(&settings, network->context_tokens, notice);
+    json_decref(own.json);
+}
+
+void isb_generation_add_end(isb_generation *generation, int32_t token)
+{
+    if (token >= 0 && generation->n_end_tokens < ISB_COUNT(generation->end_tokens))
+        generation->end_tokens[generation->n_end_tokens++] = token;
 }

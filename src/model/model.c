@@ -1,5 +1,6 @@
 #include "model/model.h"
 
+#include "base/file.h"
 #include "base/memory.h"
 #include "formats/fp8.h"
 #include "text/tokenizer.h"
@@ -16,6 +17,7 @@
 /* What is needed only while a model is being opened. */
 typedef struct opening {
     isb_model_options options;
+    bool config_only, asks_device;
     isb_config config;
     isb_checkpoint *checkpoint; /* NULL with random weights */
 } opening;
@@ -23,6 +25,8 @@ typedef struct opening {
 static isb_status read_config(opening *from, isb_error *err)
 {
     isb_config *config = &from->config;
+    if (!from->options.random_weights && isb_folder_has(config->folder, ISB_ADAPTER_FILE))
+        return isb_fail(err, ISB_UNSUPPORTED, "%s/" ISB_ADAPTER_REFUSAL, config->folder);
     ISB_TRY(isb_json_read(config->folder, config->file, &config->json, err));
     config->unread = json_object();
     if (!config->unread)
@@ -61,9 +65,13 @@ static bool read_quantization(const isb_config *config, int64_t block[2])
 static void open_checkpoint(opening *from, isb_error *fault)
 {
     int64_t block[2];
+    isb_network_check_family(&from->config);
     bool is_fp8 = read_quantization(&from->config, block);
-    if (from->options.random_weights || isb_config_failed(&from->config) ||
-        isb_checkpoint_open(from->config.folder, &from->checkpoint, fault) != ISB_OK)
+    const char *named = isb_config_has(&from->config, ISB_WEIGHTS_KEY)
+                            ? isb_config_string(&from->config, ISB_WEIGHTS_KEY, NULL)
+                            : NULL;
+    if (from->options.random_weights || from->config_only || isb_config_failed(&from->config) ||
+        isb_checkpoint_open_named(from->config.folder, named, &from->checkpoint, fault) != ISB_OK)
         return;
     if (is_fp8 && isb_checkpoint_widen_fp8(from->checkpoint, block[0], block[1], fault) != ISB_OK) {
         isb_checkpoint_destroy(from->checkpoint);
@@ -87,7 +95,8 @@ static isb_status describe_network(isb_model *model, opening *from, isb_error *e
     isb_error checkpoint_fault = {ISB_OK, ""};
     open_checkpoint(from, &checkpoint_fault);
     isb_network_describe(&model->network, &from->config, from->checkpoint);
-    isb_generation_read(&from->config, model->network.default_end_token, &model->generation);
+    isb_generation_read(&from->config, &model->network, !from->options.no_sampling_defaults,
+                        &model->generation, &model->notice);
     if (isb_config_failed(&from->config))
         return isb_fail(err, from->config.fault->status, "%s", from->config.fault->message);
     if (checkpoint_fault.status != ISB_OK)
@@ -119,28 +128,17 @@ static isb_status open_tokenizer(isb_model *model, const opening *from, isb_erro
     return status == ISB_NOT_FOUND && !named ? ISB_OK : status;
 }
 
-static void add_end_of_turn(isb_model *model)
-{
-    const char *text = model->network.end_of_turn;
-    isb_generation *generation = &model->generation;
-    int32_t *ids = NULL;
-    size_t n_ids = 0;
-    if (text && model->tokenizer && generation->n_end_tokens < ISB_MAX_END_TOKENS &&
-        isb_tokenizer_encode(model->tokenizer, text, strlen(text), ISB_ENCODE_BARE, &ids, &n_ids,
-                             NULL) == ISB_OK &&
-        n_ids == 1)
-        generation->end_tokens[generation->n_end_tokens++] = ids[0];
-    free(ids);
-}
-
 /* A folder with no tokenizer borrows GPT-NeoX's. Whether that is at hand must change no result. */
-static int32_t find_padding(const isb_model *model)
+static int32_t find_padding(const isb_model *model, bool only_own)
 {
     enum {
         NEOX_TOKENS = 50277,
         NEOX_PADDED = 50432
     };
-    int32_t n_tokens = model->tokenizer ? isb_tokenizer_size(model->tokenizer) : NEOX_TOKENS;
+    const isb_tokenizer *tokenizer = model->tokenizer;
+    int32_t n_tokens = !tokenizer ? NEOX_TOKENS
+                       : only_own ? tokenizer->n_own_ids
+                                  : isb_tokenizer_size(tokenizer);
     int32_t vocab_size = model->network.vocab_size;
     bool is_another = n_tokens == NEOX_TOKENS && vocab_size > NEOX_PADDED;
     return is_another || n_tokens >= vocab_size ? 0 : n_tokens;
@@ -148,7 +146,7 @@ static int32_t find_padding(const isb_model *model)
 
 static isb_status hash_config(isb_model *model, const json_t *config, isb_error *err)
 {
-    char *config_text = json_dumps(config, JSON_COMPACT | JSON_SORT_KEYS);
+    char *config_text = isb_json_write(config, ISB_JSON_SORTED, NULL);
     if (!config_text)
         return isb_fail_memory(err);
     XXH128_hash_t config_hash = XXH3_128bits(config_text, strlen(config_text));
@@ -165,7 +163,7 @@ void isb_model_take_fingerprint(isb_model *model)
     (void)snprintf(facts, sizeof facts,
                    "%" PRIx64 " %" PRIx64 " %" PRIx64 " %" PRIx64 " %s %s %d %d", weight_hash[0],
                    weight_hash[1], model->config_hash[0], model->config_hash[1], model->info.dtype,
-                   model->device->kind, model->network.first_padding_id, isb_numerics_version());
+                   model->device->kind, model->hashed_padding_id, isb_numerics_version());
     XXH128_hash_t hash = XXH3_128bits(facts, strlen(facts));
     (void)snprintf(model->fingerprint, sizeof model->fingerprint, "%016" PRIx64 "%016" PRIx64,
                    hash.high64, hash.low64);
@@ -205,11 +203,18 @@ static isb_status fill_model(isb_model *model, opening *from, isb_error *err)
     const isb_model_options *options = &from->options;
     ISB_TRY(read_config(from, err));
     ISB_TRY(describe_network(model, from, err));
-    ISB_TRY(isb_place_network(&model->network, options, &model->device, &model->notice, err));
+    if (from->asks_device)
+        ISB_TRY(isb_place_network(&model->network, options, &model->device, &model->notice, err));
+    if (from->config_only)
+        return from->asks_device && !options->tokenizer ? open_tokenizer(model, from, err) : ISB_OK;
     ISB_TRY(open_tokenizer(model, from, err));
-    add_end_of_turn(model);
-    if (model->network.padded_to_tokenizer)
-        model->network.first_padding_id = find_padding(model);
+    isb_generation_add_end(&model->generation,
+                           isb_tokenizer_named_token(model->tokenizer, "eos_token"));
+    model->hashed_padding_id = model->network.first_padding_id;
+    if (model->network.padded_to_tokenizer) {
+        model->network.first_padding_id = find_padding(model, false);
+        model->hashed_padding_id = find_padding(model, true);
+    }
     ISB_TRY(isb_weights_load(&model->network.weights, model->device, from->checkpoint,
                              (isb_progress){options->progress, options->progress_user}, err));
     fill_info(model);
@@ -218,14 +223,16 @@ static isb_status fill_model(isb_model *model, opening *from, isb_error *err)
     return ISB_OK;
 }
 
-isb_status isb_model_open(const char *folder, const isb_model_options *options, isb_model **out,
-                          isb_error *err)
+static isb_status open_model(const char *folder, const isb_model_options *options, bool config_only,
+                             isb_model **out, isb_error *err)
 {
     *out = NULL;
     if (!folder)
         return isb_fail(err, ISB_INVALID, "no model folder was given");
     isb_error config_fault = {ISB_OK, ""};
-    opening from = {.config = {NULL, folder, "config.json", &config_fault, NULL}};
+    opening from = {.config_only = config_only,
+                    .asks_device = options || !config_only,
+                    .config = {NULL, folder, "config.json", &config_fault, NULL}};
     ISB_TRY(isb_read_sized(&from.options, sizeof from.options, options, "isb_model_options", err));
     isb_model *model = calloc(1, sizeof *model);
     if (!model)
@@ -239,6 +246,21 @@ isb_status isb_model_open(const char *folder, const isb_model_options *options, 
         *out = model;
     else
         isb_model_destroy(model);
+    return status;
+}
+
+isb_status isb_model_open(const char *folder, const isb_model_options *options, isb_model **out,
+                          isb_error *err)
+{
+    return open_model(folder, options, false, out, err);
+}
+
+isb_status isb_model_check_config(const char *folder, const isb_model_options *options,
+                                  isb_error *err)
+{
+    isb_model *model = NULL;
+    isb_status status = open_model(folder, options, true, &model, err);
+    isb_model_destroy(model);
     return status;
 }
 

@@ -82,7 +82,6 @@ typedef struct isb_network {
     int32_t n_passes;
     float exit_threshold; /* below 1, exit_gate picks the pass that each token's logits come from */
     int32_t default_end_token; /* where the configs name none; or -1 */
-    const char *end_of_turn;   /* NULL, or an end token that the family's configs leave out */
 
     isb_weights weights; /* owns all that the pointers below name */
     const isb_weight *embeddings;
@@ -92,6 +91,9 @@ typedef struct isb_network {
     isb_linear exit_gate;
     const isb_weight *head; /* may be the embeddings */
 } isb_network;
+
+/* Fails the config unless it is of a family that we run. */
+void isb_network_check_family(const isb_config *config);
 
 /* Fills a zeroed network from the config, by its model_type. `checkpoint` may be NULL. */
 void isb_network_describe(isb_network *network, const isb_config *config,

@@ -52,10 +52,11 @@ static double yarn_gain(double factor, double weight)
 static void scale_yarn(const isb_config *scheme, double theta, double original_context,
                        int32_t *context_tokens, isb_frequencies *out)
 {
-    isb_config_refuse_others(scheme, (const char *const[]){SHARED_KEYS, ORIGINAL_CONTEXT,
-                                                           "attention_factor", "beta_fast",
-                                                           "beta_slow", "mscale", "mscale_all_dim",
-                                                           "truncate", "finetuned", NULL});
+    /* As in transformers, the last two are passed over. */
+    isb_config_refuse_others(
+        scheme, (const char *const[]){SHARED_KEYS, ORIGINAL_CONTEXT, "attention_factor",
+                                      "beta_fast", "beta_slow", "mscale", "mscale_all_dim",
+                                      "truncate", "finetuned", "attn_factor", NULL});
     double factor = isb_config_positive(scheme, "factor", *context_tokens / original_context);
     double mscale = isb_config_number(scheme, "mscale", 0, 0, 1e6);
     double mscale_all = isb_config_number(scheme, "mscale_all_dim", 0, 0, 1e6);

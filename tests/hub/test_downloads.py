@@ -2,12 +2,20 @@
 
 import fcntl
 import json
+import os
+import shutil
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
-from huggingface_hub import hf_hub_download, scan_cache_dir
+from huggingface_hub import (
+    _CACHED_NO_EXIST,
+    hf_hub_download,
+    scan_cache_dir,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 
 from support import made_tokenizers, tiny_models
 from support.mock_hub import MODEL, MockHub, describe
@@ -168,12 +176,159 @@ def test_a_download_without_weights_leaves_the_whole_one_in_use(isobatch, hub, g
     assert generate(env={"HF_HUB_OFFLINE": "1"}).stdout == expected
 
 
-def test_the_cache_serves_when_the_hub_is_down(hub, generate, expected):
-    generate()
+def test_the_cache_serves_when_the_hub_is_down_and_names_its_commit(hub, generate, expected):
+    assert "commit" not in generate().stderr
     hub.status = 503
-    assert generate().stdout == expected
+    broken = generate()
     hub.__exit__()
+    for done in (broken, generate()):
+        assert done.stdout == expected
+        assert f"using commit {hub.commit} from the cache" in done.stderr
+
+
+def test_one_failure_does_not_bring_an_older_commit(hub, generate, tmp_path):
+    generate()
+    hub.commit = "d" * 40
+    hub.refusals["listing"] = [(503, {})]
+    assert "using commit" not in generate().stderr
+    assert (tmp_path / "hub/models--owner--model/refs/main").read_text() == hub.commit
+
+
+@pytest.mark.parametrize("what", ["listing", SHARD])
+def test_a_busy_hub_is_asked_five_more_times(hub, generate, expected, what):
+    hub.refusals[what] = [(429, {"Retry-After": 0})] * 11
+    assert "HTTP 429" in generate(status=1).stderr
+    assert len(hub.refusals[what]) == 5
     assert generate().stdout == expected
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": 500}, {"RateLimit": '"api";r=0;t=499'}])
+def test_the_wait_is_the_one_that_the_hub_asks_for(isobatch, hub, header):
+    hub.refusals["listing"] = [(429, header)]
+    command = [isobatch.path, "generate", "--model", MODEL, *PROMPT]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        line = process.stderr.readline()
+        process.kill()
+    assert "a wait of 500 s" in line
+    assert len(hub.authorizations) == 1
+
+
+def test_a_pinned_commit_that_is_all_cached_needs_no_call(hub, generate, expected):
+    generate()
+    hub.authorizations.clear()
+    done = generate(f"{MODEL}@{hub.commit}")
+    assert (done.stdout, hub.authorizations) == (expected, [])
+    assert "cache" not in done.stderr
+
+
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
+
+
+@pytest.mark.parametrize(
+    "name", ["generation_config.json", "tokenizer_config.json", "tokenizer.json"]
+)
+def test_a_file_that_was_not_fetched_is_not_taken_to_be_absent(
+    hub, generate, files, tmp_path, expected, name
+):
+    for other in files.keys() - {name}:
+        hf_hub_download(MODEL, other, cache_dir=tmp_path / "hub", endpoint=hub.url, token=False)
+    assert f"its {name} was not downloaded" in generate(env=OFFLINE, status=1).stderr
+    assert generate(f"{MODEL}@{hub.commit}").stdout == generate(env=OFFLINE).stdout == expected
+
+
+def test_absence_is_recorded_as_huggingface_hub_records_it(hub, generate, tmp_path):
+    del hub.files["generation_config.json"]
+    assert generate().stdout == generate(env=OFFLINE).stdout
+    mark = try_to_load_from_cache(MODEL, "generation_config.json", cache_dir=tmp_path / "hub")
+    assert mark is _CACHED_NO_EXIST
+
+
+def test_huggingface_hubs_listing_settles_every_doubt(hub, generate, tmp_path):
+    del hub.files["generation_config.json"]
+    hub.files["chat_template.jinja"] = b"a"
+    where = dict(cache_dir=tmp_path / "hub", endpoint=hub.url, token=False)
+    snapshot_download(MODEL, ignore_patterns="*.jinja", **where)
+    assert "its chat_template.jinja was not downloaded" in generate(env=OFFLINE, status=1).stderr
+    snapshot_download(MODEL, **where)
+    assert "cache" not in generate(env=OFFLINE).stderr
+
+
+def test_a_cache_without_marks_serves_and_says_what_it_cannot_know(generate, expected, tmp_path):
+    generate()
+    shutil.rmtree(tmp_path / "hub/models--owner--model/.no_exist")
+    done = generate(env=OFFLINE)
+    assert done.stdout == expected
+    assert "added_tokens.json, chat_template.jinja" in done.stderr
+    generate()
+    assert "cache" not in generate(env=OFFLINE).stderr
+
+
+def test_the_older_variables_count(hub, generate, tmp_path):
+    assert "TRANSFORMERS_OFFLINE" in generate(env={"TRANSFORMERS_OFFLINE": "1"}, status=1).stderr
+    assert hub.authorizations == []
+    generate(env={"HUGGINGFACE_HUB_CACHE": "${HF_HOME}/a$NO_SUCH", "HUGGING_FACE_HUB_TOKEN": "old"})
+    assert (tmp_path / "a$NO_SUCH/models--owner--model/refs/main").exists()
+    assert set(hub.authorizations) == {"Bearer old"}
+    hub.authorizations.clear()
+    generate(env={"HF_TOKEN": "secret", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"})
+    assert set(hub.authorizations) == {None}
+
+
+def test_a_group_can_share_the_locks(generate, tmp_path):
+    umask = os.umask(0o077)
+    try:
+        generate()
+    finally:
+        os.umask(umask)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("hub/.locks/*/*")} == {0o664}
+
+
+def test_an_id_needs_no_owner(hub, generate, expected, tmp_path):
+    hub.moved["gpt2"] = MODEL
+    assert generate("gpt2").stdout == expected
+    assert hf_hub_download("gpt2", INDEX, cache_dir=tmp_path / "hub", local_files_only=True)
+
+
+def test_the_hubs_own_cause_is_given(hub, generate):
+    generate()
+    hub.revisions = []
+    assert "no such revision" in generate(status=1).stderr
+    hub.status = 403
+    hub.refusal_headers = {"X-Error-Code": "GatedRepo", "X-Error-Message": "Under review"}
+    assert "is gated (HTTP 403: Under review): ask for access" in generate("a/b", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("config.json", dict(model_type="gemma", quantization_config={}), 'model_type "gemma"'),
+        ("config.json", dict(quantization_config={"bits": 4}), "quantization_config is not"),
+        ("tokenizer.json", dict(normalizer={"type": "NFKC"}), "normalizer NFKC"),
+        ("adapter_config.json", {}, "adapters are not supported"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_weights_come(
+    hub, generate, name, change, words
+):
+    hub.files[name] = json.dumps(json.loads(hub.files.get(name, "{}")) | change).encode()
+    assert words in generate(status=1).stderr
+    assert [name for name, _ in hub.downloads if "safetensors" in name] == []
+
+
+def test_an_unreadable_tokenizer_may_be_replaced(isobatch, hub, folder, expected):
+    hub.files["tokenizer.json"] = b"{}"
+    assert (
+        isobatch.run("generate", "--model", MODEL, "--tokenizer", folder, *PROMPT).stdout
+        == expected
+    )
+
+
+def test_the_weights_that_the_config_names_are_fetched(hub, generate, expected):
+    config = json.loads(hub.files["config.json"]) | {"transformers_weights": f"own.{INDEX}"}
+    hub.files |= {"config.json": json.dumps(config).encode(), f"own.{INDEX}": hub.files[INDEX]}
+    hub.files["model.safetensors"] = b"x"
+    assert json.loads(generate().stdout)["token_ids"] == json.loads(expected)["token_ids"]
+    assert ("model.safetensors", 0) not in hub.downloads
 
 
 @pytest.mark.parametrize("source", ["variable", "file"])
@@ -207,7 +362,7 @@ def test_no_name_leads_outside_the_cache(hub, generate, tmp_path, lie):
     assert list(tmp_path.rglob("escaped*")) == []
 
 
-@pytest.mark.parametrize("name", ["./model", "/no/such", "model", "a/b/c", "../x", "a b/c"])
+@pytest.mark.parametrize("name", ["./model", "/no/such", "a--b", "a/b/c", "../x", "a b/c"])
 def test_a_mistyped_path_never_asks_the_hub(hub, generate, name):
     assert f"{name}: no such folder" in generate(name, status=1).stderr
     assert hub.authorizations == []

@@ -49,7 +49,7 @@ def hub(original, lender, tmp_path, monkeypatch):
 def test_the_command_of_mambas_readme(isobatch, hub, reference, lender):
     command = ["generate", "--model-name", MAMBA2, "--prompt", TEXT, *SAMPLING]
     assert isobatch.run(*command).stdout.endswith("\n")
-    fetched = ["config.json", "pytorch_model.bin", "tokenizer.json", "tokenizer_config.json"]
+    fetched = [*["config.json"] * 2, "pytorch_model.bin", "tokenizer.json", "tokenizer_config.json"]
     assert sorted(name for name, _ in hub.downloads) == fetched
 
     result = json.loads(isobatch.run(*command, "--seed", 3, "--ignore-eos", "--json").stdout)

@@ -59,21 +59,33 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
         hub.authorizations.append(self.headers.get("Authorization"))
-        model = re.match("(?:/api/models)?/([^/]*/[^/]*)", url.path)[1]
+        model = re.match(
+            "(?:/api/models)?/(.*?)/(?:revision|tree|resolve)/", url.path + "/revision/"
+        )[1]
         files = hub.files if model == MODEL else hub.others.get(model)
         name = unquote(url.path).removeprefix(f"/{model}/resolve/").partition("/")[2]
-        if hub.status != 200:
-            self.reply(hub.status)
+        refusals = hub.refusals.get("listing" if url.path.startswith("/api/") else name)
+        if refusals:
+            status, headers = refusals.pop(0)
+            self.reply(status, headers=headers)
+        elif hub.status != 200:
+            self.reply(hub.status, headers=hub.refusal_headers)
+        elif model in hub.moved:
+            self.reply(307, headers={"Location": self.path.replace(model, hub.moved[model], 1)})
         elif files is None:
             self.reply(404)
-        elif url.path in [f"/api/models/{model}/revision/{revision}" for revision in hub.revisions]:
-            self.reply(200, json.dumps({"sha": hub.commit}).encode())
+        elif url.path in [
+            f"/api/models/{model}/revision/{revision}" for revision in (*hub.revisions, hub.commit)
+        ]:
+            self.reply(200, json.dumps({"id": model, "sha": hub.commit}).encode())
         elif url.path == f"/api/models/{model}/tree/{hub.commit}":
             self.send_listing(files, url)
         elif name in files:
             self.send_file(files, name)
+        elif "/resolve/" in url.path:
+            self.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": hub.commit})
         else:
-            self.reply(404)
+            self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
 
     def do_HEAD(self):
         self.do_GET()
@@ -87,11 +99,18 @@ class MockHub(ThreadingHTTPServer):
         self.others = {}  # the files of more models than MODEL, by id
         self.status, self.resumes, self.storage_url, self.pages_url = 200, True, None, None
         self.cuts, self.damaged, self.lies = {}, {}, {}  # each by file name
+        self.refusal_headers = {"Retry-After": 0}
+        self.refusals = {}  # by file name or "listing": the (status, headers) to give first
+        self.moved = {}  # new ids, by old ones
         self.downloads, self.authorizations = [], []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def replace_real_hub(self, monkeypatch, home):
-        for name in [name for name in os.environ if name.startswith("HF_")]:
+        for name in [
+            name
+            for name in os.environ
+            if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_OFFLINE"))
+        ]:
             monkeypatch.delenv(name)
         monkeypatch.setenv("HF_ENDPOINT", self.url)
         monkeypatch.setenv("HF_HOME", str(home))

@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support import made_tokenizers
 from support.tiny_models import edit_json, write_model
 
 REQUEST = '{"prompt_token_ids": [1, 2, 3]}'
@@ -123,17 +122,6 @@ def test_a_step_reads_the_chosen_experts_and_every_pass(isobatch, tmp_path):
     one, two = (measure(dict(OURO, total_ut_steps=n)) for n in (1, 2))
     head_bytes = one["weight_bytes"] - one["step_weight_bytes"]
     assert two["step_weight_bytes"] == 2 * one["step_weight_bytes"] - head_bytes
-
-
-def test_ouro_stops_at_the_end_of_a_turn_that_its_config_leaves_out(isobatch, tmp_path):
-    tokenizer = made_tokenizers.load(made_tokenizers.save(tmp_path, vocab_size=259))
-    tokenizer.add_special_tokens(["<|im_end|>"])
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    request = {"prompt": "Hi", "logit_bias": {tokenizer.token_to_id("<|im_end|>"): 100}}
-    for config, reason in ((OURO, "stop"), (LLAMA, "length")):
-        edit_json(tmp_path / "config.json", **config, eos_token_id=0)
-        (result,) = isobatch.answer("generate", tmp_path, [request], "--random-weights")
-        assert result["finish_reason"] == reason
 
 
 def test_a_prediction_layer_and_weights_of_another_type_change_nothing(score, tmp_path):

@@ -63,4 +63,4 @@ static void describe(isb_builder *build)
                        "model.layers.%d.", network->n_blocks);
 }
 
-const isb_family isb_deepseek_v3 = {"deepseek_v3", "\"DeepseekV3ForCausalLM\"", describe};
+const isb_family isb_deepseek_v3 = {"deepseek_v3", "DeepseekV3ForCausalLM", describe};

@@ -1,13 +1,31 @@
 /* What Llama and its descendants share: config keys and weight names. */
 #include "model/families/families.h"
 
+/* A window that no layer uses, or that holds the whole context, changes nothing. */
+static void refuse_sliding(const isb_network *network, const isb_config *config,
+                           isb_window_rule rule)
+{
+    bool is_on = rule == ISB_ALL_LAYERS ? isb_config_has(config, "sliding_window")
+                                        : isb_config_flag(config, "use_sliding_window", false);
+    if (!is_on || json_is_null(json_object_get(config->json, "sliding_window")))
+        return;
+    if (rule == ISB_LATER_LAYERS_IF_SWITCHED_ON &&
+        (isb_config_has(config, "layer_types") ||
+         isb_config_index(config, "max_window_layers", 28, INT32_MAX) >= network->n_blocks))
+        return;
+    int32_t window = isb_config_count(config, "sliding_window", 4096, INT32_MAX);
+    if (window < network->context_tokens)
+        isb_config_fail(config, ISB_UNSUPPORTED,
+                        "sliding_window is not supported: %d is less than the context of %d",
+                        window, network->context_tokens);
+}
+
 void isb_dense_describe(isb_builder *build, const isb_dense_traits *traits)
 {
     isb_network *network = build->network;
     const isb_config *config = build->config;
     isb_config_only(config, "hidden_act", "\"silu\"");
     isb_config_only(config, "is_causal", "true");
-    isb_config_only(config, "use_sliding_window", "false");
     isb_config_only(config, "layer_types", "\"full_attention\"");
     isb_config_refuse(config, "dual_chunk_attention_config");
     isb_config_refuse(config, "attention_chunk_size");
@@ -29,6 +47,7 @@ void isb_dense_describe(isb_builder *build, const isb_dense_traits *traits)
     network->final_norm = isb_build_norm(build, "model.norm");
     isb_build_blocks(build,
                      isb_config_count(config, "num_hidden_layers", ISB_REQUIRED, ISB_MAX_BLOCKS));
+    refuse_sliding(network, config, traits->window);
     for (int32_t i = 0; i < network->n_blocks; i++) {
         isb_block *block = &network->blocks[i];
         isb_build_under(build, "model.layers.%d.", i);

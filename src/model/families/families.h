@@ -6,15 +6,23 @@
 
 typedef struct isb_family {
     const char *model_type;
-    const char *architecture; /* as JSON */
+    const char *architecture;
     void (*describe)(isb_builder *build);
 } isb_family;
 
 extern const isb_family isb_llama, isb_qwen2, isb_qwen3, isb_mamba2_family, isb_nemotron_h,
     isb_qwen3_moe, isb_deepseek_v3, isb_ouro;
 
+/* Which layers a config's sliding_window is for. */
+typedef enum isb_window_rule {
+    ISB_LATER_LAYERS_IF_SWITCHED_ON, /* by use_sliding_window, from max_window_layers on */
+    ISB_ALL_LAYERS_IF_SWITCHED_ON,
+    ISB_ALL_LAYERS,
+} isb_window_rule;
+
 /* How a family differs from a plain stack of attention and gated MLPs under Llama's names. */
 typedef struct isb_dense_traits {
+    isb_window_rule window;
     isb_attention_traits attention;
     bool mlp_bias;
     /* NULL, or which layers have the network's experts in place of an MLP. */

@@ -122,4 +122,4 @@ static void describe(isb_builder *build)
     }
 }
 
-const isb_family isb_nemotron_h = {"nemotron_h", "\"NemotronHForCausalLM\"", describe};
+const isb_family isb_nemotron_h = {"nemotron_h", "NemotronHForCausalLM", describe};

@@ -17,7 +17,6 @@ static void describe(isb_builder *build)
     network->exit_gate.matrix = isb_build_weight(build, ISB_GATE, gate, network->hidden_size);
     network->exit_gate.bias = isb_build_weight(build, ISB_BIASES, gate, 1);
 
-    network->end_of_turn = "<|im_end|>";
     network->n_passes = isb_config_count(config, "total_ut_steps", 4, ISB_MAX_PASSES);
     /* No pass depends on a later one, so those after a fixed exit need not run. */
     if (isb_config_has(config, "early_exit_step"))
@@ -28,4 +27,4 @@ static void describe(isb_builder *build)
             (float)isb_config_number(config, "early_exit_threshold", 1, 0, 1e6);
 }
 
-const isb_family isb_ouro = {"ouro", "\"OuroForCausalLM\"", describe};
+const isb_family isb_ouro = {"ouro", "OuroForCausalLM", describe};
