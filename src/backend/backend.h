@@ -273,6 +273,10 @@ struct isb_backend {
 
     /* What could still be allocated and written. */
     uint64_t (*free_bytes)(const isb_device *device);
+    /* Only where the device commits lazily: how much more of what is allocated could be written,
+     * and a way to give written memory back. Its contents are lost, and it stays allocated. */
+    uint64_t (*writable_bytes)(const isb_device *device);
+    void (*discard)(void *memory, size_t n_bytes);
     /* Zeroed and aligned to 64 bytes or more. `release` accepts NULL. */
     isb_status (*allocate)(const isb_device *device, size_t n_bytes, void **out, isb_error *err);
     void (*release)(const isb_device *device, void *memory, size_t n_bytes);

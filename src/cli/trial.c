@@ -122,9 +122,14 @@ bool run_trial(isb_engine *engine, const char *title, entrant *entrants, size_t 
             continue;
         if (isb_engine_step(engine, err) != ISB_OK)
             return false;
-        for (const isb_result *result; (result = isb_engine_next_result(engine));)
+        for (const isb_result *result; (result = isb_engine_next_result(engine));) {
+            entrant *entry = result->user;
+            outcome->n_overtakings +=
+                !entry->has_result && entry > entrants && !entry[-1].has_result;
+            entry->has_result = true;
             if (!judge(engine, result, outcome, err))
                 return false;
+        }
         show_progress("%s: step %" PRIu64, title, step + 1);
     }
     return true;

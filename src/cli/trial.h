@@ -34,6 +34,7 @@ typedef struct entrant {
     part role;
     isb_request request;
     uint64_t arrival_step;
+    bool has_result;
 } entrant;
 
 typedef struct trial_outcome {
@@ -41,6 +42,7 @@ typedef struct trial_outcome {
     uint64_t n_cancelled, n_failed, n_late;
     uint64_t n_cached_tokens; /* that sequences found in the prefix cache when they first started */
     uint64_t n_chunk_crossings; /* decode steps that began a new chunk */
+    uint64_t n_overtakings; /* sequences with a token before the one that came just before them */
     uint64_t n_mismatches;
     isb_error first_mismatch;
 } trial_outcome;

@@ -32,6 +32,7 @@ typedef enum schedule {
     SCORED,     /* each completion is scored instead of generated */
     TWICE,      /* on one engine, the second time in reverse */
     PAIRED,     /* each is followed by its copy, which one snapshot is enough to serve */
+    GROUPED,    /* in groups that take turns at two places, each request under two salts */
     SHORT_ONLY, /* for a step per token */
     BRIEF,      /* for the scalar kernels */
 } schedule;
@@ -52,6 +53,7 @@ typedef enum evidence {
     GRAPH_REPLAYS,
     SLOT_REUSES,
     CHUNK_CROSSINGS,
+    OVERTAKINGS,
 } evidence;
 
 typedef struct variation {
@@ -75,6 +77,11 @@ static const variation variations[] = {
     {"prefix cache", TWICE, PREFIX_HITS, false, {0}},
     {"preempted, pages reused", CROWDED, PREEMPTIONS, false, {.poison = true}},
     {"preempted, with prefix cache", OUSTED, RESUMPTIONS, false, {.poison = true}},
+    {"groups and cache salts",
+     GROUPED,
+     OVERTAKINGS,
+     false,
+     {.max_batch = 2, .max_step_tokens = 67}},
     {"after other work", TWICE, STEPS, false, {0}},
 };
 
@@ -230,7 +237,7 @@ static bool gather_probes(verifier *job, input *source, isb_error *err)
 static entrant *enter(verifier *job, size_t index, part role, bool reports_prompt)
 {
     entrant *entry = &job->entrants[job->n_entrants++];
-    *entry = (entrant){&job->probes[index], role, job->probes[index].request, 0};
+    *entry = (entrant){&job->probes[index], role, job->probes[index].request, 0, false};
     entry->request.score_from = reports_prompt;
     return entry;
 }
@@ -275,9 +282,13 @@ static void enter_probe(verifier *job, const variation *chosen, size_t index, ui
         enter(job, index, CANCELLED, false);
     if (chosen->plan == PAIRED || (chosen->plan == OUSTED && index == 1))
         enter(job, index, COMPARED, false);
+    if (chosen->plan == GROUPED)
+        enter(job, index, COMPARED, false)->request.cache_salt = (isb_string){"salt", 4};
     if (chosen->plan == WITH_FAILING && index == 2)
         enter_failing(job);
     entrant *entry = enter(job, index, COMPARED, chosen->reports_prompt);
+    if (chosen->plan == GROUPED)
+        entry->request.group = 1 + index % 2;
     if (chosen->plan == STAGGERED)
         entry->arrival_step = 2 * turn;
     if (chosen->plan == BRIEF && entry->request.max_tokens > BRIEF_NEW_TOKENS) {
@@ -329,6 +340,7 @@ static void print_row(verifier *job, const variation *chosen, const trial_outcom
         [GRAPH_REPLAYS] = {"graph replays", stats->n_graph_replays},
         [SLOT_REUSES] = {"slots reused", n_reuses},
         [CHUNK_CROSSINGS] = {"chunk crossings", outcome->n_chunk_crossings},
+        [OVERTAKINGS] = {"overtakings", outcome->n_overtakings},
     };
     const char *unit = proofs[chosen->proof].unit;
     uint64_t count = outcome->n_positions ? proofs[chosen->proof].count : 0;
@@ -367,7 +379,9 @@ static bool run_variation(verifier *job, variation chosen, isb_error *err)
 {
     /* Elsewhere the prefix cache would only hide work, or fill memory with snapshots. */
     if (chosen.engine.size == 0 || job->is_recurrent)
-        chosen.engine.no_prefix_cache = chosen.proof != PREFIX_HITS && chosen.proof != RESUMPTIONS;
+        chosen.engine.no_prefix_cache = chosen.proof != PREFIX_HITS &&
+                                        chosen.proof != RESUMPTIONS &&
+                                        (chosen.plan != GROUPED || job->is_recurrent);
     if (chosen.proof == PREFIX_HITS && job->is_recurrent)
         chosen.plan = PAIRED;
     if (chosen.plan == CROWDED)

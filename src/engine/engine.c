@@ -1,5 +1,6 @@
 /* The public engine: takes requests, runs steps and hands out results. */
 #include "base/memory.h"
+#include "engine/footprint.h"
 #include "engine/readout.h"
 #include "engine/request.h"
 #include "engine/sizing.h"
@@ -11,7 +12,8 @@ struct isb_engine {
     isb_engine_options options;
     isb_engine_stats stats;
     isb_forward forward;
-    isb_scheduler scheduler;
+    isb_jobs jobs;
+    isb_footprint footprint;
     isb_readout readout;
     uint64_t last_id;
     uint64_t n_changes, n_sleeps; /* the model's, as last seen and when the engine was created */
@@ -48,9 +50,11 @@ static isb_status fill_engine(isb_engine *engine, isb_error *err)
     isb_cache_size cache = isb_size_cache(options, engine->model);
     ISB_TRY(isb_forward_allocate_cache(&engine->forward, cache.n_pages, err));
     ISB_TRY(isb_forward_allocate_slots(&engine->forward, cache.n_slots, err));
-    ISB_TRY(isb_slots_init(&engine->scheduler.slots, cache.n_slots, cache.max_snapshots, err));
-    ISB_TRY(isb_pages_init(&engine->scheduler.pool, cache.n_pages, device->page_tokens,
+    ISB_TRY(isb_slots_init(&engine->jobs.slots, cache.n_slots, cache.max_snapshots, err));
+    ISB_TRY(isb_pages_init(&engine->jobs.pool, cache.n_pages, device->page_tokens,
                            cache.max_idle_pages, err));
+    if (device->commits_lazily && options->cache_tokens == 0)
+        isb_footprint_init(&engine->footprint, &engine->forward, &engine->jobs);
     engine->stats = (isb_engine_stats){
         .threads = engine->forward.runner->threads,
         .max_batch = options->max_batch,
@@ -87,7 +91,7 @@ isb_status isb_engine_create(const isb_model *model, const isb_engine_options *o
     engine->n_sleeps = model->n_sleeps;
     engine->options = chosen;
     TAILQ_INIT(&engine->leaving);
-    isb_scheduler_init(&engine->scheduler, !chosen.no_prefix_cache, &engine->stats);
+    TAILQ_INIT(&engine->jobs.groups);
 
     isb_status status = fill_engine(engine, err);
     if (status == ISB_OK)
@@ -116,16 +120,23 @@ static void destroy_queue(struct isb_job_queue *queue)
     }
 }
 
+static void make_leave(isb_engine *engine, isb_job *job, isb_finish finish)
+{
+    isb_jobs_remove(&engine->jobs, job);
+    ((isb_sequence *)job)->leaves_as = finish;
+    TAILQ_INSERT_TAIL(&engine->leaving, job, link);
+}
+
 void isb_engine_destroy(isb_engine *engine)
 {
     if (!engine)
         return;
     drop_news(engine);
+    for (isb_job *job; (job = isb_jobs_first(&engine->jobs));)
+        make_leave(engine, job, ISB_CANCELLED);
     destroy_queue(&engine->leaving);
-    destroy_queue(&engine->scheduler.running);
-    destroy_queue(&engine->scheduler.waiting);
-    isb_pages_release(&engine->scheduler.pool);
-    isb_slots_release(&engine->scheduler.slots);
+    isb_pages_release(&engine->jobs.pool);
+    isb_slots_release(&engine->jobs.slots);
     free(engine->slots);
     isb_readout_release(&engine->readout);
     isb_forward_release(&engine->forward);
@@ -137,28 +148,18 @@ void isb_engine_destroy(isb_engine *engine)
     free(engine);
 }
 
-static void make_leave(isb_engine *engine, isb_job *job, isb_finish finish)
-{
-    isb_scheduler_remove(&engine->scheduler, job);
-    ((isb_sequence *)job)->leaves_as = finish;
-    TAILQ_INSERT_TAIL(&engine->leaving, job, link);
-}
-
 /* Drops all that was computed with earlier weights. */
 static void follow_model(isb_engine *engine)
 {
     if (engine->n_changes == engine->model->n_changes)
         return;
     engine->n_changes = engine->model->n_changes;
-    struct isb_job_queue *queues[] = {&engine->scheduler.running, &engine->scheduler.waiting};
-    for (size_t i = 0; i < ISB_COUNT(queues); i++) {
-        for (isb_job *job; (job = TAILQ_FIRST(queues[i]));) {
-            isb_error_set(&((isb_sequence *)job)->error, ISB_INVALID,
-                          "the weights changed or slept before the request had ended");
-            make_leave(engine, job, ISB_FAILED);
-        }
+    for (isb_job *job; (job = isb_jobs_first(&engine->jobs));) {
+        isb_error_set(&((isb_sequence *)job)->error, ISB_INVALID,
+                      "the weights changed or slept before the request had ended");
+        make_leave(engine, job, ISB_FAILED);
     }
-    isb_pages_forget_all(&engine->scheduler.pool);
+    isb_pages_forget_all(&engine->jobs.pool);
 }
 
 isb_status isb_engine_submit(isb_engine *engine, const isb_request *request, uint64_t *id,
@@ -172,34 +173,28 @@ isb_status isb_engine_submit(isb_engine *engine, const isb_request *request, uin
     isb_request whole = engine->model->generation.defaults;
     ISB_TRY(isb_read_sized(&whole, sizeof whole, request, "isb_request", err));
     ISB_TRY(isb_request_check(&whole, engine->model, engine->stats.cache_tokens, err));
+    if (whole.cache_salt.n_bytes && !whole.cache_salt.text)
+        return isb_fail(err, ISB_INVALID, "cache_salt is NULL but counted");
     isb_sequence *sequence = NULL;
-    ISB_TRY(isb_sequence_create(&whole, engine->model, &engine->scheduler.pool, &sequence, err));
+    ISB_TRY(isb_sequence_create(&whole, engine->model, &engine->jobs.pool, &sequence, err));
 
-    sequence->result.id = ++engine->last_id;
-    if (id)
-        *id = sequence->result.id;
-    if (sequence->job.first_logit < sequence->job.n_tokens) {
-        isb_scheduler_add(&engine->scheduler, &sequence->job);
-    } else {
+    sequence->result.id = sequence->job.id = engine->last_id + 1;
+    if (sequence->job.first_logit >= sequence->job.n_tokens) {
         sequence->leaves_as = ISB_LENGTH;
         TAILQ_INSERT_TAIL(&engine->leaving, &sequence->job, link);
+    } else if (!isb_jobs_add(&engine->jobs, &sequence->job, whole.group, whole.cache_salt)) {
+        isb_sequence_destroy(sequence);
+        return isb_fail_memory(err);
     }
+    engine->last_id++;
+    if (id)
+        *id = engine->last_id;
     return ISB_OK;
-}
-
-static isb_job *find_job(const struct isb_job_queue *queue, uint64_t id)
-{
-    isb_job *job = TAILQ_FIRST(queue);
-    while (job && ((isb_sequence *)job)->result.id != id)
-        job = TAILQ_NEXT(job, link);
-    return job;
 }
 
 bool isb_engine_cancel(isb_engine *engine, uint64_t id)
 {
-    isb_job *job = find_job(&engine->scheduler.running, id);
-    if (!job)
-        job = find_job(&engine->scheduler.waiting, id);
+    isb_job *job = isb_jobs_find(&engine->jobs, id);
     if (!job)
         return false;
     make_leave(engine, job, ISB_CANCELLED);
@@ -208,7 +203,7 @@ bool isb_engine_cancel(isb_engine *engine, uint64_t id)
 
 bool isb_engine_busy(const isb_engine *engine)
 {
-    return engine->stats.n_running + engine->stats.n_waiting > 0 || !TAILQ_EMPTY(&engine->leaving);
+    return engine->jobs.n_jobs > 0 || !TAILQ_EMPTY(&engine->leaving);
 }
 
 static void report(isb_engine *engine, isb_sequence *sequence)
@@ -271,22 +266,20 @@ static isb_status run_pieces(isb_engine *engine, int32_t n_pieces, isb_error *er
         engine->stats.n_generated_tokens += sampled;
         sequence->has_new_token = false;
         if (finished)
-            isb_scheduler_remove(&engine->scheduler, piece->job);
+            isb_jobs_remove(&engine->jobs, piece->job);
         if (finished || (sampled && !sequence->final_only))
             report(engine, sequence);
     }
     return ISB_OK;
 }
 
-static void fail_queue(isb_engine *engine, struct isb_job_queue *queue, const isb_error *cause)
+static void fail_first(isb_engine *engine, const isb_error *cause)
 {
-    while (!TAILQ_EMPTY(queue)) {
-        isb_sequence *sequence = (isb_sequence *)TAILQ_FIRST(queue);
-        isb_scheduler_remove(&engine->scheduler, &sequence->job);
-        if (sequence->result.finish == ISB_UNFINISHED)
-            isb_sequence_fail(sequence, cause);
-        report(engine, sequence);
-    }
+    isb_sequence *sequence = (isb_sequence *)isb_jobs_first(&engine->jobs);
+    isb_jobs_remove(&engine->jobs, &sequence->job);
+    if (sequence->result.finish == ISB_UNFINISHED)
+        isb_sequence_fail(sequence, cause);
+    report(engine, sequence);
 }
 
 isb_status isb_engine_step(isb_engine *engine, isb_error *err)
@@ -301,16 +294,24 @@ isb_status isb_engine_step(isb_engine *engine, isb_error *err)
     TAILQ_INIT(&engine->leaving);
 
     isb_error cause;
-    int32_t n_pieces = isb_scheduler_plan(&engine->scheduler, engine->pieces);
+    isb_footprint_limit(&engine->footprint);
+    int32_t n_pieces = isb_plan_step(&engine->jobs, !engine->options.no_prefix_cache,
+                                     &engine->stats, engine->pieces);
+    if (n_pieces == 0 && engine->jobs.n_jobs > 0) {
+        isb_error_set(&cause, ISB_NO_MEMORY, "too little memory is free to cache %d tokens",
+                      isb_jobs_first(&engine->jobs)->n_tokens);
+        fail_first(engine, &cause);
+    }
     isb_status status = n_pieces > 0 ? run_pieces(engine, n_pieces, &cause) : ISB_OK;
     if (status != ISB_OK) {
-        fail_queue(engine, &engine->scheduler.running, &cause);
-        fail_queue(engine, &engine->scheduler.waiting, &cause);
+        while (engine->jobs.n_jobs > 0)
+            fail_first(engine, &cause);
         /* The step's pages were remembered before they were written. Snapshots are found only
          * through pages. */
-        isb_pages_forget_all(&engine->scheduler.pool);
+        isb_pages_forget_all(&engine->jobs.pool);
         isb_error_set(err, status, "%s", cause.message);
     }
+    isb_footprint_trim(&engine->footprint);
     engine->unread = engine->news;
     return status;
 }
@@ -326,7 +327,10 @@ const isb_result *isb_engine_next_result(isb_engine *engine)
 
 const isb_engine_stats *isb_engine_describe(isb_engine *engine)
 {
-    const isb_page_pool *pool = &engine->scheduler.pool;
+    const isb_page_pool *pool = &engine->jobs.pool;
+    engine->stats.n_running = (uint64_t)ISB_MIN(engine->jobs.n_running, engine->stats.max_batch);
+    engine->stats.n_waiting = engine->jobs.n_jobs - engine->stats.n_running;
+    engine->stats.n_preemptions = engine->jobs.n_preemptions;
     engine->stats.cache_tokens_held =
         (uint64_t)(pool->n_held + pool->n_idle) * (uint64_t)pool->page_tokens;
     engine->stats.n_graph_replays = engine->forward.runner->n_graph_replays;

@@ -6,16 +6,23 @@
 #include <xxhash.h>
 
 struct isb_page {
-    isb_prefix before;
-    isb_prefix through; /* ISB_EMPTY_PREFIX: not remembered */
+    isb_salt *salt; /* NULL: not remembered */
+    isb_prefix before, through;
     int32_t n_holders;
     int32_t next_in_bucket;
-    int32_t older, newer; /* among idle pages; `older` also links the free ones */
+    int32_t older, newer; /* among idle pages; `older` also links the free, and the moved */
 };
+
+static void drop_salts(isb_page_pool *pool)
+{
+    for (int32_t page = 0; page < pool->n_touched; page++)
+        isb_salts_drop(&pool->salts, pool->pages[page].salt);
+}
 
 void isb_pages_forget_all(isb_page_pool *pool)
 {
     assert(pool->n_held == 0);
+    drop_salts(pool);
     memset(pool->buckets, 0xFF, ((size_t)pool->bucket_mask + 1) * sizeof *pool->buckets);
     pool->n_touched = pool->n_idle = 0;
     pool->first_free = pool->oldest_idle = pool->newest_idle = ISB_NO_PAGE;
@@ -31,6 +38,8 @@ isb_status isb_pages_init(isb_page_pool *pool, int32_t n_pages, int32_t page_tok
         .n_pages = n_pages,
         .page_tokens = page_tokens,
         .max_idle = max_idle,
+        .n_allowed = n_pages,
+        .n_possible = n_pages,
         .pages = calloc((size_t)n_pages, sizeof *pool->pages),
         .tokens = calloc((size_t)n_pages * (size_t)page_tokens, sizeof *pool->tokens),
         .buckets = calloc(n_buckets, sizeof *pool->buckets),
@@ -44,6 +53,7 @@ isb_status isb_pages_init(isb_page_pool *pool, int32_t n_pages, int32_t page_tok
 
 void isb_pages_release(isb_page_pool *pool)
 {
+    drop_salts(pool);
     free(pool->pages);
     free(pool->tokens);
     free(pool->buckets);
@@ -74,15 +84,29 @@ static void leave_idle(isb_page_pool *pool, int32_t page)
     pool->n_idle--;
 }
 
+static int32_t *link_to(const isb_page_pool *pool, int32_t page)
+{
+    int32_t *link = bucket_of(pool, pool->pages[page].before, tokens_of(pool, page));
+    while (*link != page)
+        link = &pool->pages[*link].next_in_bucket;
+    return link;
+}
+
 static int32_t evict_oldest(isb_page_pool *pool)
 {
     int32_t page = pool->oldest_idle;
     leave_idle(pool, page);
-    int32_t *link = bucket_of(pool, pool->pages[page].before, tokens_of(pool, page));
-    while (*link != page)
-        link = &pool->pages[*link].next_in_bucket;
-    *link = pool->pages[page].next_in_bucket;
+    *link_to(pool, page) = pool->pages[page].next_in_bucket;
+    isb_salts_drop(&pool->salts, pool->pages[page].salt);
+    pool->pages[page].salt = NULL;
     return page;
+}
+
+bool isb_pages_stretch(isb_page_pool *pool, int32_t n_pages)
+{
+    if (n_pages > pool->n_allowed && n_pages <= pool->n_possible)
+        pool->n_allowed = n_pages;
+    return n_pages <= pool->n_allowed;
 }
 
 int32_t isb_pages_take(isb_page_pool *pool)
@@ -91,7 +115,7 @@ int32_t isb_pages_take(isb_page_pool *pool)
     int32_t page = pool->first_free;
     if (page != ISB_NO_PAGE)
         pool->first_free = pool->pages[page].older;
-    else if (pool->n_touched < pool->n_pages && pool->n_idle < pool->max_idle)
+    else if (pool->n_touched < pool->n_allowed && pool->n_idle < pool->max_idle)
         page = pool->n_touched++;
     else
         page = evict_oldest(pool);
@@ -114,7 +138,7 @@ void isb_pages_drop(isb_page_pool *pool, int32_t page)
     if (--entry->n_holders > 0)
         return;
     pool->n_held--;
-    if (entry->through == ISB_EMPTY_PREFIX) {
+    if (!entry->salt) {
         entry->older = pool->first_free;
         pool->first_free = page;
         return;
@@ -126,9 +150,16 @@ void isb_pages_drop(isb_page_pool *pool, int32_t page)
     pool->n_idle++;
 }
 
-bool isb_pages_is_held(const isb_page_pool *pool, int32_t page)
+int32_t isb_pages_suppose(isb_page_pool *pool, const int32_t *pages, int32_t n_pages,
+                          int32_t change)
 {
-    return pool->pages[page].n_holders > 0;
+    int32_t n_changed = 0;
+    for (int32_t i = 0; i < n_pages; i++) {
+        int32_t *n_holders = &pool->pages[pages[i]].n_holders;
+        n_changed += *n_holders == 0 || *n_holders + change == 0;
+        *n_holders += change;
+    }
+    return n_changed;
 }
 
 int32_t isb_pages_find(const isb_page_pool *pool, isb_prefix *prefix, const int32_t *tokens)
@@ -142,7 +173,7 @@ int32_t isb_pages_find(const isb_page_pool *pool, isb_prefix *prefix, const int3
     return page;
 }
 
-void isb_pages_remember(isb_page_pool *pool, int32_t page, isb_prefix *prefix,
+void isb_pages_remember(isb_page_pool *pool, int32_t page, isb_salt *salt, isb_prefix *prefix,
                         const int32_t *tokens)
 {
     if (isb_pages_find(pool, prefix, tokens) != ISB_NO_PAGE)
@@ -150,8 +181,52 @@ void isb_pages_remember(isb_page_pool *pool, int32_t page, isb_prefix *prefix,
     isb_page *entry = &pool->pages[page];
     int32_t *bucket = bucket_of(pool, *prefix, tokens);
     memcpy(tokens_of(pool, page), tokens, token_bytes(pool));
+    entry->salt = salt;
+    salt->n_holders++;
     entry->before = *prefix;
-    entry->through = *prefix = ++pool->last_prefix;
+    entry->through = *prefix = ++pool->salts.last_prefix;
     entry->next_in_bucket = *bucket;
     *bucket = page;
+}
+
+static bool is_in_use(const isb_page_pool *pool, int32_t page)
+{
+    return pool->pages[page].n_holders > 0 || pool->pages[page].salt;
+}
+
+static void move_entry(isb_page_pool *pool, int32_t to, int32_t from)
+{
+    isb_page entry = pool->pages[to] = pool->pages[from];
+    if (entry.salt) {
+        *link_to(pool, from) = to;
+        memcpy(tokens_of(pool, to), tokens_of(pool, from), token_bytes(pool));
+    }
+    if (entry.n_holders == 0) {
+        *(entry.older == ISB_NO_PAGE ? &pool->oldest_idle : &pool->pages[entry.older].newer) = to;
+        *(entry.newer == ISB_NO_PAGE ? &pool->newest_idle : &pool->pages[entry.newer].older) = to;
+    }
+    pool->pages[from].older = to;
+}
+
+void isb_pages_compact(isb_page_pool *pool, int32_t n_kept,
+                       void (*copy)(void *user, int32_t to, int32_t from), void *user)
+{
+    while (pool->n_idle > n_kept)
+        evict_oldest(pool);
+    int32_t n_in_use = pool->n_held + pool->n_idle;
+    for (int32_t to = 0, from = n_in_use; from < pool->n_touched; from++) {
+        if (!is_in_use(pool, from))
+            continue;
+        while (is_in_use(pool, to))
+            to++;
+        move_entry(pool, to, from);
+        copy(user, to, from);
+    }
+    pool->n_touched = n_in_use;
+    pool->first_free = ISB_NO_PAGE;
+}
+
+int32_t isb_pages_follow(const isb_page_pool *pool, int32_t page)
+{
+    return page < pool->n_touched ? page : pool->pages[page].older;
 }

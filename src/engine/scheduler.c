@@ -1,68 +1,31 @@
 #include "engine/scheduler.h"
 
 #include "base/memory.h"
+#include "engine/preemption.h"
 
-/* A snapshot costs a copy and a cut in the prompt, so it must save at least this many tokens. */
+#include <string.h>
+
 enum {
-    MIN_SNAPSHOT_GAIN = 64
+    /* A snapshot costs a copy and a cut in the prompt, so it must save at least this many tokens.
+     */
+    MIN_SNAPSHOT_GAIN = 64,
+    /* Keeps planning cheap however many groups wait for room. */
+    MAX_FAILED_STARTS = 64,
 };
 
-static bool has_slots(const isb_scheduler *scheduler)
-{
-    return scheduler->slots.n_slots > 0;
-}
+typedef struct plan {
+    isb_jobs *jobs;
+    bool prefix_cache;
+    isb_engine_stats *stats;
+    isb_piece *pieces;
+    int32_t n_pieces;
+    int32_t n_spare_tokens;
+    int32_t n_failed_starts;
+} plan;
 
-void isb_scheduler_init(isb_scheduler *scheduler, bool prefix_cache, isb_engine_stats *stats)
+static bool has_slots(const isb_jobs *jobs)
 {
-    scheduler->prefix_cache = prefix_cache;
-    scheduler->stats = stats;
-    TAILQ_INIT(&scheduler->running);
-    TAILQ_INIT(&scheduler->waiting);
-}
-
-void isb_scheduler_add(isb_scheduler *scheduler, isb_job *job)
-{
-    TAILQ_INSERT_TAIL(&scheduler->waiting, job, link);
-    scheduler->stats->n_waiting++;
-}
-
-void isb_scheduler_remove(isb_scheduler *scheduler, isb_job *job)
-{
-    struct isb_job_queue *queue = job->running ? &scheduler->running : &scheduler->waiting;
-    TAILQ_REMOVE(queue, job, link);
-    --*(job->running ? &scheduler->stats->n_running : &scheduler->stats->n_waiting);
-    if (job->running && has_slots(scheduler))
-        isb_slots_drop(&scheduler->slots, job->slot);
-    job->running = false;
-    /* Last page first, so that a prefix outlives what follows it. */
-    while (job->n_pages > 0)
-        isb_pages_drop(&scheduler->pool, job->pages[--job->n_pages]);
-}
-
-static int32_t pages_needed(const isb_scheduler *scheduler, const isb_job *job)
-{
-    return ISB_CEIL_DIV(job->n_tokens, scheduler->pool.page_tokens);
-}
-
-static void take_pages(isb_scheduler *scheduler, isb_job *job)
-{
-    while (job->n_pages < pages_needed(scheduler, job))
-        job->pages[job->n_pages++] = isb_pages_take(&scheduler->pool);
-}
-
-/* Preempts from the youngest on until `job` has its pages, or has been preempted itself. */
-static void grow(isb_scheduler *scheduler, isb_job *job)
-{
-    while (pages_needed(scheduler, job) - job->n_pages > isb_pages_available(&scheduler->pool)) {
-        isb_job *youngest = TAILQ_LAST(&scheduler->running, isb_job_queue);
-        isb_scheduler_remove(scheduler, youngest);
-        TAILQ_INSERT_HEAD(&scheduler->waiting, youngest, link);
-        scheduler->stats->n_waiting++;
-        scheduler->stats->n_preemptions++;
-        if (youngest == job)
-            return;
-    }
-    take_pages(scheduler, job);
+    return jobs->slots.n_slots > 0;
 }
 
 /* How much of a waiting job the prefix cache knows, in pages. */
@@ -74,71 +37,86 @@ typedef struct match {
 } match;
 
 /* The cache holds no logits, so positions whose logits are wanted are computed. */
-static int32_t cacheable_pages(const isb_scheduler *scheduler, const isb_job *job)
+static int32_t cacheable_pages(const plan *step, const isb_job *job)
 {
-    return scheduler->prefix_cache ? job->first_logit / scheduler->pool.page_tokens : 0;
+    return step->prefix_cache ? job->first_logit / step->jobs->pool.page_tokens : 0;
 }
 
 /* Lists the known pages in job->pages, without holding them. */
-static match match_prefix(isb_scheduler *scheduler, isb_job *job)
+static match match_prefix(const plan *step, isb_job *job)
 {
-    const isb_page_pool *pool = &scheduler->pool;
-    match found = {.snapshot = ISB_NO_SLOT};
-    for (isb_prefix prefix = ISB_EMPTY_PREFIX; found.n_known < cacheable_pages(scheduler, job);) {
+    const isb_page_pool *pool = &step->jobs->pool;
+    match found = {.prefix = job->salt->root, .snapshot = ISB_NO_SLOT};
+    for (isb_prefix prefix = found.prefix; found.n_known < cacheable_pages(step, job);) {
         int32_t page = isb_pages_find(pool, &prefix,
                                       job->tokens + (ptrdiff_t)found.n_known * pool->page_tokens);
         if (page == ISB_NO_PAGE)
             break;
         job->pages[found.n_known++] = page;
-        int32_t snapshot = isb_slots_find(&scheduler->slots, prefix);
-        if (snapshot != ISB_NO_SLOT || !has_slots(scheduler))
+        int32_t snapshot = isb_slots_find(&step->jobs->slots, prefix);
+        if (snapshot != ISB_NO_SLOT || !has_slots(step->jobs))
             found = (match){found.n_known, found.n_known, prefix, snapshot};
     }
     return found;
 }
 
-static void plan_snapshots(const isb_scheduler *scheduler, isb_job *job, int32_t n_known_pages)
+static void plan_snapshots(const plan *step, isb_job *job, int32_t n_known_pages)
 {
-    const int32_t n_pages[] = {n_known_pages, cacheable_pages(scheduler, job)};
+    const int32_t n_pages[] = {n_known_pages, cacheable_pages(step, job)};
     int32_t last = job->n_computed;
     for (size_t i = 0; i < ISB_COUNT(n_pages); i++) {
-        int32_t position = n_pages[i] * scheduler->pool.page_tokens;
-        bool pays = scheduler->slots.max_snapshots > 0 && position - last >= MIN_SNAPSHOT_GAIN;
+        int32_t position = n_pages[i] * step->jobs->pool.page_tokens;
+        bool pays = step->jobs->slots.max_snapshots > 0 && position - last >= MIN_SNAPSHOT_GAIN;
         job->snapshot_at[i] = pays ? position : 0;
         last = pays ? position : last;
     }
 }
 
-/* Starts a waiting job if there is a slot, and pages for all the tokens it has now. */
-static bool admit(isb_scheduler *scheduler, isb_job *job, int32_t *snapshot)
+/* Whether another group is now computing a page that `job` needs and the cache lacks. Waiting for
+ * it is quicker than computing it beside them. */
+static bool follows_another(const plan *step, const isb_job *job, int32_t n_usable_pages)
 {
-    isb_page_pool *pool = &scheduler->pool;
-    match found = match_prefix(scheduler, job);
-    int32_t n_to_claim = pages_needed(scheduler, job);
-    for (int32_t i = 0; i < found.n_usable; i++)
-        n_to_claim -= isb_pages_is_held(pool, job->pages[i]);
-    /* A snapshot that this step takes is worth waiting for. */
-    if (n_to_claim > isb_pages_available(pool) ||
-        (found.snapshot != ISB_NO_SLOT && isb_slots_is_pending(&scheduler->slots, found.snapshot)))
+    const isb_jobs *jobs = step->jobs;
+    if (cacheable_pages(step, job) == n_usable_pages ||
+        (has_slots(jobs) && jobs->slots.max_snapshots == 0))
         return false;
-    job->slot = isb_slots_take(&scheduler->slots);
-    if (job->slot == ISB_NO_SLOT && has_slots(scheduler))
+    for (const isb_group_queue *group = TAILQ_FIRST(&jobs->groups); group;
+         group = TAILQ_NEXT(group, link)) {
+        const isb_job *leader = TAILQ_LAST(&group->running, isb_job_queue);
+        if (!leader || group == job->group || leader->salt != job->salt ||
+            leader->last_step + 1 < jobs->slots.step)
+            continue;
+        int32_t n_pages = ISB_MAX(leader->n_prefix_pages, n_usable_pages) + 1;
+        int32_t n_tokens = n_pages * jobs->pool.page_tokens;
+        if (n_pages <= cacheable_pages(step, job) && n_tokens <= leader->n_tokens &&
+            memcmp(leader->tokens, job->tokens, (size_t)n_tokens * sizeof *job->tokens) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* Starts a waiting job if there is a slot, and pages for all the tokens it has now. */
+static bool admit(plan *step, isb_job *job, int32_t *snapshot)
+{
+    isb_jobs *jobs = step->jobs;
+    match found = match_prefix(step, job);
+    /* A snapshot that this step takes is worth waiting for. */
+    if ((found.snapshot != ISB_NO_SLOT && isb_slots_is_pending(&jobs->slots, found.snapshot)) ||
+        follows_another(step, job, found.n_usable) || !isb_make_room(jobs, job, found.n_usable))
+        return false;
+    job->slot = isb_slots_take(&jobs->slots);
+    if (job->slot == ISB_NO_SLOT && has_slots(jobs))
         return false;
 
-    isb_scheduler_remove(scheduler, job);
-    TAILQ_INSERT_TAIL(&scheduler->running, job, link);
-    scheduler->stats->n_running++;
-    for (; job->n_pages < found.n_usable; job->n_pages++)
-        isb_pages_hold(pool, job->pages[job->n_pages]);
-    take_pages(scheduler, job);
     job->prefix = found.prefix;
     job->n_prefix_pages = found.n_usable;
-    job->n_computed = found.n_usable * pool->page_tokens;
+    job->n_computed = found.n_usable * jobs->pool.page_tokens;
+    job->turn_end = (int64_t)job->n_tokens + ISB_MAX(job->n_tokens - job->n_computed, ISB_TURN);
     if (!job->started)
         job->n_cached = job->n_computed;
-    job->running = job->started = true;
-    scheduler->stats->n_prefix_hit_tokens += (uint64_t)job->n_computed;
-    plan_snapshots(scheduler, job, found.n_known);
+    isb_jobs_start(jobs, job, found.n_usable);
+    step->stats->n_prefix_hit_tokens += (uint64_t)job->n_computed;
+    plan_snapshots(step, job, found.n_known);
     *snapshot = found.snapshot;
     return true;
 }
@@ -152,53 +130,106 @@ static int32_t next_snapshot(const isb_job *job)
     return 0;
 }
 
-static isb_piece advance(isb_scheduler *scheduler, isb_job *job, int32_t restore_from,
-                         int32_t *budget)
+/* Adds as many tokens to a piece as its job has, and its group and the step can spare. */
+static void extend(plan *step, isb_piece *piece)
 {
-    int32_t page_tokens = scheduler->pool.page_tokens;
+    isb_jobs *jobs = step->jobs;
+    isb_job *job = piece->job;
+    int32_t page_tokens = jobs->pool.page_tokens;
     int32_t snapshot_at = next_snapshot(job);
     int32_t n_left = (snapshot_at ? snapshot_at : job->n_tokens) - job->n_computed;
-    isb_piece piece = {job, job->n_computed, ISB_MIN(n_left, *budget), restore_from, ISB_NO_SLOT};
-    *budget -= piece.n_tokens;
-    job->n_computed += piece.n_tokens;
+    int32_t n_spare = ISB_MIN(job->group->n_spare_tokens, step->n_spare_tokens);
+    int32_t n_tokens = ISB_MIN(n_left, n_spare);
+    piece->n_tokens += n_tokens;
+    job->n_computed += n_tokens;
+    job->last_step = jobs->slots.step;
+    job->group->n_spare_tokens -= n_tokens;
+    job->group->cut = n_tokens < n_left ? piece : NULL;
+    step->n_spare_tokens -= n_tokens;
 
     /* Remembered at once, so that requests of one step share their common start. */
-    for (; scheduler->prefix_cache && job->n_prefix_pages < job->n_computed / page_tokens;
+    for (; step->prefix_cache && job->n_prefix_pages < job->n_computed / page_tokens;
          job->n_prefix_pages++)
-        isb_pages_remember(&scheduler->pool, job->pages[job->n_prefix_pages], &job->prefix,
+        isb_pages_remember(&jobs->pool, job->pages[job->n_prefix_pages], job->salt, &job->prefix,
                            job->tokens + (ptrdiff_t)job->n_prefix_pages * page_tokens);
 
-    if (job->n_computed == snapshot_at &&
-        isb_slots_find(&scheduler->slots, job->prefix) == ISB_NO_SLOT)
-        piece.save_to = isb_slots_reserve_snapshot(&scheduler->slots, job->prefix);
-
-    isb_engine_stats *stats = scheduler->stats;
-    stats->n_snapshots_taken += piece.save_to != ISB_NO_SLOT;
-    stats->n_computed_tokens += (uint64_t)piece.n_tokens;
-    stats->n_prompt_cuts += job->n_computed < job->n_tokens;
-    stats->n_page_crossings +=
-        (uint64_t)((job->n_computed - 1) / page_tokens - ISB_MAX(piece.start - 1, 0) / page_tokens);
-    return piece;
+    if (job->n_computed == snapshot_at && isb_slots_find(&jobs->slots, job->prefix) == ISB_NO_SLOT)
+        piece->save_to = isb_slots_reserve_snapshot(&jobs->slots, job->prefix);
 }
 
-int32_t isb_scheduler_plan(isb_scheduler *scheduler, isb_piece *pieces)
+/* The piece that the group's next tokens go into, or NULL if it can have no more. */
+static isb_piece *next_piece(plan *step, isb_group_queue *group)
 {
-    int32_t budget = scheduler->stats->max_step_tokens;
-    int32_t n_pieces = 0;
-    scheduler->slots.step++;
-    for (isb_job *job = TAILQ_FIRST(&scheduler->running); job && budget > 0;
-         job = TAILQ_NEXT(job, link)) {
-        grow(scheduler, job);
-        if (!job->running)
-            break;
-        pieces[n_pieces++] = advance(scheduler, job, ISB_NO_SLOT, &budget);
+    if (group->cut)
+        return group->cut;
+    if (step->n_pieces == step->stats->max_batch)
+        return NULL;
+    int32_t snapshot = ISB_NO_SLOT;
+    isb_job *job = group->next_job;
+    if (job) {
+        group->next_job = TAILQ_NEXT(job, link);
+    } else {
+        job = TAILQ_FIRST(&group->waiting);
+        if (!job || step->n_failed_starts == MAX_FAILED_STARTS)
+            return NULL;
+        if (!admit(step, job, &snapshot)) {
+            step->n_failed_starts++;
+            return NULL;
+        }
     }
-    while (budget > 0 && n_pieces < scheduler->stats->max_batch) {
-        isb_job *job = TAILQ_FIRST(&scheduler->waiting);
-        int32_t snapshot = ISB_NO_SLOT;
-        if (!job || !admit(scheduler, job, &snapshot))
-            break;
-        pieces[n_pieces++] = advance(scheduler, job, snapshot, &budget);
+    step->pieces[step->n_pieces] = (isb_piece){job, job->n_computed, 0, snapshot, ISB_NO_SLOT};
+    return &step->pieces[step->n_pieces++];
+}
+
+/* Serves the groups in turn, a piece at a time, with up to `share` tokens for each. */
+static void deal(plan *step, int32_t share)
+{
+    struct isb_group_list *groups = &step->jobs->groups;
+    STAILQ_HEAD(, isb_group_queue) round = STAILQ_HEAD_INITIALIZER(round);
+    for (isb_group_queue *group = TAILQ_FIRST(groups); group; group = TAILQ_NEXT(group, link)) {
+        group->n_spare_tokens = share;
+        STAILQ_INSERT_TAIL(&round, group, round_link);
     }
-    return n_pieces;
+    for (isb_group_queue *group; step->n_spare_tokens > 0 && (group = STAILQ_FIRST(&round));) {
+        STAILQ_REMOVE_HEAD(&round, round_link);
+        isb_piece *piece = next_piece(step, group);
+        if (!piece)
+            continue;
+        extend(step, piece);
+        TAILQ_REMOVE(groups, group, link);
+        TAILQ_INSERT_TAIL(groups, group, link);
+        if (group->n_spare_tokens > 0)
+            STAILQ_INSERT_TAIL(&round, group, round_link);
+    }
+}
+
+static void count_piece(isb_engine_stats *stats, const isb_piece *piece)
+{
+    int32_t end = piece->start + piece->n_tokens;
+    stats->n_snapshots_taken += piece->save_to != ISB_NO_SLOT;
+    stats->n_computed_tokens += (uint64_t)piece->n_tokens;
+    stats->n_prompt_cuts += end < piece->job->n_tokens;
+    stats->n_page_crossings += (uint64_t)((end - 1) / stats->page_tokens -
+                                          ISB_MAX(piece->start - 1, 0) / stats->page_tokens);
+}
+
+int32_t isb_plan_step(isb_jobs *jobs, bool prefix_cache, isb_engine_stats *stats, isb_piece *pieces)
+{
+    if (jobs->n_groups == 0)
+        return 0;
+    plan step = {jobs, prefix_cache, stats, pieces, .n_spare_tokens = stats->max_step_tokens};
+    jobs->slots.step++;
+    isb_grow_jobs(jobs);
+    for (isb_group_queue *group = TAILQ_FIRST(&jobs->groups); group;
+         group = TAILQ_NEXT(group, link)) {
+        group->next_job = TAILQ_FIRST(&group->running);
+        group->cut = NULL;
+    }
+    int32_t n_shares = (int32_t)ISB_MIN(jobs->n_groups, (size_t)stats->max_batch);
+    deal(&step, stats->max_step_tokens / n_shares);
+    if (n_shares > 1)
+        deal(&step, stats->max_step_tokens);
+    for (int32_t i = 0; i < step.n_pieces; i++)
+        count_piece(stats, &pieces[i]);
+    return step.n_pieces;
 }

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 struct isb_slot {
-    bool held;
+    bool held, touched;
     isb_prefix prefix; /* ISB_EMPTY_PREFIX: no snapshot */
     uint64_t written, used;
 };
@@ -11,8 +11,8 @@ struct isb_slot {
 isb_status isb_slots_init(isb_slot_pool *pool, int32_t n_slots, int32_t max_snapshots,
                           isb_error *err)
 {
-    *pool =
-        (isb_slot_pool){n_slots, max_snapshots, calloc((size_t)n_slots + 1, sizeof(isb_slot)), 0};
+    *pool = (isb_slot_pool){n_slots, max_snapshots, calloc((size_t)n_slots + 1, sizeof(isb_slot)),
+                            .n_allowed = n_slots};
     return pool->slots ? ISB_OK : isb_fail_memory(err);
 }
 
@@ -26,8 +26,8 @@ bool isb_slots_is_pending(const isb_slot_pool *pool, int32_t slot)
     return pool->slots[slot].written == pool->step;
 }
 
-/* The lowest free slot, since its memory is the likeliest to be touched already, unless there are
- * `max_snapshots` snapshots. Else the stalest snapshot. */
+/* A free slot, if possible a touched one, unless there are `max_snapshots` snapshots. Else the
+ * stalest snapshot. */
 static int32_t choose(const isb_slot_pool *pool, int32_t max_snapshots)
 {
     int32_t unused = ISB_NO_SLOT;
@@ -36,7 +36,9 @@ static int32_t choose(const isb_slot_pool *pool, int32_t max_snapshots)
     for (int32_t i = pool->n_slots - 1; i >= 0; i--) {
         const isb_slot *slot = &pool->slots[i];
         if (slot->prefix == ISB_EMPTY_PREFIX) {
-            unused = slot->held ? unused : i;
+            bool may_touch = pool->n_touched < pool->n_allowed &&
+                             (unused == ISB_NO_SLOT || !pool->slots[unused].touched);
+            unused = !slot->held && (slot->touched || may_touch) ? i : unused;
             continue;
         }
         n_snapshots++;
@@ -47,12 +49,19 @@ static int32_t choose(const isb_slot_pool *pool, int32_t max_snapshots)
     return unused != ISB_NO_SLOT && n_snapshots < max_snapshots ? unused : stalest;
 }
 
+static int32_t fill(isb_slot_pool *pool, int32_t slot, isb_slot content)
+{
+    if (slot != ISB_NO_SLOT) {
+        pool->n_touched += !pool->slots[slot].touched;
+        pool->slots[slot] = content;
+        pool->slots[slot].touched = true;
+    }
+    return slot;
+}
+
 int32_t isb_slots_take(isb_slot_pool *pool)
 {
-    int32_t slot = choose(pool, INT32_MAX);
-    if (slot != ISB_NO_SLOT)
-        pool->slots[slot] = (isb_slot){.held = true};
-    return slot;
+    return fill(pool, choose(pool, INT32_MAX), (isb_slot){.held = true});
 }
 
 void isb_slots_drop(isb_slot_pool *pool, int32_t slot)
@@ -62,10 +71,21 @@ void isb_slots_drop(isb_slot_pool *pool, int32_t slot)
 
 int32_t isb_slots_reserve_snapshot(isb_slot_pool *pool, isb_prefix prefix)
 {
-    int32_t slot = choose(pool, pool->max_snapshots);
-    if (slot != ISB_NO_SLOT)
-        pool->slots[slot] = (isb_slot){false, prefix, pool->step, pool->step};
-    return slot;
+    return fill(pool, choose(pool, pool->max_snapshots),
+                (isb_slot){.prefix = prefix, .written = pool->step, .used = pool->step});
+}
+
+int32_t isb_slots_shed(isb_slot_pool *pool, int32_t n_kept)
+{
+    for (int32_t i = 0; i < pool->n_slots; i++) {
+        isb_slot *slot = &pool->slots[i];
+        if (slot->touched && !slot->held && slot->prefix == ISB_EMPTY_PREFIX && n_kept-- == 0) {
+            slot->touched = false;
+            pool->n_touched--;
+            return i;
+        }
+    }
+    return ISB_NO_SLOT;
 }
 
 int32_t isb_slots_find(isb_slot_pool *pool, isb_prefix prefix)

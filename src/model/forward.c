@@ -180,6 +180,26 @@ void isb_forward_copy_slot(isb_forward *forward, int32_t to, int32_t from)
                            slot_bytes(forward));
 }
 
+void isb_forward_copy_page(isb_forward *forward, int32_t to, int32_t from)
+{
+    size_t page_bytes = forward->model->page_bytes;
+    for (size_t at = 0; at < forward->cache_bytes; at += forward->layer_bytes)
+        forward->ops->copy(forward->runner, forward->cache + at + (size_t)to * page_bytes,
+                           forward->cache + at + (size_t)from * page_bytes, page_bytes);
+}
+
+void isb_forward_discard_pages(isb_forward *forward, int32_t first_page)
+{
+    size_t kept_bytes = (size_t)first_page * forward->model->page_bytes;
+    for (size_t at = 0; at < forward->cache_bytes; at += forward->layer_bytes)
+        forward->ops->discard(forward->cache + at + kept_bytes, forward->layer_bytes - kept_bytes);
+}
+
+void isb_forward_discard_slot(isb_forward *forward, int32_t slot)
+{
+    forward->ops->discard(slot_memory(forward, slot), slot_bytes(forward));
+}
+
 void isb_forward_release(isb_forward *forward)
 {
     if (!forward->model)

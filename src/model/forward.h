@@ -49,6 +49,11 @@ isb_status isb_forward_step(isb_forward *forward, const isb_step *step, isb_erro
 void isb_forward_logits(isb_forward *forward, const int32_t *rows, int32_t n_rows);
 
 void isb_forward_copy_slot(isb_forward *forward, int32_t to, int32_t from);
+void isb_forward_copy_page(isb_forward *forward, int32_t to, int32_t from);
+
+/* For a device that commits lazily: these give the memory back to the system. */
+void isb_forward_discard_pages(isb_forward *forward, int32_t first_page);
+void isb_forward_discard_slot(isb_forward *forward, int32_t slot);
 
 /* Fills with NaN the buffers, and the pages and slots that the step is the first to write. */
 void isb_forward_poison(isb_forward *forward, const isb_step *step);

@@ -11,7 +11,8 @@ from support import made_tokenizers, tiny_models
 def test_verify_needs_only_a_config(isobatch, chat_model, tmp_path):
     shutil.copy(chat_model / "config.json", tmp_path)
     table = isobatch.run("verify", "--model", tmp_path, "--random-weights").stdout
-    for row in ("late arrivals", "token by token", "preempted, pages", "instruction set: scalar"):
+    rows = ["late arrivals", "token by token", "preempted, pages", "groups and cache salts"]
+    for row in (*rows, "instruction set: scalar"):
         assert re.search(rf"^{row}.* same$", table, re.MULTILINE)
     assert "Passed" in table
 

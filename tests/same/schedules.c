@@ -70,8 +70,9 @@ static void destroy_workload(workload *work)
     free(work);
 }
 
-/* Requests arrive in a random order at random times, and one is cancelled. */
-static void run_schedule(workload *work, isb_engine *engine, uint64_t seed)
+/* Requests arrive in a random order at random times, and one is cancelled. With more than one
+ * group, they also have one of two salts. */
+static void run_schedule(workload *work, isb_engine *engine, uint64_t seed, int32_t n_groups)
 {
     uint64_t stream = seed;
     int32_t first = random_below(&stream, N_REQUESTS);
@@ -79,7 +80,12 @@ static void run_schedule(workload *work, isb_engine *engine, uint64_t seed)
     uint64_t ids[N_REQUESTS];
     for (int32_t n = 0; n < N_REQUESTS; n++) {
         int32_t i = (first + n * stride) % N_REQUESTS;
-        ids[n] = submit(engine, work->requests[i], &work->batched[i]);
+        isb_request request = work->requests[i];
+        if (n_groups > 1) {
+            request.group = (uint64_t)random_below(&stream, n_groups);
+            request.cache_salt = (isb_string){"s", random_below(&stream, 4) == 0};
+        }
+        ids[n] = submit(engine, request, &work->batched[i]);
         for (int32_t wait = random_below(&stream, 4); wait > 0; wait--)
             step(engine);
     }
@@ -116,10 +122,10 @@ static void check_schedules(const char *family, const char *dtype, unsigned chos
         isb_engine_options options = limits[seed];
         options.poison = true;
         isb_engine *engine = create_engine(work->model, options);
-        run_schedule(work, engine, seed);
-        /* Again, now with a history. */
-        if (seed % 3 == 2)
-            run_schedule(work, engine, seed + N_SCHEDULES);
+        run_schedule(work, engine, seed, 1);
+        /* Again, now with a history, and in groups. */
+        if (seed >= 2)
+            run_schedule(work, engine, seed + N_SCHEDULES, seed % 2 ? 3 : N_REQUESTS);
         const isb_engine_stats *stats = isb_engine_describe(engine);
         seen.n_preemptions += stats->n_preemptions;
         seen.n_prefix_hit_tokens += stats->n_prefix_hit_tokens;

@@ -68,6 +68,23 @@ static void version_2_limits_are_inherited(void **state)
     put(root, "sys/fs/cgroup/outer/memory.stat", "anon 1\ninactive_file 200\nactive_file 30\n");
     assert_int_equal(isb_system_cores(root), 1);
     assert_int_equal(isb_system_free_bytes(root), 1230);
+
+    put(root, "sys/fs/cgroup/outer/memory.high", "4500\n");
+    assert_int_equal(isb_system_free_bytes(root), 730);
+}
+
+static void limits_on_mappings_count(void **state)
+{
+    const char *root = *state;
+    put(root, "proc/self/status", "VmSize:\t  3 kB\nVmData:\t  2 kB\n");
+    put(root, "proc/meminfo", "CommitLimit: 9 kB\nCommitted_AS: 8 kB\n");
+    put(root, "proc/self/limits",
+        "Max data size  unlimited  unlimited  bytes\nMax address space  8192  unlimited  bytes\n");
+    assert_int_equal(isb_system_mappable_bytes(root), 5 * 1024);
+    put(root, "proc/self/limits", "Max data size  4096  unlimited  bytes\n");
+    assert_int_equal(isb_system_mappable_bytes(root), 2 * 1024);
+    put(root, "proc/sys/vm/overcommit_memory", "2\n");
+    assert_int_equal(isb_system_mappable_bytes(root), 1024);
 }
 
 static void version_1_limits_are_found_in_a_container(void **state)
@@ -103,6 +120,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(version_2_limits_are_inherited, make_root, remove_root),
+        cmocka_unit_test_setup_teardown(limits_on_mappings_count, make_root, remove_root),
         cmocka_unit_test_setup_teardown(version_1_limits_are_found_in_a_container, make_root,
                                         remove_root),
         cmocka_unit_test_setup_teardown(without_the_files_the_affinity_decides, make_root,

@@ -8,7 +8,9 @@ static const int32_t other[] = {3, 4};
 static int32_t write_page(isb_page_pool *pool, isb_prefix *prefix, const int32_t *tokens)
 {
     int32_t page = isb_pages_take(pool);
-    isb_pages_remember(pool, page, prefix, tokens);
+    isb_salt *salt = isb_salts_hold(&pool->salts, (isb_string){0});
+    isb_pages_remember(pool, page, salt, prefix, tokens);
+    isb_salts_drop(&pool->salts, salt);
     return page;
 }
 

@@ -13,10 +13,17 @@ static void close_device(isb_device *device)
     free(device);
 }
 
-static uint64_t free_bytes(const isb_device *device)
+static uint64_t writable_bytes(const isb_device *device)
 {
     (void)device;
     return isb_system_free_bytes("");
+}
+
+static uint64_t free_bytes(const isb_device *device)
+{
+    uint64_t writable = writable_bytes(device);
+    uint64_t mappable = isb_system_mappable_bytes("");
+    return ISB_MIN(writable, mappable);
 }
 
 static isb_status allocate(const isb_device *device, size_t n_bytes, void **out, isb_error *err)
@@ -71,6 +78,8 @@ static const isb_backend cpu_backend = {
     .tensor_ops = &isb_cpu_tensor_ops,
     .close = close_device,
     .free_bytes = free_bytes,
+    .writable_bytes = writable_bytes,
+    .discard = isb_cpu_discard,
     .allocate = allocate,
     .release = release,
     .upload = upload,

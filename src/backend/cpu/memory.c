@@ -51,3 +51,12 @@ void isb_cpu_release(void *memory, size_t n_bytes)
     else
         free(memory);
 }
+
+void isb_cpu_discard(void *memory, size_t n_bytes)
+{
+    size_t page_bytes = (size_t)getpagesize();
+    size_t skipped = -(uintptr_t)memory % page_bytes;
+    if (n_bytes > skipped)
+        madvise((char *)memory + skipped, (n_bytes - skipped) / page_bytes * page_bytes,
+                MADV_DONTNEED);
+}

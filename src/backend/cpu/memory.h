@@ -15,4 +15,7 @@ isb_status isb_cpu_allocate(size_t n_bytes, isb_page_size page_size, void **out,
 /* Accepts NULL. */
 void isb_cpu_release(void *memory, size_t n_bytes);
 
+/* Gives the system back the whole pages in this part of a block. */
+void isb_cpu_discard(void *memory, size_t n_bytes);
+
 #endif

@@ -11,7 +11,8 @@
 #define UNLIMITED UINT64_MAX
 
 enum {
-    PATH_BYTES = 4096
+    PATH_BYTES = 4096,
+    NEVER_OVERCOMMIT = 2,
 };
 
 static FILE *open_in(const char *folder, const char *name)
@@ -134,8 +135,10 @@ static uint64_t room_v1(const char *folder)
 
 static uint64_t room_v2(const char *folder)
 {
-    return room(read_number(folder, "memory.max", "", 0, UNLIMITED),
-                read_number(folder, "memory.current", "", 0, 0),
+    /* Past memory.high a process is not killed, but slowed until it is of no use. */
+    uint64_t hard = read_number(folder, "memory.max", "", 0, UNLIMITED);
+    uint64_t soft = read_number(folder, "memory.high", "", 0, UNLIMITED);
+    return room(ISB_MIN(hard, soft), read_number(folder, "memory.current", "", 0, 0),
                 read_number(folder, "memory.stat", "active_file ", 0, 0) +
                     read_number(folder, "memory.stat", "inactive_file ", 0, 0));
 }
@@ -149,4 +152,23 @@ uint64_t isb_system_free_bytes(const char *root)
     uint64_t v2 = tightest(root, "", room_v2);
     uint64_t allowed = ISB_MIN(v1, v2);
     return ISB_MIN(available, allowed);
+}
+
+static uint64_t room_in_limit(const char *root, const char *limit, const char *usage)
+{
+    return room(read_number(root, "proc/self/limits", limit, 0, UNLIMITED),
+                read_number(root, "proc/self/status", usage, 0, 0) * 1024, 0);
+}
+
+uint64_t isb_system_mappable_bytes(const char *root)
+{
+    uint64_t addresses = room_in_limit(root, "Max address space", "VmSize:");
+    uint64_t data = room_in_limit(root, "Max data size", "VmData:");
+    uint64_t least = ISB_MIN(addresses, data);
+    if (read_number(root, "proc/sys/vm/overcommit_memory", "", 0, 0) != NEVER_OVERCOMMIT)
+        return least;
+    uint64_t uncommitted =
+        room(read_number(root, "proc/meminfo", "CommitLimit:", 0, UNLIMITED / 1024) * 1024,
+             read_number(root, "proc/meminfo", "Committed_AS:", 0, 0) * 1024, 0);
+    return ISB_MIN(least, uncommitted);
 }

@@ -10,4 +10,8 @@ int32_t isb_system_cores(const char *root);
 /* The memory that could be written without swapping or passing a cgroup's limit. */
 uint64_t isb_system_free_bytes(const char *root);
 
+/* The memory that could be allocated, written or not: what `ulimit -v`, `ulimit -d` and a kernel
+ * that does not overcommit leave. */
+uint64_t isb_system_mappable_bytes(const char *root);
+
 #endif

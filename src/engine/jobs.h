@@ -1,0 +1,85 @@
+/* The jobs that the scheduler knows, by id and by group, and what each holds. */
+#ifndef ISB_ENGINE_JOBS_H
+#define ISB_ENGINE_JOBS_H
+
+#include "engine/slots.h"
+
+#include <sys/queue.h>
+
+typedef struct isb_job {
+    /* Kept up to date by the owner, between steps. */
+    const int32_t *tokens;
+    int32_t n_tokens;    /* to be run through the model; at most what the whole cache holds */
+    int32_t first_logit; /* the first position whose logits are still wanted; below n_tokens */
+    int32_t *pages;      /* room for all its tokens */
+
+    /* The scheduler's. */
+    TAILQ_ENTRY(isb_job) link;
+    uint64_t id; /* rises with the order of arrival */
+    struct isb_group_queue *group;
+    isb_salt *salt;
+    bool running; /* holds pages, though a full batch may leave it out of a step */
+    bool started; /* has run before */
+    bool was_preempted;
+    int32_t n_pages;
+    int32_t n_computed; /* counts the planned step too */
+    int32_t n_cached;   /* tokens that the prefix cache gave it at its first start */
+    int32_t n_prefix_pages;
+    isb_prefix prefix; /* of those pages */
+    int32_t slot;
+    int32_t snapshot_at[2];         /* positions, ascending; 0: none */
+    uint64_t start_step, last_step; /* of its latest start, and of its latest piece */
+    int64_t turn_end;               /* with this much computed, its latest start has paid off */
+    struct isb_job *next_victim;
+} isb_job;
+
+TAILQ_HEAD(isb_job_queue, isb_job);
+
+typedef struct isb_group_queue {
+    uint64_t id;
+    TAILQ_ENTRY(isb_group_queue) link;
+    struct isb_job_queue running, waiting; /* oldest first; the running are the older */
+    int32_t n_running;
+    int64_t n_pages;        /* of its jobs, however many share them */
+    uint64_t waiting_since; /* the step at which it arrived, or a job of it last stopped */
+
+    /* While a step is planned. */
+    STAILQ_ENTRY(isb_group_queue) round_link;
+    isb_job *next_job;      /* its first running job that has no piece yet */
+    struct isb_piece *cut;  /* its piece that ran out of tokens, or NULL */
+    int32_t n_spare_tokens; /* of its share */
+} isb_group_queue;
+
+TAILQ_HEAD(isb_group_list, isb_group_queue);
+
+typedef struct isb_jobs {
+    isb_page_pool pool;
+    isb_slot_pool slots;
+    struct isb_group_list groups; /* the one that was served longest ago is first */
+    void *groups_by_id, *jobs_by_id;
+    size_t n_groups, n_jobs;
+    int32_t n_running;
+    uint64_t n_preemptions;
+} isb_jobs;
+
+static inline int32_t isb_pages_for(const isb_jobs *jobs, int32_t n_tokens)
+{
+    return (n_tokens + jobs->pool.page_tokens - 1) / jobs->pool.page_tokens;
+}
+
+/* Queues a job, whose id is set. False if memory runs out. */
+bool isb_jobs_add(isb_jobs *jobs, isb_job *job, uint64_t group_id, isb_string salt);
+void isb_jobs_remove(isb_jobs *jobs, isb_job *job);
+
+/* NULL if there is none. */
+isb_job *isb_jobs_find(const isb_jobs *jobs, uint64_t id);
+isb_job *isb_jobs_first(const isb_jobs *jobs);
+
+/* Starts a group's first waiting job, which has its slot and lists `n_shared` pages to hold. */
+void isb_jobs_start(isb_jobs *jobs, isb_job *job, int32_t n_shared);
+/* Gives a running job pages for all its tokens. They must be available. */
+void isb_jobs_take_pages(isb_jobs *jobs, isb_job *job);
+/* Takes all that a group's youngest running job holds. It waits to be computed again. */
+void isb_jobs_preempt(isb_jobs *jobs, isb_job *job);
+
+#endif
