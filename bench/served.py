@@ -52,21 +52,27 @@ class Server:
     def log(self) -> str:
         return self.log_path.read_text(errors="replace")
 
-    def connect(self) -> http.client.HTTPConnection:
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=900)
+    def connect(self, source: str | None = None) -> http.client.HTTPConnection:
+        """`source` is another address of loopback, to come from as another client."""
+        address = (source, 0) if source else None
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, 900, address)
         connection.connect()
         return connection
 
-    def send(self, path: str, body: object = None, **headers: str) -> http.client.HTTPConnection:
+    def send(
+        self, path: str, body: object = None, source: str | None = None, **headers: str
+    ) -> http.client.HTTPConnection:
         """A connection on which the request is under way."""
-        connection = self.connect()
+        connection = self.connect(source)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body)
         connection.request("GET" if body is None else "POST", path, data, headers)
         return connection
 
-    def ask(self, path: str, body: object = None, **headers: str) -> tuple[int, Any]:
+    def ask(
+        self, path: str, body: object = None, source: str | None = None, **headers: str
+    ) -> tuple[int, Any]:
         """The status, and the answer: parsed if it is JSON."""
-        connection = self.send(path, body, **headers)
+        connection = self.send(path, body, source, **headers)
         answer = connection.getresponse()
         text = answer.read().decode()
         connection.close()

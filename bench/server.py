@@ -4,6 +4,9 @@
 
 The two take turns at the same requests, 32 at a time. The server streams its answers. Figures are
 medians, with the least and the most in brackets.
+
+It also counts the steps that a 2-token request waits for its first token behind n=256, and behind
+a prompt that nearly fills the context.
 """
 
 import argparse
@@ -16,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from report import note, ratios, spread
-from served import Server
+from served import Server, wait_until
 
 CLIENTS = 32
 NEW_TOKENS = 64
@@ -66,6 +69,35 @@ def served_seconds(server: Server, requests: list[Request]) -> float:
     return time.perf_counter() - start
 
 
+def count_steps_behind(server: Server, load: Request) -> tuple[int, float]:
+    """Steps that end between sending a request and its first token, and the seconds they take.
+
+    The count includes the step that was under way, and the one that gives the token.
+    """
+    holder = server.send("/v1/completions", load)
+    wait_until(lambda: server.figure("sequences_running") > 0)
+    short = {"prompt": [1, 2], "max_tokens": 2, "ignore_eos": True, "stream": True}
+    start, n_steps = time.perf_counter(), server.figure("steps_total")
+    asker = server.send("/v1/completions", short)
+    if asker.getresponse().status != 200:
+        raise SystemExit("a request failed")
+    waited = int(server.figure("steps_total") - n_steps), time.perf_counter() - start
+    asker.close()
+    holder.close()
+    wait_until(lambda: server.figure("sequences_running") == 0)
+    return waited
+
+
+def report_waits(server: Server) -> None:
+    context = server.ask("/v1/models")[1]["data"][0]["max_model_len"]
+    n_tokens = min(12_000, context - NEW_TOKENS)
+    (many,) = make_requests(1, range(8, 9), NEW_TOKENS)
+    (long,) = make_requests(1, range(n_tokens, n_tokens + 1), NEW_TOKENS)
+    for name, load in (("n=256", many | {"n": 256}), (f"a prompt of {n_tokens:,} tokens", long)):
+        n_steps, seconds = count_steps_behind(server, load)
+        print(f"Behind {name}, a 2-token request starts in {n_steps} steps ({seconds:.2f} s).")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -95,6 +127,9 @@ def main() -> None:
             f"Generated tokens a second: {spread(rates[0], 0)} offline and {spread(rates[1], 0)} "
             f"served: {spread(ratios(offline, served), 3, 'x')}."
         )
+
+    with Server(arguments.command, *flags) as server:
+        report_waits(server)
 
     requests = make_requests(arguments.memory_requests, range(1, 4), 2)
     with Server(arguments.command, *flags) as server:

@@ -1,5 +1,8 @@
 #include "options.h"
 
+#include "../server/budget.h"
+#include "json/json.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -95,12 +98,19 @@ static const flag flags[] = {
     {"The server", "", HEADING, SERVE, 0, ""},
     {"host", "ADDRESS", WORD, SERVE, AT(serving.host), "default 127.0.0.1"},
     {"port", "N", PORT, SERVE, AT(serving.port), "default 8000; 0 takes a free one"},
-    {"api-key", "KEY", WORD, SERVE, AT(serving.api_key), "default: $ISOBATCH_API_KEY, else none"},
+    {"api-key", "KEY", WORDS, SERVE, AT(serving.api_keys),
+     "may be repeated; default: the lines of $ISOBATCH_API_KEY"},
+    {"allow-origin", "ORIGIN", WORDS, SERVE, AT(serving.origins),
+     "of a web page that may ask, or *; may be repeated"},
+    {"allow-host", "NAME", WORDS, SERVE, AT(serving.hosts),
+     "another name for this server, or *; may be repeated"},
     {"served-model-name", "NAME", WORD, SERVE, AT(serving.name), "default: M"},
     {"max-connections", "N", COUNT_32, SERVE, AT(serving.max_connections), "default 512"},
     {"max-queue", "N", COUNT_32, SERVE, AT(serving.max_queue),
      "sequences beyond a full batch; default 1024"},
     {"max-body-bytes", "N", COUNT_32, SERVE, AT(serving.max_body_bytes), "default 4194304"},
+    {"max-held-bytes", "N", COUNT_64, SERVE, AT(serving.max_held_bytes),
+     "of all requests and answers; default 1 GiB"},
     {"idle-timeout", "SECONDS", COUNT_32, SERVE, AT(serving.idle_seconds),
      "for a request to arrive; default 60"},
 };
@@ -202,7 +212,9 @@ static json_t *setting_json(const request_key *key, const char *text)
         return end == text || *end ? NULL : json_real(number);
     }
     json_t *list = key->kind == KEY_INTEGERS && text[0] != '[' ? json_sprintf("[%s]", text) : NULL;
-    json_t *value = json_loads(list ? json_string_value(list) : text, JSON_DECODE_ANY, NULL);
+    json_t *value = NULL;
+    (void)isb_json_load(isb_string_of(list ? json_string_value(list) : text),
+                        (isb_json_rules){.from_user = true}, &value, NULL);
     json_decref(list);
     return value;
 }
@@ -294,6 +306,25 @@ static bool check_engine_limits(const isb_engine_options *engine, isb_error *err
     return true;
 }
 
+/* A client may hold half of the bound, and the largest body must fit in that. */
+static bool check_serving(serving_options *serving, isb_error *err)
+{
+    const int64_t usual_bytes = INT64_C(1) << 30;
+    int64_t least = INT64_C(2) * BODY_COST * serving->max_body_bytes;
+    if (serving->max_held_bytes == 0)
+        serving->max_held_bytes = 2 * least > usual_bytes ? 2 * least : usual_bytes;
+    if (serving->max_held_bytes < least)
+        return fail(err, "--max-held-bytes must be at least %d times --max-body-bytes",
+                    2 * BODY_COST);
+    for (const char **origin = serving->origins.items; *origin; origin++) {
+        const char *scheme_end = strstr(*origin, "://");
+        if (scheme_end ? strchr(scheme_end + strlen("://"), '/') != NULL
+                       : !is_choice(*origin, "*|null"))
+            return fail(err, "--allow-origin needs SCHEME://HOST[:PORT] or *, not \"%s\"", *origin);
+    }
+    return true;
+}
+
 static bool check_together(options *out, isb_error *err)
 {
     if (!out->model)
@@ -317,7 +348,8 @@ static bool check_together(options *out, isb_error *err)
         out->output = "-";
     out->loading.config_overrides = out->config.items;
     out->loading.n_config_overrides = out->config.n;
-    return check_engine_limits(&out->engine, err) && (!out->resume || check_resume(out, err));
+    return check_engine_limits(&out->engine, err) && check_serving(&out->serving, err) &&
+           (!out->resume || check_resume(out, err));
 }
 
 static bool read_word(options *out, cursor *at, isb_error *err)
@@ -351,12 +383,16 @@ bool parse_options(int n_words, char **words, options *out, isb_error *err)
         .defaults = json_object(),
         .serving = {.host = "127.0.0.1",
                     .port = 8000,
+                    .api_keys.items = calloc((size_t)n_words + 1, sizeof(char *)),
+                    .origins.items = calloc((size_t)n_words + 1, sizeof(char *)),
+                    .hosts.items = calloc((size_t)n_words + 1, sizeof(char *)),
                     .max_connections = 512,
                     .max_queue = 1024,
                     .max_body_bytes = 4 << 20,
                     .idle_seconds = 60},
     };
-    if (!out->prompts.items || !out->config.items || !out->defaults)
+    if (!out->prompts.items || !out->config.items || !out->defaults ||
+        !out->serving.api_keys.items || !out->serving.origins.items || !out->serving.hosts.items)
         return fail_memory(err);
     if (n_words < 2)
         return fail(err, "name a command: generate, score, tokenize, verify, bench or serve");
@@ -373,6 +409,9 @@ void release_options(options *parsed)
 {
     free((void *)parsed->prompts.items);
     free((void *)parsed->config.items);
+    free((void *)parsed->serving.api_keys.items);
+    free((void *)parsed->serving.origins.items);
+    free((void *)parsed->serving.hosts.items);
     json_decref(parsed->defaults);
 }
 

@@ -14,14 +14,16 @@ typedef enum command {
 } command;
 
 typedef struct word_list {
-    const char **items;
+    const char **items; /* and then NULL */
     size_t n;
 } word_list;
 
 typedef struct serving_options {
-    const char *host, *api_key, *name;
+    const char *host, *name;
+    word_list api_keys, origins, hosts;
     uint16_t port;
     int32_t max_connections, max_queue, max_body_bytes, idle_seconds;
+    int64_t max_held_bytes;
 } serving_options;
 
 /* Strings point into argv. */

@@ -5,11 +5,11 @@
 #include "commands.h"
 #include "loaded.h"
 
+#include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
-#include <sys/random.h>
 #include <time.h>
 
 static const int stopping_signals[] = {SIGTERM, SIGINT};
@@ -56,14 +56,21 @@ static bool watch_events(running *run, isb_error *err)
     return ok || fail_memory(err);
 }
 
-static bool read_key(server *own, const options *flags, isb_error *err)
+/* The variable has one key on each line: no header could carry a key with a line end in it. */
+static bool read_keys(access_rules *rules, const word_list *given, isb_error *err)
 {
-    const char *key = flags->serving.api_key ? flags->serving.api_key : getenv("ISOBATCH_API_KEY");
-    own->has_key = key != NULL;
-    if (key && !*key)
-        return fail(err, "the API key is empty");
-    return !key || SHA256((const unsigned char *)key, strlen(key), own->key_hash) ||
-           fail_memory(err);
+    for (size_t i = 0; i < given->n; i++)
+        if (!add_key(rules, (isb_string){given->items[i], strlen(given->items[i])}, err))
+            return false;
+    const char *lines = given->n ? NULL : getenv("ISOBATCH_API_KEY");
+    while (lines && (*lines || rules->n_keys == 0)) {
+        lines += strspn(lines, "\r\n");
+        size_t length = strcspn(lines, "\r\n");
+        if (!add_key(rules, (isb_string){lines, length}, err))
+            return false;
+        lines += length + strspn(lines + length, "\r\n");
+    }
+    return true;
 }
 
 /* The port is taken first, so that a busy one is found before a long load. */
@@ -73,19 +80,25 @@ static bool set_up(running *run, const options *flags, isb_error *err)
     server *own = &run->server;
     own->is_quiet = flags->quiet;
     own->start_time = time(NULL);
-    if (getrandom(&own->first_id, sizeof own->first_id, 0) != sizeof own->first_id)
-        return fail(err, "the system gives no random numbers");
+    own->access = (access_rules){
+        .origins = serving->origins.items,
+        .hosts = serving->hosts.items,
+        .own_host = serving->host,
+    };
     own->clients = (connections){
         .limits = {serving->max_connections, serving->max_body_bytes, serving->idle_seconds},
+        .memory.max_bytes = (size_t)serving->max_held_bytes,
+        .on_head = judge_head,
         .on_request = route_request,
         .on_gone = abandon_call,
         .user = own,
     };
-    if (!read_key(own, flags, err) ||
+    if (!read_keys(&own->access, &serving->api_keys, err) ||
         !listen_on(&own->clients, serving->host, serving->port, err) ||
         !load_model(&run->loaded, flags, NULL, err) ||
         isb_engine_create(run->loaded.model, &flags->engine, &run->engine, err) != ISB_OK)
         return false;
+    own->access.is_local = own->clients.is_local;
     request_context requests = run->loaded.requests;
     requests.date = flags->date;
     own->model = describe_served(serving->name ? serving->name : flags->model, requests);
@@ -106,6 +119,7 @@ static void take_down(running *run)
         while (deliver_mail(&run->server)) {
         }
     }
+    release_access(&run->server.access);
     isb_engine_destroy(run->engine);
     unload_model(&run->loaded);
     free(run);
@@ -118,9 +132,13 @@ bool run_server(const options *flags, isb_error *err)
         return fail_memory(err);
     (void)signal(SIGPIPE, SIG_IGN);
     bool ok = set_up(run, flags, err);
+#ifdef M_MMAP_THRESHOLD
+    /* Left to adapt, glibc keeps for each thread the largest blocks that it has ever freed. */
+    (void)mallopt(M_MMAP_THRESHOLD, 1 << 20);
+#endif
     if (ok && !interruption()) {
         const server *own = &run->server;
-        if (!own->has_key && !own->clients.is_local)
+        if (own->access.n_keys == 0 && !own->clients.is_local)
             report("there is no --api-key: anyone who can reach this machine can use the model");
         report("serving %s on %s at %s", own->model.name, own->model.info->device,
                own->clients.url);

@@ -5,6 +5,7 @@
 #define ISB_SERVER_CALL_H
 
 #include "../common/request.h"
+#include "budget.h"
 #include "mailbox.h"
 #include "openai.h"
 #include "parts.h"
@@ -22,6 +23,7 @@ typedef struct served_model {
     const isb_model_info *info;
     request_context requests;
     bool takes_tools;
+    int32_t tag_ids[4]; /* of thinking, then of tool calls; -1 where a tag is no single token */
 } served_model;
 
 typedef struct choice {
@@ -36,6 +38,8 @@ typedef struct choice {
     bool has_begun;
     part_splitter parts;
     size_t n_calls, n_characters;
+    char unfinished[4]; /* the start of a character, for text_offset */
+    size_t n_unfinished_bytes;
 } choice;
 
 typedef struct call {
@@ -44,6 +48,11 @@ typedef struct call {
     endpoint endpoint;
     atomic_bool abandoned;
     refusal refusal; /* not the network's thread's until the call is back */
+
+    struct {
+        unsigned char owner[32];    /* see caller */
+        unsigned char identity[32]; /* set by the reader */
+    } salt;
 
     /* Set by the reader. */
     char *body;
@@ -55,11 +64,12 @@ typedef struct call {
     json_t *reply; /* if the engine is not needed */
 
     /* The stepper's. */
-    struct call *next_running;
-    size_t n_unfinished, n_logprobs;
+    struct call *next_in_lane;
+    size_t first_choice, n_unsubmitted, n_in_engine, n_logprobs;
 
     /* The network's thread's. */
     struct connection *connection; /* NULL once abandoned */
+    holding held;
     bool is_streaming;
     char id[40];
     int64_t created;

@@ -1,5 +1,7 @@
 #include "connections.h"
 
+#include "../common/terminal.h"
+
 #include <errno.h>
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
@@ -11,11 +13,13 @@
 #include <sys/resource.h>
 
 enum {
-    MAX_HEADER_BYTES = 32 << 10,
     MAX_WRITE_BYTES = 4 << 20,
-    /* Past the cap, this many more are accepted for a moment, to be told why. */
+    /* Past the cap, this many more are accepted for a moment, to be seated or told why not. */
     MAX_EXCESS = 64,
+    MAX_GUESTS = MAX_EXCESS / 2,
     EXCESS_SECONDS = 2,
+    /* A connection that has had this long to send a request may lose its seat to any other. */
+    GRACE_SECONDS = 1,
     OTHER_FILES = 256,
 };
 
@@ -37,6 +41,12 @@ static void forget(connection *client)
     LIST_REMOVE(client, link);
     all->n_open--;
     all->n_excess -= client->is_excess;
+    all->n_guests -= client->is_guest;
+    hold(&all->memory, &client->body, 0, 0);
+    hold(&all->memory, &client->unread, 0, 0);
+    release_gate(&client->door);
+    if (client->output_watch)
+        evbuffer_remove_cb_entry(bufferevent_get_output(client->stream), client->output_watch);
     event_free(client->deadline);
     free(client);
     update_listener(all);
@@ -62,11 +72,88 @@ void drop_connection(connection *client)
 static void await_request(connection *client)
 {
     const connections *all = client->all;
-    time_t seconds = !all->listener      ? 0
-                     : client->is_excess ? EXCESS_SECONDS
-                                         : all->limits.idle_seconds;
+    time_t seconds = !all->listener                           ? 0
+                     : client->is_excess && !client->is_guest ? EXCESS_SECONDS
+                                                              : all->limits.idle_seconds;
     client->is_busy = false;
+    client->idle_since = seconds_now();
     evtimer_add(client->deadline, &(struct timeval){.tv_sec = seconds});
+}
+
+static bool is_idle(const connection *client)
+{
+    return client->http && !client->is_busy && !client->is_guest;
+}
+
+/* So that silent connections cannot keep the listener, and with it /health, shut. */
+static void drop_oldest_excess(connections *all)
+{
+    connection *oldest = NULL;
+    for (connection *other = LIST_FIRST(&all->open); other; other = LIST_NEXT(other, link))
+        if (other->is_excess && is_idle(other))
+            oldest = other;
+    if (oldest)
+        drop_connection(oldest);
+}
+
+static bool has_few_connections(const connection *client)
+{
+    int32_t n_others = 0;
+    for (connection *other = LIST_FIRST(&client->all->open); other; other = LIST_NEXT(other, link))
+        n_others += !other->is_excess && other->who.tenant != client->who.tenant;
+    return 2 * (int64_t)n_others > client->all->limits.max_connections;
+}
+
+static connection *longest_idle(const connection *client, bool has_few)
+{
+    double latest = seconds_now() - GRACE_SECONDS;
+    connection *found = NULL;
+    for (connection *other = LIST_FIRST(&client->all->open); other; other = LIST_NEXT(other, link))
+        if (!other->is_excess && is_idle(other) &&
+            (other->idle_since < latest || (has_few && other->who.tenant != client->who.tenant)) &&
+            (!found || other->idle_since < found->idle_since))
+            found = other;
+    return found;
+}
+
+bool find_seat(connection *client)
+{
+    connections *all = client->all;
+    if (!client->is_excess || client->is_guest)
+        return true;
+    bool has_few = has_few_connections(client);
+    connection *ousted = all->n_open - all->n_excess < all->limits.max_connections
+                             ? NULL
+                             : longest_idle(client, has_few);
+    if (ousted)
+        drop_connection(ousted);
+    if (all->n_open - all->n_excess < all->limits.max_connections) {
+        client->is_excess = false;
+        all->n_excess--;
+        update_listener(all);
+    } else if (has_few && all->n_guests < MAX_GUESTS) {
+        client->is_guest = true;
+        all->n_guests++;
+    } else {
+        return false;
+    }
+    if (!client->is_busy)
+        await_request(client);
+    return true;
+}
+
+static bool on_head(void *argument, const request_head *head)
+{
+    connection *client = argument;
+    return client->all->on_head(client->all->user, client, head);
+}
+
+static void on_output(struct evbuffer *output, const struct evbuffer_cb_info *change,
+                      void *argument)
+{
+    (void)change;
+    connection *client = argument;
+    hold(&client->all->memory, &client->unread, client->who.tenant, evbuffer_get_length(output));
 }
 
 /* libevent 2.1 shows a new connection only as the argument of its stream's callbacks. */
@@ -80,17 +167,27 @@ static void adopt(connection *client)
         return;
     }
     const connection_limits *limits = &client->all->limits;
+    if (client->is_excess && client->all->n_excess >= MAX_EXCESS)
+        drop_oldest_excess(client->all);
     client->http = http;
+    client->who = identify(&(access_rules){0}, evhttp_connection_get_addr(http), (isb_string){0});
+    client->door = (gate){.http = http,
+                          .judge = on_head,
+                          .user = client,
+                          .max_chunked_bytes = (size_t)limits->max_body_bytes};
+    client->output_watch =
+        evbuffer_add_cb(bufferevent_get_output(client->stream), on_output, client);
     evhttp_connection_set_closecb(http, on_closed, client);
     bufferevent_set_timeouts(client->stream, NULL,
                              &(struct timeval){.tv_sec = limits->idle_seconds});
-    bufferevent_setwatermark(client->stream, EV_READ, 0,
-                             (size_t)limits->max_body_bytes + 2 * (size_t)MAX_HEADER_BYTES);
     /* By default a turn writes 16 KiB, and a stream can gain more than that. */
     bufferevent_set_max_single_write(client->stream, MAX_WRITE_BYTES);
     (void)setsockopt(bufferevent_getfd(client->stream), IPPROTO_TCP, TCP_NODELAY, &(int){1},
                      sizeof(int));
-    await_request(client);
+    if (start_gate(&client->door) && client->output_watch)
+        await_request(client);
+    else
+        drop_connection(client);
 }
 
 static void on_deadline(evutil_socket_t unused, short events, void *argument)
@@ -129,8 +226,9 @@ static struct bufferevent *on_accepted(struct event_base *base, void *argument)
 
 static void on_answered(struct evhttp_request *request, void *argument)
 {
-    (void)request;
-    await_request(argument);
+    connection *client = argument;
+    gate_answer(&client->door, request);
+    await_request(client);
 }
 
 static void on_request(struct evhttp_request *request, void *argument)
@@ -147,8 +245,7 @@ static void on_request(struct evhttp_request *request, void *argument)
     client->is_busy = true;
     client->request = request;
     evhttp_request_set_on_complete_cb(request, on_answered, client);
-    if (client->is_excess)
-        evhttp_add_header(evhttp_request_get_output_headers(request), "Connection", "close");
+    gate_request(&client->door, request);
 
     /* Read on without parsing, as libevent does once an answer has begun, to see the client leave.
      */
@@ -183,7 +280,8 @@ static void describe_address(connections *all, evutil_socket_t socket)
                           NI_NUMERICHOST | NI_NUMERICSERV);
     snprintf(all->url, sizeof all->url, strchr(host, ':') ? "http://[%s]:%s" : "http://%s:%s", host,
              port);
-    all->is_local = strncmp(host, "127.", strlen("127.")) == 0 || strcmp(host, "::1") == 0;
+    all->is_local = strncmp(host, "127.", strlen("127.")) == 0 || strcmp(host, "::1") == 0 ||
+                    strncmp(host, "::ffff:127.", strlen("::ffff:127.")) == 0;
 }
 
 static bool bind_listener(connections *all, const char *host, uint16_t port, isb_error *err)
@@ -223,10 +321,8 @@ bool listen_on(connections *all, const char *host, uint16_t port, isb_error *err
     evhttp_set_bevcb(all->http, on_accepted, all);
     evhttp_set_gencb(all->http, on_request, all);
     evhttp_set_allowed_methods(all->http, UINT16_MAX);
-    evhttp_set_max_headers_size(all->http, MAX_HEADER_BYTES);
-    evhttp_set_max_body_size(all->http, all->limits.max_body_bytes);
-    /* Else a client that is still sending gets a reset, and never its 413. */
-    evhttp_set_flags(all->http, EVHTTP_SERVER_LINGERING_CLOSE);
+    evhttp_set_max_headers_size(all->http, MAX_HEAD_BYTES);
+    evhttp_set_max_body_size(all->http, 0); /* until its gate grants more */
     return allow_files(all->limits.max_connections, err) && bind_listener(all, host, port, err);
 }
 
@@ -248,9 +344,4 @@ void release_connections(connections *all)
         evhttp_free(all->http);
     if (all->base)
         event_base_free(all->base);
-}
-
-size_t count_unread_bytes(const connection *client)
-{
-    return evbuffer_get_length(bufferevent_get_output(client->stream));
 }

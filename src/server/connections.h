@@ -3,7 +3,9 @@
 #ifndef ISB_SERVER_CONNECTIONS_H
 #define ISB_SERVER_CONNECTIONS_H
 
-#include "../common/failure.h"
+#include "access.h"
+#include "budget.h"
+#include "gate.h"
 
 #include <event2/event.h>
 #include <event2/http.h>
@@ -15,7 +17,14 @@ typedef struct connection {
     struct bufferevent *stream;
     struct evhttp_connection *http; /* NULL for a moment after it is accepted */
     struct event *deadline;
-    bool is_excess;                 /* it came past the cap, and gets only a refusal */
+    gate door;
+    struct evbuffer_cb_entry *output_watch;
+    caller who;      /* of its latest request */
+    refusal refusal; /* for the request that is arriving, from its head */
+    holding body, unread;
+    double idle_since;
+    bool is_excess;                 /* it came past the cap */
+    bool is_guest;                  /* and is served all the same, once */
     bool is_busy;                   /* from a request's arrival until its answer is written */
     struct evhttp_request *request; /* until its answer is ended */
     void *work;                     /* the user's, for on_gone */
@@ -32,6 +41,7 @@ typedef struct connection_limits {
 typedef struct connections {
     /* Set by the user. */
     connection_limits limits;
+    bool (*on_head)(void *user, connection *client, const request_head *head); /* see gate */
     void (*on_request)(void *user, connection *client);
     void (*on_gone)(void *user, connection *client); /* if it has `work` */
     void *user;
@@ -40,7 +50,8 @@ typedef struct connections {
     struct evhttp *http;
     struct evhttp_bound_socket *listener; /* NULL when draining */
     LIST_HEAD(, connection) open;
-    int32_t n_open, n_excess;
+    int32_t n_open, n_excess, n_guests;
+    budget memory; /* the user sets max_bytes */
     char url[128];
     bool is_local;
 } connections;
@@ -52,8 +63,10 @@ void release_connections(connections *all);
 /* Accepts no more, and ends the event loop when every request has its answer. */
 void drain_connections(connections *all);
 
-/* Not from on_request. */
+/* Whether a request may be served. For one past the cap, this may close an idle connection. */
+bool find_seat(connection *client);
+
+/* Not from its own callbacks. */
 void drop_connection(connection *client);
-size_t count_unread_bytes(const connection *client);
 
 #endif

@@ -33,6 +33,25 @@ void post(mailbox *box, letter *item)
     post_all(box, (letters){item, item, 1});
 }
 
+void post_in_turn(mailbox *box, letter *item)
+{
+    pthread_mutex_lock(&box->lock);
+    item->round = box->round;
+    for (const letter *one = box->waiting.first; one; one = one->next)
+        if (one->tenant == item->tenant)
+            item->round = one->round + 1;
+    letter **link = &box->waiting.first;
+    while (*link && (*link)->round <= item->round)
+        link = &(*link)->next;
+    item->next = *link;
+    *link = item;
+    if (!item->next)
+        box->waiting.last = item;
+    box->waiting.count++;
+    pthread_cond_signal(&box->arrival);
+    pthread_mutex_unlock(&box->lock);
+}
+
 letter *take_letter(mailbox *box, bool waits)
 {
     pthread_mutex_lock(&box->lock);
@@ -42,6 +61,7 @@ letter *take_letter(mailbox *box, bool waits)
     if (first) {
         box->waiting.first = first->next;
         box->waiting.count--;
+        box->round = first->round + 1;
         pthread_cond_signal(&box->departure);
     }
     pthread_mutex_unlock(&box->lock);

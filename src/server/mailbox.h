@@ -5,10 +5,12 @@
 #include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 typedef struct letter {
     struct letter *next;
-    bool is_update; /* else it is a call */
+    bool is_update;         /* else it is a call */
+    uint64_t tenant, round; /* for post_in_turn */
 } letter;
 
 typedef struct letters {
@@ -22,6 +24,7 @@ typedef struct mailbox {
     pthread_mutex_t lock;
     pthread_cond_t arrival, departure;
     letters waiting;
+    uint64_t round; /* the one after that of the last letter taken */
     bool closed;
     int bell; /* an eventfd that is written to when letters come, or -1 */
 } mailbox;
@@ -34,6 +37,8 @@ typedef struct mailbox {
 
 void post_all(mailbox *box, letters list);
 void post(mailbox *box, letter *item);
+/* Each round of letters has one of each tenant, so many from one do not hold up another's. */
+void post_in_turn(mailbox *box, letter *item);
 
 /* NULL if there is none; or with `waits`, if there is none and the box is closed. */
 letter *take_letter(mailbox *box, bool waits);

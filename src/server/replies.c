@@ -4,6 +4,7 @@
 #include "../common/values.h"
 #include "answer.h"
 #include "server.h"
+#include "json/json.h"
 
 #include <stdlib.h>
 
@@ -12,11 +13,20 @@ enum {
     MAX_UNREAD_BYTES = 64 << 20,
     /* Sockets are read and written only between turns. */
     LETTERS_A_TURN = 16,
+    /* About what these cost as JSON values, while an unstreamed answer is gathered. */
+    TOKEN_COST = 64,
+    LOGPROB_COST = 768,
 };
 
 static void add_header(const connection *client, const char *name, const char *value)
 {
     evhttp_add_header(evhttp_request_get_output_headers(client->request), name, value);
+}
+
+static void close_if_excess(const connection *client)
+{
+    if (client->is_excess && !client->door.discards)
+        add_header(client, "Connection", "close");
 }
 
 /* Gives the request, for the call that ends it: that may free the client. */
@@ -31,7 +41,7 @@ static struct evhttp_request *conclude(server *own, connection *client, int stat
     if (has_generated && !own->is_quiet)
         report("%s %d in %.3f s: %s, %zu + %zu tokens", client->route, status, seconds, asked->id,
                count_prompt_tokens(asked), asked->n_completion_tokens);
-    else if (status != STATUS_OK && !own->is_quiet)
+    else if (status >= STATUS_BAD_REQUEST && !own->is_quiet)
         report("%s %d in %.3f s", client->route, status, seconds);
     struct evhttp_request *request = client->request;
     client->request = NULL;
@@ -41,7 +51,9 @@ static struct evhttp_request *conclude(server *own, connection *client, int stat
 
 void send_body(server *own, connection *client, int status, const char *type)
 {
-    add_header(client, "Content-Type", type);
+    if (type)
+        add_header(client, "Content-Type", type);
+    close_if_excess(client);
     if (status == STATUS_TOO_MANY)
         add_header(client, "Retry-After", "1");
     if (status == STATUS_UNAUTHORIZED)
@@ -52,15 +64,13 @@ void send_body(server *own, connection *client, int status, const char *type)
                       status == STATUS_TOO_MANY ? "Too Many Requests" : NULL, NULL);
 }
 
-static int add_to_buffer(const char *data, size_t n_bytes, void *buffer)
-{
-    return evbuffer_add(buffer, data, n_bytes);
-}
-
 /* Takes over `value`. Some clients end an event's line at U+2028, so those are written in ASCII. */
-static bool write_json(struct evbuffer *out, json_t *value, size_t flags)
+static bool write_json(struct evbuffer *out, json_t *value, unsigned flags)
 {
-    bool ok = value && json_dump_callback(value, add_to_buffer, out, JSON_COMPACT | flags) == 0;
+    size_t n_bytes = 0;
+    char *text = isb_json_write(value, flags, &n_bytes);
+    bool ok = text && evbuffer_add(out, text, n_bytes) == 0;
+    free(text);
     json_decref(value);
     return ok;
 }
@@ -100,6 +110,7 @@ static bool send_event(call *asked, json_t *value)
     connection *client = asked->connection;
     if (!asked->is_streaming) {
         end_keep_alive_of_old_http(client);
+        close_if_excess(client);
         add_header(client, "Content-Type", "text/event-stream");
         add_header(client, "Cache-Control", "no-cache");
         evhttp_send_reply_start(client->request, STATUS_OK, NULL);
@@ -107,7 +118,7 @@ static bool send_event(call *asked, json_t *value)
     }
     struct evbuffer *out = evhttp_request_get_output_buffer(client->request);
     bool ok = evbuffer_add_printf(out, "data: ") > 0;
-    ok = write_json(out, value, JSON_ENSURE_ASCII) && ok && evbuffer_add_printf(out, "\n\n") > 0;
+    ok = write_json(out, value, ISB_JSON_ASCII) && ok && evbuffer_add_printf(out, "\n\n") > 0;
     if (ok)
         evhttp_send_reply_chunk(client->request, out);
     return ok;
@@ -124,17 +135,55 @@ static bool keep_choice(call *asked, const update *news)
                               choice_json(news)) == 0;
 }
 
-static void deliver_update(const update *news)
+static size_t cost_of(const update *news)
+{
+    const openai_request *asked = &news->choice->call->asked;
+    size_t n_tokens = news->n_tokens;
+    if (asked->echo || asked->return_token_ids)
+        n_tokens += news->choice->prompt->request.n_prompt_tokens;
+    size_t n_logprobs = asked->logprobs ? news->n_tokens * (size_t)(news->n_top + 1) : 0;
+    return news->text.n_bytes + n_tokens * TOKEN_COST + n_logprobs * LOGPROB_COST;
+}
+
+static void gather(server *own, call *asked, const update *news)
+{
+    budget *memory = &own->clients.memory;
+    connection *client = asked->connection;
+    size_t n_bytes = asked->held.n_bytes + cost_of(news);
+    refusal why;
+    if (n_bytes <= (size_t)BODY_COST * SMALL_BYTES ||
+        can_hold(memory, client->who.tenant, cost_of(news))) {
+        hold(memory, &asked->held, client->who.tenant, n_bytes);
+        if (keep_choice(asked, news))
+            return;
+        (void)refuse_memory(&why);
+    } else if (n_bytes > memory->max_bytes / 2) {
+        (void)refuse_as(&why, STATUS_TOO_LARGE, "stream",
+                        "the answer needs more than half of --max-held-bytes: stream it");
+    } else {
+        (void)refuse_for_room(&why);
+    }
+    asked->connection = NULL;
+    atomic_store(&asked->abandoned, true);
+    send_refusal(own, client, &why);
+}
+
+static bool keeps_up(const connection *client)
+{
+    size_t n_bytes = client->unread.n_bytes;
+    return n_bytes <= SMALL_BYTES ||
+           (n_bytes < MAX_UNREAD_BYTES && can_hold(&client->all->memory, client->who.tenant, 0));
+}
+
+static void deliver_update(server *own, const update *news)
 {
     call *asked = news->choice->call;
     if (!asked->connection)
         return;
-    bool ok = !asked->asked.stream
-                  ? keep_choice(asked, news)
-                  : count_unread_bytes(asked->connection) < MAX_UNREAD_BYTES &&
-                        send_event(asked, answer_json(asked, push(json_array(), choice_json(news)),
-                                                      false));
-    if (!ok)
+    if (!asked->asked.stream)
+        gather(own, asked, news);
+    else if (!keeps_up(asked->connection) ||
+             !send_event(asked, answer_json(asked, push(json_array(), choice_json(news)), false)))
         drop_connection(asked->connection);
 }
 
@@ -165,6 +214,7 @@ static void finish_call(server *own, call *asked)
         send_json(own, client, STATUS_OK,
                   asked->reply ? json_incref(asked->reply)
                                : answer_json(asked, json_incref(asked->finished_choices), true));
+    hold(&own->clients.memory, &asked->held, 0, 0);
     destroy_call(asked);
 }
 
@@ -175,7 +225,7 @@ bool deliver_mail(server *own)
         if (!next)
             return false;
         if (next->is_update) {
-            deliver_update((update *)next);
+            deliver_update(own, (update *)next);
             free(next);
         } else {
             finish_call(own, (call *)next);

@@ -5,9 +5,9 @@
 
 #include <event2/keyvalq_struct.h>
 #include <inttypes.h>
-#include <openssl/crypto.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <time.h>
 
 static const char one_model_path[] = "/v1/models/";
@@ -86,27 +86,56 @@ static const route *find_route(const char *path)
     return NULL;
 }
 
-/* Hashes are compared, so that the time does not even tell the key's length. */
-static bool has_key(const server *own, const connection *client)
+static bool check_key(const connection *client, refusal *why)
 {
-    static const char scheme[] = "Bearer ";
-    const char *given =
-        evhttp_find_header(evhttp_request_get_input_headers(client->request), "Authorization");
-    if (!given || evutil_ascii_strncasecmp(given, scheme, strlen(scheme)) != 0)
-        return false;
-    given += strlen(scheme);
-    unsigned char hash[SHA256_DIGEST_LENGTH];
-    return SHA256((const unsigned char *)given, strlen(given), hash) &&
-           CRYPTO_memcmp(hash, own->key_hash, sizeof hash) == 0;
+    return client->who.key >= 0 ||
+           refuse_as(why, STATUS_UNAUTHORIZED, "", "the API key is missing or wrong");
 }
 
-static bool admit(const server *own, const connection *client, const route *found, refusal *why)
+static bool check_seat(connection *client, refusal *why)
 {
-    if (client->is_excess)
-        return refuse_as(why, STATUS_TOO_MANY, "", "all %d connections are in use",
-                         own->clients.limits.max_connections);
-    if (own->has_key && !(found && found->get == send_health) && !has_key(own, client))
-        return refuse_as(why, STATUS_UNAUTHORIZED, "", "the API key is missing or wrong");
+    return find_seat(client) || refuse_as(why, STATUS_TOO_MANY, "", "all %d connections are in use",
+                                          client->all->limits.max_connections);
+}
+
+bool judge_head(void *user, connection *client, const request_head *head)
+{
+    server *own = user;
+    budget *memory = &own->clients.memory;
+    refusal *why = &client->refusal;
+    uint64_t most = (uint64_t)own->clients.limits.max_body_bytes;
+    uint64_t n_bytes = head->is_chunked ? most : head->body_bytes;
+    client->who =
+        identify(&own->access, evhttp_connection_get_addr(client->http), head->authorization);
+    why->status = 0;
+    if (n_bytes == 0)
+        return true;
+    if (!check_key(client, why))
+        return false;
+    if (n_bytes > most)
+        return refuse_as(why, STATUS_TOO_LARGE, "",
+                         "the body has %" PRIu64 " bytes, and the limit is %" PRIu64, n_bytes,
+                         most);
+    if (!check_seat(client, why))
+        return false;
+    if (n_bytes > SMALL_BYTES && !can_hold(memory, client->who.tenant, BODY_COST * n_bytes))
+        return refuse_for_room(why);
+    hold(memory, &client->body, client->who.tenant, BODY_COST * n_bytes);
+    return true;
+}
+
+static bool admit(const server *own, connection *client, const route *found, refusal *why)
+{
+    if (client->refusal.status) {
+        *why = client->refusal;
+        return false;
+    }
+    if (!(found && found->get == send_health) &&
+        !(check_key(client, why) && check_seat(client, why)))
+        return false;
+    /* Counts of tokens, read often, give away the lengths of others' prompts and answers. */
+    if (found && found->get == send_metrics && client->who.key > 0)
+        return refuse_as(why, STATUS_FORBIDDEN, "", "only the first API key opens /metrics");
     if (!own->clients.listener)
         return refuse_as(why, STATUS_UNAVAILABLE, "", "the server is shutting down");
     if (!found)
@@ -123,6 +152,9 @@ static bool admit(const server *own, const connection *client, const route *foun
 static bool start_call(server *own, connection *client, endpoint to, refusal *why)
 {
     struct evbuffer *body = evhttp_request_get_input_buffer(client->request);
+    uint32_t id[3];
+    if (getrandom(id, sizeof id, 0) != sizeof id)
+        return refuse_as(why, STATUS_INTERNAL, "", "the system gives no random numbers");
     call *asked = calloc(1, sizeof *asked);
     char *copy = asked ? malloc(evbuffer_get_length(body) + 1) : NULL;
     if (!copy) {
@@ -136,10 +168,13 @@ static bool start_call(server *own, connection *client, endpoint to, refusal *wh
     evbuffer_remove(body, copy, asked->body_bytes);
     asked->connection = client;
     asked->created = time(NULL);
-    snprintf(asked->id, sizeof asked->id, "%s-%016" PRIx64, to == CHAT ? "chatcmpl" : "cmpl",
-             own->first_id + own->n_calls++);
+    snprintf(asked->id, sizeof asked->id, "%s-%08x%08x%08x", to == CHAT ? "chatcmpl" : "cmpl",
+             id[0], id[1], id[2]);
+    asked->letter.tenant = client->who.tenant;
+    memcpy(asked->salt.owner, client->who.cache_owner, sizeof asked->salt.owner);
+    hold(&own->clients.memory, &asked->held, client->who.tenant, BODY_COST * asked->body_bytes);
     client->work = asked;
-    post(&own->team.to_readers, &asked->letter);
+    post_call(&own->team, asked);
     return true;
 }
 
@@ -150,8 +185,13 @@ void route_request(void *user, connection *client)
     client->route = found ? found->path : "(unknown path)";
     client->start_time = seconds_now();
     refusal why;
-    if (!admit(own, client, found, &why) ||
-        (!found->get && !start_call(own, client, found->post, &why)))
+    bool is_preflight = greet_origin(&own->access, client->request);
+    bool is_welcome = check_site(&own->access, client->request, &why);
+    hold(&own->clients.memory, &client->body, 0, 0);
+    if (is_welcome && is_preflight)
+        send_body(own, client, STATUS_NO_CONTENT, NULL);
+    else if (!is_welcome || !admit(own, client, found, &why) ||
+             (!found->get && !start_call(own, client, found->post, &why)))
         send_refusal(own, client, &why);
     else if (found->get)
         found->get(own, client);

@@ -6,24 +6,25 @@
 #include "metrics.h"
 #include "workers.h"
 
-#include <openssl/sha.h>
-
 typedef struct server {
     served_model model;
     connections clients;
     workers team;
     metrics counts;
-    bool has_key, is_quiet;
-    unsigned char key_hash[SHA256_DIGEST_LENGTH];
+    access_rules access;
+    bool is_quiet;
     int64_t start_time;
-    uint64_t first_id, n_calls;
 } server;
 
+#define refuse_for_room(why) \
+    refuse_as((why), STATUS_TOO_MANY, "", "this client's share of --max-held-bytes is in use")
+
 /* routes.c: the callbacks of `connections`. */
+bool judge_head(void *user, connection *client, const request_head *head);
 void route_request(void *user, connection *client);
 void abandon_call(void *user, connection *client);
 
-/* replies.c. These three end the client's request. */
+/* replies.c. These three end the client's request. `type` is NULL if there is no body. */
 void send_body(server *own, connection *client, int status, const char *type);
 void send_json(server *own, connection *client, int status, json_t *body); /* takes it over */
 void send_refusal(server *own, connection *client, const refusal *why);

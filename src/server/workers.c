@@ -1,7 +1,6 @@
 #include "workers.h"
 
 #include <errno.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -12,39 +11,31 @@ enum {
     MAX_UNWRITTEN_LETTERS = 256,
 };
 
-static void *run_reader(void *argument)
+void post_call(workers *team, call *asked)
 {
-    workers *team = argument;
-    for (call *asked; (asked = (call *)take_letter(&team->to_readers, true));) {
+    post_in_turn(asked->body_bytes > SMALL_BYTES ? &team->large_bodies : &team->small_bodies,
+                 &asked->letter);
+}
+
+static void *read_calls(workers *team, mailbox *box)
+{
+    for (call *asked; (asked = (call *)take_letter(box, true));) {
         if (!atomic_load(&asked->abandoned))
             read_call(asked);
+        memcpy(asked->salt.identity, asked->asked.identity_hash, sizeof asked->salt.identity);
         post(asked->n_choices ? &team->to_stepper : &team->to_network, &asked->letter);
     }
     return NULL;
 }
 
-static bool submit(workers *team, call *asked)
+static void *read_small(void *team)
 {
-    refusal *why = &asked->refusal;
-    const isb_engine_stats *stats = isb_engine_describe(team->engine);
-    uint64_t room = (uint64_t)stats->max_batch + team->max_queue;
-    if (asked->n_choices > room)
-        return refuse_as(why, STATUS_TOO_LARGE, "n",
-                         "prompts times n is %zu, and the server holds %" PRIu64 " sequences",
-                         asked->n_choices, room);
-    if (stats->n_running + stats->n_waiting + asked->n_choices > room)
-        return refuse_as(why, STATUS_TOO_MANY, "", "the queue of %" PRIu64 " sequences is full",
-                         team->max_queue);
-    for (size_t i = 0; i < asked->n_choices; i++) {
-        choice *one = &asked->choices[i];
-        isb_request request = one->prompt->request;
-        request.user = one;
-        request.sample_index = (int32_t)(i % (size_t)one->prompt->n_samples);
-        if (isb_engine_submit(team->engine, &request, &one->id, &why->cause) != ISB_OK)
-            return refuse_for_cause(why, "");
-        asked->n_unfinished++;
-    }
-    return true;
+    return read_calls(team, &((workers *)team)->small_bodies);
+}
+
+static void *read_large(void *team)
+{
+    return read_calls(team, &((workers *)team)->large_bodies);
 }
 
 static void *copy_to(char **room, const void *from, size_t n_bytes)
@@ -101,7 +92,7 @@ static bool take_result(const workers *team, const isb_result *result, letters *
     refusal *why = &asked->refusal;
     if (result->finish != ISB_UNFINISHED) {
         one->id = 0;
-        asked->n_unfinished--;
+        asked->n_in_engine--;
     }
     if (why->status || result->finish == ISB_CANCELLED)
         return true;
@@ -122,51 +113,34 @@ static bool take_result(const workers *team, const isb_result *result, letters *
     return news || refuse_memory(why);
 }
 
-/* Cancels what nobody waits for, and sends back the calls that have left the engine. */
-static void sweep(workers *team, call **running, letters *outgoing)
-{
-    while (*running) {
-        call *asked = *running;
-        if (asked->refusal.status || atomic_load(&asked->abandoned))
-            for (size_t i = 0; i < asked->n_choices; i++)
-                if (asked->choices[i].id)
-                    isb_engine_cancel(team->engine, asked->choices[i].id);
-        if (asked->n_unfinished > 0) {
-            running = &asked->next_running;
-        } else {
-            *running = asked->next_running;
-            add_letter(outgoing, &asked->letter);
-        }
-    }
-}
-
 static void publish_report(workers *team, bool device_failed)
 {
+    engine_report report = {*isb_engine_describe(team->engine), device_failed};
+    report.stats.n_waiting += count_unsubmitted(&team->calls);
     pthread_mutex_lock(&team->report_lock);
-    team->report = (engine_report){*isb_engine_describe(team->engine), device_failed};
+    team->report = report;
     pthread_mutex_unlock(&team->report_lock);
 }
 
 static void *run_stepper(void *argument)
 {
     workers *team = argument;
-    call *running = NULL;
+    lanes *calls = &team->calls;
     bool device_failed = false;
     for (;;) {
-        for (call *asked; (asked = (call *)take_letter(&team->to_stepper, !running));) {
-            (void)submit(team, asked);
-            asked->next_running = running;
-            running = asked;
-        }
-        if (!running)
+        for (call *asked; (asked = (call *)take_letter(&team->to_stepper, !calls->first));)
+            if (!enter_lane(calls, asked))
+                post(&team->to_network, &asked->letter);
+        if (!calls->first)
             return NULL;
         letters outgoing = {0};
+        feed_engine(calls);
         if (isb_engine_busy(team->engine)) {
             device_failed = isb_engine_step(team->engine, NULL) != ISB_OK;
             for (const isb_result *result; (result = isb_engine_next_result(team->engine));)
                 (void)take_result(team, result, &outgoing);
         }
-        sweep(team, &running, &outgoing);
+        sweep_lanes(calls, &outgoing);
         publish_report(team, device_failed);
         await_room(&team->to_network, MAX_UNWRITTEN_LETTERS);
         post_all(&team->to_network, outgoing);
@@ -177,8 +151,9 @@ bool start_workers(workers *team, isb_engine *engine, uint64_t max_queue, isb_er
 {
     *team = (workers){
         .engine = engine,
-        .max_queue = max_queue,
-        .to_readers = NEW_MAILBOX(-1),
+        .calls = {.engine = engine, .max_queue = max_queue},
+        .small_bodies = NEW_MAILBOX(-1),
+        .large_bodies = NEW_MAILBOX(-1),
         .to_stepper = NEW_MAILBOX(-1),
         .to_network = NEW_MAILBOX(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)),
         .report_lock = PTHREAD_MUTEX_INITIALIZER,
@@ -188,7 +163,8 @@ bool start_workers(workers *team, isb_engine *engine, uint64_t max_queue, isb_er
         team->to_network.bell < 0 ? errno : pthread_create(&team->stepper, NULL, run_stepper, team);
     team->has_stepper = error == 0;
     while (error == 0 && team->n_readers < N_READERS) {
-        error = pthread_create(&team->readers[team->n_readers], NULL, run_reader, team);
+        error = pthread_create(&team->readers[team->n_readers], NULL,
+                               team->n_readers % 2 ? read_small : read_large, team);
         team->n_readers += error == 0;
     }
     return error == 0 || fail(err, "cannot start the server's threads: %s", strerror(error));
@@ -197,7 +173,8 @@ bool start_workers(workers *team, isb_engine *engine, uint64_t max_queue, isb_er
 void stop_workers(workers *team)
 {
     close_mailbox(&team->to_network);
-    close_mailbox(&team->to_readers);
+    close_mailbox(&team->small_bodies);
+    close_mailbox(&team->large_bodies);
     for (size_t i = 0; i < team->n_readers; i++)
         pthread_join(team->readers[i], NULL);
     close_mailbox(&team->to_stepper);

@@ -3,11 +3,11 @@
 #ifndef ISB_SERVER_WORKERS_H
 #define ISB_SERVER_WORKERS_H
 
-#include "call.h"
+#include "lanes.h"
 
 enum {
-    /* So that one long prompt does not hold up the short ones. */
-    N_READERS = 2,
+    /* Half of them take only small bodies, which large ones therefore never hold up. */
+    N_READERS = 4,
 };
 
 typedef struct engine_report {
@@ -17,8 +17,8 @@ typedef struct engine_report {
 
 typedef struct workers {
     isb_engine *engine;
-    uint64_t max_queue;
-    mailbox to_readers, to_stepper, to_network;
+    lanes calls;
+    mailbox small_bodies, large_bodies, to_stepper, to_network;
     pthread_t readers[N_READERS], stepper;
     size_t n_readers;
     bool has_stepper;
@@ -31,6 +31,9 @@ bool start_workers(workers *team, isb_engine *engine, uint64_t max_queue, isb_er
 
 /* Waits until every call is in to_network. */
 void stop_workers(workers *team);
+
+/* Hands over a call that has its body. */
+void post_call(workers *team, call *asked);
 
 engine_report read_report(workers *team);
 

@@ -5,23 +5,13 @@ import json
 import shutil
 import socket
 import struct
+import subprocess
 
 import pytest
 from served import Server, events, wait_until
 
 SHORT = {"prompt": "a", "max_tokens": 3, "seed": 1}
 ENDLESS = {"prompt": "a", "max_tokens": 10**6, "ignore_eos": True}
-
-
-@pytest.fixture
-def serve(isobatch, chat_model):
-    def start(*flags, **options):
-        long_context = ("--config", "max_position_embeddings=1000000", "--cache-tokens", 100_000)
-        return Server(
-            isobatch.path, "--model", chat_model, "--threads", 1, *long_context, *flags, **options
-        )
-
-    return start
 
 
 def test_the_key_guards_all_but_health(serve):
@@ -56,23 +46,34 @@ def test_a_large_body_gets_413(serve):
 def test_a_full_queue_gets_429(serve):
     with serve("--max-batch", 1, "--max-queue", 1) as server:
         assert server.ask("/v1/completions", SHORT | {"n": 3})[0] == 413
-        holder = server.send("/v1/completions", ENDLESS | {"n": 2})
+        holders = [server.send("/v1/completions", ENDLESS) for _ in range(2)]
         wait_until(lambda: server.figure("sequences_waiting") == 1)
         status, answer = server.ask("/v1/completions", SHORT)
         assert (status, answer["error"]["type"]) == (429, "rate_limit_error")
-        holder.close()
+        for holder in holders:
+            holder.close()
         wait_until(lambda: server.ask("/v1/completions", SHORT)[0] == 200)
 
 
 def test_a_connection_past_the_cap_gets_429(serve):
     with serve("--max-connections", 2) as server:
-        idle = [server.connect() for _ in range(2 + 70)]
-        assert server.ask("/health")[0] == 429
-        idle[0].request("GET", "/health")
-        assert idle[0].getresponse().status == 200
-        for connection in idle:
-            connection.close()
-        wait_until(lambda: server.ask("/health")[0] == 200)
+        busy = [server.send("/v1/completions", ENDLESS | {"stream": True}) for _ in range(2)]
+        streams = [connection.getresponse() for connection in busy]
+        assert server.ask("/v1/completions", SHORT)[0] == server.ask("/v1/models")[0] == 429
+        assert server.ask("/health")[0] == 200
+        assert server.ask("/v1/completions", SHORT, source="127.0.0.2")[0] == 200
+        for one in streams + busy:
+            one.close()
+        wait_until(lambda: server.ask("/v1/completions", SHORT)[0] == 200)
+
+
+@pytest.mark.heavy  # sanitizers need more addresses
+def test_the_default_cache_fits_under_a_limit_on_addresses(isobatch, chat_model):
+    limited = ["sh", "-c", 'ulimit -v 1048576 && exec "$@"', "sh", isobatch.path]
+    flags = ["--device", "cpu", "--threads", "1", "--config", "max_position_embeddings=1000000"]
+    subprocess.run(
+        [*limited, "generate", "--model", chat_model, "--prompt", "a", *flags], check=True
+    )
 
 
 def test_the_idle_limit_ends_slow_requests_but_not_long_answers(serve):
@@ -166,8 +167,9 @@ def test_sigterm_drains(serve):
         idle = server.connect()
         blocker = server.send("/v1/completions", ENDLESS)
         wait_until(lambda: server.figure("sequences_running") == 1)
-        queued = server.send("/v1/completions", SHORT | {"stream": True})
-        wait_until(lambda: server.figure("sequences_waiting") == 1)
+        slow = SHORT | {"stream": True, "n": 256, "max_tokens": 20, "ignore_eos": True}
+        queued = server.send("/v1/completions", slow)
+        wait_until(lambda: server.figure("sequences_waiting") > 0)
         server.process.terminate()
         assert idle.sock.recv(1) == b""
         with pytest.raises((ConnectionError, http.client.HTTPException)):
