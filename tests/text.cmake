@@ -8,6 +8,7 @@ target_link_libraries(isobatch_faulty PRIVATE split_sums isb_requests isb_engine
 # Driven by fuzz/test_pytorch_damage.py.
 add_executable(damage_checkpoint fuzz/damage_checkpoint.c)
 target_link_libraries(damage_checkpoint PRIVATE isb_formats PkgConfig::xxhash)
+isb_add_test(unit/mailbox.c isb_server)
 isb_add_test(unit/parts.c isb_server)
 
 # Driven by fuzz/test_allocations.py.

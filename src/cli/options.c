@@ -74,6 +74,8 @@ static const flag flags[] = {
     {"random-weights", "", SWITCH, WITH_WEIGHTS, AT(loading.random_weights),
      "seeded weights: only config.json is needed"},
     {"config", "KEY=VALUE", WORDS, WITH_WEIGHTS, AT(config), "override a key of config.json"},
+    {"generation-config", "auto|none", CHOICE, GENERATE | SCORE | VERIFY | SERVE,
+     AT(generation_config), "none: take no sampling defaults from the model"},
     {"passes", "N", COUNT_64, WITH_WEIGHTS, AT(loading.passes), "through a looped model's layers"},
 
     {"Engine flags that never do", "", HEADING, WITH_WEIGHTS, 0, ""},
@@ -346,6 +348,8 @@ static bool check_together(options *out, isb_error *err)
     /* Opened anew, a redirected file would be emptied, or written over by standard error. */
     if (out->output && !out->resume && strcmp(out->output, "/dev/stdout") == 0)
         out->output = "-";
+    out->loading.no_sampling_defaults =
+        out->generation_config && strcmp(out->generation_config, "none") == 0;
     out->loading.config_overrides = out->config.items;
     out->loading.n_config_overrides = out->config.n;
     return check_engine_limits(&out->engine, err) && check_serving(&out->serving, err) &&

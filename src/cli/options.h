@@ -30,7 +30,7 @@ typedef struct serving_options {
 typedef struct options {
     command command;
     bool help, version;
-    const char *model, *tokenizer, *input, *output, *date;
+    const char *model, *tokenizer, *input, *output, *date, *generation_config;
     word_list prompts, config;
     bool chat, json, digest, overwrite, resume, quiet;
     isb_model_options loading;

@@ -24,8 +24,12 @@ void isb_pages_forget_all(isb_page_pool *pool)
     assert(pool->n_held == 0);
     drop_salts(pool);
     memset(pool->buckets, 0xFF, ((size_t)pool->bucket_mask + 1) * sizeof *pool->buckets);
-    pool->n_touched = pool->n_idle = 0;
+    pool->n_idle = 0;
     pool->first_free = pool->oldest_idle = pool->newest_idle = ISB_NO_PAGE;
+    for (int32_t page = pool->n_touched - 1; page >= 0; page--) {
+        pool->pages[page] = (isb_page){.older = pool->first_free};
+        pool->first_free = page;
+    }
 }
 
 isb_status isb_pages_init(isb_page_pool *pool, int32_t n_pages, int32_t page_tokens,

@@ -23,7 +23,6 @@ typedef struct served_model {
     const isb_model_info *info;
     request_context requests;
     bool takes_tools;
-    int32_t tag_ids[4]; /* of thinking, then of tool calls; -1 where a tag is no single token */
 } served_model;
 
 typedef struct choice {
@@ -70,6 +69,7 @@ typedef struct call {
     /* The network's thread's. */
     struct connection *connection; /* NULL once abandoned */
     holding held;
+    size_t answer_bytes; /* the part of that which is not for the body */
     bool is_streaming;
     char id[40];
     int64_t created;
@@ -92,9 +92,6 @@ typedef struct update {
 } update;
 
 served_model describe_served(const char *name, request_context requests);
-
-/* A chat for which nobody has set max_tokens may run to the end of the context. */
-void lift_default_limit(const isb_model *model, parsed_request *chat);
 
 /* Turns the body into choices, a reply or a refusal. */
 void read_call(call *asked);

@@ -2,7 +2,6 @@
 
 #include <event2/bufferevent.h>
 #include <event2/event.h>
-#include <string.h>
 #include <sys/socket.h>
 
 enum {
@@ -23,19 +22,6 @@ static void open_gate(gate *door, size_t head_bytes, size_t body_bytes)
     bufferevent_setwatermark(door->stream, EV_READ, 0, body_bytes + MAX_AHEAD_BYTES);
 }
 
-/* Puts headers that deny the body before those that declare it. */
-static bool hide_body(struct evbuffer *input, size_t first_line_bytes)
-{
-    static const char denial[] = "Content-Length: 0\r\nTransfer-Encoding: identity\r\n";
-    struct evbuffer *start = evbuffer_new();
-    bool ok = start && evbuffer_remove_buffer(input, start, first_line_bytes) >= 0 &&
-              evbuffer_add(start, denial, strlen(denial)) == 0 &&
-              evbuffer_prepend_buffer(input, start) == 0;
-    if (start)
-        evbuffer_free(start);
-    return ok;
-}
-
 static void inspect(gate *door)
 {
     struct evbuffer *input = bufferevent_get_input(door->stream);
@@ -44,20 +30,22 @@ static void inspect(gate *door)
         evbuffer_drain(input, n_bytes);
     if (door->discards || !door->awaits_head || n_bytes == 0 || evbuffer_get_length(door->early))
         return;
-    const char *text = (const char *)evbuffer_pullup(input, -1);
+    char *text = (char *)evbuffer_pullup(input, -1);
     request_head head;
     head_state state = text ? scan_head((isb_string){text, n_bytes}, &head) : HEAD_BAD;
     if (state == HEAD_UNFINISHED)
         return;
     door->awaits_head = false;
-    if (state == HEAD_WHOLE && door->judge(door->user, &head)) {
+    if (state == HEAD_BAD) {
+        open_gate(door, 0, 0); /* libevent answers 400, and closes */
+    } else if (door->judge(door->user, &head)) {
         open_gate(door, head.n_bytes + MAX_TRAILER_BYTES,
                   head.is_chunked ? door->max_chunked_bytes : head.body_bytes);
-        return;
+    } else {
+        door->refused_body = true;
+        evbuffer_drain(input, strip_body_headers(text, head.n_bytes));
+        open_gate(door, head.n_bytes, 0);
     }
-    /* With no room for a head, libevent answers 400 and closes. */
-    door->refused_body = state == HEAD_WHOLE && hide_body(input, head.first_line_bytes);
-    open_gate(door, door->refused_body ? head.n_bytes + MAX_TRAILER_BYTES : 0, 0);
 }
 
 static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *door)

@@ -3,6 +3,9 @@
 #include <string.h>
 #include <strings.h>
 
+static const char length_header[] = "Content-Length:";
+static const char encoding_header[] = "Transfer-Encoding:";
+
 static bool is_space(char byte)
 {
     return byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n';
@@ -49,15 +52,31 @@ head_state scan_head(isb_string text, request_head *head)
         if (memchr(line.text, '\0', line.n_bytes) ||
             (n_lines == 0 && !memmem(line.text, line.n_bytes, " HTTP/", strlen(" HTTP/"))))
             return HEAD_BAD;
-        if (n_lines == 0)
-            head->first_line_bytes = line.n_bytes;
         if (line.n_bytes == 1 || (line.n_bytes == 2 && start[0] == '\r')) {
             head->is_chunked = encoding.text != NULL;
             return read_length(length, &head->body_bytes) ? HEAD_WHOLE : HEAD_BAD;
         }
-        take_header(line, "Content-Length:", &length);
-        take_header(line, "Transfer-Encoding:", &encoding);
+        take_header(line, length_header, &length);
+        take_header(line, encoding_header, &encoding);
         take_header(line, "Authorization:", &head->authorization);
     }
     return HEAD_BAD;
+}
+
+size_t strip_body_headers(char *text, size_t n_bytes)
+{
+    size_t kept = n_bytes;
+    for (size_t end = n_bytes, start = 0; end > 0; end = start) {
+        const char *before = memrchr(text, '\n', end - 1);
+        start = before ? (size_t)(before + 1 - text) : 0;
+        isb_string line = {text + start, end - start};
+        isb_string value = {0};
+        take_header(line, length_header, &value);
+        take_header(line, encoding_header, &value);
+        if (!value.text) {
+            kept -= line.n_bytes;
+            memmove(text + kept, line.text, line.n_bytes);
+        }
+    }
+    return kept;
 }

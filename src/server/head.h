@@ -16,13 +16,17 @@ typedef enum head_state {
 } head_state;
 
 typedef struct request_head {
-    size_t n_bytes, first_line_bytes; /* with their line ends */
-    uint64_t body_bytes;              /* as declared */
+    size_t n_bytes;      /* with the empty line at its end */
+    uint64_t body_bytes; /* as declared */
     bool is_chunked;
     isb_string authorization; /* points into the text */
 } request_head;
 
 /* Of repeated headers the first counts, as for libevent. */
 head_state scan_head(isb_string text, request_head *head);
+
+/* Takes the headers that declare a body out of a whole head. The rest moves to the end of `text`,
+ * and the result is where it starts. */
+size_t strip_body_headers(char *text, size_t n_bytes);
 
 #endif

@@ -16,6 +16,8 @@ enum {
     /* About what these cost as JSON values, while an unstreamed answer is gathered. */
     TOKEN_COST = 64,
     LOGPROB_COST = 768,
+    /* So that a client at its bound does not lose ordinary answers that are already computed. */
+    MAX_FREE_ANSWER_BYTES = 256 << 10,
 };
 
 static void add_header(const connection *client, const char *name, const char *value)
@@ -149,10 +151,12 @@ static void gather(server *own, call *asked, const update *news)
 {
     budget *memory = &own->clients.memory;
     connection *client = asked->connection;
-    size_t n_bytes = asked->held.n_bytes + cost_of(news);
+    size_t n_more = cost_of(news);
+    size_t n_bytes = asked->held.n_bytes + n_more;
+    asked->answer_bytes += n_more;
     refusal why;
-    if (n_bytes <= (size_t)BODY_COST * SMALL_BYTES ||
-        can_hold(memory, client->who.tenant, cost_of(news))) {
+    if (asked->answer_bytes <= MAX_FREE_ANSWER_BYTES ||
+        can_hold(memory, client->who.tenant, n_more)) {
         hold(memory, &asked->held, client->who.tenant, n_bytes);
         if (keep_choice(asked, news))
             return;

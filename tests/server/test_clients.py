@@ -201,11 +201,12 @@ def test_a_pipelined_or_chunked_body_does_not_slip_past_the_key(serve):
 
 
 def test_uploads_share_one_bound_and_leave_room_for_others(serve):
-    with serve("--max-body-bytes", 100_000, "--max-held-bytes", 3_200_000) as server:
+    with serve("--max-body-bytes", 100_000, "--max-held-bytes", 3_500_000) as server:
         for _ in range(2):
-            uploads = [begin_upload(server, 100_000) for _ in range(3)]
-            uploads.append(begin_upload(server, 100_000, OTHER))
-            assert server.ask(PATH, SHORT)[0] == 200
+            uploads = []
+            for source in (None, None, None, OTHER):
+                uploads.append(begin_upload(server, 100_000, source))
+                assert server.ask(PATH, SHORT)[0] == 200
             statuses = []
             for upload in uploads:
                 upload.send(b" ")

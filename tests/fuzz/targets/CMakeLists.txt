@@ -14,14 +14,14 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/base/*.c ${root}/src/com
      ${root}/src/formats/*.c ${root}/src/json/*.c ${root}/src/text/*.c)
 list(FILTER sources EXCLUDE REGEX "/(hub[a-z_]*|borrowing|parse)\\.c$")
 foreach(name cli/input cli/openai_batch cli/reader cli/records
-             server/openai server/parts server/refusal)
+             server/head server/openai server/parts server/refusal)
     list(APPEND sources ${root}/src/${name}.c)
 endforeach()
 add_library(parsers STATIC harness.c ${sources})
 target_link_libraries(parsers PUBLIC PkgConfig::jansson PkgConfig::pcre2 PkgConfig::utf8proc
                                      PkgConfig::xxhash PkgConfig::zip PkgConfig::crypto m)
 
-foreach(name json pytorch requests safetensors template tiktoken tokenizer)
+foreach(name head json pytorch requests safetensors template tiktoken tokenizer)
     add_executable(${name} ${name}.c)
     target_link_libraries(${name} PRIVATE parsers)
 endforeach()
