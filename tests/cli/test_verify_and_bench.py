@@ -32,7 +32,8 @@ def test_verify_resumes_a_preempted_sequence_from_the_prefix_cache(
     isobatch, tmp_path, variant, n_shared
 ):
     arguments = ["--model", tiny_models.write_model(tmp_path, variant), "--device", "cpu"]
-    table = isobatch.run("verify", *arguments, "--input", "-").stdout
+    request = '{"prompt_token_ids": [1], "max_tokens": 1}'
+    table = isobatch.run("verify", *arguments, "--input", "-", stdin=request).stdout
     # The copy also hits when it first starts, which must not count.
     row = rf"^preempted, with prefix cache .* {n_shared} tokens resumed +same$"
     assert re.search(row, table, re.MULTILINE)

@@ -6,14 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes)
 {
     request_head head;
     request_head again;
-    if (scan_head((isb_string){(const char *)data, size}, &head) != HEAD_WHOLE)
+    if (scan_head((isb_string){data, n_bytes}, &head) != HEAD_WHOLE)
         return 0;
-    require(head.n_bytes <= size);
-    require(scan_head((isb_string){(const char *)data, head.n_bytes - 1}, &again) == HEAD_UNFINISHED);
+    require(head.n_bytes <= n_bytes);
+    require(scan_head((isb_string){data, head.n_bytes - 1}, &again) == HEAD_UNFINISHED);
 
     char *text = malloc(head.n_bytes);
     require(text != NULL);
