@@ -1,6 +1,7 @@
 #include "logprobs.h"
 
 #include "../common/values.h"
+#include "base/utf8.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -113,6 +114,23 @@ static size_t count_characters(const char *text, size_t n_bytes)
     return n;
 }
 
+/* Adds a byte to the choice's text, and gives the index of the character that it is part of. Bytes
+ * that are no UTF-8 count as the U+FFFD that they become. */
+static size_t place_byte(choice *one, char byte)
+{
+    size_t n_taken = 0;
+    one->unfinished[one->n_unfinished_bytes++] = byte;
+    isb_utf8_kind kind = isb_utf8_next(one->unfinished, one->n_unfinished_bytes, &n_taken);
+    if (n_taken < one->n_unfinished_bytes) { /* it does not go on with the character before */
+        one->n_unfinished_bytes = 0;
+        return place_byte(one, byte);
+    }
+    one->n_characters += one->n_unfinished_bytes == 1;
+    if (kind != ISB_UTF8_UNFINISHED)
+        one->n_unfinished_bytes = 0;
+    return one->n_characters - 1;
+}
+
 typedef struct columns {
     json_t *tokens, *logprobs, *tops, *offsets;
     isb_string unread; /* of the echoed text */
@@ -126,11 +144,14 @@ static void add_token(const update *news, columns *table, int32_t id)
     bool is_echoed = token.n > 0 && token.n <= table->unread.n_bytes &&
                      memcmp(token.data, table->unread.text, token.n) == 0;
     table->tokens = push(table->tokens, name_json(id, token));
-    table->offsets = push(table->offsets, json_integer((json_int_t)news->choice->n_characters));
     if (is_echoed)
         table->unread = (isb_string){table->unread.text + token.n, table->unread.n_bytes - token.n};
-    if (is_echoed || shown.n > 0)
-        news->choice->n_characters += count_characters(token.data, token.n);
+    size_t offset = news->choice->n_characters;
+    for (size_t i = 0; (is_echoed || shown.n > 0) && i < token.n; i++) {
+        size_t character = place_byte(news->choice, token.data[i]);
+        offset = i == 0 ? character : offset;
+    }
+    table->offsets = push(table->offsets, json_integer((json_int_t)offset));
     isb_free(token.data);
     isb_free(shown.data);
 }
@@ -147,7 +168,7 @@ json_t *completion_logprobs_json(const update *news, const json_t *echoed)
     for (size_t i = 0; i < news->n_tokens; i++) {
         if (echoed && i == news->n_scored) { /* a normalizer may have changed the prompt's length */
             news->choice->n_characters = count_characters(prompt.text, prompt.n_bytes);
-            table.unread.n_bytes = 0;
+            news->choice->n_unfinished_bytes = table.unread.n_bytes = 0;
         }
         add_token(news, &table, news->token_ids[i]);
         table.logprobs = push(table.logprobs, logprob_json(news->logprobs[i]));
