@@ -82,21 +82,26 @@ static bool touches_word(isb_span text, size_t start, size_t end)
            (end < text.n_bytes && isb_char_is_word(isb_char_next(text, &end)));
 }
 
-isb_added_match isb_added_tokens_find(const isb_added_tokens *tokens, isb_span text, size_t from)
+isb_added_match isb_added_tokens_find(const isb_added_tokens *tokens, isb_span text,
+                                      isb_added_match last)
 {
-    for (size_t start = from, end = 0; start < text.n_bytes; start = end) {
+    for (size_t start = last.own_end, end = 0; start < text.n_bytes; start = end) {
         end = start + 1;
         const isb_added_token *token = longest_at(tokens, text, start, &end);
         if (!token || (token->special && tokens->splits_special) ||
             (token->single_word && touches_word(text, start, end)))
             continue;
         size_t at = start;
-        while (token->lstrip && at > from && isb_char_is_space(isb_char_previous(text, &at)))
+        while (token->lstrip && at > last.end && isb_char_is_space(isb_char_previous(text, &at)))
             start = at;
-        at = end;
-        while (token->rstrip && at < text.n_bytes && isb_char_is_space(isb_char_next(text, &at)))
-            end = at;
-        return (isb_added_match){token->id, start, end};
+        isb_added_match match = {token->id, start, end, end, last.spaces_end};
+        if (token->rstrip) {
+            at = match.end = ISB_MAX(end, last.spaces_end);
+            while (at < text.n_bytes && isb_char_is_space(isb_char_next(text, &at)))
+                match.end = at;
+            match.spaces_end = match.end;
+        }
+        return match;
     }
-    return (isb_added_match){-1, text.n_bytes, text.n_bytes};
+    return (isb_added_match){-1, text.n_bytes, text.n_bytes, text.n_bytes, text.n_bytes};
 }

@@ -28,9 +28,14 @@ void isb_added_tokens_release(isb_added_tokens *tokens);
 typedef struct isb_added_match {
     int32_t id; /* -1 if there is none: start and end are then the end of the text */
     size_t start, end;
+    /* As in tokenizers, the search goes on from the token's own end, so the white space that it
+     * takes may hold another token. */
+    size_t own_end;
+    size_t spaces_end; /* of the last run that was taken */
 } isb_added_match;
 
-/* The leftmost token from `from` on, and of those the longest. */
-isb_added_match isb_added_tokens_find(const isb_added_tokens *tokens, isb_span text, size_t from);
+/* The leftmost token after `last`, which starts zeroed, and of those the longest. */
+isb_added_match isb_added_tokens_find(const isb_added_tokens *tokens, isb_span text,
+                                      isb_added_match last);
 
 #endif

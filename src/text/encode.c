@@ -38,13 +38,13 @@ static isb_status encode_words(encoder *job, isb_span text, isb_error *err)
 static isb_status encode_around(encoder *job, const isb_added_tokens *tokens, isb_span text,
                                 encode_fn encode_gap, isb_error *err)
 {
-    for (size_t at = 0; at < text.n_bytes;) {
-        isb_added_match match = isb_added_tokens_find(tokens, text, at);
+    for (isb_added_match match = {0}; match.own_end < text.n_bytes;) {
+        size_t at = match.end;
+        match = isb_added_tokens_find(tokens, text, match);
         if (match.start > at)
             ISB_TRY(encode_gap(job, isb_span_part(text, at, match.start), err));
         if (match.id >= 0)
             ISB_TRY(isb_ids_append(&job->ids, &match.id, 1, err));
-        at = match.end;
     }
     return ISB_OK;
 }

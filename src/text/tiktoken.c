@@ -183,8 +183,9 @@ static isb_status name_tokens(isb_tokenizer *tokenizer, json_t *named, isb_error
     json_object_foreach(named, name, token)
     {
         isb_string text = isb_token_content(token);
-        isb_added_match match = isb_added_tokens_find(&tokenizer->raw_tokens,
-                                                      (isb_span){text.text, NULL, text.n_bytes}, 0);
+        isb_added_match match =
+            isb_added_tokens_find(&tokenizer->raw_tokens, (isb_span){text.text, NULL, text.n_bytes},
+                                  (isb_added_match){0});
         if (match.id >= 0 && match.start == 0 && match.end == text.n_bytes)
             ISB_TRY(isb_tokenizer_name_token(tokenizer, name, match.id, err));
     }

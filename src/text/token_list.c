@@ -93,13 +93,15 @@ static bool is_spelled(const json_t *token, isb_string text)
     return own.text && own.n_bytes == text.n_bytes && !memcmp(own.text, text.text, own.n_bytes);
 }
 
-static bool is_named(const isb_tokenizer_config *config, isb_string text, bool only_standard)
+/* transformers reads added_tokens.json `early`, when it knows only some of the names. */
+static bool is_named(const isb_tokenizer_config *config, isb_string text, bool early)
 {
     const char *name = NULL;
     json_t *token = NULL;
     json_object_foreach(config->named, name, token)
     {
-        if (is_spelled(token, text) && (!only_standard || isb_is_standard_token_name(name)))
+        bool is_known_early = isb_is_standard_token_name(name) && !json_object_get(token, "__type");
+        if (is_spelled(token, text) && (!early || is_known_early))
             return true;
     }
     return false;

@@ -159,3 +159,14 @@ def test_the_commands_say_once_which_defaults_they_took(isobatch, folder):
     ]
     assert notices("score") == []
     assert len(notices("score", "--logprobs-mode", "processed")) == 1
+
+
+def test_generation_config_none_takes_only_the_end_tokens(isobatch, folder):
+    def tokens(*flags, **settings):
+        request = {"prompt_token_ids": [5], "max_tokens": 9, "seed": 1} | settings
+        return isobatch.answer("generate", folder, [request], *CPU, *flags)[0]["token_ids"]
+
+    sampled = tokens()
+    edit_json(folder / "generation_config.json", do_sample=False, eos_token_id=7)
+    assert tokens("--generation-config", "none") == sampled != tokens()
+    assert tokens("--generation-config", "none", logit_bias={7: 100}) == [7]

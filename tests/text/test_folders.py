@@ -135,7 +135,7 @@ def vary_files(folder, rng):
         write(folder, special_tokens_map=name_some({}) | extra)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", [*range(100), 457, 470, 656, 1215])
 def test_seeded_variations_of_the_files(isobatch, build_folder, tmp_path, seed):
     rng = random.Random(seed)
     vary_files(tmp_path, rng)

@@ -1,0 +1,33 @@
+"""What a model's folder says reaches the Python package too."""
+
+import json
+
+import pytest
+import torch
+
+from isobatch import LLM, SamplingParams
+from support import made_tokenizers, tiny_models
+from support.llms import open_llm
+from support.mock_hub import MODEL, MockHub
+
+
+def test_generate_padded_goes_past_the_tokenizers_end_token(tmp_path):
+    made_tokenizers.save(tiny_models.write_model(tmp_path, "llama3"), vocab_size=331)
+    ids = torch.tensor([[20, 21, 22]])
+    expected = tiny_models.load_reference(tmp_path).generate(ids, max_new_tokens=5)
+    first = expected[0, 3].item()
+    end = made_tokenizers.load(tmp_path).id_to_token(first)
+    tiny_models.edit_json(tmp_path / "tokenizer_config.json", eos_token=end)
+    llm = open_llm(tmp_path, dtype="f32", device="cpu")
+    (result,) = llm.generate(ids.tolist(), SamplingParams(temperature=0))
+    assert list(result.token_ids) == [first]
+    assert llm.generate_padded(ids, max_new_tokens=5).tolist() == expected.tolist()
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_come(tmp_path, monkeypatch):
+    config = json.dumps({"model_type": "gemma", "quantization_config": {}}).encode()
+    with MockHub({"config.json": config, "model.safetensors": b"x"}) as hub:
+        hub.replace_real_hub(monkeypatch, tmp_path)
+        with pytest.raises(NotImplementedError, match='model_type "gemma"'):
+            LLM(MODEL)
+    assert hub.downloads == [("config.json", 0)]
