@@ -31,3 +31,8 @@ isb_test_as(sm_80 CUDA_FORCE_PTX_JIT=1)
 isb_test_as(sm_89 CUDA_FORCE_PTX_JIT=1 LESSER_GPU_MULTIPROCESSORS=58 LESSER_GPU_SHARED_KB=99)
 isb_test_as(virtual LESSER_GPU_MULTIPROCESSORS=16 LESSER_GPU_NO_POOLS=1)
 isb_test_as(odd LESSER_GPU_MULTIPROCESSORS=113)
+
+# The limits must take hold, or the tests above show nothing.
+isb_test_as(tiny LESSER_GPU_SHARED_KB=16)
+set_tests_properties(same_schedules_tiny same_ops_digests_tiny PROPERTIES
+                     PASS_REGULAR_EXPRESSION "invalid argument")

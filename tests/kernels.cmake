@@ -35,11 +35,17 @@ find_program(ISB_QEMU_X86 qemu-x86_64)
 if(ISB_QEMU_X86)
     add_test(NAME same_cpu_digests_without_fma
              COMMAND ${ISB_QEMU_X86} -cpu Nehalem $<TARGET_FILE:same_cpu_digests> scalar)
-    foreach(maker HygonGenuine CentaurHauls)
-        add_test(NAME same_cpu_digests_${maker}
-                 COMMAND ${ISB_QEMU_X86} -cpu Haswell,vendor=${maker}
-                         $<TARGET_FILE:same_cpu_digests> avx2)
-    endforeach()
+    # Only the choice: qemu 7.2 does not give AVX2 the bits that real CPUs give.
+    add_executable(unit_cpu_dispatch unit/cpu_dispatch.c)
+    target_link_libraries(unit_cpu_dispatch PRIVATE isb_cpu)
+    function(isb_test_dispatch name cpu expected)
+        add_test(NAME unit_cpu_dispatch_${name}
+                 COMMAND ${ISB_QEMU_X86} -cpu ${cpu} $<TARGET_FILE:unit_cpu_dispatch> ${expected})
+    endfunction()
+    isb_test_dispatch(hygon Haswell,vendor=HygonGenuine avx2)
+    isb_test_dispatch(centaur Haswell,vendor=CentaurHauls avx2)
+    isb_test_dispatch(without_avx2 Haswell,-avx2 scalar)
+    isb_test_dispatch(without_saved_registers Haswell,-xsave scalar)
 else()
     isb_skip_test(same_cpu_digests_without_fma "install qemu-user")
 endif()

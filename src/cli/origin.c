@@ -81,6 +81,8 @@ json_t *describe_origin(const options *flags, const input *source, const loaded_
                   flags->chat, "digest", flags->digest);
     origin = put(origin, "reading", json_integer(READING));
     origin = put(origin, "generation_config", hash_generation_config(loaded->folder, err));
+    if (flags->loading.no_sampling_defaults)
+        origin = put(origin, "--generation-config", json_string("none"));
     if (flags->command == GENERATE)
         origin = put(origin, "vocabulary", hash_vocabulary(loaded));
     origin = put(origin, "input",

@@ -167,6 +167,7 @@ def test_another_jobs_output_is_refused(job, chat_model, tmp_path):
     job.cut(job.size() - 5)
     assert "seed was 1, and is now 2" in job.refusal("--seed", 2)
     assert "top_k was not set, and is now 5" in job.refusal("--top-k", 5)
+    assert "--generation-config was not set" in job.refusal("--generation-config", "none")
     assert "chat was false" in job.refusal("--chat")
     assert "digest was false" in job.refusal("--digest")
     assert "date was" in job.refusal("--date", "2001-02-03")
