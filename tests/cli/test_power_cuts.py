@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from support.jobs import Job, make_lines, preloaded
 MODEL = Path(__file__).with_name("first_release") / "model"
 FLAGS = ("--random-weights", "--device", "cpu", "--max-tokens", 2)
 
-# Says what is synced, and how much of the output exists then. A step takes a second by the clock
+# Says when each file is synced, and how long it is then. A step takes a second by the clock
 # that the command reads, and a sync takes SYNC_MILLISECONDS.
 SLOW_DISK = """
 #define _GNU_SOURCE
@@ -178,7 +179,7 @@ def test_both_files_are_synced_in_order_and_cheaply(
     shutil.copy(job.input, job.output)
     variables = job.variables | {"SYNC_MILLISECONDS": str(sync_milliseconds)}
     message = job.run("--overwrite", env=variables, status=0)
-    syncs = [line.split(maxsplit=3)[1:] for line in message.splitlines()]
+    syncs = re.findall(r"^synced (\d+) (\d+) (.*)", message, re.M)
     paths = [Path(path) for _, _, path in syncs]
     assert paths[:3] == [job.output, job.journal, tmp_path]
     assert paths[3:] == [job.journal, job.output] * (len(paths) // 2 - 1)
