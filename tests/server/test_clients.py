@@ -2,6 +2,7 @@
 
 import json
 import random
+import select
 from pathlib import Path
 
 import pytest
@@ -141,6 +142,20 @@ def test_a_short_request_does_not_wait_for_others_to_end(serve, load, source):
         finally:
             for holder in holders:
                 holder.close()
+
+
+@pytest.mark.heavy  # sanitizers make the long texts slow
+def test_a_short_request_does_not_wait_for_long_texts_to_be_read(serve):
+    long = json.dumps({"prompt": "ab " * 350_000}).encode()
+    with serve() as server:
+        others = [server.send("/tokenize", long).sock for _ in range(16)]
+        select.select(others, [], [])  # when one is answered, all have arrived
+        status = server.ask(PATH, SHORT)[0]
+        answered = select.select(others, [], [], 0)[0]
+        for other in others:
+            other.close()
+        assert status == 200
+        assert len(answered) < 10
 
 
 def test_a_full_queue_refuses_only_the_client_that_filled_it(serve):
