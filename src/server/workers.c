@@ -1,5 +1,7 @@
 #include "workers.h"
 
+#include "json/json.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,11 +19,25 @@ void post_call(workers *team, call *asked)
                  &asked->letter);
 }
 
+/* Writing out a million tokens would stall the network's thread, and every client with it. */
+static void write_reply(call *asked)
+{
+    size_t n_bytes = 0;
+    char *text = isb_json_write(asked->reply, 0, &n_bytes);
+    json_decref(asked->reply);
+    asked->reply = text ? isb_json_verbatim((isb_string){text, n_bytes}) : NULL;
+    free(text);
+    if (!asked->reply)
+        (void)refuse_memory(&asked->refusal);
+}
+
 static void *read_calls(workers *team, mailbox *box)
 {
     for (call *asked; (asked = (call *)take_letter(box, true));) {
         if (!atomic_load(&asked->abandoned))
             read_call(asked);
+        if (asked->reply)
+            write_reply(asked);
         memcpy(asked->salt.identity, asked->asked.identity_hash, sizeof asked->salt.identity);
         post(asked->n_choices ? &team->to_stepper : &team->to_network, &asked->letter);
     }
