@@ -113,8 +113,8 @@ typedef struct isb_locate_options {
 
 /* Turns `name`, a folder or a Hugging Face id with an optional "@revision", into a folder, which
  * the caller frees. An id is downloaded into the hub's standard cache, unless it is there already.
- * Honours HF_TOKEN, HF_HOME, HF_HUB_CACHE, HF_ENDPOINT and HF_HUB_OFFLINE. Only this function and
- * the next use the network. */
+ * Honours the variables of huggingface_hub, such as HF_TOKEN, HF_HOME and HF_HUB_OFFLINE. Only this
+ * function and the next use the network. */
 ISB_API isb_status isb_model_locate(const char *name, const isb_locate_options *options,
                                     char **folder, isb_error *err);
 
@@ -284,9 +284,10 @@ typedef struct isb_named_tensor {
 /* Overwrites any of the weights. Results and the fingerprint are then those of a model opened with
  * these tensors in its files, and the model's engines drop their cached prefixes.
  *
- * Nothing changes unless every name, shape and type fits. An f32 model holds 16-bit matrices as
- * they were stored, so it takes no other type for them. Tied embeddings may come under either name,
- * or both if they are equal. */
+ * Nothing changes unless every name, shape and type fits. Tied embeddings may come under either
+ * name, or both if they are equal; no other two weights may share memory. The parts that DDP, FSDP
+ * and torch.compile add to names are left out. An f32 model holds 16-bit matrices as they were
+ * stored, until an update brings another type: from then on they take twice the memory. */
 ISB_API isb_status isb_model_update(isb_model *model, const isb_named_tensor *const *tensors,
                                     size_t n_tensors, isb_error *err);
 

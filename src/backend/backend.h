@@ -292,6 +292,9 @@ struct isb_backend {
     isb_status (*matrix_write)(const isb_device *device, const isb_matrix *matrix,
                                int32_t first_row, int32_t n_rows, isb_element element,
                                const void *rows, isb_error *err);
+    /* Only on an f32 device: one row's values, on the host. */
+    void (*matrix_read)(const isb_device *device, const isb_matrix *matrix, int32_t row,
+                        float *values);
     /* Sets [row][input] to isb_random_weight(seed, row * n_inputs + input, bound). The shape's
      * element is ISB_BF16. */
     isb_status (*matrix_randomize)(const isb_device *device, const isb_matrix *matrix,
@@ -355,6 +358,11 @@ struct isb_backend {
 /* `name` is "cpu", "cuda" or "cuda:N". A NULL `isa` is $ISOBATCH_ISA, else the fastest. */
 isb_status isb_device_open(const char *name, const char *isa, isb_element dtype, isb_device **out,
                            isb_error *err);
+
+/* `allocate`, but it first asks whether there is room, and names `purpose` if not. 0 bytes leave
+ * `*out` as it is. */
+isb_status isb_device_allocate(const isb_device *device, size_t n_bytes, const char *purpose,
+                               void **out, isb_error *err);
 
 /* The N of "cuda:N", 0 for "cuda", and otherwise -1. */
 int32_t isb_cuda_index(const char *name);

@@ -28,3 +28,15 @@ isb_status isb_device_open(const char *name, const char *isa, isb_element dtype,
         isa = getenv("ISOBATCH_ISA");
     return isb_cpu_open(isa && *isa ? isa : NULL, dtype, out, err);
 }
+
+isb_status isb_device_allocate(const isb_device *device, size_t n_bytes, const char *purpose,
+                               void **out, isb_error *err)
+{
+    if (n_bytes == 0)
+        return ISB_OK;
+    uint64_t available = device->ops->free_bytes(device);
+    if (n_bytes > available)
+        return isb_fail(err, ISB_NO_MEMORY, "%s needs %.2f GB of memory, and %s has %.2f GB free",
+                        purpose, (double)n_bytes / 1e9, device->id, (double)available / 1e9);
+    return device->ops->allocate(device, n_bytes, out, err);
+}

@@ -8,18 +8,6 @@ enum {
     MIN_ADJUSTMENTS = 1 << 16
 };
 
-static isb_status allocate(const isb_device *device, size_t n_bytes, const char *purpose,
-                           void **out, isb_error *err)
-{
-    if (n_bytes == 0)
-        return ISB_OK;
-    uint64_t available = device->ops->free_bytes(device);
-    if (n_bytes > available)
-        return isb_fail(err, ISB_NO_MEMORY, "%s needs %.2f GB of memory, and %s has %.2f GB free",
-                        purpose, (double)n_bytes / 1e9, device->id, (double)available / 1e9);
-    return device->ops->allocate(device, n_bytes, out, err);
-}
-
 static int32_t widest_input(const isb_network *network)
 {
     int32_t widest = 0;
@@ -132,8 +120,8 @@ isb_status isb_forward_init(isb_forward *forward, const isb_model *model, isb_ru
     *forward = (isb_forward){.model = model, .ops = device->ops, .limits = limits};
 
     lay_out_workspace(forward);
-    ISB_TRY(allocate(device, forward->workspace_bytes, "a step of max_step_tokens",
-                     &forward->workspace, err));
+    ISB_TRY(isb_device_allocate(device, forward->workspace_bytes, "a step of max_step_tokens",
+                                &forward->workspace, err));
     lay_out_workspace(forward);
     if (network->frequencies.n_pairs > 0)
         ISB_TRY(device->ops->upload(device, forward->frequencies, network->frequencies.values,
@@ -148,7 +136,8 @@ isb_status isb_forward_allocate_cache(isb_forward *forward, int32_t n_pages, isb
     forward->cache_bytes =
         forward->layer_bytes * (size_t)isb_network_count_mixers(&model->network, ISB_ATTENTION);
     void *cache = NULL;
-    ISB_TRY(allocate(model->device, forward->cache_bytes, "a cache of cache_tokens", &cache, err));
+    ISB_TRY(isb_device_allocate(model->device, forward->cache_bytes, "a cache of cache_tokens",
+                                &cache, err));
     forward->cache = cache;
     return ISB_OK;
 }
@@ -166,8 +155,8 @@ static char *slot_memory(const isb_forward *forward, int32_t slot)
 isb_status isb_forward_allocate_slots(isb_forward *forward, int32_t n_slots, isb_error *err)
 {
     void *states = NULL;
-    ISB_TRY(allocate(forward->model->device, (size_t)n_slots * slot_bytes(forward),
-                     "a sequence's state", &states, err));
+    ISB_TRY(isb_device_allocate(forward->model->device, (size_t)n_slots * slot_bytes(forward),
+                                "a sequence's state", &states, err));
     forward->states = states;
     forward->n_slots = n_slots;
     return ISB_OK;

@@ -129,16 +129,13 @@ static isb_status open_tokenizer(isb_model *model, const opening *from, isb_erro
 }
 
 /* A folder with no tokenizer borrows GPT-NeoX's. Whether that is at hand must change no result. */
-static int32_t find_padding(const isb_model *model, bool only_own)
+static int32_t find_padding(const isb_model *model)
 {
     enum {
         NEOX_TOKENS = 50277,
         NEOX_PADDED = 50432
     };
-    const isb_tokenizer *tokenizer = model->tokenizer;
-    int32_t n_tokens = !tokenizer ? NEOX_TOKENS
-                       : only_own ? tokenizer->n_own_ids
-                                  : isb_tokenizer_size(tokenizer);
+    int32_t n_tokens = model->tokenizer ? model->tokenizer->n_own_ids : NEOX_TOKENS;
     int32_t vocab_size = model->network.vocab_size;
     bool is_another = n_tokens == NEOX_TOKENS && vocab_size > NEOX_PADDED;
     return is_another || n_tokens >= vocab_size ? 0 : n_tokens;
@@ -163,13 +160,13 @@ void isb_model_take_fingerprint(isb_model *model)
     (void)snprintf(facts, sizeof facts,
                    "%" PRIx64 " %" PRIx64 " %" PRIx64 " %" PRIx64 " %s %s %d %d", weight_hash[0],
                    weight_hash[1], model->config_hash[0], model->config_hash[1], model->info.dtype,
-                   model->device->kind, model->hashed_padding_id, isb_numerics_version());
+                   model->device->kind, model->network.first_padding_id, isb_numerics_version());
     XXH128_hash_t hash = XXH3_128bits(facts, strlen(facts));
     (void)snprintf(model->fingerprint, sizeof model->fingerprint, "%016" PRIx64 "%016" PRIx64,
                    hash.high64, hash.low64);
 }
 
-static void fill_info(isb_model *model)
+void isb_model_fill_info(isb_model *model)
 {
     const isb_network *network = &model->network;
     const isb_device *device = model->device;
@@ -210,14 +207,11 @@ static isb_status fill_model(isb_model *model, opening *from, isb_error *err)
     ISB_TRY(open_tokenizer(model, from, err));
     isb_generation_add_end(&model->generation,
                            isb_tokenizer_named_token(model->tokenizer, "eos_token"));
-    model->hashed_padding_id = model->network.first_padding_id;
-    if (model->network.padded_to_tokenizer) {
-        model->network.first_padding_id = find_padding(model, false);
-        model->hashed_padding_id = find_padding(model, true);
-    }
+    if (model->network.padded_to_tokenizer)
+        model->network.first_padding_id = find_padding(model);
     ISB_TRY(isb_weights_load(&model->network.weights, model->device, from->checkpoint,
                              (isb_progress){options->progress, options->progress_user}, err));
-    fill_info(model);
+    isb_model_fill_info(model);
     ISB_TRY(hash_config(model, from->config.json, err));
     isb_model_take_fingerprint(model);
     return ISB_OK;

@@ -13,7 +13,6 @@ struct isb_model {
     size_t page_bytes;        /* for one attention block; 0 without any */
     size_t state_bytes;       /* for one Mamba2 block; 0 without any */
     uint64_t config_hash[2];
-    int32_t hashed_padding_id; /* first_padding_id, before the tokens that only a config adds */
 
     /* By these an engine sees that its cache is stale, or that the weights have moved. */
     uint64_t n_changes; /* updates and sleeps */
@@ -30,6 +29,8 @@ struct isb_model {
 isb_status isb_model_check_config(const char *folder, const isb_model_options *options,
                                   isb_error *err);
 
+/* Both follow from the loaded weights. */
+void isb_model_fill_info(isb_model *model);
 void isb_model_take_fingerprint(isb_model *model);
 
 /* Refuses NULL too. */

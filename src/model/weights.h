@@ -102,6 +102,9 @@ isb_status isb_weights_load(isb_weights *weights, const isb_device *device,
                             const isb_checkpoint *checkpoint, isb_progress progress,
                             isb_error *err);
 
+/* On an f32 device: holds every matrix in fp32 from now on, at a new address. No value changes. */
+isb_status isb_weights_widen(isb_weights *weights, isb_error *err);
+
 /* Moves loaded weights from a GPU to the host, and back to a new address. */
 isb_status isb_weights_park(isb_weights *weights, isb_error *err);
 isb_status isb_weights_unpark(isb_weights *weights, isb_error *err);

@@ -251,6 +251,57 @@ isb_status isb_weights_load(isb_weights *weights, const isb_device *device,
     return ISB_OK;
 }
 
+static isb_status copy_widened(const isb_device *device, isb_weight *weight, isb_matrix wide,
+                               float *row_values, isb_error *err)
+{
+    isb_matrix narrow = weight->matrix;
+    weight->matrix = wide;
+    if (!isb_weight_is_matrix(weight))
+        return device->ops->upload(device, wide.data, narrow.data, isb_weight_bytes(weight, device),
+                                   err);
+    for (int32_t row = 0; row < wide.shape.n_rows; row++) {
+        device->ops->matrix_read(device, &narrow, row, row_values);
+        ISB_TRY(device->ops->matrix_write(device, &wide, row, 1, ISB_F32, row_values, err));
+    }
+    return ISB_OK;
+}
+
+static isb_weight widened(isb_weight weight)
+{
+    weight.matrix.shape.element = ISB_F32;
+    return weight;
+}
+
+isb_status isb_weights_widen(isb_weights *weights, isb_error *err)
+{
+    const isb_device *device = weights->device;
+    uint64_t n_bytes = 0;
+    int32_t max_inputs = 1;
+    for (const isb_weight *weight = weights->first; weight; weight = weight->next) {
+        isb_weight wide = widened(*weight);
+        n_bytes += isb_weight_bytes(&wide, device);
+        max_inputs = ISB_MAX(max_inputs, weight->matrix.shape.n_inputs);
+    }
+    void *memory = NULL;
+    float *row_values = calloc((size_t)max_inputs, sizeof *row_values);
+    if (!row_values)
+        return isb_fail_memory(err);
+    isb_status status = isb_device_allocate(device, n_bytes, "widening the weights", &memory, err);
+    char *next = memory;
+    for (isb_weight *weight = weights->first; status == ISB_OK && weight; weight = weight->next) {
+        isb_matrix wide = {widened(*weight).matrix.shape, next};
+        status = copy_widened(device, weight, wide, row_values, err);
+        next += isb_weight_bytes(weight, device);
+    }
+    free(row_values);
+    if (memory) {
+        device->ops->release(device, weights->memory, weights->n_bytes);
+        weights->memory = memory;
+        weights->n_bytes = n_bytes;
+    }
+    return status;
+}
+
 /* Of the two copies, keeps the device's or the host's. */
 static void keep_one_copy(isb_weights *weights, bool on_device)
 {

@@ -23,6 +23,7 @@ typedef struct update {
     isb_loader loader;
     given_tensor *given; /* sorted by key */
     size_t n_given;
+    bool needs_fp32; /* an f32 model holds some matrix in a type that would round its new values */
 } update;
 
 static const char place[] = "the new weights";
@@ -150,11 +151,7 @@ static isb_status check_part(update *job, const isb_weight *weight, int32_t part
          given && given < job->given + job->n_given && compare_keys(given, first) == 0; given++) {
         const isb_tensor *tensor = &given->tensor;
         ISB_TRY(isb_weight_check_shape(weight, part, tensor, place, ISB_INVALID, err));
-        if (!takes_any && tensor->element != held)
-            return isb_fail(err, ISB_UNSUPPORTED,
-                            "%s: tensor %s is %s, and this f32 model holds it as it was stored, in "
-                            "%s",
-                            place, tensor->name, tensor->type_name, isb_element_names[held]);
+        job->needs_fp32 |= !takes_any && tensor->element != held;
         if (given != first)
             ISB_TRY(check_twins(job, given - 1, given, err));
         given->used = true;
@@ -225,6 +222,10 @@ isb_status isb_model_update(isb_model *model, const isb_named_tensor *const *ten
     if (!job.given)
         return isb_fail_memory(err);
     isb_status status = check_all(&job, tensors, n_tensors, err);
+    if (status == ISB_OK && job.needs_fp32) {
+        status = isb_weights_widen(&model->network.weights, err);
+        isb_model_fill_info(model);
+    }
     if (status == ISB_OK) {
         /* Even if the device fails half way, these are no longer the old weights. */
         status = write_all(&job, err);

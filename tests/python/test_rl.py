@@ -152,10 +152,22 @@ def test_tied_embeddings_under_both_names_must_be_equal(family_model):
     assert llm.fingerprint != before
 
 
-def test_an_f32_model_refuses_values_that_it_would_have_to_round(text_model):
-    llm = open_llm(text_model, device="cpu", dtype="f32")
-    with pytest.raises(NotImplementedError, match=f"{QUERY} is F32"):
-        llm.update_weights({QUERY: torch.randn(384, 192)})
+@pytest.mark.parametrize("variant", ["qwen3", "deepseek-v3", "nemotron-h"])
+def test_an_f32_model_takes_float32_values_over_a_16_bit_checkpoint(
+    family_model, variant, tmp_path
+):
+    load_reference(family_model(variant), torch.bfloat16).save_pretrained(tmp_path / "old")
+    llm = open_llm(tmp_path / "old", device="cpu", dtype="f32")
+    before = llm.generate(PROMPT, PARAMS)[0].logprobs
+    name, weight = next(load_reference(tmp_path / "old", torch.float32).named_parameters())
+    llm.update_weights({name: weight})
+    assert llm.generate(PROMPT, PARAMS)[0].logprobs == before
+
+    trainer = trained(tmp_path / "old", torch.float32)
+    trainer.save_pretrained(tmp_path / "new")
+    llm.update_weights(trainer.state_dict())
+    fresh = open_llm(tmp_path / "new", device="cpu")
+    assert llm.generate(PROMPT, PARAMS)[0].logprobs == fresh.generate(PROMPT, PARAMS)[0].logprobs
 
 
 def test_an_update_waits_for_requests_in_flight(text_model, monkeypatch):

@@ -86,6 +86,7 @@ static const isb_backend cpu_backend = {
     .fetch = upload,
     .matrix_bytes = isb_cpu_matrix_bytes,
     .matrix_write = isb_cpu_matrix_write,
+    .matrix_read = isb_cpu_matrix_read,
     .matrix_randomize = isb_cpu_matrix_randomize,
     .page_bytes = page_bytes,
     .conv_slot_bytes = isb_cpu_conv_slot_bytes,
