@@ -30,9 +30,9 @@ def test_the_key_guards_all_but_health(serve):
 
 def test_a_busy_port_is_named(isobatch, serve):
     with serve() as server:
-        done = isobatch.run("serve", "--model", "absent", "--port", server.port, status=1)
+        done = isobatch.run("serve", "--model", "./absent", "--port", server.port, status=1)
         assert f"port {server.port}: Address already in use" in done.stderr
-    isobatch.run("serve", "--model", "absent", "--port", 65536, status=2)
+    isobatch.run("serve", "--model", "./absent", "--port", 65536, status=2)
 
 
 def test_a_large_body_gets_413(serve):

@@ -52,7 +52,7 @@ def tokenizer():
         merges = file["model"]["merges"] = file["model"]["merges"][:8]
         kept = {*"It's1234fhe", *(part for pair in merges for part in (*pair, "".join(pair)))}
         file["model"]["vocab"] = {k: v for k, v in file["model"]["vocab"].items() if k in kept}
-        yield fields(file, config, TEXT)
+        yield fields(file, config, {"<new>": 900}, {"pad_token": "<|end|>"}, TEXT)
 
 
 def tiktoken():
@@ -99,6 +99,14 @@ def json_texts():
     yield b"[NaN, -Infinity, 1234567890123456789, false, {}]"
 
 
-SEEDS = {"json": json_texts} | {
+def head():
+    yield b"POST / HTTP/1.1\r\nAuthorization: Bearer k \r\nContent-Length: 12\r\n\r\n"
+    yield b"POST / HTTP/1.1\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\n\r\n"
+    yield b"GET / HTTP/1.0\nContent-Length:999999999999999999999\n\n"
+    yield b"GET / HTTP/1.0\nContent-Length: -1\n\n"
+    yield b"GET /\n"
+
+
+SEEDS = {"json": json_texts, "head": head} | {
     make.__name__: make for make in (pytorch, requests, safetensors, template, tiktoken, tokenizer)
 }
