@@ -11,8 +11,8 @@ function(isb_keep_run_path target run_path)
                           BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
 endfunction()
 
-add_executable(installed_command src/cli/main.c)
-target_link_libraries(installed_command PRIVATE isb_cli)
+add_executable(installed_command src/app/cli/main.c)
+target_link_libraries(installed_command PRIVATE isb_app_cli)
 set_target_properties(installed_command PROPERTIES OUTPUT_NAME isobatch
                       RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/to-install)
 isb_keep_run_path(installed_command "$ORIGIN/${bin_to_lib}")

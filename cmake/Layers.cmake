@@ -1,7 +1,11 @@
-# Each layer is a static library, isb_<name>, that names the layers below it. Tests link the layers
-# they need. The shared library holds them all and exports only the public header.
+# Each layer is a static library, isb_<name>, that names the layers below it. Without SOURCES it has
+# every C file in and under its folder. Tests link the layers they need. The shared library holds
+# them all and exports only the public header.
 function(isb_add_layer name)
     cmake_parse_arguments(layer "" "" "SOURCES;USES" ${ARGN})
+    if(NOT layer_SOURCES)
+        file(GLOB_RECURSE layer_SOURCES CONFIGURE_DEPENDS *.c)
+    endif()
     add_library(isb_${name} STATIC ${layer_SOURCES})
     target_include_directories(isb_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include
                                                   ${PROJECT_SOURCE_DIR}/src)

@@ -1,15 +1,17 @@
 isb_add_test(unit/text.c isb_text)
 
 # The command line over a back end whose sums depend on the batch, which `verify` must catch.
-add_executable(isobatch_faulty ${PROJECT_SOURCE_DIR}/src/cli/main.c $<TARGET_OBJECTS:isb_cli>
-                               $<TARGET_OBJECTS:isb_server> $<TARGET_OBJECTS:isb_common>)
+add_executable(isobatch_faulty ${PROJECT_SOURCE_DIR}/src/app/cli/main.c)
+foreach(part base cli jobs openai server)
+    target_sources(isobatch_faulty PRIVATE $<TARGET_OBJECTS:isb_app_${part}>)
+endforeach()
 target_link_libraries(isobatch_faulty PRIVATE split_sums isb_requests isb_engine PkgConfig::event)
 
 # Driven by fuzz/test_pytorch_damage.py.
 add_executable(damage_checkpoint fuzz/damage_checkpoint.c)
 target_link_libraries(damage_checkpoint PRIVATE isb_formats PkgConfig::xxhash)
-isb_add_test(unit/mailbox.c isb_server)
-isb_add_test(unit/parts.c isb_server)
+isb_add_test(unit/mailbox.c isb_app_server)
+isb_add_test(unit/parts.c isb_app_openai)
 
 # Driven by fuzz/test_allocations.py.
 add_executable(fail_allocations fuzz/fail_allocations.c)

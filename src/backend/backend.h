@@ -22,7 +22,7 @@ extern "C" {
 #endif
 
 typedef struct isb_backend isb_backend;
-typedef struct isb_tensor_ops isb_tensor_ops;
+typedef struct isb_public_ops isb_public_ops;
 
 /* Each back end's device and runner begin with these. */
 typedef struct isb_device {
@@ -267,7 +267,7 @@ typedef struct isb_runner_limits {
 typedef void (*isb_forward_fn)(void *context);
 
 struct isb_backend {
-    const isb_tensor_ops *tensor_ops;
+    const isb_public_ops *public_ops;
 
     void (*close)(isb_device *device);
 

@@ -1,1 +1,1 @@
-isb_add_layer(json SOURCES read.c verbatim.c write.c USES isb_base PkgConfig::jansson m)
+isb_add_layer(json USES isb_base PkgConfig::jansson m)

@@ -1,5 +1,5 @@
 /* No weights are downloaded for a model that its config already shows we cannot run. */
-#include "formats/hub.h"
+#include "hub/hub.h"
 #include "model/model.h"
 
 isb_status isb_model_locate(const char *name, const isb_locate_options *options, char **folder,

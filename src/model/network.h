@@ -4,7 +4,7 @@
 #define ISB_MODEL_NETWORK_H
 
 #include "model/rotary.h"
-#include "model/weights.h"
+#include "model/weights/weights.h"
 #include "ops/mamba2.h"
 
 #define ISB_MAX_BLOCKS 4096

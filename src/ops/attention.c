@@ -1,5 +1,5 @@
 /* Checks a call of attention against its plan. */
-#include "backend/tensor_ops.h"
+#include "backend/public_ops.h"
 #include "ops/attention_plan.h"
 #include "ops/heads.h"
 
@@ -14,7 +14,7 @@ typedef struct call {
 static void attend(void *context)
 {
     call *c = context;
-    c->runner->device->ops->tensor_ops->attend(c->runner, c->plan->kept, &c->buffers);
+    c->runner->device->ops->public_ops->attend(c->runner, c->plan->kept, &c->buffers);
 }
 
 static isb_status check_buffers(const isb_ops *ops, const isb_attention_plan *plan,

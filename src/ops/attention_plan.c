@@ -1,7 +1,7 @@
 /* Checks the options of attention, and hands them to the back end with any mask packed. */
 #include "ops/attention_plan.h"
 
-#include "backend/tensor_ops.h"
+#include "backend/public_ops.h"
 #include "base/memory.h"
 #include "ops/heads.h"
 
@@ -149,7 +149,7 @@ static isb_status hand_over(isb_attention_plan *plan, isb_attention_options opti
     if (options.scale == 0)
         options.scale = (float)(1 / sqrt(options.head_dim_qk));
     isb_status status =
-        plan->device->ops->tensor_ops->plan_create(plan->device, &options, &plan->kept, err);
+        plan->device->ops->public_ops->plan_create(plan->device, &options, &plan->kept, err);
     free(bits);
     return status;
 }
@@ -189,6 +189,6 @@ isb_status isb_attention_plan_create(const isb_ops *ops, const isb_attention_opt
 void isb_attention_plan_destroy(isb_attention_plan *plan)
 {
     if (plan)
-        plan->device->ops->tensor_ops->plan_destroy(plan->device, plan->kept);
+        plan->device->ops->public_ops->plan_destroy(plan->device, plan->kept);
     free(plan);
 }

@@ -1,5 +1,5 @@
 /* Checks a call that appends to a paged cache. */
-#include "backend/tensor_ops.h"
+#include "backend/public_ops.h"
 #include "base/memory.h"
 #include "ops/heads.h"
 
@@ -14,7 +14,7 @@ typedef struct call {
 static void append_tokens(void *context)
 {
     call *c = context;
-    c->runner->device->ops->tensor_ops->append(c->runner, &c->batch, &c->append);
+    c->runner->device->ops->public_ops->append(c->runner, &c->batch, &c->append);
 }
 
 static isb_status check_sizes(const isb_ops *ops, const isb_cache_append *append, isb_error *err)

@@ -1,5 +1,5 @@
 /* The public matrix product. Rows that the back end cannot take as they are go through a copy. */
-#include "backend/tensor_ops.h"
+#include "backend/public_ops.h"
 #include "ops/mamba2.h"
 #include "ops/module.h"
 
@@ -104,7 +104,7 @@ static void multiply(void *context)
     if (copies_y)
         ops->convert(runner, c->y, output, shape->n_rows);
     else
-        ops->tensor_ops->clear_padding(runner, c->y, shape->n_rows);
+        ops->public_ops->clear_padding(runner, c->y, shape->n_rows);
 }
 
 isb_status isb_matmul_run(isb_matmul *matmul, const isb_batch *batch, isb_rows x, isb_rows y,

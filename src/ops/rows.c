@@ -1,5 +1,5 @@
 /* The public kernels that take each row by itself: RMSNorm and log-softmax. */
-#include "backend/tensor_ops.h"
+#include "backend/public_ops.h"
 #include "ops/context.h"
 
 isb_status isb_rms_norm_run(isb_ops *ops, const isb_batch *batch, const isb_rms_norm *norm,
@@ -25,7 +25,7 @@ typedef struct call {
 static void take_log_softmax(void *context)
 {
     call *c = context;
-    c->runner->device->ops->tensor_ops->log_softmax(c->runner, &c->softmax);
+    c->runner->device->ops->public_ops->log_softmax(c->runner, &c->softmax);
 }
 
 isb_status isb_log_softmax_run(isb_ops *ops, const isb_batch *batch, const isb_log_softmax *softmax,

@@ -1,5 +1,5 @@
 /* The order in which the server's readers get their work. */
-#include "../../src/server/mailbox.h"
+#include "app/server/mailbox.h"
 
 #include "support/test.h"
 

@@ -1,5 +1,5 @@
 /* The server's splitting of an answer into thinking, content and tool calls. */
-#include "../../src/server/parts.h"
+#include "app/openai/parts.h"
 
 #undef fail /* cmocka has its own */
 #include "support/test.h"

@@ -48,14 +48,14 @@ static int32_t cut_spans(isb_cpu_runner *runner, int32_t max_tokens)
             int32_t position = runner->positions[row];
             int32_t n_tokens = ISB_MIN(end - row, max_tokens - position % max_tokens);
             runner->spans[n_spans++] =
-                (isb_span){step->page_tables[seq], row, position, n_tokens, -1};
+                (isb_query_span){step->page_tables[seq], row, position, n_tokens, -1};
             row += n_tokens;
         }
     }
     return n_spans;
 }
 
-static int64_t span_work(const isb_span *span)
+static int64_t span_work(const isb_query_span *span)
 {
     return (int64_t)span->n_tokens * (span->first_position + span->n_tokens);
 }
@@ -72,7 +72,7 @@ static int32_t split_long_spans(isb_cpu_runner *runner, int32_t n_spans, int32_t
     int32_t n_split = 0;
     int32_t n_partials = 0;
     for (int32_t i = 0; i < n_spans; i++) {
-        isb_span *span = &runner->spans[i];
+        isb_query_span *span = &runner->spans[i];
         int32_t n_segments = isb_span_segments(span);
         if (span->n_tokens == 1 && n_segments > 1 && span_work(span) > share &&
             n_partials + n_segments <= runner->max_partials) {
@@ -89,7 +89,7 @@ static int32_t list_visits(isb_cpu_runner *runner, int32_t n_spans)
 {
     int32_t n_visits = 0;
     for (int32_t i = n_spans - 1; i >= 0; i--) {
-        const isb_span *span = &runner->spans[i];
+        const isb_query_span *span = &runner->spans[i];
         int32_t n_apart = span->first_partial < 0 ? 1 : isb_span_segments(span);
         for (int32_t segment = 0; segment < n_apart; segment++)
             runner->visits[n_visits++] = (isb_visit){i, segment};

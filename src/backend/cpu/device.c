@@ -75,7 +75,7 @@ static isb_status wait_for_work(isb_runner *runner, isb_error *err)
 }
 
 static const isb_backend cpu_backend = {
-    .tensor_ops = &isb_cpu_tensor_ops,
+    .public_ops = &isb_cpu_public_ops,
     .close = close_device,
     .free_bytes = free_bytes,
     .writable_bytes = writable_bytes,

@@ -5,8 +5,8 @@
 
 #include "backend/cpu/layout.h"
 #include "backend/cpu/pool.h"
+#include "backend/cpu/public_kernels.h"
 #include "backend/cpu/slots.h"
-#include "backend/cpu/tensor_kernels.h"
 
 /* AMX reads and writes whole tiles, so scratch rows come in multiples of this. */
 enum {
@@ -85,7 +85,7 @@ enum {
 };
 
 /* Consecutive tokens of a sequence, within one page. */
-typedef struct isb_span {
+typedef struct isb_query_span {
     const int32_t *page_table;
     int32_t first_row;
     int32_t first_position;
@@ -93,9 +93,9 @@ typedef struct isb_span {
     /* -1, or the span is one token whose segments are attended to apart. Then this is where their
      * results start in `partials`. */
     int32_t first_partial;
-} isb_span;
+} isb_query_span;
 
-static inline int32_t isb_span_segments(const isb_span *span)
+static inline int32_t isb_span_segments(const isb_query_span *span)
 {
     return span->first_position / ISB_SEGMENT_TOKENS + 1;
 }
@@ -134,7 +134,7 @@ typedef struct isb_attention_job {
     const isb_attention *attention;
     const isb_latent_attention *latent; /* NULL, or what `attention` is part of */
     isb_packing packing;
-    const isb_span *spans;
+    const isb_query_span *spans;
     const isb_visit *visits;
     const int32_t *split_spans;
     char *partials; /* [partial][query head] */
@@ -232,7 +232,7 @@ typedef struct isb_kernels {
     isb_row_fn *gated_norm; /* given an isb_gated_norm */
     isb_row_fn *convert;    /* given an isb_conversion */
     isb_task_fn *sample;
-    isb_tensor_kernels tensor;
+    isb_public_kernels tensor;
 } isb_kernels;
 
 extern const isb_kernels isb_kernels_scalar;

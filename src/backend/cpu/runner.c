@@ -51,7 +51,7 @@ static size_t lay_out(isb_cpu_runner *runner)
         carve_scratch(&from, runner->base.threads, ISB_MAX(thread_bytes, scan_bytes));
     runner->sampling_scratch = carve_scratch(&from, runner->n_sampling_pieces,
                                              4 * isb_sampling_array_bytes(limits->vocab_size));
-    runner->spans = carve(&from, max_rows, sizeof(isb_span));
+    runner->spans = carve(&from, max_rows, sizeof(isb_query_span));
     runner->split_spans = carve(&from, max_rows, sizeof(int32_t));
     runner->visits = carve(&from, max_rows + (size_t)runner->max_partials, sizeof(isb_visit));
     runner->partials = carve(&from, (size_t)runner->max_partials * (size_t)limits->heads.n_query,

@@ -30,9 +30,9 @@ typedef struct isb_cpu_runner {
     isb_scratch thread_scratch;
     isb_scratch sampling_scratch;
     int32_t n_sampling_pieces;
-    isb_span *spans;      /* [max_rows] */
-    int32_t *split_spans; /* [max_rows] */
-    isb_visit *visits;    /* [max_rows + max_partials] */
+    isb_query_span *spans; /* [max_rows] */
+    int32_t *split_spans;  /* [max_rows] */
+    isb_visit *visits;     /* [max_rows + max_partials] */
     char *partials;
     int32_t max_partials;
     int32_t *experts;  /* [max_rows][places], from the last routing */
@@ -63,7 +63,7 @@ void isb_cpu_gated_norm(isb_runner *base, const isb_gated_norm *norm);
 void isb_cpu_convert(isb_runner *base, isb_rows to, isb_rows from, int32_t width);
 isb_status isb_cpu_sample(isb_runner *base, const isb_sampling *sampling, isb_error *err);
 
-extern const isb_tensor_ops isb_cpu_tensor_ops;
+extern const isb_public_ops isb_cpu_public_ops;
 
 /* For the packed inputs of any product. */
 size_t isb_cpu_inputs_bytes(const isb_runner_limits *limits);

@@ -11,9 +11,9 @@ endif()
 # GPUs that have no machine code here compile the PTX of sm_80 when they first load it.
 set(portable "-gencode=arch=compute_80,code=[sm_80,compute_80]")
 set(hopper "-gencode=arch=compute_90a,code=sm_90a")
-file(GLOB host_sources CONFIGURE_DEPENDS *.c)
-file(GLOB kernels CONFIGURE_DEPENDS *.cu)
-file(GLOB hopper_kernels CONFIGURE_DEPENDS *_hopper.cu)
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.c)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS *.cu)
+file(GLOB_RECURSE hopper_kernels CONFIGURE_DEPENDS *hopper.cu)
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "${portable};${hopper}")
 set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS "${hopper}")
 

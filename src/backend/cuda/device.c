@@ -111,7 +111,7 @@ static isb_status matrix_write(const isb_device *device, const isb_matrix *matri
                             ? cudaMallocFromPoolAsync(&staging, n_bytes, gpu->staging_pool, stream)
                             : cudaMalloc(&staging, n_bytes);
     ISB_CUDA_THEN(error, cudaMemcpyAsync(staging, rows, n_bytes, cudaMemcpyHostToDevice, stream));
-    isb_packing packing = {*matrix, first_row, n_rows, staging, element, 0, 0};
+    isb_pack_job packing = {*matrix, first_row, n_rows, staging, element, 0, 0};
     ISB_CUDA_THEN(error, isb_launch_pack(&gpu->queue, &packing));
     if (staging && gpu->staging_pool)
         (void)cudaFreeAsync(staging, stream);
@@ -125,12 +125,12 @@ static isb_status matrix_randomize(const isb_device *device, const isb_matrix *m
                                    uint64_t seed, float bound, isb_error *err)
 {
     const isb_cuda_device *gpu = isb_cuda_enter(device);
-    isb_packing packing = {*matrix, 0, matrix->shape.n_rows, NULL, ISB_BF16, seed, bound};
+    isb_pack_job packing = {*matrix, 0, matrix->shape.n_rows, NULL, ISB_BF16, seed, bound};
     return wait_and_leave(gpu, isb_launch_pack(&gpu->queue, &packing), err);
 }
 
 const isb_backend isb_cuda_operations = {
-    .tensor_ops = &isb_cuda_tensor_ops,
+    .public_ops = &isb_cuda_public_ops,
     .close = close_device,
     .free_bytes = free_bytes,
     .allocate = allocate,

@@ -70,15 +70,15 @@ typedef struct isb_cuda_batch {
 /* ---- Launchers ------------------------------------------------------------------------------- */
 
 /* Packs `n_rows` rows from `first_row` on: from `rows`, or if that is NULL from the seed. */
-typedef struct isb_packing {
+typedef struct isb_pack_job {
     isb_matrix matrix;
     int32_t first_row, n_rows;
     const void *rows;
     isb_element element;
     uint64_t seed;
     float bound;
-} isb_packing;
-cudaError_t isb_launch_pack(const isb_queue *queue, const isb_packing *packing);
+} isb_pack_job;
+cudaError_t isb_launch_pack(const isb_queue *queue, const isb_pack_job *packing);
 
 /* Loads one kernel, compiling its PTX if need be, and gives the architecture that it was written
  * for, such as 80. */

@@ -2,7 +2,7 @@
 #ifndef ISB_BACKEND_CUDA_RUNNER_H
 #define ISB_BACKEND_CUDA_RUNNER_H
 
-#include "backend/cuda/attention.h"
+#include "backend/cuda/attention/attention.h"
 
 typedef struct isb_cuda_runner {
     isb_runner base;
@@ -31,7 +31,7 @@ typedef struct isb_cuda_runner {
     bool step_in_use, picked_rows_in_use;
 } isb_cuda_runner;
 
-extern const isb_tensor_ops isb_cuda_tensor_ops;
+extern const isb_public_ops isb_cuda_public_ops;
 
 isb_status isb_cuda_runner_create(const isb_device *device, const isb_runner_limits *limits,
                                   isb_runner **out, isb_error *err);

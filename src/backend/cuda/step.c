@@ -1,6 +1,6 @@
 #include "backend/cuda/step.h"
 
-#include "backend/cuda/attention_tasks.h"
+#include "backend/cuda/attention/tasks.h"
 #include "base/memory.h"
 
 /* Steps are padded to 1, 8, 16, 32 or a multiple of 64 rows, and where they have recurrent state to

@@ -2,7 +2,7 @@
 #ifndef ISB_BACKEND_CUDA_STEP_H
 #define ISB_BACKEND_CUDA_STEP_H
 
-#include "backend/cuda/attention.h"
+#include "backend/cuda/attention/attention.h"
 
 size_t isb_cuda_step_capacity(const isb_runner_limits *limits);
 

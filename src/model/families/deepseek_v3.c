@@ -55,8 +55,8 @@ static void describe(isb_builder *build)
     isb_network *network = build->network;
     read_heads(network, build->config);
     read_router(network, build->config);
-    isb_dense_describe(build,
-                       &(isb_dense_traits){.has_experts = has_experts, .default_context = 4096});
+    isb_decoder_describe(
+        build, &(isb_decoder_traits){.has_experts = has_experts, .default_context = 4096});
     /* The layer after the last is for predicting several tokens at once. */
     if (isb_config_index(build->config, "num_nextn_predict_layers", 0, ISB_MAX_BLOCKS) > 0)
         (void)snprintf(network->weights.skipped, sizeof network->weights.skipped,

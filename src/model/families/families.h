@@ -21,7 +21,7 @@ typedef enum isb_window_rule {
 } isb_window_rule;
 
 /* How a family differs from a plain stack of attention and gated MLPs under Llama's names. */
-typedef struct isb_dense_traits {
+typedef struct isb_decoder_traits {
     isb_window_rule window;
     isb_attention_traits attention;
     bool mlp_bias;
@@ -30,9 +30,9 @@ typedef struct isb_dense_traits {
     /* For keys that are absent; 0 derives the value from the other keys. */
     int32_t default_head_width;
     int32_t default_context;
-} isb_dense_traits;
+} isb_decoder_traits;
 
 /* A network whose heads already have a latent gets attention over that. */
-void isb_dense_describe(isb_builder *build, const isb_dense_traits *traits);
+void isb_decoder_describe(isb_builder *build, const isb_decoder_traits *traits);
 
 #endif

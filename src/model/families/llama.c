@@ -4,13 +4,13 @@
 static void describe(isb_builder *build)
 {
     bool attention_bias = isb_config_flag(build->config, "attention_bias", false);
-    isb_dense_traits traits = {
+    isb_decoder_traits traits = {
         .attention = {.qkv_bias = attention_bias, .output_bias = attention_bias},
         .window = ISB_ALL_LAYERS,
         .mlp_bias = isb_config_flag(build->config, "mlp_bias", false),
         .default_context = 2048,
     };
-    isb_dense_describe(build, &traits);
+    isb_decoder_describe(build, &traits);
 }
 
 const isb_family isb_llama = {"llama", "LlamaForCausalLM", describe};

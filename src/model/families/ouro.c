@@ -5,7 +5,7 @@ static void describe(isb_builder *build)
 {
     isb_network *network = build->network;
     const isb_config *config = build->config;
-    isb_dense_describe(build, &(isb_dense_traits){.default_context = 32768});
+    isb_decoder_describe(build, &(isb_decoder_traits){.default_context = 32768});
     for (int32_t i = 0; i < network->n_blocks; i++) {
         isb_block *block = &network->blocks[i];
         isb_build_under(build, "model.layers.%d.", i);

@@ -5,8 +5,8 @@ static void describe(isb_builder *build)
 {
     isb_config_only(build->config, "use_mrope", "false");
     /* No key announces the biases. */
-    isb_dense_traits traits = {.attention.qkv_bias = true, .default_context = 32768};
-    isb_dense_describe(build, &traits);
+    isb_decoder_traits traits = {.attention.qkv_bias = true, .default_context = 32768};
+    isb_decoder_describe(build, &traits);
 }
 
 const isb_family isb_qwen2 = {"qwen2", "Qwen2ForCausalLM", describe};

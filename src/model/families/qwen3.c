@@ -4,12 +4,12 @@
 static void describe(isb_builder *build)
 {
     bool attention_bias = isb_config_flag(build->config, "attention_bias", false);
-    isb_dense_traits traits = {
+    isb_decoder_traits traits = {
         .attention = {.qkv_bias = attention_bias, .output_bias = attention_bias, .qk_norm = true},
         .default_head_width = 128,
         .default_context = 32768,
     };
-    isb_dense_describe(build, &traits);
+    isb_decoder_describe(build, &traits);
 }
 
 const isb_family isb_qwen3 = {"qwen3", "Qwen3ForCausalLM", describe};

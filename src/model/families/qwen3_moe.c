@@ -33,13 +33,13 @@ static void describe(isb_builder *build)
     isb_finish_router(build->network, config);
 
     bool attention_bias = isb_config_flag(config, "attention_bias", false);
-    isb_dense_traits traits = {
+    isb_decoder_traits traits = {
         .attention = {.qkv_bias = attention_bias, .output_bias = attention_bias, .qk_norm = true},
         .window = ISB_ALL_LAYERS_IF_SWITCHED_ON,
         .has_experts = has_experts,
         .default_context = 32768,
     };
-    isb_dense_describe(build, &traits);
+    isb_decoder_describe(build, &traits);
 }
 
 const isb_family isb_qwen3_moe = {"qwen3_moe", "Qwen3MoeForCausalLM", describe};

@@ -10,12 +10,12 @@ add_compile_options(-std=c11 -gline-tables-only -fsanitize=fuzzer-no-link,addres
 add_link_options(-fsanitize=fuzzer,address,undefined)
 include_directories(${root}/include ${root}/src)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/base/*.c ${root}/src/common/*.c
-     ${root}/src/formats/*.c ${root}/src/json/*.c ${root}/src/text/*.c)
-list(FILTER sources EXCLUDE REGEX "/(hub[a-z_]*|borrowing|parse)\\.c$")
-foreach(name cli/input cli/openai_batch cli/reader cli/records
-             server/head server/openai server/parts server/refusal)
-    list(APPEND sources ${root}/src/${name}.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/app/base/*.c ${root}/src/app/openai/*.c
+     ${root}/src/base/*.c ${root}/src/formats/*.c ${root}/src/json/*.c ${root}/src/requests/*.c
+     ${root}/src/text/*.c)
+list(FILTER sources EXCLUDE REGEX "/parse\\.c$")
+foreach(name jobs/input jobs/openai_batch jobs/reader jobs/records server/head)
+    list(APPEND sources ${root}/src/app/${name}.c)
 endforeach()
 add_library(parsers STATIC harness.c ${sources})
 target_link_libraries(parsers PUBLIC PkgConfig::jansson PkgConfig::pcre2 PkgConfig::utf8proc

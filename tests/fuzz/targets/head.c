@@ -1,7 +1,7 @@
 /* The input is the start of an HTTP request. */
 #include "harness.h"
 
-#include "server/head.h"
+#include "app/server/head.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,12 +2,12 @@
  * each endpoint of the server, and its prompt for a model's answer that is to be split. */
 #include "harness.h"
 
+#include "app/jobs/input.h"
+#include "app/jobs/openai_batch.h"
+#include "app/openai/openai.h"
+#include "app/openai/parts.h"
 #include "base/buffer.h"
-#include "cli/input.h"
-#include "cli/openai_batch.h"
-#include "common/values.h"
-#include "server/openai.h"
-#include "server/parts.h"
+#include "requests/values.h"
 
 #include <stdlib.h>
 

@@ -15,8 +15,8 @@ KERNEL_INLINE float *locate_head(const isb_attention *attention, ptrdiff_t row, 
 }
 
 /* The head's values follow its keys. */
-KERNEL_INLINE char *locate_keys(const isb_attention_job *job, const isb_span *span, int32_t page,
-                                int32_t kv_head)
+KERNEL_INLINE char *locate_keys(const isb_attention_job *job, const isb_query_span *span,
+                                int32_t page, int32_t kv_head)
 {
     const isb_heads *heads = &job->attention->heads;
     return (char *)job->attention->pages +
@@ -153,7 +153,7 @@ static void append_task(const void *context, int32_t task, int32_t thread)
     const isb_attention_job *job = context;
     const isb_attention *attention = job->attention;
     const isb_heads *heads = &attention->heads;
-    const isb_span *span = &job->spans[task / heads->n_kv];
+    const isb_query_span *span = &job->spans[task / heads->n_kv];
     int32_t kv_head = task % heads->n_kv;
     char *keys = locate_keys(job, span, span->first_position / ISB_PAGE_TOKENS, kv_head);
 

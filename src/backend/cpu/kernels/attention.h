@@ -21,7 +21,7 @@
 /* A span's queries that share a key/value head, [token][head], and a thread's memory for them. */
 typedef struct query_set {
     const isb_attention_job *job;
-    isb_span span;
+    isb_query_span span;
     int32_t kv_head;
     int32_t n_sharing;
     int32_t last_page;
@@ -223,7 +223,7 @@ static void attend_segment(const query_set *set, int32_t segment)
     }
 }
 
-static query_set gather_queries(const isb_attention_job *job, isb_span span, int32_t kv_head,
+static query_set gather_queries(const isb_attention_job *job, isb_query_span span, int32_t kv_head,
                                 int32_t thread)
 {
     const isb_heads *heads = &job->attention->heads;
@@ -266,7 +266,7 @@ static void attend_segments(const query_set *set, int32_t first_segment, int32_t
 }
 
 /* Declines a span in which an infinite or NaN value would reach an earlier token as 0 * value. */
-static bool attend_span(const isb_attention_job *job, isb_span span, int32_t kv_head,
+static bool attend_span(const isb_attention_job *job, isb_query_span span, int32_t kv_head,
                         int32_t thread)
 {
     query_set set = gather_queries(job, span, kv_head, thread);
@@ -281,7 +281,7 @@ static bool attend_span(const isb_attention_job *job, isb_span span, int32_t kv_
     return true;
 }
 
-static isb_partial *locate_shared_partial(const isb_attention_job *job, const isb_span *span,
+static isb_partial *locate_shared_partial(const isb_attention_job *job, const isb_query_span *span,
                                           ptrdiff_t segment, ptrdiff_t head)
 {
     return locate_partial(job, job->partials,
@@ -293,7 +293,7 @@ static void attend_task(const void *context, int32_t task, int32_t thread)
     const isb_attention_job *job = context;
     isb_visit visit = job->visits[task / job->attention->heads.n_kv];
     int32_t kv_head = task % job->attention->heads.n_kv;
-    isb_span span = job->spans[visit.span];
+    isb_query_span span = job->spans[visit.span];
 
     begin_products();
     if (span.first_partial >= 0) {
@@ -305,7 +305,8 @@ static void attend_task(const void *context, int32_t task, int32_t thread)
         attend_segments(&set, visit.segment, visit.segment + 1);
     } else if (!attend_span(job, span, kv_head, thread)) {
         for (int32_t i = 0; i < span.n_tokens; i++) {
-            isb_span token = {span.page_table, span.first_row + i, span.first_position + i, 1, -1};
+            isb_query_span token = {span.page_table, span.first_row + i, span.first_position + i, 1,
+                                    -1};
             attend_span(job, token, kv_head, thread);
         }
     }
@@ -317,7 +318,7 @@ static void merge_task(const void *context, int32_t task, int32_t thread)
     (void)thread;
     const isb_attention_job *job = context;
     const isb_heads *heads = &job->attention->heads;
-    const isb_span *span = &job->spans[job->split_spans[task / heads->n_kv]];
+    const isb_query_span *span = &job->spans[job->split_spans[task / heads->n_kv]];
     int32_t n_sharing = heads->n_query / heads->n_kv;
     int32_t first_head = task % heads->n_kv * n_sharing;
     for (int32_t head = first_head; head < first_head + n_sharing; head++) {

@@ -7,11 +7,11 @@
 #include "backend/cpu/kernels/convolution.h"
 #include "backend/cpu/kernels/gated_norm.h"
 #include "backend/cpu/kernels/projection.h"
+#include "backend/cpu/kernels/public_table.h"
 #include "backend/cpu/kernels/residual.h"
 #include "backend/cpu/kernels/routing.h"
 #include "backend/cpu/kernels/sampler.h"
 #include "backend/cpu/kernels/scan.h"
-#include "backend/cpu/kernels/tensor_table.h"
 
 #define KERNEL_TABLE                                                                              \
     {                                                                                             \

@@ -1,0 +1,463 @@
+#include "app/cli/options.h"
+
+#include "app/server/budget.h"
+#include "json/json.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    WITH_REQUESTS = GENERATE | SCORE | TOKENIZE | VERIFY,
+    WITH_RESULTS = GENERATE | SCORE | TOKENIZE,
+    WITH_WEIGHTS = GENERATE | SCORE | VERIFY | BENCH | SERVE,
+    EVERY_COMMAND = WITH_REQUESTS | BENCH | SERVE,
+};
+
+static const struct {
+    command command;
+    const char *name, *help;
+} commands[] = {
+    {GENERATE, "generate", "complete prompts"},
+    {SCORE, "score", "give the log-probability of each token of a text"},
+    {TOKENIZE, "tokenize", "show the token ids that generate would feed the model"},
+    {VERIFY, "verify", "check, on this machine, that no batch changes one bit"},
+    {BENCH, "bench", "measure speed"},
+    {SERVE, "serve", "answer OpenAI's API over HTTP"},
+};
+
+typedef enum flag_kind {
+    HEADING,
+    SWITCH,
+    WORD,
+    CHOICE, /* one of the words in `value_name` */
+    WORDS,
+    COUNT_32,
+    COUNT_64,
+    PORT,
+} flag_kind;
+
+typedef struct flag {
+    const char *name, *value_name;
+    flag_kind kind;
+    unsigned commands;
+    size_t offset;
+    const char *help;
+} flag;
+
+#define AT(field) offsetof(options, field)
+
+static const flag flags[] = {
+    {"Input and output", "", HEADING, EVERY_COMMAND, 0, ""},
+    {"model", "M", WORD, EVERY_COMMAND, AT(model),
+     "a folder, or a hub id with an optional @revision"},
+    {"tokenizer", "T", WORD, EVERY_COMMAND, AT(tokenizer),
+     "a folder or hub id to take the tokenizer from"},
+    {"prompt", "TEXT", WORDS, WITH_REQUESTS, AT(prompts), "may be repeated"},
+    {"input", "FILE", WORD, WITH_REQUESTS, AT(input),
+     "JSON requests, or prompts in *.txt; - is standard input"},
+    {"output", "FILE", WORD, WITH_RESULTS, AT(output), "default: standard output"},
+    {"overwrite", "", SWITCH, WITH_RESULTS, AT(overwrite), "replace the output if it exists"},
+    {"resume", "", SWITCH, GENERATE | SCORE, AT(resume), "carry on with an unfinished output"},
+    {"chat", "", SWITCH, WITH_REQUESTS, AT(chat), "send each prompt as a user's message"},
+    {"date", "YYYY-MM-DD", WORD, WITH_REQUESTS | SERVE, AT(date),
+     "for chat templates that print the date"},
+    {"json", "", SWITCH, WITH_RESULTS | BENCH, AT(json), "write JSON, not text"},
+    {"digest", "", SWITCH, GENERATE | SCORE, AT(digest), "add a hash of all the logits"},
+    {"quiet", "", SWITCH, EVERY_COMMAND, AT(quiet), "show no progress"},
+
+    {"Engine flags that change results", "", HEADING, WITH_WEIGHTS, 0, ""},
+    {"device", "auto|cpu|cuda[:N]", WORD, WITH_WEIGHTS, AT(loading.device), ""},
+    {"dtype", "auto|bf16|f32", CHOICE, WITH_WEIGHTS, AT(loading.dtype), ""},
+    {"random-weights", "", SWITCH, WITH_WEIGHTS, AT(loading.random_weights),
+     "seeded weights: only config.json is needed"},
+    {"config", "KEY=VALUE", WORDS, WITH_WEIGHTS, AT(config), "override a key of config.json"},
+    {"generation-config", "auto|none", CHOICE, GENERATE | SCORE | VERIFY | SERVE,
+     AT(generation_config), "none: take no sampling defaults from the model"},
+    {"passes", "N", COUNT_64, WITH_WEIGHTS, AT(loading.passes), "through a looped model's layers"},
+
+    {"Engine flags that never do", "", HEADING, WITH_WEIGHTS, 0, ""},
+    {"threads", "N", COUNT_32, WITH_WEIGHTS, AT(engine.threads),
+     "default: the cores this process may use"},
+    {"max-batch", "N", COUNT_32, WITH_WEIGHTS, AT(engine.max_batch), "sequences in a step"},
+    {"max-step-tokens", "N", COUNT_32, WITH_WEIGHTS, AT(engine.max_step_tokens),
+     "tokens in a step; longer prompts are chunked"},
+    {"pad-to", "N", COUNT_32, WITH_WEIGHTS, AT(engine.pad_to),
+     "round each step up to a multiple of N tokens"},
+    {"cache-tokens", "N", COUNT_64, WITH_WEIGHTS, AT(engine.cache_tokens), "room in the cache"},
+    {"no-prefix-cache", "", SWITCH, WITH_WEIGHTS, AT(engine.no_prefix_cache),
+     "compute shared prefixes again"},
+
+    {"What to measure (any of the first three replaces the standard cases)", "", HEADING, BENCH, 0,
+     ""},
+    {"sequences", "N", COUNT_32, BENCH, AT(sequences), "default 1"},
+    {"prompt-tokens", "N", COUNT_32, BENCH, AT(prompt_tokens), "default 512"},
+    {"new-tokens", "N", COUNT_32, BENCH, AT(new_tokens), "default 64; 1 measures only prefill"},
+    {"repeats", "N", COUNT_32, BENCH, AT(repeats), "timed runs after one to warm up; default 3"},
+
+    {"The server", "", HEADING, SERVE, 0, ""},
+    {"host", "ADDRESS", WORD, SERVE, AT(serving.host), "default 127.0.0.1"},
+    {"port", "N", PORT, SERVE, AT(serving.port), "default 8000; 0 takes a free one"},
+    {"api-key", "KEY", WORDS, SERVE, AT(serving.api_keys),
+     "may be repeated; default: the lines of $ISOBATCH_API_KEY"},
+    {"allow-origin", "ORIGIN", WORDS, SERVE, AT(serving.origins),
+     "of a web page that may ask, or *; may be repeated"},
+    {"allow-host", "NAME", WORDS, SERVE, AT(serving.hosts),
+     "another name for this server, or *; may be repeated"},
+    {"served-model-name", "NAME", WORD, SERVE, AT(serving.name), "default: M"},
+    {"max-connections", "N", COUNT_32, SERVE, AT(serving.max_connections), "default 512"},
+    {"max-queue", "N", COUNT_32, SERVE, AT(serving.max_queue),
+     "sequences beyond a full batch; default 1024"},
+    {"max-body-bytes", "N", COUNT_32, SERVE, AT(serving.max_body_bytes), "default 4194304"},
+    {"max-held-bytes", "N", COUNT_64, SERVE, AT(serving.max_held_bytes),
+     "of all requests and answers; default 1 GiB"},
+    {"idle-timeout", "SECONDS", COUNT_32, SERVE, AT(serving.idle_seconds),
+     "for a request to arrive; default 60"},
+};
+
+/* The spellings of Mamba's own generation script. */
+static const char *const aliases[][2] = {
+    {"model-name", "model"}, {"topp", "top-p"},        {"topk", "top-k"},
+    {"minp", "min-p"},       {"genlen", "max-tokens"},
+};
+
+/* One flag of the command line, and the words after it. */
+typedef struct cursor {
+    char name[64]; /* without "--", and with "-" for "_" */
+    const char *attached_value;
+    char **rest;
+} cursor;
+
+static void spell_as_flag(char name[64], const char *text, size_t length)
+{
+    snprintf(name, 64, "%.*s", (int)length, text);
+    for (char *at = strchr(name, '_'); at; at = strchr(at, '_'))
+        *at = '-';
+    for (size_t i = 0; i < COUNT(aliases); i++)
+        if (strcmp(name, aliases[i][0]) == 0)
+            snprintf(name, 64, "%s", aliases[i][1]);
+}
+
+static bool take_value(cursor *at, bool is_switch, const char **value, isb_error *err)
+{
+    *value = "";
+    if (is_switch)
+        return !at->attached_value || fail(err, "--%s takes no value", at->name);
+    if (!at->attached_value && !*at->rest)
+        return fail(err, "--%s needs a value", at->name);
+    *value = at->attached_value ? at->attached_value : *at->rest++;
+    return true;
+}
+
+static bool is_choice(const char *value, const char *choices)
+{
+    for (size_t length = 0; *choices; choices += length + (choices[length] == '|')) {
+        length = strcspn(choices, "|");
+        if (strlen(value) == length && strncmp(value, choices, length) == 0)
+            return true;
+    }
+    return false;
+}
+
+static bool set_count(const flag *found, void *field, const char *value, isb_error *err)
+{
+    char *end = NULL;
+    errno = 0;
+    long long count = strtoll(value, &end, 10);
+    if (found->kind == PORT) {
+        *(uint16_t *)field = (uint16_t)count;
+        return (end != value && !*end && count == (uint16_t)count) ||
+               fail(err, "--%s needs a number from 0 to 65535, not \"%s\"", found->name, value);
+    }
+    if (*end || errno || count < 1 || (found->kind == COUNT_32 && count > INT32_MAX))
+        return fail(err, "--%s needs a whole number from 1, not \"%s\"", found->name, value);
+    if (found->kind == COUNT_32)
+        *(int32_t *)field = (int32_t)count;
+    else
+        *(int64_t *)field = count;
+    return true;
+}
+
+static bool set_flag(options *out, const flag *found, cursor *at, isb_error *err)
+{
+    const char *value = NULL;
+    if (!take_value(at, found->kind == SWITCH, &value, err))
+        return false;
+    void *field = (char *)out + found->offset;
+    if (found->kind == CHOICE && !is_choice(value, found->value_name))
+        return fail(err, "--%s must be %s, not \"%s\"", found->name, found->value_name, value);
+    if (found->kind == SWITCH) {
+        *(bool *)field = true;
+    } else if (found->kind == WORDS) {
+        word_list *list = field;
+        list->items[list->n++] = value;
+    } else if (found->kind == WORD || found->kind == CHOICE) {
+        *(const char **)field = value;
+    } else {
+        return set_count(found, field, value, err);
+    }
+    return true;
+}
+
+/* NULL if the text is not of the key's kind. */
+static json_t *setting_json(const request_key *key, const char *text)
+{
+    if (key->kind == KEY_BOOLEAN)
+        return json_true();
+    if (key->kind == KEY_STRINGS || key->kind == KEY_MODE)
+        return key->kind == KEY_MODE ? json_string(text) : json_pack("[s]", text);
+    if (key->kind == KEY_NUMBER) { /* JSON would refuse ".5" */
+        char *end = NULL;
+        double number = strtod(text, &end);
+        return end == text || *end ? NULL : json_real(number);
+    }
+    json_t *list = key->kind == KEY_INTEGERS && text[0] != '[' ? json_sprintf("[%s]", text) : NULL;
+    json_t *value = NULL;
+    (void)isb_json_load(isb_string_of(list ? json_string_value(list) : text),
+                        (isb_json_rules){.from_user = true}, &value, NULL);
+    json_decref(list);
+    return value;
+}
+
+static bool set_default(options *out, const request_key *key, cursor *at, isb_error *err)
+{
+    const char *text = NULL;
+    if (!take_value(at, key->kind == KEY_BOOLEAN, &text, err))
+        return false;
+    json_t *value = setting_json(key, text);
+    json_t *earlier = json_object_get(out->defaults, key->name);
+    bool ok =
+        value ? check_setting(key, value, err) : fail(err, "--%s cannot be \"%s\"", at->name, text);
+    if (ok && (json_is_array(earlier) ? json_array_extend(earlier, value)
+                                      : json_object_set(out->defaults, key->name, value)) != 0)
+        ok = fail_memory(err);
+    json_decref(value);
+    return ok;
+}
+
+static bool read_flag(options *out, cursor *at, isb_error *err)
+{
+    for (size_t i = 0; i < COUNT(flags); i++) {
+        if (flags[i].kind == HEADING || strcmp(flags[i].name, at->name) != 0)
+            continue;
+        /* tokenize lets the engine's flags pass, so that it can stand in for generate. */
+        if (!(flags[i].commands & (out->command == TOKENIZE ? GENERATE : out->command)))
+            return fail(err, "--%s does not apply to this command", at->name);
+        return set_flag(out, &flags[i], at, err);
+    }
+    for (const request_key *key = request_keys; key->name; key++) {
+        char name[64];
+        spell_as_flag(name, key->name, strlen(key->name));
+        if (strcmp(name, at->name) == 0)
+            return out->command == BENCH ? fail(err, "--%s does not apply to this command", name)
+                                         : set_default(out, key, at, err);
+    }
+    return fail(err, "unknown flag --%s", at->name);
+}
+
+static bool is_device(const char *name)
+{
+    size_t start = strlen("cuda:");
+    return is_choice(name, "auto|cpu|cuda") || (strncmp(name, "cuda:", start) == 0 && name[start] &&
+                                                !name[start + strspn(name + start, "0123456789")]);
+}
+
+static bool is_date(const char *text)
+{
+    struct tm day = {0};
+    char written[32];
+    return strptime(text, "%Y-%m-%d", &day) && timegm(&day) != -1 &&
+           strftime(written, sizeof written, "%Y-%m-%d", &day) && strcmp(written, text) == 0;
+}
+
+bool writes_text(const options *given)
+{
+    return given->command == GENERATE && !given->input && !given->json && !given->digest;
+}
+
+static bool check_resume(const options *given, isb_error *err)
+{
+    if (given->command == TOKENIZE)
+        return fail(err, "--resume does not apply to this command");
+    if (given->overwrite)
+        return fail(err, "give --resume or --overwrite, not both");
+    if (!given->output || strcmp(given->output, "-") == 0)
+        return fail(err, "--resume needs --output FILE");
+    return !writes_text(given) || fail(err, "--resume needs --input or --json");
+}
+
+/* The engine refuses these too, but only once a model is loaded, and not as wrong usage. */
+static bool check_engine_limits(const isb_engine_options *engine, isb_error *err)
+{
+    const struct {
+        const char *name;
+        int64_t value;
+        int32_t most;
+    } limits[] = {
+        {"threads", engine->threads, 1024},
+        {"max-batch", engine->max_batch, 1 << 20},
+        {"max-step-tokens", engine->max_step_tokens, 1 << 20},
+        {"pad-to", engine->pad_to, 1 << 20},
+        {"cache-tokens", engine->cache_tokens, 1 << 30},
+    };
+    for (size_t i = 0; i < COUNT(limits); i++)
+        if (limits[i].value > limits[i].most)
+            return fail(err, "--%s must be at most %d", limits[i].name, limits[i].most);
+    return true;
+}
+
+/* A client may hold half of the bound, and the largest body must fit in that. */
+static bool check_serving(serving_options *serving, isb_error *err)
+{
+    const int64_t usual_bytes = INT64_C(1) << 30;
+    int64_t least = INT64_C(2) * BODY_COST * serving->max_body_bytes;
+    if (serving->max_held_bytes == 0)
+        serving->max_held_bytes = 2 * least > usual_bytes ? 2 * least : usual_bytes;
+    if (serving->max_held_bytes < least)
+        return fail(err, "--max-held-bytes must be at least %d times --max-body-bytes",
+                    2 * BODY_COST);
+    for (const char **origin = serving->origins.items; *origin; origin++) {
+        const char *scheme_end = strstr(*origin, "://");
+        if (scheme_end ? strchr(scheme_end + strlen("://"), '/') != NULL
+                       : !is_choice(*origin, "*|null"))
+            return fail(err, "--allow-origin needs SCHEME://HOST[:PORT] or *, not \"%s\"", *origin);
+    }
+    return true;
+}
+
+static bool check_together(options *out, isb_error *err)
+{
+    if (!out->model)
+        return fail(err, "--model is required");
+    if (out->input && out->prompts.n)
+        return fail(err, "give --prompt or --input, not both");
+    if (out->loading.device && !is_device(out->loading.device))
+        return fail(err, "--device must be auto, cpu, cuda or cuda:N");
+    if (out->date && !is_date(out->date))
+        return fail(err, "--date must be a day written YYYY-MM-DD");
+    for (size_t i = 0; i < out->config.n; i++)
+        if (!strchr(out->config.items[i], '='))
+            return fail(err, "--config needs KEY=VALUE, not \"%s\"", out->config.items[i]);
+    if ((out->command & WITH_RESULTS) && !out->input && !out->prompts.n) {
+        if (isatty(STDIN_FILENO))
+            return fail(err, "give --prompt or --input");
+        out->input = "-";
+    }
+    /* Opened anew, a redirected file would be emptied, or written over by standard error. */
+    if (out->output && !out->resume && strcmp(out->output, "/dev/stdout") == 0)
+        out->output = "-";
+    out->loading.no_sampling_defaults =
+        out->generation_config && strcmp(out->generation_config, "none") == 0;
+    out->loading.config_overrides = out->config.items;
+    out->loading.n_config_overrides = out->config.n;
+    return check_engine_limits(&out->engine, err) && check_serving(&out->serving, err) &&
+           (!out->resume || check_resume(out, err));
+}
+
+static bool read_word(options *out, cursor *at, isb_error *err)
+{
+    const char *word = *at->rest++;
+    out->help = is_choice(word, "--help|-h|help");
+    out->version = strcmp(word, "--version") == 0;
+    if (out->help || out->version)
+        return true;
+    if (!out->command) {
+        for (size_t i = 0; i < COUNT(commands); i++)
+            if (strcmp(word, commands[i].name) == 0)
+                out->command = commands[i].command;
+        return out->command || fail(err, "unknown command \"%s\"", word);
+    }
+    if (strncmp(word, "--", 2) != 0)
+        return fail(err, "unexpected argument \"%s\"", word);
+    size_t length = strcspn(word, "=");
+    spell_as_flag(at->name, word + 2, length - 2);
+    at->attached_value = word[length] ? word + length + 1 : NULL;
+    return read_flag(out, at, err);
+}
+
+bool parse_options(int n_words, char **words, options *out, isb_error *err)
+{
+    *out = (options){
+        .prompts.items = calloc((size_t)n_words + 1, sizeof(char *)),
+        .config.items = calloc((size_t)n_words + 1, sizeof(char *)),
+        .loading.size = sizeof out->loading,
+        .engine.size = sizeof out->engine,
+        .defaults = json_object(),
+        .serving = {.host = "127.0.0.1",
+                    .port = 8000,
+                    .api_keys.items = calloc((size_t)n_words + 1, sizeof(char *)),
+                    .origins.items = calloc((size_t)n_words + 1, sizeof(char *)),
+                    .hosts.items = calloc((size_t)n_words + 1, sizeof(char *)),
+                    .max_connections = 512,
+                    .max_queue = 1024,
+                    .max_body_bytes = 4 << 20,
+                    .idle_seconds = 60},
+    };
+    if (!out->prompts.items || !out->config.items || !out->defaults ||
+        !out->serving.api_keys.items || !out->serving.origins.items || !out->serving.hosts.items)
+        return fail_memory(err);
+    if (n_words < 2)
+        return fail(err, "name a command: generate, score, tokenize, verify, bench or serve");
+    for (cursor at = {.rest = words + 1}; *at.rest;) {
+        if (!read_word(out, &at, err))
+            return false;
+        if (out->help || out->version)
+            return true;
+    }
+    return check_together(out, err);
+}
+
+void release_options(options *parsed)
+{
+    free((void *)parsed->prompts.items);
+    free((void *)parsed->config.items);
+    free((void *)parsed->serving.api_keys.items);
+    free((void *)parsed->serving.origins.items);
+    free((void *)parsed->serving.hosts.items);
+    json_decref(parsed->defaults);
+}
+
+static void print_flag(const char *name, const char *value_name, const char *help)
+{
+    enum {
+        HELP_COLUMN = 32
+    };
+    int width = printf("  --%s %s", name, value_name);
+    printf("%*s%s\n", *help ? HELP_COLUMN - width : 0, "", help);
+}
+
+void print_help(command chosen)
+{
+    static const char *const value_names[] = {
+        [KEY_INTEGER] = "N",    [KEY_NUMBER] = "X",        [KEY_BOOLEAN] = "",
+        [KEY_STRINGS] = "TEXT", [KEY_INTEGERS] = "N,N...", [KEY_MODE] = "MODE",
+        [KEY_OBJECT] = "JSON",
+    };
+    unsigned shown = chosen ? chosen : EVERY_COMMAND;
+    puts("Inference in which every sequence gets the bits it would get alone.\n\n"
+         "Usage: isobatch COMMAND --model M [FLAG]...\n       isobatch --help | --version\n");
+    for (size_t i = 0; i < COUNT(commands); i++)
+        if (commands[i].command & shown)
+            printf("  %-10s%s\n", commands[i].name, commands[i].help);
+    for (size_t i = 0; i < COUNT(flags); i++) {
+        if ((flags[i].commands & shown) && flags[i].kind == HEADING)
+            printf("\n%s:\n", flags[i].name);
+        else if (flags[i].commands & shown)
+            print_flag(flags[i].name, flags[i].value_name, flags[i].help);
+    }
+    if (shown & (WITH_REQUESTS | SERVE)) {
+        puts(chosen == SERVE ? "\nDefaults for what a request leaves out:"
+                             : "\nA request is one line such as "
+                               "{\"id\": \"a\", \"prompt\": \"Hi\", \"max_tokens\": 3}, with\n"
+                               "prompt, prompt_token_ids or messages. "
+                               "These set defaults for its other keys:");
+        for (const request_key *key = request_keys; key->name; key++) {
+            char name[64];
+            spell_as_flag(name, key->name, strlen(key->name));
+            print_flag(name, value_names[key->kind], key->help);
+        }
+    }
+    puts("\nExit status: 0 all done; 1 something failed; 2 wrong usage.");
+}

@@ -1,0 +1,39 @@
+/* Requests, from --prompt flags or from a file. */
+#ifndef ISB_APP_JOBS_INPUT_H
+#define ISB_APP_JOBS_INPUT_H
+
+#include "app/cli/options.h"
+#include "app/jobs/records.h"
+
+#define ADVICE_ON_ARRAYS \
+    "an array of requests must begin the file, with no comment or Markdown fence before it"
+
+typedef struct input {
+    const options *flags;
+    reader file; /* unless the requests are --prompt flags */
+    record_cutter cutter;
+    uint64_t n_requests;
+    bool has_shown_json; /* so it is no file of plain prompts */
+} input;
+
+typedef struct input_request {
+    json_t *object; /* NULL if it could not be read: see `err` */
+    json_t *id;     /* NULL only if memory ran out */
+    char place[32]; /* such as "line 7" */
+} input_request;
+
+/* Close `source` whether or not this succeeds. */
+bool open_input(input *source, const options *flags, isb_error *err);
+void close_input(input *source);
+
+/* With `waits`, gives a slow pipe a moment. The caller releases the request's two values. */
+input_event next_request(input *source, bool waits, input_request *out, isb_error *err);
+
+/* Whether any request needs a tokenizer, as far as can be seen before taking the first: in a pipe,
+ * only that one is waited for. */
+bool foresee_text(input *source);
+
+/* Waits until a request can be read, without taking it. Fails with the cause if none can. */
+bool foresee_request(input *source, isb_error *err);
+
+#endif

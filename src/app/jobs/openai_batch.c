@@ -1,0 +1,56 @@
+#include "app/jobs/openai_batch.h"
+
+#include "app/openai/openai.h"
+
+#include <string.h>
+
+static bool read_envelope(json_t *line, endpoint *to, isb_error *err)
+{
+    for (void *item = json_object_iter(line); item; item = json_object_iter_next(line, item)) {
+        const char *key = json_object_iter_key(item);
+        if (strcmp(key, "custom_id") != 0 && strcmp(key, "method") != 0 &&
+            strcmp(key, "url") != 0 && strcmp(key, "body") != 0)
+            return fail(err, "unknown key \"%s\" in a line of an OpenAI batch", key);
+    }
+    if (member(line, "method") && !is_text(member(line, "method"), "POST"))
+        return fail(err, "method must be \"POST\"");
+    *to = is_text(member(line, "url"), "/v1/completions") ? COMPLETIONS : CHAT;
+    return *to == COMPLETIONS || is_text(member(line, "url"), "/v1/chat/completions") ||
+           fail(err, "url must be \"/v1/chat/completions\" or \"/v1/completions\"");
+}
+
+static bool check_answerable(const openai_request *asked, isb_error *err)
+{
+    if (asked->stream)
+        return fail(err, "stream is not supported in a batch");
+    if (asked->echo || asked->only_scores)
+        return fail(err, "echo and max_tokens 0 are not supported in a batch: use score");
+    return json_array_size(asked->requests) == 1 ||
+           fail(err, "a line of a batch may hold only one prompt");
+}
+
+bool parse_any_request(const request_context *context, json_t *object, parsed_request *out,
+                       isb_error *err)
+{
+    if (!json_object_get(object, "custom_id") && !json_object_get(object, "body"))
+        return parse_request(context, object, out, err);
+    *out = (parsed_request){0};
+    endpoint to = CHAT;
+    if (!read_envelope(object, &to, err))
+        return false;
+
+    /* The url says whether this is a chat, whatever --chat says. */
+    request_context plain = *context;
+    plain.chat = false;
+    openai_request asked;
+    refusal why;
+    bool ok = translate_openai(to, member(object, "body"), &asked, &why);
+    if (!ok)
+        *err = why.cause;
+    ok = ok && check_answerable(&asked, err) &&
+         parse_request(&plain, json_array_get(asked.requests, 0), out, err);
+    if (ok)
+        complete_openai(to, &asked, context->model, out);
+    release_openai(&asked);
+    return ok;
+}

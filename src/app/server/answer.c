@@ -1,0 +1,186 @@
+#include "app/server/answer.h"
+
+#include "app/server/logprobs.h"
+#include "requests/values.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    /* Enough for a tag and the space after it, though each byte be a token. */
+    PROMPT_END_TOKENS = 16,
+};
+
+static size_t index_of(const choice *one)
+{
+    return (size_t)(one - one->call->choices);
+}
+
+static json_t *bytes_json(bytes text)
+{
+    return json_stringn(text.n ? text.data : "", text.n);
+}
+
+/* The prompt's text from token `first` on; empty without a tokenizer. */
+static json_t *prompt_text(const choice *one, size_t first)
+{
+    const isb_tokenizer *tokenizer = one->call->model->requests.tokenizer;
+    const isb_request *request = &one->prompt->request;
+    char *text = NULL;
+    size_t n_bytes = 0;
+    if (!tokenizer)
+        return json_string("");
+    (void)isb_tokenizer_decode(tokenizer, request->prompt + first, request->n_prompt_tokens - first,
+                               0, &text, &n_bytes, NULL);
+    json_t *made = json_stringn(text, n_bytes);
+    isb_free(text);
+    return made;
+}
+
+static bool start_chat(choice *one)
+{
+    size_t n_tokens = one->prompt->request.n_prompt_tokens;
+    json_t *end = prompt_text(one, n_tokens > PROMPT_END_TOKENS ? n_tokens - PROMPT_END_TOKENS : 0);
+    if (!end)
+        return false;
+    one->parts = start_parts((isb_string){json_string_value(end), json_string_length(end)},
+                             one->call->asked.has_tools);
+    json_decref(end);
+    return true;
+}
+
+static json_t *calls_json(choice *one)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < json_array_size(one->parts.calls); i++, one->n_calls++) {
+        json_t *id = json_sprintf("call_%s_%zu_%zu", strchr(one->call->id, '-') + 1, index_of(one),
+                                  one->n_calls);
+        json_t *made = json_pack("{sosssO}", "id", id, "type", "function", "function",
+                                 json_array_get(one->parts.calls, i));
+        list = push(list, one->call->asked.stream
+                              ? put(made, "index", json_integer((json_int_t)one->n_calls))
+                              : made);
+    }
+    return list;
+}
+
+static json_t *chat_choice(const update *news, json_t *made)
+{
+    choice *one = news->choice;
+    const openai_request *asked = &one->call->asked;
+    const part_splitter *parts = &one->parts;
+    if ((!one->has_begun && !start_chat(one)) ||
+        !split_parts(&one->parts, news->text, news->finish != ISB_UNFINISHED)) {
+        json_decref(made);
+        return NULL;
+    }
+    bool has_calls = json_array_size(parts->calls) > 0;
+    json_t *message = one->has_begun ? json_object() : json_pack("{ss}", "role", "assistant");
+    if (parts->content.n || !one->has_begun)
+        message = put(message, "content",
+                      has_calls && !parts->content.n ? json_null() : bytes_json(parts->content));
+    if (parts->thinking.n)
+        message = put(message, "reasoning_content", bytes_json(parts->thinking));
+    if (has_calls)
+        message = put(message, "tool_calls", calls_json(one));
+    if (!asked->stream)
+        message = put(message, "refusal", json_null());
+    made = put(made, asked->stream ? "delta" : "message", message);
+    return put(made, "logprobs", asked->logprobs ? chat_logprobs_json(news) : json_null());
+}
+
+static json_t *joined_json(const json_t *start, isb_string rest)
+{
+    size_t n_bytes = json_string_length(start);
+    char *text = start ? malloc(n_bytes + rest.n_bytes + 1) : NULL;
+    if (!text)
+        return NULL;
+    memcpy(text, json_string_value(start), n_bytes);
+    memcpy(text + n_bytes, rest.text, rest.n_bytes);
+    json_t *joined = json_stringn(text, n_bytes + rest.n_bytes);
+    free(text);
+    return joined;
+}
+
+static json_t *completion_choice(const update *news, json_t *made)
+{
+    const choice *one = news->choice;
+    const openai_request *asked = &one->call->asked;
+    bool echoes = asked->echo && !one->has_begun;
+    json_t *given = member(
+        json_array_get(asked->requests, (size_t)(one->prompt - one->call->prompts)), "prompt");
+    json_t *echoed = !echoes ? NULL : given ? json_incref(given) : prompt_text(one, 0);
+    made = put(made, "text",
+               echoes ? joined_json(echoed, news->text)
+                      : json_stringn(news->text.text, news->text.n_bytes));
+    made = put(made, "logprobs",
+               asked->logprobs ? completion_logprobs_json(news, echoed) : json_null());
+    json_decref(echoed);
+    return made;
+}
+
+static json_t *finish_json(const update *news)
+{
+    if (news->finish == ISB_UNFINISHED)
+        return json_null();
+    return json_string(news->finish == ISB_LENGTH ? "length"
+                       : news->choice->n_calls    ? "tool_calls"
+                                                  : "stop");
+}
+
+json_t *choice_json(const update *news)
+{
+    choice *one = news->choice;
+    call *asked = one->call;
+    const isb_request *request = &one->prompt->request;
+    size_t n_new = news->n_tokens - news->n_scored;
+    asked->n_completion_tokens += n_new;
+    if (!one->has_begun && index_of(one) % (size_t)one->prompt->n_samples == 0)
+        asked->n_cached_tokens += news->n_cached_tokens;
+
+    json_t *made = json_pack("{sI}", "index", (json_int_t)index_of(one));
+    made = asked->endpoint == CHAT ? chat_choice(news, made) : completion_choice(news, made);
+    made = put(made, "finish_reason", finish_json(news));
+    if (request->seed != asked->prompts[0].request.seed)
+        made = put(made, "seed", json_integer(request->seed));
+    if (asked->asked.return_token_ids) {
+        made = put(made, "token_ids",
+                   ids_json(n_new ? news->token_ids + news->n_scored : NULL, n_new));
+        if (!one->has_begun)
+            made =
+                put(made, "prompt_token_ids", ids_json(request->prompt, request->n_prompt_tokens));
+    }
+    one->has_begun = true;
+    return made;
+}
+
+size_t count_prompt_tokens(const call *asked)
+{
+    size_t n_tokens = 0;
+    for (size_t i = 0; i < asked->n_prompts; i++)
+        n_tokens += asked->prompts[i].request.n_prompt_tokens;
+    return n_tokens;
+}
+
+json_t *answer_json(const call *asked, json_t *choices, bool with_usage)
+{
+    const char *kind = asked->endpoint == COMPLETIONS ? "text_completion"
+                       : asked->asked.stream          ? "chat.completion.chunk"
+                                                      : "chat.completion";
+    json_t *answer =
+        json_pack("{sssssIsosssIso}", "id", asked->id, "object", kind, "created",
+                  (json_int_t)asked->created, "model", message_json(asked->model->name),
+                  "system_fingerprint", asked->model->info->fingerprint, "seed",
+                  (json_int_t)asked->prompts[0].request.seed, "choices", choices);
+    if (asked->prompts[0].date[0])
+        answer = put(answer, "date", json_string(asked->prompts[0].date));
+    if (!with_usage)
+        return asked->asked.include_usage ? put(answer, "usage", json_null()) : answer;
+    json_int_t n_prompt = (json_int_t)count_prompt_tokens(asked);
+    json_int_t n_completion = (json_int_t)asked->n_completion_tokens;
+    return put(answer, "usage",
+               json_pack("{sIsIsIs{sI}}", "prompt_tokens", n_prompt, "completion_tokens",
+                         n_completion, "total_tokens", n_prompt + n_completion,
+                         "prompt_tokens_details", "cached_tokens",
+                         (json_int_t)asked->n_cached_tokens));
+}

@@ -1,0 +1,251 @@
+#include "app/server/call.h"
+
+#include "requests/prompt.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Each choice gets a copy of these lists, and every step reads them. */
+enum {
+    MAX_STOP_BYTES = 4096,
+    MAX_LISTED_TOKENS = 16384,
+};
+
+static bool holds_probed_call(const char *text)
+{
+    bool found = false;
+    for (const char *tag = text; !found && (tag = strstr(tag, part_tags[N_THINKING_TAGS])); tag++) {
+        part_splitter splitter = start_parts(isb_string_of(""), true);
+        found = split_parts(&splitter, isb_string_of(tag), true) &&
+                is_text(member(json_array_get(splitter.calls, 0), "name"), PROBE_NAME);
+        release_parts(&splitter);
+    }
+    return found;
+}
+
+/* A model writes calls as its template writes earlier ones. A template that leaves them out, or
+ * shows them as plain name(arguments), teaches no syntax of its own. */
+static bool can_parse_calls(const isb_tokenizer *tokenizer)
+{
+    char *text = render_probe(
+        tokenizer,
+        "[{\"role\": \"user\", \"content\": \"?\"}, {\"role\": \"assistant\", \"tool_calls\": [{"
+        "\"id\": \"123456789\", \"type\": \"function\", \"function\": {\"name\": \"" PROBE_NAME
+        "\", \"arguments\": {\"probed_key\": 1}}}]}, "
+        "{\"role\": \"tool\", \"tool_call_id\": \"123456789\", \"content\": \"1\"}]",
+        true);
+    const char *source = isb_tokenizer_chat_template(tokenizer);
+    bool can = !source; /* a chat then fails with a better message */
+    if (text && strstr(text, "probed_key"))
+        can = holds_probed_call(text) || strstr(text, PROBE_NAME "({\"probed_key\": 1})");
+    else if (source)
+        can = !strstr(source, "tool_calls") && !strstr(source, "tool_call|");
+    isb_free(text);
+    return can;
+}
+
+static int32_t single_token(const isb_tokenizer *tokenizer, const char *text)
+{
+    int32_t *ids = NULL;
+    size_t n_ids = 0;
+    (void)isb_tokenizer_encode(tokenizer, text, strlen(text), ISB_ENCODE_BARE, &ids, &n_ids, NULL);
+    int32_t id = n_ids == 1 ? ids[0] : -1;
+    isb_free(ids);
+    return id;
+}
+
+served_model describe_served(const char *name, request_context requests)
+{
+    return (served_model){name, isb_model_describe(requests.model), requests,
+                          .takes_tools = can_parse_calls(requests.tokenizer)};
+}
+
+static bool check_lists(const json_t *request, refusal *why)
+{
+    const json_t *stop = member(request, "stop");
+    size_t stop_bytes = json_string_length(stop);
+    for (size_t i = 0; i < json_array_size(stop); i++)
+        stop_bytes += json_string_length(json_array_get(stop, i));
+    const struct {
+        const char *name, *unit;
+        size_t count, limit;
+    } lists[] = {
+        {"stop", "bytes", stop_bytes, MAX_STOP_BYTES},
+        {"stop_token_ids", "ids", json_array_size(member(request, "stop_token_ids")),
+         MAX_LISTED_TOKENS},
+        {"logit_bias", "ids", json_object_size(member(request, "logit_bias")), MAX_LISTED_TOKENS},
+    };
+    for (size_t i = 0; i < COUNT(lists); i++)
+        if (lists[i].count > lists[i].limit)
+            return refuse_as(why, STATUS_TOO_LARGE, lists[i].name,
+                             "%s has %zu %s, and the limit is %zu", lists[i].name, lists[i].count,
+                             lists[i].unit, lists[i].limit);
+    return true;
+}
+
+static bool translate(call *asked)
+{
+    refusal *why = &asked->refusal;
+    const served_model *model = asked->model;
+    json_t *body = NULL;
+    isb_error cause;
+    isb_json_rules rules = {.max_depth = MAX_JSON_DEPTH, .unique_keys = true, .from_user = true};
+    switch (isb_json_load((isb_string){asked->body, asked->body_bytes}, rules, &body, &cause)) {
+    case ISB_OK:
+        break;
+    case ISB_NO_MEMORY:
+        return refuse_memory(why);
+    case ISB_UNSUPPORTED:
+        return refuse_as(why, STATUS_TOO_LARGE, "", "%s", cause.message);
+    default:
+        return refuse(why, "", "the body is no JSON request: %s", cause.message);
+    }
+    bool ok = translate_openai(asked->endpoint, body, &asked->asked, why);
+    json_decref(body);
+    if (ok && asked->asked.model && !is_text(asked->asked.model, model->name))
+        return refuse_as(why, STATUS_NOT_FOUND, "model",
+                         "the model \"%s\" is not served here: \"%s\" is",
+                         json_string_value(asked->asked.model), model->name);
+    if (ok && asked->asked.has_tools && !check_takes_tools(model->requests.tokenizer, &why->cause))
+        return refuse_for_cause(why, "tools");
+    if (ok && asked->asked.has_tools && asked->endpoint == CHAT && !model->takes_tools)
+        return refuse(why, "tools",
+                      "tools are not supported: this model writes its calls in a syntax that "
+                      "isobatch cannot parse");
+    return ok && check_lists(json_array_get(asked->asked.requests, 0), why);
+}
+
+static void adjust(call *asked, parsed_request *parsed)
+{
+    isb_request *request = &parsed->request;
+    complete_openai(asked->endpoint, &asked->asked, asked->model->requests.model, parsed);
+    if (!asked->asked.logprobs)
+        request->top_logprobs = 0;
+    request->score_from = asked->asked.echo && asked->asked.logprobs;
+    if (asked->endpoint == CHAT) {
+        for (size_t i = 0; i < N_PART_TAGS; i++)
+            asked->asked.tag_ids[i] = single_token(asked->model->requests.tokenizer, part_tags[i]);
+        request->shown_token_ids = asked->asked.tag_ids;
+        request->n_shown_token_ids = asked->asked.has_tools ? N_PART_TAGS : N_THINKING_TAGS;
+    }
+}
+
+static bool repeats_a_prompt(const call *asked, const isb_request *last)
+{
+    for (size_t i = 0; i + 1 < asked->n_prompts; i++) {
+        const isb_request *other = &asked->prompts[i].request;
+        if (other->n_prompt_tokens == last->n_prompt_tokens &&
+            memcmp(other->prompt, last->prompt, last->n_prompt_tokens * sizeof(int32_t)) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* All prompts share a seed, so that one number repeats the call. But where the client gave none,
+ * the copies of a prompt must not get one sample. */
+static bool parse_next_prompt(call *asked, const request_context *context)
+{
+    isb_error *err = &asked->refusal.cause;
+    json_t *object = json_array_get(asked->asked.requests, asked->n_prompts);
+    const parsed_request *first = asked->prompts;
+    parsed_request *parsed = &asked->prompts[asked->n_prompts++];
+    if (parsed == first)
+        return parse_request(context, object, parsed, err);
+    return parse_sibling(context, first, object, parsed, err) &&
+           (member(first->settings, "seed") || !repeats_a_prompt(asked, &parsed->request) ||
+            draw_seed(&parsed->request.seed, err));
+}
+
+static bool parse_prompts(call *asked)
+{
+    refusal *why = &asked->refusal;
+    request_context context = asked->model->requests;
+    if (asked->endpoint == TOKENS_OF_TEXT) /* so that any length passes */
+        context.model = NULL;
+    size_t n_prompts = json_array_size(asked->asked.requests);
+    asked->prompts = calloc(n_prompts, sizeof *asked->prompts);
+    if (!asked->prompts)
+        return refuse_memory(why);
+    while (asked->n_prompts < n_prompts) {
+        if (!parse_next_prompt(asked, &context)) {
+            bool is_of_messages = strncmp(why->cause.message, "messages", strlen("messages")) == 0;
+            return refuse_for_cause(why, is_of_messages ? "messages" : "");
+        }
+        adjust(asked, &asked->prompts[asked->n_prompts - 1]);
+    }
+    return true;
+}
+
+static void make_choices(call *asked)
+{
+    size_t n_samples = (size_t)asked->prompts[0].n_samples;
+    size_t n_choices = asked->n_prompts * n_samples;
+    size_t n_scored = 0;
+    for (size_t i = 0; i < asked->n_prompts; i++) {
+        const isb_request *request = &asked->prompts[i].request;
+        n_scored +=
+            request->score_from * request->n_prompt_tokens * (size_t)(request->top_logprobs + 1);
+    }
+    if (n_choices > MAX_CHOICES) {
+        (void)refuse_as(&asked->refusal, STATUS_TOO_LARGE, "n",
+                        "prompts times n is %zu, and the limit is %d", n_choices, MAX_CHOICES);
+    } else if (n_scored * n_samples > MAX_LOGPROBS) {
+        (void)refuse_as(&asked->refusal, STATUS_TOO_LARGE, "logprobs",
+                        "echo asks for %zu logprobs, and the limit is %d", n_scored * n_samples,
+                        MAX_LOGPROBS);
+    } else {
+        asked->choices = calloc(n_choices + 1, sizeof *asked->choices);
+        asked->n_choices = asked->choices ? n_choices : 0;
+        for (size_t i = 0; i < asked->n_choices; i++)
+            asked->choices[i] = (choice){.call = asked, .prompt = &asked->prompts[i / n_samples]};
+        if (!asked->choices)
+            (void)refuse_memory(&asked->refusal);
+    }
+}
+
+static bool reply_without_engine(call *asked)
+{
+    refusal *why = &asked->refusal;
+    const isb_request *request = &asked->prompts[0].request;
+    char *text = NULL;
+    size_t n_bytes = 0;
+    if (asked->endpoint == TOKENS_OF_TEXT)
+        asked->reply = json_pack("{sIsiso}", "count", (json_int_t)request->n_prompt_tokens,
+                                 "max_model_len", asked->model->info->context_tokens, "tokens",
+                                 ids_json(request->prompt, request->n_prompt_tokens));
+    else if (isb_tokenizer_decode(asked->model->requests.tokenizer, request->prompt,
+                                  request->n_prompt_tokens, 0, &text, &n_bytes, &why->cause))
+        return refuse_for_cause(why, "");
+    else
+        asked->reply = json_pack("{ss%}", "prompt", text, n_bytes);
+    isb_free(text);
+    if (asked->prompts[0].date[0])
+        asked->reply = put(asked->reply, "date", json_string(asked->prompts[0].date));
+    return asked->reply || refuse_memory(why);
+}
+
+void read_call(call *asked)
+{
+    bool ok = translate(asked) && parse_prompts(asked);
+    free(asked->body);
+    asked->body = NULL;
+    if (ok && (asked->endpoint == CHAT || asked->endpoint == COMPLETIONS))
+        make_choices(asked);
+    else if (ok)
+        (void)reply_without_engine(asked);
+}
+
+void destroy_call(call *done)
+{
+    for (size_t i = 0; i < done->n_prompts; i++)
+        release_request(&done->prompts[i]);
+    for (size_t i = 0; i < done->n_choices; i++)
+        release_parts(&done->choices[i].parts);
+    release_openai(&done->asked);
+    json_decref(done->reply);
+    json_decref(done->finished_choices);
+    free(done->prompts);
+    free(done->choices);
+    free(done->body);
+    free(done);
+}

@@ -1,0 +1,100 @@
+/* One request with a body. It goes by mail from the network's thread to a reader, to the stepper
+ * and back; meanwhile the stepper mails its updates to the network's thread, which makes the
+ * answer. */
+#ifndef ISB_APP_SERVER_CALL_H
+#define ISB_APP_SERVER_CALL_H
+
+#include "app/openai/openai.h"
+#include "app/openai/parts.h"
+#include "app/server/budget.h"
+#include "app/server/mailbox.h"
+#include "requests/request.h"
+
+#include <stdatomic.h>
+
+enum {
+    /* Log-probabilities, with those of the likeliest tokens, in one piece of an answer. */
+    MAX_LOGPROBS = 500000,
+};
+
+/* What all calls share, and none changes. */
+typedef struct served_model {
+    const char *name;
+    const isb_model_info *info;
+    request_context requests;
+    bool takes_tools;
+} served_model;
+
+typedef struct choice {
+    struct call *call;
+    const parsed_request *prompt;
+
+    /* The stepper's. */
+    uint64_t id; /* 0 when it is not in the engine */
+    size_t n_sent_tokens, n_sent_bytes, n_logprobs;
+
+    /* The network's thread's. */
+    bool has_begun;
+    part_splitter parts;
+    size_t n_calls, n_characters;
+    char unfinished[4]; /* the start of a character, for text_offset */
+    size_t n_unfinished_bytes;
+} choice;
+
+typedef struct call {
+    letter letter;
+    const served_model *model;
+    endpoint endpoint;
+    atomic_bool abandoned;
+    refusal refusal; /* not the network's thread's until the call is back */
+
+    struct {
+        unsigned char owner[32];    /* see caller */
+        unsigned char identity[32]; /* set by the reader */
+    } salt;
+
+    /* Set by the reader. */
+    char *body;
+    size_t body_bytes;
+    openai_request asked;
+    parsed_request *prompts;
+    choice *choices;
+    size_t n_prompts, n_choices;
+    json_t *reply; /* if the engine is not needed */
+
+    /* The stepper's. */
+    struct call *next_in_lane;
+    size_t first_choice, n_unsubmitted, n_in_engine, n_logprobs;
+
+    /* The network's thread's. */
+    struct connection *connection; /* NULL once abandoned */
+    holding held;
+    size_t answer_bytes; /* the part of that which is not for the body */
+    bool is_streaming;
+    char id[40];
+    int64_t created;
+    json_t *finished_choices;
+    size_t n_completion_tokens, n_cached_tokens;
+} call;
+
+/* What a choice has gained. It is one block of memory. */
+typedef struct update {
+    letter letter;
+    choice *choice;
+    isb_finish finish;
+    size_t n_cached_tokens;
+    size_t n_tokens, n_scored; /* the first n_scored tokens are the prompt's, from its second */
+    int32_t n_top;
+    int32_t *token_ids;
+    float *logprobs;
+    isb_token_value *top;
+    isb_string text;
+} update;
+
+served_model describe_served(const char *name, request_context requests);
+
+/* Turns the body into choices, a reply or a refusal. */
+void read_call(call *asked);
+void destroy_call(call *done);
+
+#endif

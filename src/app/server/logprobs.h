@@ -1,0 +1,12 @@
+/* An update's log-probabilities in OpenAI's two forms. Both are NULL if memory runs out. */
+#ifndef ISB_APP_SERVER_LOGPROBS_H
+#define ISB_APP_SERVER_LOGPROBS_H
+
+#include "app/server/call.h"
+
+json_t *chat_logprobs_json(const update *news);
+
+/* `echoed` is NULL, or the prompt's text, whose tokens then come first. */
+json_t *completion_logprobs_json(const update *news, const json_t *echoed);
+
+#endif

@@ -1,0 +1,88 @@
+/* Attention's scratch memory, and the engine's pages as a problem for its kernels. */
+#include "backend/cuda/attention/attention.h"
+
+#include "backend/cuda/device.h"
+
+enum {
+    NARROWEST = 64
+};
+
+cudaError_t isb_attention_scratch_create(const isb_queue *queue, const isb_runner_limits *limits,
+                                         isb_attention_scratch *scratch)
+{
+    if (limits->heads.n_kv == 0 && !limits->attends_by_plan)
+        return cudaSuccess;
+    size_t n_stashed = (size_t)queue->n_multiprocessors * ISB_STASH_FLOATS;
+    size_t counter_bytes =
+        (1 + (size_t)ISB_PARTIAL_FLOATS / NARROWEST * ISB_MAX_VALUE_PARTS) * sizeof(uint32_t);
+    cudaError_t error = cudaMalloc((void **)&scratch->partials, ISB_PARTIAL_FLOATS * sizeof(float));
+    ISB_CUDA_THEN(error, cudaMalloc((void **)&scratch->stashes, n_stashed * sizeof(float)));
+    ISB_CUDA_THEN(error, cudaMalloc((void **)&scratch->counters, counter_bytes));
+    ISB_CUDA_THEN(error, cudaMemsetAsync(scratch->counters, 0, counter_bytes, queue->stream));
+    /* Plans run on their callers' streams. */
+    return ISB_CUDA_THEN(error, cudaStreamSynchronize(queue->stream));
+}
+
+void isb_attention_scratch_destroy(isb_attention_scratch *scratch)
+{
+    (void)cudaFree(scratch->partials);
+    (void)cudaFree(scratch->stashes);
+    (void)cudaFree(scratch->counters);
+}
+
+isb_attention_shape isb_attention_shape_make(int32_t n_query, int32_t n_kv, int32_t key_width,
+                                             int32_t value_width)
+{
+    if (n_kv == 0)
+        return (isb_attention_shape){0};
+    int32_t group = n_query / n_kv;
+    return (isb_attention_shape){n_kv, group, key_width, value_width,
+                                 (uint32_t)(INT32_MAX / group) + 1};
+}
+
+isb_attention_shape isb_attention_shape_of(const isb_heads *heads)
+{
+    return isb_attention_shape_make(heads->n_query, heads->n_kv, heads->width,
+                                    heads->latent_width ? heads->latent_width : heads->width);
+}
+
+size_t isb_cuda_page_bytes(const isb_device *device, const isb_heads *heads)
+{
+    (void)device;
+    size_t key_bytes = ISB_PAGE_TOKENS * (size_t)heads->width * sizeof(uint16_t);
+    if (heads->n_query / heads->n_kv > ISB_MAX_GROUP)
+        return 0;
+    if (heads->latent_width)
+        return heads->width == ISB_LATENT_KEY_WIDTH && heads->latent_width == ISB_LATENT_VALUE_WIDTH
+                   ? key_bytes
+                   : 0;
+    return heads->width == 64 || heads->width == 128 ? 2 * (size_t)heads->n_kv * key_bytes : 0;
+}
+
+isb_attention_problem isb_step_attention(const isb_cuda_step *step, const isb_attention *attention,
+                                         const isb_attention_scratch *scratch)
+{
+    const isb_heads *heads = &attention->heads;
+    isb_attention_shape shape = isb_attention_shape_of(heads);
+    int64_t width = heads->width;
+    int64_t n_heads = heads->n_query + (heads->latent_width ? 0 : 2 * heads->n_kv);
+    int64_t values_offset = heads->latent_width ? 0 : ISB_PAGE_TOKENS * width;
+    int64_t head_stride = ISB_PAGE_TOKENS * width + values_offset;
+    isb_attention_problem problem = {
+        .list = &step->attention,
+        .shape = shape,
+        .element = ISB_BF16,
+        .q = {attention->qkv, width, n_heads * width, 0},
+        .k = {attention->pages, head_stride, width, heads->n_kv * head_stride},
+        .out = {attention->output, shape.value_width, (int64_t)heads->n_query * shape.value_width,
+                0},
+        .n_keys = INT32_MAX,
+        .page_tokens = ISB_PAGE_TOKENS,
+        .causal = true,
+        .scale = attention->scale,
+        .scratch = *scratch,
+    };
+    problem.v = problem.k;
+    problem.v.data = (uint16_t *)attention->pages + values_offset;
+    return problem;
+}

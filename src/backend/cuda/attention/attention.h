@@ -1,0 +1,120 @@
+/* Attention's launchers, for the engine's steps and for plans alike. */
+#ifndef ISB_BACKEND_CUDA_ATTENTION_ATTENTION_H
+#define ISB_BACKEND_CUDA_ATTENTION_ATTENTION_H
+
+#include "backend/cuda/kernels.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* These two fix the order of the sums: changing them changes bits. Wide heads have longer segments
+ * because shared memory has no room to fold theirs. A latent has shorter ones, since they are all
+ * the parallel work that its one key head gives a decoding step. */
+#define ISB_BLOCK_KEYS(value_width) ((value_width) <= 128 ? 128 : 64)
+#define ISB_SEGMENT_KEYS(key_width) ((key_width) <= 128 ? 512 : (key_width) <= 256 ? 2048 : 256)
+
+enum {
+    ISB_LATENT_KEY_WIDTH = 576,
+    ISB_LATENT_VALUE_WIDTH = 512,
+    /* The rows of four warps. A row is one query head of one token. */
+    ISB_TEAM_ROWS = 64,
+    ISB_MAX_GROUP = 1 << 15, /* up to which multiplying by its inverse is exact */
+    /* A partial is a row's values, its peak and its total, and padding. */
+    ISB_PARTIAL_EXTRA = 4,
+    ISB_PARTIAL_FLOATS = 4 << 20,
+    /* Jobs that share a row take this many of its columns, or a multiple. */
+    ISB_PART_COLUMNS = 128,
+    ISB_MAX_VALUE_PARTS = ISB_LATENT_VALUE_WIDTH / ISB_PART_COLUMNS,
+    ISB_STASH_FLOATS = 2 * ISB_TEAM_ROWS * 256, /* for each multiprocessor */
+    /* A token's mask has four words for this many keys: one for each lane that holds its scores. */
+    ISB_MASK_KEYS = 128,
+    ISB_MAX_DECODED_GROUP = 8,
+};
+
+typedef struct isb_attention_shape {
+    int32_t n_kv;
+    int32_t group; /* query heads to a key head */
+    int32_t key_width, value_width;
+    uint32_t group_inverse; /* 2^31 / group, rounded up */
+} isb_attention_shape;
+
+/* Consecutive rows of one sequence against a run of its keys. Rows count a group's heads, then
+ * tokens. A job is a task for one key head. Places are in words from the isb_task_list. */
+typedef struct isb_attention_task {
+    int64_t mask; /* the place of its first token's mask, or -1 */
+    int64_t seen; /* the place of a bit for each key that some row sees; -1: all are seen */
+    int32_t mask_stride;
+    int32_t first_query, first_position, first_head; /* of its first row */
+    int32_t n_rows;
+    int32_t first_key, end_key; /* no other key is loaded */
+    int32_t keys;               /* the row of the sequence's key 0, or the place of its pages */
+    /* Rows may have one task for each of n_segments segments, which leave partials. Else 0. */
+    int32_t n_segments, segment;
+    int32_t first_partial;
+} isb_attention_task;
+
+typedef struct isb_attention_scratch {
+    float *partials;
+    float *stashes;
+    uint32_t *counters; /* the jobs claimed, then each split row's arrivals; 0 between launches */
+} isb_attention_scratch;
+
+typedef struct isb_attention_problem {
+    const isb_task_list *list;
+    isb_attention_shape shape;
+    isb_element element;
+    isb_head_rows q, k, v, out;
+    float *lse;          /* or NULL */
+    int32_t n_keys;      /* rows of k and v, or their pages, or more */
+    int32_t page_tokens; /* 0: ragged */
+    bool causal;
+    int32_t window;
+    float scale, soft_cap;
+    isb_attention_scratch scratch;
+} isb_attention_problem;
+
+/* These two give the same bits. */
+cudaError_t isb_launch_portable_attention(const isb_queue *queue,
+                                          const isb_attention_problem *problem);
+cudaError_t isb_launch_hopper_attention(const isb_queue *queue,
+                                        const isb_attention_problem *problem);
+
+static inline cudaError_t isb_launch_attention(const isb_queue *queue,
+                                               const isb_attention_problem *problem)
+{
+    return queue->hopper ? isb_launch_hopper_attention(queue, problem)
+                         : isb_launch_portable_attention(queue, problem);
+}
+
+/* Gives the queries from `first` to below `end` zeros and -inf. */
+cudaError_t isb_launch_blank_attention(const isb_queue *queue, const isb_attention_problem *problem,
+                                       int32_t first, int32_t end);
+
+cudaError_t isb_attention_scratch_create(const isb_queue *queue, const isb_runner_limits *limits,
+                                         isb_attention_scratch *scratch);
+void isb_attention_scratch_destroy(isb_attention_scratch *scratch);
+
+isb_attention_shape isb_attention_shape_make(int32_t n_query, int32_t n_kv, int32_t key_width,
+                                             int32_t value_width);
+isb_attention_shape isb_attention_shape_of(const isb_heads *heads);
+
+/* A page is [key head][keys, then values][position][width]; a latent one is [position][width]. */
+size_t isb_cuda_page_bytes(const isb_device *device, const isb_heads *heads);
+
+/* Reads the heads, the queries in `qkv`, the scale and the pages, and writes the output. With a
+ * latent, a row of `qkv` is only its query heads, and each head's output is latent_width wide. */
+isb_attention_problem isb_step_attention(const isb_cuda_step *step, const isb_attention *attention,
+                                         const isb_attention_scratch *scratch);
+
+/* Gives the bits of isb_launch_append and then isb_launch_attention, for a step that decodes (see
+ * isb_bucket). There is no latent, and a group is ISB_MAX_DECODED_GROUP at most. */
+cudaError_t isb_launch_decoding_attention(const isb_queue *queue,
+                                          const isb_attention_problem *problem,
+                                          const isb_attention *attention);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,159 @@
+/* The tiles of a grouped product. A tile is some of one matrix's places, which are its rows, times
+ * some of that matrix's panels. Every block works the tiles out for itself from the routing's
+ * counts, so that no kernel has to stand between the routing and the product. */
+#ifndef ISB_BACKEND_CUDA_PRODUCT_GROUPS_CUH
+#define ISB_BACKEND_CUDA_PRODUCT_GROUPS_CUH
+
+#include "backend/cuda/product/epilogue.cuh"
+#include "backend/cuda/shared/launch.cuh"
+
+struct group_tile {
+    int matrix;
+    int first_member, n_rows;
+    int panel; /* the first, within the matrix */
+};
+
+__host__ __device__ inline int count_panels(const isb_grouped_product &product)
+{
+    return ISB_CEIL_DIV(product.first_matrix.shape.n_rows, ISB_PANEL_ROWS);
+}
+
+inline int mean_members(const isb_grouped_product &product)
+{
+    return int(int64_t(product.n_rows) * product.projection.n_places /
+               product.projection.n_matrices);
+}
+
+/* No routing gives more tiles. */
+template <typename Tiling> int bound_tiles(const isb_grouped_product &product)
+{
+    int64_t n_members = int64_t(product.n_rows) * product.projection.n_places;
+    int64_t n_used = ISB_MIN(n_members, product.projection.n_matrices);
+    int64_t n_bands = n_used + (product.n_rows > Tiling::rows ? n_members / Tiling::rows : 0);
+    return int(n_bands * ISB_CEIL_DIV(count_panels(product), Tiling::panels));
+}
+
+/* Lives in shared memory. A band is a tile's rows. */
+template <typename Tiling> struct directory {
+    int n_members[ISB_MAX_STACKED];
+    int end_band[ISB_MAX_STACKED];
+
+    /* All the block's threads call this. The next kernel is let start only once the routing is
+     * complete, so if that is a grouped product too, it need not wait to read the counts. */
+    __device__ void fill(const isb_grouped_product &product)
+    {
+        if (product.follows_routing)
+            wait_for_earlier_kernels();
+        let_next_kernel_start();
+        int n_matrices = product.projection.n_matrices;
+        for (int i = threadIdx.x; i < n_matrices; i += blockDim.x)
+            n_members[i] = product.projection.routed
+                               ? __ldcg(product.routes.counts + i * ISB_COUNT_STRIDE)
+                               : product.n_rows;
+        __syncthreads();
+        if (threadIdx.x < WARP)
+            count_bands(n_matrices);
+        __syncthreads();
+    }
+
+    __device__ void count_bands(int n_matrices)
+    {
+        int share = ISB_CEIL_DIV(n_matrices, WARP);
+        int first = threadIdx.x * share, end = min(first + share, n_matrices);
+        int own = 0;
+        for (int i = first; i < end; i++)
+            own += ISB_CEIL_DIV(n_members[i], Tiling::rows);
+        int total = own;
+#pragma unroll
+        for (int stride = 1; stride < WARP; stride *= 2) {
+            int earlier = __shfl_up_sync(ALL_LANES, total, stride);
+            total += threadIdx.x >= stride ? earlier : 0;
+        }
+        total -= own;
+        for (int i = first; i < end; i++)
+            end_band[i] = total += ISB_CEIL_DIV(n_members[i], Tiling::rows);
+    }
+
+    __device__ static int across(const isb_grouped_product &product)
+    {
+        return ISB_CEIL_DIV(count_panels(product), Tiling::panels);
+    }
+
+    __device__ int count_tiles(const isb_grouped_product &product) const
+    {
+        return end_band[product.projection.n_matrices - 1] * across(product);
+    }
+
+    /* A matrix's tiles are consecutive, so that they meet in the L2 cache. */
+    __device__ group_tile locate(const isb_grouped_product &product, int index) const
+    {
+        int band = index / across(product);
+        int matrix = 0;
+        for (int high = product.projection.n_matrices - 1; matrix < high;) {
+            int middle = (matrix + high) / 2;
+            if (end_band[middle] <= band)
+                matrix = middle + 1;
+            else
+                high = middle;
+        }
+        int height = ISB_CEIL_DIV(n_members[matrix], Tiling::rows);
+        int within = index - (end_band[matrix] - height) * across(product);
+        int first_member = within % height * Tiling::rows;
+        return {matrix, first_member, min(n_members[matrix] - first_member, Tiling::rows),
+                within / height * Tiling::panels};
+    }
+};
+
+/* As in isb_routes, or -1 beyond the tile's rows. */
+__device__ inline int find_member(const isb_grouped_product &product, const group_tile &tile,
+                                  int row)
+{
+    if (row >= tile.n_rows)
+        return -1;
+    if (!product.projection.routed)
+        return (tile.first_member + row) * ISB_MAX_STACKED + tile.matrix;
+    return __ldcg(product.routes.members + int64_t(tile.matrix) * product.routes.max_rows +
+                  tile.first_member + row);
+}
+
+__device__ inline int64_t offset_of(const isb_places &places, unsigned member)
+{
+    return member / ISB_MAX_STACKED * places.row_stride +
+           member % ISB_MAX_STACKED * places.place_stride;
+}
+
+__device__ inline const bf16 *find_input(const isb_grouped_product &product, int member)
+{
+    const isb_places &input = product.projection.input;
+    return member < 0 ? nullptr : static_cast<const bf16 *>(input.data) + offset_of(input, member);
+}
+
+/* The two rows that a thread has sums of, among the 16 from `first_row`. */
+struct own_members {
+    int upper, lower;
+
+    __device__ own_members(const isb_grouped_product &product, const group_tile &tile,
+                           int first_row)
+        : upper(find_member(product, tile, first_row + threadIdx.x % WARP / 4)),
+          lower(find_member(product, tile, first_row + threadIdx.x % WARP / 4 + 8))
+    {
+    }
+
+    template <int N_SUMS>
+    __device__ void finish(const isb_grouped_product &grouped, const float (&sums)[N_SUMS],
+                           int first_panel) const
+    {
+        const isb_places &output = grouped.projection.output;
+        isb_product product = {nullptr, 0, grouped.first_matrix, nullptr, ISB_STORE, output.data};
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            int member = half ? lower : upper;
+            if (member >= 0 && grouped.projection.epilogue == ISB_SWIGLU)
+                finish_row<ISB_SWIGLU>(product, sums, half, offset_of(output, member), first_panel);
+            else if (member >= 0)
+                finish_row<ISB_STORE>(product, sums, half, offset_of(output, member), first_panel);
+        }
+    }
+};
+
+#endif

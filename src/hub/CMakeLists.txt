@@ -1,0 +1,1 @@
+isb_add_layer(hub USES isb_formats PkgConfig::curl PkgConfig::crypto)

@@ -1,0 +1,184 @@
+/* Declaring weights and checking them against a checkpoint. */
+#include "model/weights/weights.h"
+
+#include "base/memory.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum {
+    ALIGNMENT_BYTES = 256, /* divides a packed matrix's bytes, so a stack has no gaps */
+    MAX_WEIGHTS = 1 << 18,
+};
+
+isb_weight *isb_weights_declare(isb_weights *weights, const isb_config *config,
+                                isb_weight_kind kind, const char *prefix, const isb_part *parts,
+                                int32_t n_inputs)
+{
+    if (weights->count++ == MAX_WEIGHTS)
+        isb_config_fail(config, ISB_UNSUPPORTED, "the model has more than %d weights", MAX_WEIGHTS);
+    isb_weight *weight = isb_config_failed(config) ? NULL : calloc(1, sizeof *weight);
+    if (!weight) {
+        isb_config_fail(config, ISB_NO_MEMORY, "out of memory");
+        return NULL;
+    }
+    weight->kind = kind;
+    const char *suffix = kind >= ISB_DECAYS ? "" : kind == ISB_BIASES ? ".bias" : ".weight";
+    isb_matrix_shape *shape = &weight->matrix.shape;
+    *shape = (isb_matrix_shape){0, n_inputs, ISB_BF16, kind == ISB_GATED_MATRIX};
+    for (; parts->name; parts++, weight->n_parts++) {
+        (void)snprintf(weight->parts[weight->n_parts].name, sizeof weight->parts->name, "%s%s%s",
+                       prefix, parts->name, suffix);
+        weight->parts[weight->n_parts].n_rows = parts->n_rows;
+        shape->n_rows += parts->n_rows;
+    }
+    weights->n_parameters += isb_weight_values(weight);
+    *(weights->last ? &weights->last->next : &weights->first) = weight;
+    weights->last = weight;
+    return weight;
+}
+
+typedef struct shape_text {
+    char text[ISB_MAX_DIMS * 22 + 1];
+} shape_text;
+
+static shape_text format_shape(const int64_t *dims, int32_t n_dims)
+{
+    shape_text out = {""};
+    for (int32_t dim = 0; dim < n_dims; dim++) {
+        size_t used = strlen(out.text);
+        (void)snprintf(out.text + used, sizeof out.text - used, "%s%" PRId64, dim ? ", " : "",
+                       dims[dim]);
+    }
+    return out;
+}
+
+isb_status isb_weight_check_shape(const isb_weight *weight, int32_t part, const isb_tensor *tensor,
+                                  const char *place, isb_status status, isb_error *err)
+{
+    const isb_matrix_shape *shape = &weight->matrix.shape;
+    bool has_columns = isb_weight_is_matrix(weight) || weight->kind == ISB_GATE;
+    int32_t n_dims = has_columns ? 2 : weight->kind == ISB_TAPS ? 3 : 1;
+    int64_t dims[] = {weight->parts[part].n_rows, n_dims == 2 ? shape->n_inputs : 1,
+                      shape->n_inputs};
+    if (weight->cut.n_rows > 0) {
+        dims[0] = weight->cut.n_rows;
+        dims[1] = weight->cut.n_columns;
+    }
+    if (tensor->n_dims != n_dims || memcmp(tensor->dims, dims, (size_t)n_dims * sizeof *dims) != 0)
+        return isb_fail(err, status, "%s: tensor %s has shape [%s], but the config needs [%s]",
+                        place, tensor->name, format_shape(tensor->dims, tensor->n_dims).text,
+                        format_shape(dims, n_dims).text);
+    return ISB_OK;
+}
+
+static isb_status match_part(isb_weight *weight, int32_t part, const isb_checkpoint *checkpoint,
+                             isb_error *err)
+{
+    const char *name = weight->parts[part].name;
+    const isb_tensor *tensor = isb_checkpoint_find(checkpoint, name);
+    if (!tensor)
+        return isb_fail(err, ISB_DAMAGED, "%s: tensor %s is missing", checkpoint->path, name);
+    if (!tensor->readable)
+        return isb_fail(err, ISB_UNSUPPORTED,
+                        "%s: tensor %s is %s; only BF16, F16 and F32 are supported",
+                        tensor->file->path, name, tensor->type_name);
+
+    ISB_TRY(isb_weight_check_shape(weight, part, tensor, tensor->file->path, ISB_DAMAGED, err));
+    isb_matrix_shape *shape = &weight->matrix.shape;
+    shape->element = part == 0 || shape->element == tensor->element ? tensor->element : ISB_F32;
+    return ISB_OK;
+}
+
+/* A stack of mixed element types is held in fp32. Returns the weight after it. */
+static isb_weight *pack_alike(isb_weight *first)
+{
+    isb_weight *end = first->next;
+    bool mixed = false;
+    for (; end && end->joins_stack; end = end->next)
+        mixed |= end->matrix.shape.element != first->matrix.shape.element;
+    for (isb_weight *weight = first; mixed && weight != end; weight = weight->next)
+        weight->matrix.shape.element = ISB_F32;
+    return end;
+}
+
+isb_status isb_weights_match(isb_weights *weights, const isb_checkpoint *checkpoint, isb_error *err)
+{
+    for (isb_weight *weight = weights->first; weight; weight = weight->next)
+        for (int32_t part = 0; part < weight->n_parts; part++)
+            ISB_TRY(match_part(weight, part, checkpoint, err));
+    for (isb_weight *weight = weights->first; weight;)
+        weight = pack_alike(weight);
+    return ISB_OK;
+}
+
+/* An unused head is a copy of the embeddings, and old files store rotary frequencies. */
+bool isb_weights_skip(const isb_weights *weights, const char *name)
+{
+    size_t n_skipped = strlen(weights->skipped);
+    return strcmp(name, "lm_head.weight") == 0 || strstr(name, ".inv_freq") ||
+           (n_skipped > 0 && strncmp(name, weights->skipped, n_skipped) == 0);
+}
+
+size_t isb_weights_count_unused(const isb_weights *weights, const isb_checkpoint *checkpoint,
+                                const char **first_name)
+{
+    bool *used = calloc(checkpoint->n_tensors, sizeof *used);
+    if (!used)
+        return 0;
+    for (const isb_weight *weight = weights->first; weight; weight = weight->next)
+        for (int32_t part = 0; part < weight->n_parts; part++)
+            used[isb_checkpoint_find(checkpoint, weight->parts[part].name) - checkpoint->tensors] =
+                true;
+    size_t n_unused = 0;
+    for (size_t i = 0; i < checkpoint->n_tensors; i++) {
+        const char *name = checkpoint->tensors[i].name;
+        if (!used[i] && !isb_weights_skip(weights, name) && n_unused++ == 0)
+            *first_name = name;
+    }
+    free(used);
+    return n_unused;
+}
+
+isb_element isb_weights_element(const isb_weights *weights)
+{
+    uint64_t n_values[] = {[ISB_BF16] = 0, [ISB_F16] = 0, [ISB_F32] = 0};
+    isb_element most = ISB_BF16;
+    for (const isb_weight *weight = weights->first; weight; weight = weight->next) {
+        const isb_matrix_shape *shape = &weight->matrix.shape;
+        n_values[shape->element] += isb_weight_values(weight);
+        if (n_values[shape->element] > n_values[most])
+            most = shape->element;
+    }
+    return most;
+}
+
+size_t isb_weight_bytes(const isb_weight *weight, const isb_device *device)
+{
+    size_t n_bytes = isb_weight_is_matrix(weight)
+                         ? device->ops->matrix_bytes(device, &weight->matrix.shape)
+                         : isb_weight_values(weight) * sizeof(float);
+    return ISB_ROUND_UP(n_bytes, ALIGNMENT_BYTES);
+}
+
+uint64_t isb_weights_bytes(const isb_weights *weights, const isb_device *device)
+{
+    uint64_t n_bytes = 0;
+    for (const isb_weight *weight = weights->first; weight; weight = weight->next)
+        n_bytes += isb_weight_bytes(weight, device);
+    return n_bytes;
+}
+
+void isb_weights_release(isb_weights *weights)
+{
+    if (weights->device)
+        weights->device->ops->release(weights->device, weights->memory, weights->n_bytes);
+    free(weights->parked);
+    while (weights->first) {
+        isb_weight *weight = weights->first;
+        weights->first = weight->next;
+        free(weight);
+    }
+    *weights = (isb_weights){0};
+}

@@ -1,0 +1,341 @@
+/* Putting declared weights on a device. Files are read in pieces rather than mapped: memory then
+ * holds the weights once, and a file that shrinks gives an error instead of a signal. */
+#include "model/weights/load.h"
+
+#include "base/memory.h"
+#include "base/random.h"
+#include "ops/mamba2.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+enum {
+    PIECE_ROW_MULTIPLE = 64
+};
+
+/* One tensor on its way to the device. */
+typedef struct reading {
+    XXH3_state_t hash;
+    isb_loader *loader;
+    isb_source from;
+} reading;
+
+static void begin_reading(reading *read, isb_loader *loader, isb_source from)
+{
+    *read = (reading){.loader = loader, .from = from};
+    XXH3_128bits_reset(&read->hash);
+    XXH3_128bits_update(&read->hash, from.tensor->type_name, strlen(from.tensor->type_name));
+}
+
+static void take_hash(const XXH3_state_t *state, uint64_t hash[2])
+{
+    XXH128_hash_t digest = XXH3_128bits_digest(state);
+    hash[0] = digest.low64;
+    hash[1] = digest.high64;
+}
+
+static isb_status read_piece(reading *read, uint64_t first_byte, size_t n_bytes, isb_error *err)
+{
+    isb_loader *loader = read->loader;
+    const isb_source *from = &read->from;
+    if (!ISB_GROW(loader->piece, loader->piece_capacity, n_bytes))
+        return isb_fail_memory(err);
+    if (!from->memory)
+        ISB_TRY(isb_tensor_read(from->tensor, first_byte, loader->piece, n_bytes, err));
+    else if (from->on_device)
+        ISB_TRY(loader->device->ops->fetch(loader->device, loader->piece, from->memory + first_byte,
+                                           n_bytes, err));
+    else
+        memcpy(loader->piece, from->memory + first_byte, n_bytes);
+    XXH3_128bits_update(&read->hash, loader->piece, n_bytes);
+    return ISB_OK;
+}
+
+isb_status isb_loader_hash(isb_loader *loader, isb_source from, uint64_t hash[2], isb_error *err)
+{
+    reading read;
+    begin_reading(&read, loader, from);
+    for (uint64_t at = 0; at < from.tensor->n_bytes; at += ISB_PIECE_BYTES)
+        ISB_TRY(read_piece(&read, at, ISB_MIN(from.tensor->n_bytes - at, ISB_PIECE_BYTES), err));
+    take_hash(&read.hash, hash);
+    return ISB_OK;
+}
+
+/* Drops from the piece's rows the columns that are not the matrix's. */
+static void keep_columns(char *piece, const isb_weight *weight, const isb_tensor *tensor,
+                         size_t n_rows)
+{
+    size_t value_bytes = isb_element_bytes(tensor->element);
+    size_t kept_bytes = (size_t)weight->matrix.shape.n_inputs * value_bytes;
+    size_t row_bytes = (size_t)tensor->dims[1] * value_bytes;
+    const char *first = piece + (size_t)weight->cut.first_column * value_bytes;
+    for (size_t row = 0; row < n_rows && kept_bytes < row_bytes; row++)
+        memmove(piece + row * kept_bytes, first + row * row_bytes, kept_bytes);
+}
+
+static isb_status write_rows(reading *read, const isb_weight *weight, int32_t first_row,
+                             int32_t n_rows, isb_error *err)
+{
+    isb_loader *loader = read->loader;
+    const isb_tensor *tensor = read->from.tensor;
+    size_t row_bytes = (size_t)tensor->dims[1] * isb_element_bytes(tensor->element);
+    int32_t piece_rows = (int32_t)ISB_ROUND_UP(ISB_PIECE_BYTES / row_bytes + 1, PIECE_ROW_MULTIPLE);
+    for (int32_t row = 0; row < n_rows; row += piece_rows) {
+        int32_t n_read = ISB_MIN(piece_rows, n_rows - row);
+        ISB_TRY(
+            read_piece(read, (weight->cut.first_row + row) * row_bytes, n_read * row_bytes, err));
+        keep_columns(loader->piece, weight, tensor, (size_t)n_read);
+        ISB_TRY(loader->device->ops->matrix_write(loader->device, &weight->matrix, first_row + row,
+                                                  n_read, tensor->element, loader->piece, err));
+    }
+    return ISB_OK;
+}
+
+/* It has one part, which is whole rows of its tensor. */
+static isb_status write_transposed(reading *read, const isb_weight *weight, isb_error *err)
+{
+    isb_loader *loader = read->loader;
+    isb_element element = read->from.tensor->element;
+    size_t n_rows = (size_t)weight->matrix.shape.n_rows;
+    size_t n_inputs = (size_t)weight->matrix.shape.n_inputs;
+    size_t value_bytes = isb_element_bytes(element);
+    size_t n_bytes = n_rows * n_inputs * value_bytes;
+    if (!ISB_GROW(loader->piece, loader->piece_capacity, 2 * n_bytes))
+        return isb_fail_memory(err);
+    ISB_TRY(read_piece(read, weight->cut.first_row * n_rows * value_bytes, n_bytes, err));
+    char *turned = loader->piece + n_bytes;
+    for (size_t row = 0; row < n_rows; row++)
+        for (size_t input = 0; input < n_inputs; input++)
+            memcpy(turned + (row * n_inputs + input) * value_bytes,
+                   loader->piece + (input * n_rows + row) * value_bytes, value_bytes);
+    return loader->device->ops->matrix_write(loader->device, &weight->matrix, 0, (int32_t)n_rows,
+                                             element, turned, err);
+}
+
+/* Frees `values`. */
+static isb_status upload_values(const isb_device *device, const isb_weight *weight, size_t first,
+                                float *values, size_t n_values, isb_error *err)
+{
+    for (size_t i = 0; i < n_values && weight->kind == ISB_DECAYS; i++)
+        values[i] = isb_mamba2_decay(values[i]);
+    isb_status status = device->ops->upload(device, (float *)weight->matrix.data + first, values,
+                                            n_values * sizeof *values, err);
+    free(values);
+    return status;
+}
+
+static isb_status write_vector(reading *read, const isb_weight *weight, int32_t first_row,
+                               isb_error *err)
+{
+    const isb_tensor *tensor = read->from.tensor;
+    ISB_TRY(read_piece(read, 0, tensor->n_bytes, err));
+    size_t n_values = tensor->n_bytes / isb_element_bytes(tensor->element);
+    float *values = calloc(n_values, sizeof *values);
+    if (!values)
+        return isb_fail_memory(err);
+    for (size_t i = 0; i < n_values; i++)
+        values[i] = isb_element_read(tensor->element, read->loader->piece, i);
+    size_t first = (size_t)first_row * (size_t)weight->matrix.shape.n_inputs;
+    return upload_values(read->loader->device, weight, first, values, n_values, err);
+}
+
+isb_status isb_loader_write(isb_loader *loader, isb_weight *weight, int32_t part, isb_source from,
+                            isb_error *err)
+{
+    int32_t first_row = 0;
+    for (int32_t earlier = 0; earlier < part; earlier++)
+        first_row += weight->parts[earlier].n_rows;
+    reading read;
+    begin_reading(&read, loader, from);
+    isb_status status = ISB_OK;
+    if (!isb_weight_is_matrix(weight))
+        status = write_vector(&read, weight, first_row, err);
+    else if (weight->cut.transposed)
+        status = write_transposed(&read, weight, err);
+    else
+        status = write_rows(&read, weight, first_row, weight->parts[part].n_rows, err);
+    take_hash(&read.hash, weight->parts[part].hash);
+    return status;
+}
+
+void isb_weights_rehash(isb_weights *weights)
+{
+    XXH3_state_t state = {0};
+    XXH3_128bits_reset(&state);
+    for (const isb_weight *weight = weights->first; weight; weight = weight->next)
+        for (int32_t part = 0; part < weight->n_parts; part++)
+            XXH3_128bits_update(&state, weight->parts[part].hash, sizeof weight->parts->hash);
+    take_hash(&state, weights->hash);
+}
+
+static uint64_t seed_of(const isb_weight *weight)
+{
+    return XXH3_64bits_withSeed(weight->parts[0].name, strlen(weight->parts[0].name),
+                                (uint64_t)weight->cut.first_row +
+                                    (uint64_t)weight->cut.first_column);
+}
+
+/* In the ranges that trained models have. */
+static void make_vector(const isb_weight *weight, float *values)
+{
+    static const struct {
+        float center, bound;
+    } ranges[] = {
+        [ISB_GAINS] = {1, 0.25F}, [ISB_BIASES] = {0, 0.25F},      [ISB_TAPS] = {0, 0.75F},
+        [ISB_DECAYS] = {1, 1.5F}, [ISB_SKIPS] = {1, 0.25F},       [ISB_STEP_BIASES] = {-4, 2},
+        [ISB_GATE] = {0, 0.1F},   [ISB_SCORE_BIASES] = {0, 0.1F},
+    };
+    uint64_t seed = seed_of(weight);
+    for (size_t i = 0; i < isb_weight_values(weight); i++)
+        values[i] =
+            ranges[weight->kind].center + isb_random_weight(seed, i, ranges[weight->kind].bound);
+}
+
+static isb_status make_weight(const isb_device *device, const isb_weight *weight, isb_error *err)
+{
+    if (isb_weight_is_matrix(weight)) {
+        /* With this bound a product keeps the variance of its input. */
+        float bound = sqrtf(3.0F / (float)weight->matrix.shape.n_inputs);
+        return device->ops->matrix_randomize(device, &weight->matrix, seed_of(weight), bound, err);
+    }
+    float *values = calloc(isb_weight_values(weight), sizeof *values);
+    if (!values)
+        return isb_fail_memory(err);
+    make_vector(weight, values);
+    return upload_values(device, weight, 0, values, isb_weight_values(weight), err);
+}
+
+isb_status isb_weights_report(const isb_weights *weights, isb_progress progress, uint64_t n_done,
+                              isb_error *err)
+{
+    if (progress.report && !progress.report(progress.user, "weights", n_done, weights->n_bytes))
+        return isb_fail(err, ISB_INTERRUPTED, "loading was interrupted");
+    return ISB_OK;
+}
+
+static isb_status make_weights(const isb_weights *weights, isb_progress progress, isb_error *err)
+{
+    uint64_t n_done = 0;
+    for (const isb_weight *weight = weights->first; weight; weight = weight->next) {
+        ISB_TRY(make_weight(weights->device, weight, err));
+        n_done += isb_weight_bytes(weight, weights->device);
+        ISB_TRY(isb_weights_report(weights, progress, n_done, err));
+    }
+    return ISB_OK;
+}
+
+static isb_status allocate_weights(isb_weights *weights, isb_error *err)
+{
+    const isb_device *device = weights->device;
+    ISB_TRY(device->ops->allocate(device, weights->n_bytes, &weights->memory, err));
+    char *next = weights->memory;
+    for (isb_weight *weight = weights->first; weight; weight = weight->next) {
+        weight->matrix.data = next;
+        next += isb_weight_bytes(weight, device);
+    }
+    return ISB_OK;
+}
+
+isb_status isb_weights_load(isb_weights *weights, const isb_device *device,
+                            const isb_checkpoint *checkpoint, isb_progress progress, isb_error *err)
+{
+    weights->device = device;
+    weights->n_bytes = isb_weights_bytes(weights, device);
+    ISB_TRY(allocate_weights(weights, err));
+    ISB_TRY(checkpoint ? isb_weights_read(weights, checkpoint, progress, err)
+                       : make_weights(weights, progress, err));
+    isb_weights_rehash(weights);
+    return ISB_OK;
+}
+
+static isb_status copy_widened(const isb_device *device, isb_weight *weight, isb_matrix wide,
+                               float *row_values, isb_error *err)
+{
+    isb_matrix narrow = weight->matrix;
+    weight->matrix = wide;
+    if (!isb_weight_is_matrix(weight))
+        return device->ops->upload(device, wide.data, narrow.data, isb_weight_bytes(weight, device),
+                                   err);
+    for (int32_t row = 0; row < wide.shape.n_rows; row++) {
+        device->ops->matrix_read(device, &narrow, row, row_values);
+        ISB_TRY(device->ops->matrix_write(device, &wide, row, 1, ISB_F32, row_values, err));
+    }
+    return ISB_OK;
+}
+
+static isb_weight widened(isb_weight weight)
+{
+    weight.matrix.shape.element = ISB_F32;
+    return weight;
+}
+
+isb_status isb_weights_widen(isb_weights *weights, isb_error *err)
+{
+    const isb_device *device = weights->device;
+    uint64_t n_bytes = 0;
+    int32_t max_inputs = 1;
+    for (const isb_weight *weight = weights->first; weight; weight = weight->next) {
+        isb_weight wide = widened(*weight);
+        n_bytes += isb_weight_bytes(&wide, device);
+        max_inputs = ISB_MAX(max_inputs, weight->matrix.shape.n_inputs);
+    }
+    void *memory = NULL;
+    float *row_values = calloc((size_t)max_inputs, sizeof *row_values);
+    if (!row_values)
+        return isb_fail_memory(err);
+    isb_status status = isb_device_allocate(device, n_bytes, "widening the weights", &memory, err);
+    char *next = memory;
+    for (isb_weight *weight = weights->first; status == ISB_OK && weight; weight = weight->next) {
+        isb_matrix wide = {widened(*weight).matrix.shape, next};
+        status = copy_widened(device, weight, wide, row_values, err);
+        next += isb_weight_bytes(weight, device);
+    }
+    free(row_values);
+    if (memory) {
+        device->ops->release(device, weights->memory, weights->n_bytes);
+        weights->memory = memory;
+        weights->n_bytes = n_bytes;
+    }
+    return status;
+}
+
+/* Of the two copies, keeps the device's or the host's. */
+static void keep_one_copy(isb_weights *weights, bool on_device)
+{
+    if (on_device) {
+        free(weights->parked);
+        weights->parked = NULL;
+    } else {
+        weights->device->ops->release(weights->device, weights->memory, weights->n_bytes);
+        weights->memory = NULL;
+    }
+}
+
+isb_status isb_weights_park(isb_weights *weights, isb_error *err)
+{
+    const isb_device *device = weights->device;
+    if (device->on_host || weights->parked)
+        return ISB_OK;
+    weights->parked = malloc(weights->n_bytes);
+    if (!weights->parked)
+        return isb_fail_memory(err);
+    isb_status status =
+        device->ops->fetch(device, weights->parked, weights->memory, weights->n_bytes, err);
+    keep_one_copy(weights, status != ISB_OK);
+    return status;
+}
+
+isb_status isb_weights_unpark(isb_weights *weights, isb_error *err)
+{
+    const isb_device *device = weights->device;
+    if (!weights->parked)
+        return ISB_OK;
+    ISB_TRY(allocate_weights(weights, err));
+    isb_status status =
+        device->ops->upload(device, weights->memory, weights->parked, weights->n_bytes, err);
+    keep_one_copy(weights, status == ISB_OK);
+    return status;
+}

@@ -1,0 +1,239 @@
+/* Overwriting a model's weights with a caller's tensors. */
+#include "base/memory.h"
+#include "model/model.h"
+#include "model/weights/load.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* The same for all the names that one weight goes by. */
+typedef struct weight_key {
+    char text[128];
+} weight_key;
+
+typedef struct given_tensor {
+    weight_key key;
+    isb_tensor tensor;
+    const char *memory;
+    bool on_device, used;
+} given_tensor;
+
+typedef struct update {
+    isb_network *network;
+    isb_loader loader;
+    given_tensor *given; /* sorted by key */
+    size_t n_given;
+    bool needs_fp32; /* an f32 model holds some matrix in a type that would round its new values */
+} update;
+
+static const char place[] = "the new weights";
+
+/* Without the parts that DDP, torch.compile, FSDP and activation checkpointing add, at any depth.
+ */
+static weight_key unwrap(const char *name)
+{
+    static const char *const wrappers[] = {"module.", "_orig_mod.", "_fsdp_wrapped_module.",
+                                           "_checkpoint_wrapped_module."};
+    weight_key plain = {""};
+    for (size_t n_bytes = 0; *name; name += n_bytes) {
+        n_bytes = strcspn(name, ".");
+        n_bytes += name[n_bytes] == '.';
+        bool is_wrapper = false;
+        for (size_t i = 0; i < ISB_COUNT(wrappers); i++)
+            is_wrapper |= strncmp(name, wrappers[i], strlen(wrappers[i])) == 0;
+        size_t used = strlen(plain.text);
+        if (!is_wrapper)
+            (void)snprintf(plain.text + used, sizeof plain.text - used, "%.*s", (int)n_bytes, name);
+    }
+    return plain;
+}
+
+/* Files and transformers differ in the name of the stack, and in that of the embeddings. */
+static weight_key key_of(const isb_network *network, const char *given_name)
+{
+    static const char *const stacks[] = {"model.", "backbone."};
+    static const char *const tables[] = {"embed_tokens.weight", "embedding.weight",
+                                         "embeddings.weight"};
+    weight_key plain = unwrap(given_name);
+    const char *name = plain.text;
+    if (network->head == network->embeddings && strcmp(name, "lm_head.weight") == 0)
+        name = tables[0];
+    for (size_t i = 0; i < ISB_COUNT(stacks); i++)
+        if (strncmp(name, stacks[i], strlen(stacks[i])) == 0)
+            name += strlen(stacks[i]);
+    for (size_t i = 0; i < ISB_COUNT(tables); i++)
+        if (strcmp(name, tables[i]) == 0)
+            name = tables[0];
+    return unwrap(name);
+}
+
+static int compare_keys(const void *a, const void *b)
+{
+    return strcmp(((const given_tensor *)a)->key.text, ((const given_tensor *)b)->key.text);
+}
+
+static int compare_addresses(const void *left, const void *right)
+{
+    uintptr_t a = (uintptr_t)((const given_tensor *)left)->memory;
+    uintptr_t b = (uintptr_t)((const given_tensor *)right)->memory;
+    return (a > b) - (a < b);
+}
+
+static isb_source source_of(const given_tensor *given)
+{
+    return (isb_source){&given->tensor, given->memory, given->on_device};
+}
+
+static isb_status take_tensor(update *job, const isb_named_tensor *theirs, isb_error *err)
+{
+    isb_named_tensor named = {0};
+    ISB_TRY(isb_read_sized(&named, sizeof named, theirs, "isb_named_tensor", err));
+    if (!named.name)
+        return isb_fail(err, ISB_INVALID, "%s: a tensor has no name", place);
+    if (!named.data || !named.dims || named.n_dims < 1 || named.n_dims > ISB_MAX_DIMS ||
+        (size_t)named.element >= ISB_COUNT(isb_element_names))
+        return isb_fail(err, ISB_INVALID,
+                        "%s: tensor %s needs data, 1 to %d dims and an isb_element", place,
+                        named.name, ISB_MAX_DIMS);
+
+    given_tensor *given = &job->given[job->n_given++];
+    *given = (given_tensor){
+        .key = key_of(job->network, named.name),
+        .tensor = {.name = (char *)named.name, .n_dims = named.n_dims, .element = named.element},
+        .memory = named.data,
+        .on_device = named.on_device,
+    };
+    isb_tensor *tensor = &given->tensor;
+    (void)snprintf(tensor->type_name, sizeof tensor->type_name, "%s",
+                   isb_element_names[named.element]);
+    /* This may wrap, but is not used until the shape has been checked. */
+    tensor->n_bytes = isb_element_bytes(named.element);
+    for (int32_t dim = 0; dim < named.n_dims; dim++) {
+        tensor->dims[dim] = named.dims[dim];
+        tensor->n_bytes *= (uint64_t)named.dims[dim];
+    }
+    return ISB_OK;
+}
+
+/* The first with the part's key, or NULL. */
+static given_tensor *find_given(const update *job, const isb_weight *weight, int32_t part)
+{
+    given_tensor wanted = {.key = key_of(job->network, weight->parts[part].name)};
+    given_tensor *found = bsearch(&wanted, job->given, job->n_given, sizeof wanted, compare_keys);
+    while (found && found > job->given && compare_keys(found - 1, found) == 0)
+        found--;
+    return found;
+}
+
+static isb_status check_twins(update *job, const given_tensor *a, const given_tensor *b,
+                              isb_error *err)
+{
+    if (strcmp(a->tensor.name, b->tensor.name) == 0)
+        return isb_fail(err, ISB_INVALID, "%s: tensor %s is given twice", place, a->tensor.name);
+    if (a->memory == b->memory && a->tensor.element == b->tensor.element)
+        return ISB_OK;
+    uint64_t hashes[2][2];
+    ISB_TRY(isb_loader_hash(&job->loader, source_of(a), hashes[0], err));
+    ISB_TRY(isb_loader_hash(&job->loader, source_of(b), hashes[1], err));
+    if (memcmp(hashes[0], hashes[1], sizeof hashes[0]) != 0)
+        return isb_fail(err, ISB_INVALID, "%s: %s and %s differ, and the model ties them", place,
+                        a->tensor.name, b->tensor.name);
+    return ISB_OK;
+}
+
+static isb_status check_part(update *job, const isb_weight *weight, int32_t part, isb_error *err)
+{
+    isb_element held = weight->matrix.shape.element;
+    bool takes_any =
+        !isb_weight_is_matrix(weight) || job->loader.device->dtype == ISB_BF16 || held == ISB_F32;
+    given_tensor *first = find_given(job, weight, part);
+    for (given_tensor *given = first;
+         given && given < job->given + job->n_given && compare_keys(given, first) == 0; given++) {
+        const isb_tensor *tensor = &given->tensor;
+        ISB_TRY(isb_weight_check_shape(weight, part, tensor, place, ISB_INVALID, err));
+        job->needs_fp32 |= !takes_any && tensor->element != held;
+        if (given != first)
+            ISB_TRY(check_twins(job, given - 1, given, err));
+        given->used = true;
+    }
+    return ISB_OK;
+}
+
+/* Two weights in one place mean that a buffer was filled again, and one of them is gone. */
+static isb_status check_apart(update *job, isb_error *err)
+{
+    qsort(job->given, job->n_given, sizeof *job->given, compare_addresses);
+    const given_tensor *furthest[2] = {NULL, NULL}; /* on the host, and on the device */
+    uintptr_t ends[2] = {0, 0};
+    for (const given_tensor *given = job->given; given < job->given + job->n_given; given++) {
+        uintptr_t start = (uintptr_t)given->memory;
+        const given_tensor *other = furthest[given->on_device];
+        if (!given->used)
+            continue;
+        if (other && start < ends[given->on_device] && compare_keys(other, given) != 0)
+            return isb_fail(err, ISB_INVALID,
+                            "%s: %s and %s share memory: make a call for each filling of a buffer",
+                            place, other->tensor.name, given->tensor.name);
+        if (start + given->tensor.n_bytes > ends[given->on_device]) {
+            ends[given->on_device] = start + given->tensor.n_bytes;
+            furthest[given->on_device] = given;
+        }
+    }
+    qsort(job->given, job->n_given, sizeof *job->given, compare_keys);
+    return ISB_OK;
+}
+
+static isb_status check_all(update *job, const isb_named_tensor *const *tensors, size_t n_tensors,
+                            isb_error *err)
+{
+    const isb_weights *weights = &job->network->weights;
+    for (size_t i = 0; i < n_tensors; i++)
+        ISB_TRY(take_tensor(job, tensors ? tensors[i] : NULL, err));
+    qsort(job->given, job->n_given, sizeof *job->given, compare_keys);
+    for (const isb_weight *weight = weights->first; weight; weight = weight->next)
+        for (int32_t part = 0; part < weight->n_parts; part++)
+            ISB_TRY(check_part(job, weight, part, err));
+    for (const given_tensor *given = job->given; given < job->given + job->n_given; given++)
+        if (!given->used && !isb_weights_skip(weights, unwrap(given->tensor.name).text))
+            return isb_fail(err, ISB_INVALID, "%s: no weight is named %s", place,
+                            given->tensor.name);
+    return check_apart(job, err);
+}
+
+static isb_status write_all(update *job, isb_error *err)
+{
+    for (isb_weight *weight = job->network->weights.first; weight; weight = weight->next) {
+        for (int32_t part = 0; part < weight->n_parts; part++) {
+            const given_tensor *given = find_given(job, weight, part);
+            if (given)
+                ISB_TRY(isb_loader_write(&job->loader, weight, part, source_of(given), err));
+        }
+    }
+    return ISB_OK;
+}
+
+isb_status isb_model_update(isb_model *model, const isb_named_tensor *const *tensors,
+                            size_t n_tensors, isb_error *err)
+{
+    ISB_TRY(isb_model_check_awake(model, err));
+    update job = {.network = &model->network,
+                  .loader = {.device = model->device},
+                  .given = calloc(ISB_MAX(n_tensors, 1), sizeof *job.given)};
+    if (!job.given)
+        return isb_fail_memory(err);
+    isb_status status = check_all(&job, tensors, n_tensors, err);
+    if (status == ISB_OK && job.needs_fp32) {
+        status = isb_weights_widen(&model->network.weights, err);
+        isb_model_fill_info(model);
+    }
+    if (status == ISB_OK) {
+        /* Even if the device fails half way, these are no longer the old weights. */
+        status = write_all(&job, err);
+        model->n_changes++;
+        isb_weights_rehash(&model->network.weights);
+        isb_model_take_fingerprint(model);
+    }
+    free(job.loader.piece);
+    free(job.given);
+    return status;
+}

@@ -1,0 +1,200 @@
+#include "requests/prompt.h"
+
+#include <stdlib.h>
+
+enum {
+    /* A shorter text is quick to encode, and its refusal can then give the exact count. */
+    LONG_TEXT_BYTES = 64 << 10,
+};
+
+/* Adds room for `n_more` ids, and gives where it starts. */
+static int32_t *extend_ids(int32_t **ids, size_t *n_ids, size_t n_more)
+{
+    int32_t *grown = realloc(*ids, (*n_ids + n_more + 1) * sizeof *grown);
+    if (!grown)
+        return NULL;
+    *ids = grown;
+    *n_ids += n_more;
+    return grown + *n_ids - n_more;
+}
+
+bool append_listed(int32_t **ids, size_t *n_ids, const json_t *object, const char *key,
+                   isb_error *err)
+{
+    const json_t *list = member(object, key);
+    if (!list)
+        return true;
+    if (!check_ids(key, list, err))
+        return false;
+    int32_t *room = extend_ids(ids, n_ids, json_array_size(list));
+    for (size_t i = 0; room && i < json_array_size(list); i++)
+        room[i] = (int32_t)whole_value(json_array_get(list, i));
+    return room || fail_memory(err);
+}
+
+/* Frees `ids`, which came from the library. */
+static bool append_encoded(parsed_request *out, int32_t *ids, size_t n_ids, isb_error *err)
+{
+    int32_t *room = extend_ids(&out->token_ids, &out->request.n_prompt_tokens, n_ids);
+    if (room && n_ids)
+        memcpy(room, ids, n_ids * sizeof *ids);
+    isb_free(ids);
+    return room || fail_memory(err);
+}
+
+static bool may_fit(const request_context *context, isb_string text, isb_error *err)
+{
+    if (!context->model || text.n_bytes < LONG_TEXT_BYTES)
+        return true;
+    size_t least = isb_tokenizer_least_tokens(context->tokenizer, text.text, text.n_bytes);
+    int32_t most = isb_model_describe(context->model)->context_tokens;
+    return least <= (size_t)most ||
+           fail(err, "the prompt has at least %zu tokens, and the model's context is %d", least,
+                most);
+}
+
+static bool append_text(const request_context *context, parsed_request *out, const json_t *given,
+                        uint32_t flags, isb_error *err)
+{
+    isb_string text = {json_string_value(given), json_string_length(given)};
+    int32_t *ids = NULL;
+    size_t n_ids = 0;
+    return may_fit(context, text, err) &&
+           isb_tokenizer_encode(context->tokenizer, text.text, text.n_bytes, flags, &ids, &n_ids,
+                                err) == ISB_OK &&
+           append_encoded(out, ids, n_ids, err);
+}
+
+char *render_probe(const isb_tokenizer *tokenizer, const char *messages_json, bool with_tool)
+{
+    static const char tool[] =
+        "{\"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"" PROBE_NAME "\", "
+        "\"description\": \"f\", \"parameters\": {\"type\": \"object\", \"properties\": {}}}}]}";
+    isb_chat chat = {sizeof chat, messages_json, with_tool ? tool : NULL, .date = "2000-01-01"};
+    char *text = NULL;
+    size_t n_bytes = 0;
+    (void)isb_tokenizer_render_chat(tokenizer, &chat, &text, &n_bytes, NULL);
+    return text;
+}
+
+/* A template that knows nothing of tools writes the same prompt with them as without. */
+bool check_takes_tools(const isb_tokenizer *tokenizer, isb_error *err)
+{
+    static const char messages[] = "[{\"role\": \"user\", \"content\": \"?\"}]";
+    char *without = render_probe(tokenizer, messages, false);
+    char *with = render_probe(tokenizer, messages, true);
+    bool ignores = with && without && strcmp(with, without) == 0;
+    isb_free(without);
+    isb_free(with);
+    return !ignores || fail(err, "tools are not supported: the model's chat template ignores them");
+}
+
+/* chat_template_kwargs, and over those the keys that stand for a variable. The caller frees it. */
+static char *write_variables(const json_t *settings)
+{
+    static const char *const keys[] = {"tools", "add_generation_prompt", "continue_final_message"};
+    json_t *variables = json_object();
+    json_t *given = member(settings, "chat_template_kwargs");
+    bool ok = variables && (!given || json_object_update(variables, given) == 0);
+    for (size_t i = 0; ok && i < COUNT(keys); i++) {
+        json_t *value = member(settings, keys[i]);
+        if (json_is_boolean(value) || json_array_size(value) > 0)
+            ok = json_object_set(variables, keys[i], value) == 0;
+    }
+    char *text = ok ? isb_json_write(variables, 0, NULL) : NULL;
+    json_decref(variables);
+    return text;
+}
+
+static bool chat_may_fit(const request_context *context, const isb_chat *chat, isb_error *err)
+{
+    if (!context->model ||
+        strlen(chat->messages_json) + strlen(chat->variables_json) < LONG_TEXT_BYTES)
+        return true;
+    char *text = NULL;
+    size_t n_bytes = 0;
+    bool ok = isb_tokenizer_render_chat(context->tokenizer, chat, &text, &n_bytes, err) == ISB_OK &&
+              may_fit(context, (isb_string){text, n_bytes}, err);
+    isb_free(text);
+    return ok;
+}
+
+static bool append_chat(const request_context *context, parsed_request *out, const json_t *messages,
+                        isb_error *err)
+{
+    const json_t *settings = out->settings;
+    if (json_is_true(member(settings, "add_special_tokens")))
+        return fail(err, "add_special_tokens must be false in a chat: its template writes them");
+    if (json_array_size(member(settings, "tools")) && !check_takes_tools(context->tokenizer, err))
+        return false;
+    const char *date = json_string_value(member(settings, "date"));
+    char *messages_json = isb_json_write(messages, 0, NULL);
+    char *variables_json = write_variables(settings);
+    isb_chat chat = {
+        .size = sizeof chat,
+        .messages_json = messages_json,
+        .variables_json = variables_json,
+        .date = date ? date : context->date,
+        .parse_special = json_is_true(member(settings, "parse_special")),
+        .date_used = out->date,
+    };
+    int32_t *ids = NULL;
+    size_t n_ids = 0;
+    bool ok = ((messages_json && variables_json) || fail_memory(err)) &&
+              chat_may_fit(context, &chat, err) &&
+              isb_tokenizer_encode_chat(context->tokenizer, &chat, &ids, &n_ids, err) == ISB_OK &&
+              append_encoded(out, ids, n_ids, err);
+    free(messages_json);
+    free(variables_json);
+    return ok;
+}
+
+static bool append_prompt(const request_context *context, const json_t *object, parsed_request *out,
+                          isb_error *err)
+{
+    json_t *prompt = member(object, "prompt");
+    if (member(object, "messages"))
+        return append_chat(context, out, member(object, "messages"), err);
+    if (prompt && !check_text("prompt", prompt, err))
+        return false;
+    if (prompt && context->chat) {
+        json_t *messages = json_pack("[{sssO}]", "role", "user", "content", prompt);
+        bool ok = append_chat(context, out, messages, err);
+        json_decref(messages);
+        return ok;
+    }
+    if (json_array_size(member(out->settings, "tools")))
+        return fail(err, "tools need messages");
+    bool is_bare = json_is_false(member(out->settings, "add_special_tokens"));
+    return prompt ? append_text(context, out, prompt, is_bare ? ISB_ENCODE_BARE : 0, err)
+                  : append_listed(&out->token_ids, &out->request.n_prompt_tokens, object,
+                                  "prompt_token_ids", err);
+}
+
+static bool append_completion(const request_context *context, const json_t *object,
+                              parsed_request *out, isb_error *err)
+{
+    const json_t *completion = member(object, "completion");
+    if (!completion)
+        return append_listed(&out->token_ids, &out->request.n_prompt_tokens, object,
+                             "completion_token_ids", err);
+    return check_text("completion", completion, err) &&
+           append_text(context, out, completion, ISB_ENCODE_BARE, err);
+}
+
+bool read_prompt_tokens(const request_context *context, const json_t *object, parsed_request *out,
+                        isb_error *err)
+{
+    isb_request *request = &out->request;
+    request->n_prompt_tokens = 0;
+    if (!append_prompt(context, object, out, err))
+        return false;
+    out->n_prompt_tokens = request->n_prompt_tokens;
+    bool ok = append_completion(context, object, out, err);
+    request->prompt = out->token_ids;
+    /* A text that is scored with no completion is all completion. */
+    bool has_completion = member(object, "completion") || member(object, "completion_token_ids");
+    if (context->takes_completion)
+        request->completion_from = has_completion ? out->n_prompt_tokens : 1;
+    return ok;
+}
