@@ -129,7 +129,7 @@ static bool add_row(bench *job, const bench_case *chosen, measure kind, isb_erro
     uint64_t step_bytes = info->step_weight_bytes + info->state_bytes_per_sequence;
     double gigabytes_per_second = median * (double)step_bytes / 1e9;
 
-    if (!job->flags->json) {
+    if (!job->flags->job.json) {
         clear_progress();
         printf("%-14s %-8s %10.1f %10.1f %10.1f", chosen->name, measure_names[kind], median,
                rates[0], rates[n - 1]);
@@ -215,19 +215,19 @@ bool run_bench(const options *flags, isb_error *err)
                  .n_repeats = flags->repeats ? (size_t)flags->repeats : DEFAULT_REPEATS,
                  .rows = json_array()};
     job.rates = calloc(N_MEASURES * job.n_repeats, sizeof *job.rates);
-    isb_engine_options settings = flags->engine;
+    isb_engine_options settings = flags->job.engine;
     settings.no_prefix_cache = true;
     bool ok = ((job.rates && job.rows) || fail_memory(err)) &&
-              load_model(&job.loaded, flags, NULL, err) &&
+              load_model(&job.loaded, &flags->job, NULL, err) &&
               isb_engine_create(job.loaded.model, &settings, &job.engine, err) == ISB_OK;
-    if (ok && !flags->json) {
-        print_model(&job.loaded, flags);
+    if (ok && !flags->job.json) {
+        print_model(&job.loaded, &flags->job);
         printf("Loaded in %.2f s. Threads: %d. Tokens a second over %zu runs:\n\n"
                "%-14s %-8s %10s %10s %10s\n",
                job.loaded.load_seconds, isb_engine_describe(job.engine)->threads, job.n_repeats,
                "case", "measure", "median", "slowest", "fastest");
     }
-    ok = ok && run_cases(&job, err) && (!flags->json || print_json(&job, err));
+    ok = ok && run_cases(&job, err) && (!flags->job.json || print_json(&job, err));
     isb_engine_destroy(job.engine);
     unload_model(&job.loaded);
     json_decref(job.rows);

@@ -3,8 +3,8 @@
 #define ISB_APP_CLI_COMMANDS_H
 
 #include "app/cli/options.h"
+#include "app/jobs/batch.h"
 
-bool run_requests(const options *flags, isb_error *err); /* generate, score and tokenize */
 bool run_verify(const options *flags, isb_error *err);
 bool run_bench(const options *flags, isb_error *err);
 bool run_server(const options *flags, isb_error *err);

@@ -13,7 +13,7 @@ enum {
 static bool run(const options *flags, isb_error *err)
 {
     if (flags->help) {
-        print_help(flags->command);
+        print_help(flags->job.command);
         return true;
     }
     if (flags->version) {
@@ -23,11 +23,11 @@ static bool run(const options *flags, isb_error *err)
     catch_interruptions();
     if (flags->quiet)
         silence_progress();
-    if (flags->command == SERVE)
+    if (flags->job.command == SERVE)
         return run_server(flags, err);
-    if (flags->command == VERIFY)
+    if (flags->job.command == VERIFY)
         return run_verify(flags, err);
-    return flags->command == BENCH ? run_bench(flags, err) : run_requests(flags, err);
+    return flags->job.command == BENCH ? run_bench(flags, err) : run_requests(&flags->job, err);
 }
 
 int main(int argc, char **argv)
@@ -38,7 +38,7 @@ int main(int argc, char **argv)
     if (!parse_options(argc, argv, &flags, &err)) {
         report("%s\nTry 'isobatch --help'.", err.message);
         status = WRONG_USAGE;
-    } else if (!run(&flags, &err) || !flush_output(stdout, &flags, &err)) {
+    } else if (!run(&flags, &err) || !flush_output(stdout, &flags.job, &err)) {
         if (err.message[0])
             report("%s", err.message);
         status = SOMETHING_FAILED;

@@ -51,43 +51,44 @@ typedef struct flag {
 
 static const flag flags[] = {
     {"Input and output", "", HEADING, EVERY_COMMAND, 0, ""},
-    {"model", "M", WORD, EVERY_COMMAND, AT(model),
+    {"model", "M", WORD, EVERY_COMMAND, AT(job.model),
      "a folder, or a hub id with an optional @revision"},
-    {"tokenizer", "T", WORD, EVERY_COMMAND, AT(tokenizer),
+    {"tokenizer", "T", WORD, EVERY_COMMAND, AT(job.tokenizer),
      "a folder or hub id to take the tokenizer from"},
-    {"prompt", "TEXT", WORDS, WITH_REQUESTS, AT(prompts), "may be repeated"},
-    {"input", "FILE", WORD, WITH_REQUESTS, AT(input),
+    {"prompt", "TEXT", WORDS, WITH_REQUESTS, AT(job.prompts), "may be repeated"},
+    {"input", "FILE", WORD, WITH_REQUESTS, AT(job.input),
      "JSON requests, or prompts in *.txt; - is standard input"},
-    {"output", "FILE", WORD, WITH_RESULTS, AT(output), "default: standard output"},
-    {"overwrite", "", SWITCH, WITH_RESULTS, AT(overwrite), "replace the output if it exists"},
-    {"resume", "", SWITCH, GENERATE | SCORE, AT(resume), "carry on with an unfinished output"},
-    {"chat", "", SWITCH, WITH_REQUESTS, AT(chat), "send each prompt as a user's message"},
-    {"date", "YYYY-MM-DD", WORD, WITH_REQUESTS | SERVE, AT(date),
+    {"output", "FILE", WORD, WITH_RESULTS, AT(job.output), "default: standard output"},
+    {"overwrite", "", SWITCH, WITH_RESULTS, AT(job.overwrite), "replace the output if it exists"},
+    {"resume", "", SWITCH, GENERATE | SCORE, AT(job.resume), "carry on with an unfinished output"},
+    {"chat", "", SWITCH, WITH_REQUESTS, AT(job.chat), "send each prompt as a user's message"},
+    {"date", "YYYY-MM-DD", WORD, WITH_REQUESTS | SERVE, AT(job.date),
      "for chat templates that print the date"},
-    {"json", "", SWITCH, WITH_RESULTS | BENCH, AT(json), "write JSON, not text"},
-    {"digest", "", SWITCH, GENERATE | SCORE, AT(digest), "add a hash of all the logits"},
+    {"json", "", SWITCH, WITH_RESULTS | BENCH, AT(job.json), "write JSON, not text"},
+    {"digest", "", SWITCH, GENERATE | SCORE, AT(job.digest), "add a hash of all the logits"},
     {"quiet", "", SWITCH, EVERY_COMMAND, AT(quiet), "show no progress"},
 
     {"Engine flags that change results", "", HEADING, WITH_WEIGHTS, 0, ""},
-    {"device", "auto|cpu|cuda[:N]", WORD, WITH_WEIGHTS, AT(loading.device), ""},
-    {"dtype", "auto|bf16|f32", CHOICE, WITH_WEIGHTS, AT(loading.dtype), ""},
-    {"random-weights", "", SWITCH, WITH_WEIGHTS, AT(loading.random_weights),
+    {"device", "auto|cpu|cuda[:N]", WORD, WITH_WEIGHTS, AT(job.loading.device), ""},
+    {"dtype", "auto|bf16|f32", CHOICE, WITH_WEIGHTS, AT(job.loading.dtype), ""},
+    {"random-weights", "", SWITCH, WITH_WEIGHTS, AT(job.loading.random_weights),
      "seeded weights: only config.json is needed"},
     {"config", "KEY=VALUE", WORDS, WITH_WEIGHTS, AT(config), "override a key of config.json"},
     {"generation-config", "auto|none", CHOICE, GENERATE | SCORE | VERIFY | SERVE,
      AT(generation_config), "none: take no sampling defaults from the model"},
-    {"passes", "N", COUNT_64, WITH_WEIGHTS, AT(loading.passes), "through a looped model's layers"},
+    {"passes", "N", COUNT_64, WITH_WEIGHTS, AT(job.loading.passes),
+     "through a looped model's layers"},
 
     {"Engine flags that never do", "", HEADING, WITH_WEIGHTS, 0, ""},
-    {"threads", "N", COUNT_32, WITH_WEIGHTS, AT(engine.threads),
+    {"threads", "N", COUNT_32, WITH_WEIGHTS, AT(job.engine.threads),
      "default: the cores this process may use"},
-    {"max-batch", "N", COUNT_32, WITH_WEIGHTS, AT(engine.max_batch), "sequences in a step"},
-    {"max-step-tokens", "N", COUNT_32, WITH_WEIGHTS, AT(engine.max_step_tokens),
+    {"max-batch", "N", COUNT_32, WITH_WEIGHTS, AT(job.engine.max_batch), "sequences in a step"},
+    {"max-step-tokens", "N", COUNT_32, WITH_WEIGHTS, AT(job.engine.max_step_tokens),
      "tokens in a step; longer prompts are chunked"},
-    {"pad-to", "N", COUNT_32, WITH_WEIGHTS, AT(engine.pad_to),
+    {"pad-to", "N", COUNT_32, WITH_WEIGHTS, AT(job.engine.pad_to),
      "round each step up to a multiple of N tokens"},
-    {"cache-tokens", "N", COUNT_64, WITH_WEIGHTS, AT(engine.cache_tokens), "room in the cache"},
-    {"no-prefix-cache", "", SWITCH, WITH_WEIGHTS, AT(engine.no_prefix_cache),
+    {"cache-tokens", "N", COUNT_64, WITH_WEIGHTS, AT(job.engine.cache_tokens), "room in the cache"},
+    {"no-prefix-cache", "", SWITCH, WITH_WEIGHTS, AT(job.engine.no_prefix_cache),
      "compute shared prefixes again"},
 
     {"What to measure (any of the first three replaces the standard cases)", "", HEADING, BENCH, 0,
@@ -227,11 +228,11 @@ static bool set_default(options *out, const request_key *key, cursor *at, isb_er
     if (!take_value(at, key->kind == KEY_BOOLEAN, &text, err))
         return false;
     json_t *value = setting_json(key, text);
-    json_t *earlier = json_object_get(out->defaults, key->name);
+    json_t *earlier = json_object_get(out->job.defaults, key->name);
     bool ok =
         value ? check_setting(key, value, err) : fail(err, "--%s cannot be \"%s\"", at->name, text);
     if (ok && (json_is_array(earlier) ? json_array_extend(earlier, value)
-                                      : json_object_set(out->defaults, key->name, value)) != 0)
+                                      : json_object_set(out->job.defaults, key->name, value)) != 0)
         ok = fail_memory(err);
     json_decref(value);
     return ok;
@@ -243,7 +244,7 @@ static bool read_flag(options *out, cursor *at, isb_error *err)
         if (flags[i].kind == HEADING || strcmp(flags[i].name, at->name) != 0)
             continue;
         /* tokenize lets the engine's flags pass, so that it can stand in for generate. */
-        if (!(flags[i].commands & (out->command == TOKENIZE ? GENERATE : out->command)))
+        if (!(flags[i].commands & (out->job.command == TOKENIZE ? GENERATE : out->job.command)))
             return fail(err, "--%s does not apply to this command", at->name);
         return set_flag(out, &flags[i], at, err);
     }
@@ -251,8 +252,9 @@ static bool read_flag(options *out, cursor *at, isb_error *err)
         char name[64];
         spell_as_flag(name, key->name, strlen(key->name));
         if (strcmp(name, at->name) == 0)
-            return out->command == BENCH ? fail(err, "--%s does not apply to this command", name)
-                                         : set_default(out, key, at, err);
+            return out->job.command == BENCH
+                       ? fail(err, "--%s does not apply to this command", name)
+                       : set_default(out, key, at, err);
     }
     return fail(err, "unknown flag --%s", at->name);
 }
@@ -272,20 +274,15 @@ static bool is_date(const char *text)
            strftime(written, sizeof written, "%Y-%m-%d", &day) && strcmp(written, text) == 0;
 }
 
-bool writes_text(const options *given)
-{
-    return given->command == GENERATE && !given->input && !given->json && !given->digest;
-}
-
 static bool check_resume(const options *given, isb_error *err)
 {
-    if (given->command == TOKENIZE)
+    if (given->job.command == TOKENIZE)
         return fail(err, "--resume does not apply to this command");
-    if (given->overwrite)
+    if (given->job.overwrite)
         return fail(err, "give --resume or --overwrite, not both");
-    if (!given->output || strcmp(given->output, "-") == 0)
+    if (!given->job.output || strcmp(given->job.output, "-") == 0)
         return fail(err, "--resume needs --output FILE");
-    return !writes_text(given) || fail(err, "--resume needs --input or --json");
+    return !writes_text(&given->job) || fail(err, "--resume needs --input or --json");
 }
 
 /* The engine refuses these too, but only once a model is loaded, and not as wrong usage. */
@@ -329,31 +326,31 @@ static bool check_serving(serving_options *serving, isb_error *err)
 
 static bool check_together(options *out, isb_error *err)
 {
-    if (!out->model)
+    if (!out->job.model)
         return fail(err, "--model is required");
-    if (out->input && out->prompts.n)
+    if (out->job.input && out->job.prompts.n)
         return fail(err, "give --prompt or --input, not both");
-    if (out->loading.device && !is_device(out->loading.device))
+    if (out->job.loading.device && !is_device(out->job.loading.device))
         return fail(err, "--device must be auto, cpu, cuda or cuda:N");
-    if (out->date && !is_date(out->date))
+    if (out->job.date && !is_date(out->job.date))
         return fail(err, "--date must be a day written YYYY-MM-DD");
     for (size_t i = 0; i < out->config.n; i++)
         if (!strchr(out->config.items[i], '='))
             return fail(err, "--config needs KEY=VALUE, not \"%s\"", out->config.items[i]);
-    if ((out->command & WITH_RESULTS) && !out->input && !out->prompts.n) {
+    if ((out->job.command & WITH_RESULTS) && !out->job.input && !out->job.prompts.n) {
         if (isatty(STDIN_FILENO))
             return fail(err, "give --prompt or --input");
-        out->input = "-";
+        out->job.input = "-";
     }
     /* Opened anew, a redirected file would be emptied, or written over by standard error. */
-    if (out->output && !out->resume && strcmp(out->output, "/dev/stdout") == 0)
-        out->output = "-";
-    out->loading.no_sampling_defaults =
+    if (out->job.output && !out->job.resume && strcmp(out->job.output, "/dev/stdout") == 0)
+        out->job.output = "-";
+    out->job.loading.no_sampling_defaults =
         out->generation_config && strcmp(out->generation_config, "none") == 0;
-    out->loading.config_overrides = out->config.items;
-    out->loading.n_config_overrides = out->config.n;
-    return check_engine_limits(&out->engine, err) && check_serving(&out->serving, err) &&
-           (!out->resume || check_resume(out, err));
+    out->job.loading.config_overrides = out->config.items;
+    out->job.loading.n_config_overrides = out->config.n;
+    return check_engine_limits(&out->job.engine, err) && check_serving(&out->serving, err) &&
+           (!out->job.resume || check_resume(out, err));
 }
 
 static bool read_word(options *out, cursor *at, isb_error *err)
@@ -363,11 +360,11 @@ static bool read_word(options *out, cursor *at, isb_error *err)
     out->version = strcmp(word, "--version") == 0;
     if (out->help || out->version)
         return true;
-    if (!out->command) {
+    if (!out->job.command) {
         for (size_t i = 0; i < COUNT(commands); i++)
             if (strcmp(word, commands[i].name) == 0)
-                out->command = commands[i].command;
-        return out->command || fail(err, "unknown command \"%s\"", word);
+                out->job.command = commands[i].command;
+        return out->job.command || fail(err, "unknown command \"%s\"", word);
     }
     if (strncmp(word, "--", 2) != 0)
         return fail(err, "unexpected argument \"%s\"", word);
@@ -380,11 +377,11 @@ static bool read_word(options *out, cursor *at, isb_error *err)
 bool parse_options(int n_words, char **words, options *out, isb_error *err)
 {
     *out = (options){
-        .prompts.items = calloc((size_t)n_words + 1, sizeof(char *)),
+        .job.prompts.items = calloc((size_t)n_words + 1, sizeof(char *)),
         .config.items = calloc((size_t)n_words + 1, sizeof(char *)),
-        .loading.size = sizeof out->loading,
-        .engine.size = sizeof out->engine,
-        .defaults = json_object(),
+        .job.loading.size = sizeof out->job.loading,
+        .job.engine.size = sizeof out->job.engine,
+        .job.defaults = json_object(),
         .serving = {.host = "127.0.0.1",
                     .port = 8000,
                     .api_keys.items = calloc((size_t)n_words + 1, sizeof(char *)),
@@ -395,7 +392,7 @@ bool parse_options(int n_words, char **words, options *out, isb_error *err)
                     .max_body_bytes = 4 << 20,
                     .idle_seconds = 60},
     };
-    if (!out->prompts.items || !out->config.items || !out->defaults ||
+    if (!out->job.prompts.items || !out->config.items || !out->job.defaults ||
         !out->serving.api_keys.items || !out->serving.origins.items || !out->serving.hosts.items)
         return fail_memory(err);
     if (n_words < 2)
@@ -411,12 +408,12 @@ bool parse_options(int n_words, char **words, options *out, isb_error *err)
 
 void release_options(options *parsed)
 {
-    free((void *)parsed->prompts.items);
+    free((void *)parsed->job.prompts.items);
     free((void *)parsed->config.items);
     free((void *)parsed->serving.api_keys.items);
     free((void *)parsed->serving.origins.items);
     free((void *)parsed->serving.hosts.items);
-    json_decref(parsed->defaults);
+    json_decref(parsed->job.defaults);
 }
 
 static void print_flag(const char *name, const char *value_name, const char *help)

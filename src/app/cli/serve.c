@@ -95,13 +95,13 @@ static bool set_up(running *run, const options *flags, isb_error *err)
     };
     if (!read_keys(&own->access, &serving->api_keys, err) ||
         !listen_on(&own->clients, serving->host, serving->port, err) ||
-        !load_model(&run->loaded, flags, NULL, err) ||
-        isb_engine_create(run->loaded.model, &flags->engine, &run->engine, err) != ISB_OK)
+        !load_model(&run->loaded, &flags->job, NULL, err) ||
+        isb_engine_create(run->loaded.model, &flags->job.engine, &run->engine, err) != ISB_OK)
         return false;
     own->access.is_local = own->clients.is_local;
     request_context requests = run->loaded.requests;
-    requests.date = flags->date;
-    own->model = describe_served(serving->name ? serving->name : flags->model, requests);
+    requests.date = flags->job.date;
+    own->model = describe_served(serving->name ? serving->name : flags->job.model, requests);
     return start_workers(&own->team, run->engine, (uint64_t)serving->max_queue, err) &&
            watch_events(run, err);
 }

@@ -212,7 +212,7 @@ static bool gather_probes(verifier *job, input *source, isb_error *err)
         longest = (size_t)job->limits.cache_tokens / 2 + 3;
     size_t cached = job->is_recurrent && page < SNAPSHOT_TOKENS ? SNAPSHOT_TOKENS : page;
     const size_t lengths[] = {page - 1, cached + 9, 5, 1, page, longest, longest / 3, 2};
-    bool has_own = job->flags->input || job->flags->prompts.n;
+    bool has_own = job->flags->job.input || job->flags->job.prompts.n;
     for (size_t i = 0; i < (has_own ? 3 : COUNT(lengths)); i++)
         if (!add_built_in(job, lengths[i], i % 2, err))
             return false;
@@ -367,7 +367,7 @@ static bool create_engine(const verifier *job, isb_engine_options settings, isb_
 {
     settings.size = sizeof settings;
     if (!settings.threads)
-        settings.threads = job->flags->engine.threads;
+        settings.threads = job->flags->job.engine.threads;
     if (!settings.max_batch && job->is_recurrent)
         settings.max_batch = RECURRENT_BATCH;
     if (!settings.cache_tokens && (int64_t)job->total_tokens < job->limits.cache_tokens / 2)
@@ -429,7 +429,7 @@ static bool vary_cpu(verifier *job, isb_error *err)
     }
     for (size_t i = 0; isb_cpu_isa(i); i++) {
         snprintf(title, sizeof title, "instruction set: %s", isb_cpu_isa(i));
-        if (!reload_model(&job->loaded, job->flags, isb_cpu_isa(i), err) ||
+        if (!reload_model(&job->loaded, &job->flags->job, isb_cpu_isa(i), err) ||
             !run_variation(job, (variation){title, i ? AT_ONCE : BRIEF, STEPS, i > 0, {0}}, err))
             return false;
     }
@@ -439,11 +439,11 @@ static bool vary_cpu(verifier *job, isb_error *err)
 static bool vary_all(verifier *job, isb_error *err)
 {
     clear_progress();
-    print_model(&job->loaded, job->flags);
+    print_model(&job->loaded, &job->flags->job);
     printf("%zu requests ran alone. Against those runs, the bits of all logits, tokens and\n"
            "log-probabilities are:\n\n%-30s %9s %9s %6s %-15s %s\n",
            job->n_probes, "variation", "sequences", "positions", "", "evidence", "bits");
-    variation together = {"all together", AT_ONCE, PAGE_CROSSINGS, true, job->flags->engine};
+    variation together = {"all together", AT_ONCE, PAGE_CROSSINGS, true, job->flags->job.engine};
     if (!run_variation(job, together, err))
         return false;
     for (size_t i = 0; i < COUNT(variations); i++)
@@ -465,7 +465,7 @@ static bool vary_all(verifier *job, isb_error *err)
 static bool read_limits(verifier *job, isb_error *err)
 {
     isb_engine *engine = NULL;
-    isb_engine_options settings = job->flags->engine;
+    isb_engine_options settings = job->flags->job.engine;
     job->is_recurrent = job->loaded.info->state_bytes_per_sequence > 0;
     if (!settings.max_batch && job->is_recurrent)
         settings.max_batch = RECURRENT_BATCH;
@@ -481,9 +481,9 @@ bool run_verify(const options *flags, isb_error *err)
 {
     verifier job = {.flags = flags};
     input source;
-    bool ok = open_input(&source, flags, err) && load_model(&job.loaded, flags, &source, err) &&
-              read_limits(&job, err) && gather_probes(&job, &source, err) &&
-              record_alone(&job, err) && vary_all(&job, err);
+    bool ok = open_input(&source, &flags->job, err) &&
+              load_model(&job.loaded, &flags->job, &source, err) && read_limits(&job, err) &&
+              gather_probes(&job, &source, err) && record_alone(&job, err) && vary_all(&job, err);
     for (size_t i = 0; i < job.n_probes; i++)
         release_probe(&job.probes[i]);
     free(job.probes);

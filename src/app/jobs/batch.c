@@ -1,6 +1,5 @@
-/* generate, score and tokenize: requests stream in, and answers out in the same order. */
+#include "app/jobs/batch.h"
 #include "app/base/terminal.h"
-#include "app/cli/commands.h"
 #include "app/jobs/openai_batch.h"
 #include "app/jobs/replay.h"
 #include "app/jobs/result.h"
@@ -43,7 +42,7 @@ typedef struct current_request {
 } current_request;
 
 typedef struct batch {
-    const options *flags;
+    const job_options *flags;
     loaded_model loaded;
     isb_engine *engine; /* NULL for tokenize */
     input source;
@@ -390,7 +389,7 @@ static bool step(batch *job, isb_error *err)
 /* Results are not given up for an input that has no request to answer. */
 static bool may_overwrite(batch *job, isb_error *err)
 {
-    const options *flags = job->flags;
+    const job_options *flags = job->flags;
     return !flags->overwrite || !is_named(flags->output) || !holds_bytes(flags->output) ||
            foresee_request(&job->source, err) ||
            fail(err, "%s. No request could be read, so %s was kept", err->message, flags->output);
@@ -398,7 +397,7 @@ static bool may_overwrite(batch *job, isb_error *err)
 
 static bool set_up(batch *job, isb_error *err)
 {
-    const options *flags = job->flags;
+    const job_options *flags = job->flags;
     if (!open_input(&job->source, flags, err) || !check_output(flags, err) ||
         !check_journal(flags, err) || !may_overwrite(job, err) ||
         !load_model(&job->loaded, flags, &job->source, err))
@@ -440,7 +439,7 @@ static bool sum_up(const batch *job, isb_error *err)
     return job->n_failed == 0;
 }
 
-bool run_requests(const options *flags, isb_error *err)
+bool run_requests(const job_options *flags, isb_error *err)
 {
     batch *job = calloc(1, sizeof *job);
     if (!job)

@@ -12,7 +12,7 @@ enum {
     LOOK_AHEAD_BYTES = 16 << 20,
 };
 
-bool open_input(input *source, const options *flags, isb_error *err)
+bool open_input(input *source, const job_options *flags, isb_error *err)
 {
     *source = (input){.flags = flags};
     return !flags->input || open_reader(&source->file, flags->input, err);

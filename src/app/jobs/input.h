@@ -2,14 +2,14 @@
 #ifndef ISB_APP_JOBS_INPUT_H
 #define ISB_APP_JOBS_INPUT_H
 
-#include "app/cli/options.h"
+#include "app/jobs/options.h"
 #include "app/jobs/records.h"
 
 #define ADVICE_ON_ARRAYS \
     "an array of requests must begin the file, with no comment or Markdown fence before it"
 
 typedef struct input {
-    const options *flags;
+    const job_options *flags;
     reader file; /* unless the requests are --prompt flags */
     record_cutter cutter;
     uint64_t n_requests;
@@ -23,7 +23,7 @@ typedef struct input_request {
 } input_request;
 
 /* Close `source` whether or not this succeeds. */
-bool open_input(input *source, const options *flags, isb_error *err);
+bool open_input(input *source, const job_options *flags, isb_error *err);
 void close_input(input *source);
 
 /* With `waits`, gives a slow pipe a moment. The caller releases the request's two values. */

@@ -21,13 +21,13 @@ enum {
     ENTRY_BYTES = VERDICT_AT + 2,
 };
 
-bool wants_journal(const options *flags)
+bool wants_journal(const job_options *flags)
 {
     return is_named(flags->output) && flags->command != TOKENIZE && !writes_text(flags);
 }
 
 /* Beside the file itself, since the output may be a link such as /dev/stdout. */
-void name_journal(journal *log, const options *flags)
+void name_journal(journal *log, const job_options *flags)
 {
     if (!realpath(flags->output, log->real_output_path))
         snprintf(log->real_output_path, sizeof log->real_output_path, "%s", flags->output);
@@ -44,7 +44,7 @@ static bool begins_with(FILE *file, const char *text)
            (n_left == n_read || look_past_zeros(file, (off_t)n_left) != OTHER_BYTES_FOLLOW);
 }
 
-bool check_journal(const options *flags, isb_error *err)
+bool check_journal(const job_options *flags, isb_error *err)
 {
     if (!wants_journal(flags))
         return true;
@@ -70,7 +70,7 @@ bool write_origin(FILE *file, const json_t *origin)
     return true;
 }
 
-bool start_journal(journal *log, const options *flags, const json_t *origin, isb_error *err)
+bool start_journal(journal *log, const job_options *flags, const json_t *origin, isb_error *err)
 {
     /* A job whose output was moved or deleted may still be writing to the old one. */
     (void)unlink(log->path);

@@ -8,7 +8,7 @@
 #ifndef ISB_APP_JOBS_JOURNAL_H
 #define ISB_APP_JOBS_JOURNAL_H
 
-#include "app/cli/options.h"
+#include "app/jobs/options.h"
 
 #include <limits.h>
 
@@ -37,15 +37,15 @@ typedef struct journal {
     char real_output_path[PATH_MAX]; /* with links resolved */
 } journal;
 
-bool wants_journal(const options *flags);
+bool wants_journal(const job_options *flags);
 
 /* Says early, before a model is loaded, if the journal is missing or its name is another file's. */
-bool check_journal(const options *flags, isb_error *err);
+bool check_journal(const job_options *flags, isb_error *err);
 
-void name_journal(journal *log, const options *flags);
+void name_journal(journal *log, const job_options *flags);
 
 /* For an empty output. When it returns, the disk holds the origin. */
-bool start_journal(journal *log, const options *flags, const json_t *origin, isb_error *err);
+bool start_journal(journal *log, const job_options *flags, const json_t *origin, isb_error *err);
 
 /* Reads up to the first entry. `*origin` is NULL if a power cut took it. */
 bool reopen_journal(journal *log, json_t **origin, isb_error *err);

@@ -13,7 +13,7 @@ static void show_notice(void *user, const char *message)
     report("%s", message);
 }
 
-bool reload_model(loaded_model *loaded, const options *flags, const char *isa, isb_error *err)
+bool reload_model(loaded_model *loaded, const job_options *flags, const char *isa, isb_error *err)
 {
     isb_model_options loading = flags->loading;
     loading.isa = isa;
@@ -35,7 +35,7 @@ bool reload_model(loaded_model *loaded, const options *flags, const char *isa, i
 
 /* A tokenizer that the user did not name is downloaded only for text, so that token ids never wait
  * for the network. */
-static bool locate_tokenizer(loaded_model *loaded, const options *flags, input *source,
+static bool locate_tokenizer(loaded_model *loaded, const job_options *flags, input *source,
                              isb_error *err)
 {
     isb_locate_options locating = {
@@ -70,14 +70,14 @@ static bool open_tokenizer(loaded_model *loaded, isb_error *err)
     return ok;
 }
 
-static bool samples(const options *flags)
+static bool samples(const job_options *flags)
 {
     const json_t *mode = json_object_get(flags->defaults, "logprobs_mode");
     return flags->command == GENERATE || flags->command == SERVE ||
            (flags->command == SCORE && isb_json_is(mode, "processed"));
 }
 
-static void mention_defaults(const loaded_model *loaded, const options *flags)
+static void mention_defaults(const loaded_model *loaded, const job_options *flags)
 {
     isb_request request = {.size = sizeof request};
     isb_request_init(&request, loaded->model);
@@ -107,7 +107,7 @@ static void mention_defaults(const loaded_model *loaded, const options *flags)
                access(path, F_OK) == 0 ? "generation_" : "", taken + 2);
 }
 
-bool load_model(loaded_model *loaded, const options *flags, input *source, isb_error *err)
+bool load_model(loaded_model *loaded, const job_options *flags, input *source, isb_error *err)
 {
     bool only_text = flags->command == TOKENIZE;
     /* Fixed now, so that a job that runs past midnight keeps one date. */
@@ -144,7 +144,7 @@ void unload_model(loaded_model *loaded)
     isb_free(loaded->tokenizer_folder);
 }
 
-void print_model(const loaded_model *loaded, const options *flags)
+void print_model(const loaded_model *loaded, const job_options *flags)
 {
     const isb_model_info *info = loaded->info;
     printf("%s: %s, %.4g M parameters, %s on %s (%s), fingerprint %s\n", flags->model, info->family,

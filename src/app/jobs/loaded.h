@@ -17,14 +17,14 @@ typedef struct loaded_model {
 
 /* Fills a zeroed `loaded`; unload it either way. `source`, which may be NULL, tells whether a
  * borrowed tokenizer is worth a download. */
-bool load_model(loaded_model *loaded, const options *flags, input *source, isb_error *err);
+bool load_model(loaded_model *loaded, const job_options *flags, input *source, isb_error *err);
 
 /* Loads the model anew, for an instruction set. */
-bool reload_model(loaded_model *loaded, const options *flags, const char *isa, isb_error *err);
+bool reload_model(loaded_model *loaded, const job_options *flags, const char *isa, isb_error *err);
 void unload_model(loaded_model *loaded);
 
 /* One line that says what runs where. */
-void print_model(const loaded_model *loaded, const options *flags);
+void print_model(const loaded_model *loaded, const job_options *flags);
 
 /* Token ids that look random, and are the same for the same `key`. */
 void make_up_prompt(const loaded_model *loaded, uint64_t key, int32_t *ids, size_t n_ids);

@@ -71,7 +71,7 @@ static json_t *hash_vocabulary(const loaded_model *loaded)
     return json_sprintf("%016" PRIx64, hash);
 }
 
-json_t *describe_origin(const options *flags, const input *source, const loaded_model *loaded,
+json_t *describe_origin(const job_options *flags, const input *source, const loaded_model *loaded,
                         isb_error *err)
 {
     (void)fail_memory(err);

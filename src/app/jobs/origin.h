@@ -5,7 +5,7 @@
 #include "app/jobs/loaded.h"
 
 /* The command, the model, the settings and, if it is a file, the input. NULL on failure. */
-json_t *describe_origin(const options *flags, const input *source, const loaded_model *loaded,
+json_t *describe_origin(const job_options *flags, const input *source, const loaded_model *loaded,
                         isb_error *err);
 
 /* Whether a release began it that made other prompts of some requests, or other text of some ids.

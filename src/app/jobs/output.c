@@ -18,7 +18,7 @@ bool is_named(const char *path)
     return path && strcmp(path, "-") != 0;
 }
 
-static const char *name_of(const options *flags)
+static const char *name_of(const job_options *flags)
 {
     return is_named(flags->output) ? flags->output : "standard output";
 }
@@ -34,7 +34,7 @@ bool fail_on_file(const char *path, isb_error *err)
     return fail(err, "%s: %s", path, strerror(errno));
 }
 
-static bool fail_errno(const options *flags, isb_error *err)
+static bool fail_errno(const job_options *flags, isb_error *err)
 {
     return fail_on_file(name_of(flags), err);
 }
@@ -65,7 +65,7 @@ static bool may_write(const char *path)
     return eaccess(folder, W_OK) == 0;
 }
 
-bool check_output(const options *flags, isb_error *err)
+bool check_output(const job_options *flags, isb_error *err)
 {
     struct stat target;
     struct stat source;
@@ -132,7 +132,7 @@ bool watch_output(output *out, isb_error *err)
 /* A file system that has no locks is no reason to fail. */
 static bool claim(output *out, isb_error *err)
 {
-    const options *flags = out->flags;
+    const job_options *flags = out->flags;
     if (!S_ISREG(out->measured.st_mode))
         return !flags->resume || fail(err, "%s: --resume needs a regular file", flags->output);
     if (flock(fileno(out->file), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
@@ -141,7 +141,7 @@ static bool claim(output *out, isb_error *err)
     return check_output(flags, err) && measure_output(out, err) && watch_output(out, err);
 }
 
-bool open_output(output *out, const options *flags, isb_error *err)
+bool open_output(output *out, const job_options *flags, isb_error *err)
 {
     *out = (output){.flags = flags,
                     .file = is_named(flags->output) ? fopen(flags->output, "ae") : stdout,
@@ -170,7 +170,7 @@ void write_output(output *out, const char *bytes, size_t n_bytes)
     out->is_synced = false;
 }
 
-bool flush_output(FILE *file, const options *flags, isb_error *err)
+bool flush_output(FILE *file, const job_options *flags, isb_error *err)
 {
     return (fflush(file) == 0 && !ferror(file)) || fail_errno(flags, err);
 }

@@ -2,13 +2,13 @@
 #ifndef ISB_APP_JOBS_OUTPUT_H
 #define ISB_APP_JOBS_OUTPUT_H
 
-#include "app/cli/options.h"
+#include "app/jobs/options.h"
 
 #include <sys/stat.h>
 
 /* Starts zeroed. */
 typedef struct output {
-    const options *flags;
+    const job_options *flags;
     FILE *file;
     bool is_own_file;     /* a regular file that --output names, which the job has locked */
     struct stat measured; /* before the job wrote to it */
@@ -27,10 +27,10 @@ bool holds_bytes(const char *path);
 bool fail_on_file(const char *path, isb_error *err);
 
 /* Says early, before a model is loaded, whether open_output would fail or refuse. */
-bool check_output(const options *flags, isb_error *err);
+bool check_output(const job_options *flags, isb_error *err);
 
 /* Changes nothing in a file that exists. Close `out` whether or not this succeeds. */
-bool open_output(output *out, const options *flags, isb_error *err);
+bool open_output(output *out, const job_options *flags, isb_error *err);
 bool empty_output(output *out, isb_error *err);
 
 /* Takes the file as it is now for what the job has written. */
@@ -46,7 +46,7 @@ bool watch_output(output *out, isb_error *err);
 void write_output(output *out, const char *bytes, size_t n_bytes);
 
 /* Reports any write that failed. */
-bool flush_output(FILE *file, const options *flags, isb_error *err);
+bool flush_output(FILE *file, const job_options *flags, isb_error *err);
 
 /* Sends the journal, which may be NULL, and then the output to the disk: at most once a second, and
  * so seldom that it takes under a hundredth of the job's time. */

@@ -70,7 +70,7 @@ static bool start_replay(replay *past, json_t *origin, loaded_model *loaded, isb
 bool open_job_files(replay *past, journal *log, output *out, const input *source,
                     loaded_model *loaded, isb_error *err)
 {
-    const options *flags = out->flags;
+    const job_options *flags = out->flags;
     past->log = log;
     past->out = out;
     if (!wants_journal(flags) || !out->is_own_file)

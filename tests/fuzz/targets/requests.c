@@ -110,7 +110,7 @@ int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes)
     }
     context.chat = n_bytes % 2;
     const char *name = n_bytes % 8 ? "requests.jsonl" : "prompts.txt";
-    options flags = {.input = write_file(name, (isb_string){data, n_bytes})};
+    job_options flags = {.input = write_file(name, (isb_string){data, n_bytes})};
     input source;
     isb_error err;
     require(open_input(&source, &flags, &err));
