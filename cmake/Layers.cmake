@@ -1,6 +1,9 @@
 # Each layer is a static library, isb_<name>, that names the layers below it. Without SOURCES it has
 # every C file in and under its folder. Tests link the layers they need. The shared library holds
 # them all and exports only the public header.
+add_custom_target(check_layers COMMAND ${CMAKE_COMMAND} -DSOURCES=${PROJECT_SOURCE_DIR}/src
+                  -P ${CMAKE_CURRENT_LIST_DIR}/CheckLayers.cmake VERBATIM)
+
 function(isb_add_layer name)
     cmake_parse_arguments(layer "" "" "SOURCES;USES" ${ARGN})
     if(NOT layer_SOURCES)
@@ -16,6 +19,7 @@ endfunction()
 function(isb_add_public_library)
     get_property(layers GLOBAL PROPERTY isb_layers)
     add_library(isobatch SHARED)
+    add_dependencies(isobatch check_layers)
     foreach(layer ${layers})
         target_sources(isobatch PRIVATE $<TARGET_OBJECTS:${layer}>)
     endforeach()

@@ -1,5 +1,5 @@
 add_subdirectory(cpu)
-isb_add_layer(backend SOURCES cuda_loader.c open.c USES isb_cpu ${CMAKE_DL_LIBS})
+isb_add_layer(backend SOURCES cuda_loader.c mamba2.c measure.c open.c USES isb_cpu ${CMAKE_DL_LIBS})
 if(ISB_CUDA)
     add_subdirectory(cuda)
 endif()

@@ -13,9 +13,12 @@
 #ifndef ISB_BACKEND_BACKEND_H
 #define ISB_BACKEND_BACKEND_H
 
+#include "backend/operations.h"
 #include "backend/sampling.h"
+#include "backend/step.h"
 #include "base/error.h"
-#include "base/floats.h"
+
+#include <string.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -50,198 +53,6 @@ typedef struct isb_runner {
     uint64_t n_graph_replays;
 } isb_runner;
 
-/* ---- Weights --------------------------------------------------------------------------------- */
-
-typedef struct isb_matrix_shape {
-    int32_t n_rows; /* one per output; in a gated matrix all the gates, then as many values */
-    int32_t n_inputs;
-    isb_element element; /* of the checkpoint. An f32 device keeps it; a bf16 one rounds to bf16 */
-    bool gated;
-} isb_matrix_shape;
-
-/* Packed in the back end's own layout. */
-typedef struct isb_matrix {
-    isb_matrix_shape shape;
-    void *data; /* device, of `matrix_bytes` */
-} isb_matrix;
-
-/* ---- Operations ------------------------------------------------------------------------------ */
-
-/* x * (1 / sqrt(mean(x^2) + epsilon)) * weight */
-typedef struct isb_norm {
-    const float *weight; /* device; NULL: no norm */
-    float epsilon;
-} isb_norm;
-
-typedef enum isb_epilogue {
-    ISB_STORE,     /* activations = y */
-    ISB_STORE_F32, /* fp32 = y */
-    ISB_ADD_F32,   /* fp32 += y */
-    ISB_SWIGLU,    /* activations = silu(y of the gates) * y of the values; the matrix is gated */
-    ISB_RELU2,     /* activations = max(y, 0)^2; a NaN stays one */
-} isb_epilogue;
-
-/* y = norm(input) matrix^T + bias, then the epilogue. */
-typedef struct isb_projection {
-    const void *input; /* fp32 with a norm, activations without */
-    isb_norm norm;
-    /* NULL: all the step's rows. Else, only with a norm and outside `forward`, output row i is made
-     * from input row picked_rows[i] (host). */
-    const int32_t *picked_rows;
-    int32_t n_picked;
-    const isb_matrix *matrix;
-    const float *bias; /* device, one per row of the matrix; or NULL */
-    isb_epilogue epilogue;
-    void *output;
-} isb_projection;
-
-#define ISB_MAX_EXPERTS 512
-#define ISB_MAX_EXPERT_GROUPS 32
-#define ISB_MAX_SHARED_EXPERTS 32
-#define ISB_MAX_STACKED 1024
-
-/* How a row's experts are chosen. Ties go to the lower index. */
-typedef struct isb_router {
-    int32_t n_experts;
-    int32_t n_chosen;
-    int32_t n_shared; /* more experts, numbered from n_experts, that every row takes at weight 1 */
-    /* Experts lie in equal groups, each ranked by the sum of its two best. */
-    int32_t n_groups;
-    int32_t n_open_groups; /* that may be chosen from */
-    bool sigmoid;          /* a score is the logit's sigmoid, and not its softmax */
-    bool normalizes;       /* a weight is score / (the chosen scores' sum + 1e-20) */
-    float scale;           /* of the weights */
-} isb_router;
-
-/* Gives each row n_chosen + n_shared places, and each place an expert, in ascending order. The
- * runner keeps the experts until its next routing. */
-typedef struct isb_routing {
-    isb_router router;
-    const float *logits; /* fp32, [n_experts] a row */
-    const float *bias;   /* device; added to scores for choosing, not for weighing. May be NULL */
-    float *weights;      /* fp32, one a place */
-} isb_routing;
-
-/* Activations for each place of each row. Strides are in values. */
-typedef struct isb_places {
-    void *data;
-    int64_t row_stride;
-    int64_t place_stride;
-} isb_places;
-
-/* A projection in which each place of a row, an expert's or a head's, has its own matrix. Only the
- * matrices in use are read, and each sum is that of `project`. */
-typedef struct isb_grouped_projection {
-    isb_places input, output;
-    int32_t n_places;
-    bool routed; /* a place's matrix is its expert's; otherwise place i has matrix i */
-    const isb_matrix *first_matrix; /* the others follow it, `matrix_bytes` apart */
-    int32_t n_matrices;             /* up to ISB_MAX_STACKED */
-    isb_epilogue epilogue;          /* ISB_STORE or ISB_SWIGLU */
-} isb_grouped_projection;
-
-/* residual += the sum of a row's terms, in order, each times its weight; or += the norm of its only
- * term. Then output = norm(residual). */
-typedef struct isb_join {
-    float *residual;
-    int32_t width;
-    const void *terms;    /* activations, [n_terms][width] a row */
-    int32_t n_terms;      /* may be 0 */
-    const float *weights; /* fp32, [n_terms] a row; NULL with term_norm */
-    isb_norm term_norm;
-    isb_norm norm; /* without one there is no output */
-    void *output;  /* activations */
-} isb_join;
-
-/* Ends a pass of a looped network: residual = norm(residual). With a gate, a row's chance of going
- * on is multiplied by 1 - sigmoid(gate . residual + gate_bias). In the first pass after which it is
- * `least_chance` or less, the row is copied to `exits` as it was before the norm. */
-typedef struct isb_pass_end {
-    float *residual;
-    int32_t width;
-    isb_norm norm;
-    const float *gate, *gate_bias; /* device; NULL: nothing below is used */
-    bool is_first, is_last;        /* every row that is left takes the last */
-    float least_chance;
-    float *chances; /* fp32, one a row; negative once it has left */
-    float *exits;   /* fp32 */
-} isb_pass_end;
-
-/* Fills `table` with, for each of the step's rows, n_pairs cosines and then n_pairs sines:
- * (float)isb_sincos((float)position * frequency, rounded to float) * scale. */
-typedef struct isb_rotary {
-    const float *frequencies; /* device, [n_pairs] */
-    int32_t n_pairs;
-    float scale;
-    float *table; /* device */
-} isb_rotary;
-
-typedef struct isb_heads {
-    int32_t n_query;
-    int32_t n_kv;  /* divides n_query; query head h reads head h / (n_query / n_kv) */
-    int32_t width; /* even */
-    /* Not 0: there is one key head and no value head, and a key's first latent_width values serve
-     * as its value. */
-    int32_t latent_width;
-} isb_heads;
-
-/* Norms each query and key head, rotates the pairs (i, i + width / 2), appends keys and values to
- * the pages, and attends causally. All of the step is appended before any of it is attended to:
- * a sequence may read pages that another fills in the same step. Slots of a page beyond a
- * sequence's length may hold anything. */
-typedef struct isb_attention {
-    isb_heads heads;
-    void *qkv; /* activations: a row's query heads, key heads, value heads. May be overwritten */
-    isb_norm query_norm;
-    isb_norm key_norm;
-    const float *rotary_table; /* NULL: no rotation */
-    float scale;
-    void *pages;  /* device: this layer's pool, each page `page_bytes` long */
-    void *output; /* activations, [n_query * width] a row */
-} isb_attention;
-
-/* Attention over a latent. A key is the normed latent and then a rotated part, which all heads
- * share. A row of `qkv` is only the query heads, each with its first latent_width values filled in;
- * its rotated part is put after them. Each head's output is latent_width wide. */
-typedef struct isb_latent_attention {
-    isb_attention attention; /* key_norm is the latent's; there is no query_norm */
-    isb_places unrotated;    /* of each query head */
-    isb_places key;          /* one a row, neither normed nor rotated. May be overwritten */
-    bool adjacent_pairs;     /* (2i, 2i + 1) turn together, and not the two halves */
-} isb_latent_attention;
-
-static inline int32_t isb_value_width(const isb_heads *heads)
-{
-    return heads->latent_width ? heads->latent_width : heads->width;
-}
-
-/* The operations of the public ops.h are given that header's structs, checked and with every stride
- * filled in. Activation rows are to them ISB_BF16 or ISB_F32, by their size. In run_batch they
- * write zeros to rows of padding; and a sequence whose slot is negative is padding, with or without
- * a state. */
-
-typedef enum isb_direction {
-    ISB_EXPORT,
-    ISB_IMPORT,
-} isb_direction;
-
-/* ---- Steps ----------------------------------------------------------------------------------- */
-
-/* One flat run of tokens. All of it is host memory, and lasts until the runner's next step. */
-typedef struct isb_step {
-    int32_t n_rows; /* cu_seqlens[n_seqs] tokens, then padding */
-    int32_t n_seqs;
-    const int32_t *tokens;          /* [cu_seqlens[n_seqs]] */
-    const int32_t *cu_seqlens;      /* [n_seqs + 1]; no sequence is empty */
-    const int32_t *start_positions; /* [n_seqs]: of each sequence's first token in this step */
-    /* [n_seqs]: position p of sequence s is in page page_tables[s][p / page_tokens]. */
-    const int32_t *const *page_tables;
-    /* [n_seqs], or NULL if no operation has a state. A sequence at position 0 starts afresh. */
-    const int32_t *slots;
-} isb_step;
-
-#define ISB_MAX_THREADS 1024
-
 /* The most that a runner will be asked for, so that it can allocate once. What is never used may be
  * 0. In `run_batch`, only `project` is bound by max_rows. */
 typedef struct isb_runner_limits {
@@ -253,7 +64,9 @@ typedef struct isb_runner_limits {
     int32_t max_logit_rows;  /* in a call of `sample`, or picked by a projection */
     int32_t max_adjustments; /* in a call of `sample` */
     int32_t vocab_size;
-    isb_heads heads;         /* all 0: `attend` is never called, and steps have no page tables */
+    /* Each kind of attention that a step may hold. With none, steps have no page tables. */
+    isb_view views[ISB_MAX_VIEWS];
+    int32_t n_views;
     int32_t max_state_width; /* of any scan */
     bool attends_by_plan;
     /* Of any grouped projection. */
@@ -261,6 +74,15 @@ typedef struct isb_runner_limits {
     int32_t max_matrices;
     int64_t max_place_inputs; /* of all of a row's places together */
 } isb_runner_limits;
+
+/* The index of a view among the limits', or n_views if it is not there. */
+static inline int32_t isb_find_view(const isb_runner_limits *limits, isb_view view)
+{
+    int32_t index = 0;
+    while (index < limits->n_views && memcmp(&limits->views[index], &view, sizeof view) != 0)
+        index++;
+    return index;
+}
 
 /* Issues the same operations on the same buffers whenever it is called with one runner, so that a
  * back end may record it once and replay it. */
@@ -348,11 +170,13 @@ struct isb_backend {
     void (*transfer_scan)(isb_runner *runner, const isb_scan *scan, const isb_dense_state *dense,
                           isb_direction direction);
 
-    /* These three wait for all earlier work. */
-    isb_status (*sample)(isb_runner *runner, const isb_sampling *sampling, isb_error *err);
+    /* Its outcomes are not there until it is collected, and it must last until then. */
+    void (*sample)(isb_runner *runner, const isb_sampling *sampling);
+
+    /* These two wait for all earlier work. `sampling` is NULL, or the last that was sampled. */
+    isb_status (*collect)(isb_runner *runner, const isb_sampling *sampling, isb_error *err);
     isb_status (*download)(isb_runner *runner, void *to, const void *from, size_t n_bytes,
                            isb_error *err);
-    isb_status (*wait)(isb_runner *runner, isb_error *err);
 };
 
 /* `name` is "cpu", "cuda" or "cuda:N". A NULL `isa` is $ISOBATCH_ISA, else the fastest. */

@@ -1,6 +1,7 @@
 #include "engine/footprint.h"
 
 #include "base/memory.h"
+#include "model/cache.h"
 
 #include <time.h>
 
@@ -11,20 +12,12 @@ enum {
     KEPT_SHARE = 8,    /* of what is free now, with the cache's own memory */
 };
 
-static uint64_t writable_bytes(const isb_footprint *footprint)
+void isb_footprint_init(isb_footprint *footprint, isb_forward *forward, const isb_cache *cache,
+                        isb_jobs *jobs, int32_t context_tokens)
 {
-    return footprint->forward->ops->writable_bytes(footprint->forward->model->device);
-}
-
-static uint64_t page_bytes(const isb_footprint *footprint)
-{
-    return footprint->forward->cache_bytes / (size_t)footprint->jobs->pool.n_pages;
-}
-
-void isb_footprint_init(isb_footprint *footprint, isb_forward *forward, isb_jobs *jobs)
-{
-    *footprint = (isb_footprint){.forward = forward, .jobs = jobs};
-    footprint->reserve_bytes = writable_bytes(footprint) / RESERVE_SHARE;
+    *footprint =
+        (isb_footprint){forward, cache, jobs, context_tokens,
+                        .reserve_bytes = isb_forward_writable_bytes(forward) / RESERVE_SHARE};
 }
 
 /* The system does not yet count the pages that prompts have taken and not reached. */
@@ -53,11 +46,10 @@ void isb_footprint_limit(isb_footprint *footprint)
         return;
     footprint->next_look_ms = now_ms + LOOK_INTERVAL_MS;
 
-    const isb_model_info *info = &footprint->forward->model->info;
     isb_page_pool *pool = &footprint->jobs->pool;
     isb_slot_pool *slots = &footprint->jobs->slots;
-    uint64_t each_page = page_bytes(footprint);
-    uint64_t writable = writable_bytes(footprint);
+    uint64_t each_page = footprint->cache->page_bytes;
+    uint64_t writable = isb_forward_writable_bytes(footprint->forward);
     uint64_t unwritten = count_unwritten_pages(footprint->jobs) * each_page;
     writable -= ISB_MIN(writable, unwritten);
     /* Only a part: other processes may be growing into the same memory. */
@@ -65,7 +57,7 @@ void isb_footprint_limit(isb_footprint *footprint)
                      (each_page && slots->n_slots ? 4 : 2);
     if (slots->n_slots > 0) {
         int32_t n_slots =
-            grown(slots->n_touched, spare / info->state_bytes_per_sequence, slots->n_slots);
+            grown(slots->n_touched, spare / footprint->cache->slot_bytes, slots->n_slots);
         slots->n_allowed = ISB_MAX(n_slots, 1);
     }
     if (each_page == 0)
@@ -74,14 +66,14 @@ void isb_footprint_limit(isb_footprint *footprint)
     pool->n_possible = grown(pool->n_touched, writable / each_page, pool->n_pages);
     /* A whole context is kept, so that a conversation's next turn finds its earlier ones. */
     int32_t n_useful =
-        ISB_MAX(isb_pages_for(footprint->jobs, info->context_tokens), pool->max_idle);
+        ISB_MAX(isb_pages_for(footprint->jobs, footprint->context_tokens), pool->max_idle);
     footprint->n_kept_pages =
         grown(0, ((uint64_t)pool->n_touched + writable / each_page) / KEPT_SHARE, n_useful);
 }
 
-static void copy_page(void *forward, int32_t to, int32_t from)
+static void copy_page(void *footprint, int32_t to, int32_t from)
 {
-    isb_forward_copy_page(forward, to, from);
+    isb_cache_copy_page(((isb_footprint *)footprint)->cache, to, from);
 }
 
 /* The pages in use move to the front, since the system takes back huge pages only whole. */
@@ -89,16 +81,16 @@ static void trim_pages(isb_footprint *footprint)
 {
     isb_page_pool *pool = &footprint->jobs->pool;
     int32_t n_touched = pool->n_touched;
-    if (page_bytes(footprint) == 0 ||
+    if (footprint->cache->page_bytes == 0 ||
         n_touched <= 2 * (int64_t)pool->n_held + footprint->n_kept_pages)
         return;
-    isb_pages_compact(pool, footprint->n_kept_pages, copy_page, footprint->forward);
+    isb_pages_compact(pool, footprint->n_kept_pages, copy_page, footprint);
     for (const isb_group_queue *group = TAILQ_FIRST(&footprint->jobs->groups); group;
          group = TAILQ_NEXT(group, link))
         for (isb_job *job = TAILQ_FIRST(&group->running); job; job = TAILQ_NEXT(job, link))
             for (int32_t i = 0; i < job->n_pages; i++)
                 job->pages[i] = isb_pages_follow(pool, job->pages[i]);
-    isb_forward_discard_pages(footprint->forward, pool->n_touched);
+    isb_cache_discard_pages(footprint->cache, pool->n_touched);
 }
 
 void isb_footprint_trim(isb_footprint *footprint)
@@ -108,5 +100,5 @@ void isb_footprint_trim(isb_footprint *footprint)
         return;
     trim_pages(footprint);
     for (int32_t slot; (slot = isb_slots_shed(&jobs->slots, jobs->n_running + 1)) != ISB_NO_SLOT;)
-        isb_forward_discard_slot(footprint->forward, slot);
+        isb_cache_discard_slot(footprint->cache, slot);
 }

@@ -16,7 +16,7 @@ enum {
     UNPAGED_IDLE_TOKENS = 1 << 18,
 };
 
-isb_status isb_size_steps(isb_engine_options *options, const isb_device *device, isb_error *err)
+isb_status isb_size_steps(isb_engine_options *options, isb_step_defaults defaults, isb_error *err)
 {
     ISB_TRY(isb_check_count("threads", options->threads, 0, ISB_MAX_THREADS, err));
     ISB_TRY(isb_check_count("max_batch", options->max_batch, 0, MAX_STEP_TOKENS, err));
@@ -24,61 +24,61 @@ isb_status isb_size_steps(isb_engine_options *options, const isb_device *device,
     ISB_TRY(isb_check_count("pad_to", options->pad_to, 0, MAX_STEP_TOKENS, err));
     ISB_TRY(isb_check_count("cache_tokens", options->cache_tokens, 0, MAX_CACHE_TOKENS, err));
     if (options->max_batch == 0)
-        options->max_batch = device->max_batch;
+        options->max_batch = defaults.max_batch;
     if (options->max_step_tokens == 0)
-        options->max_step_tokens = ISB_MAX(device->max_step_tokens, options->max_batch);
+        options->max_step_tokens = ISB_MAX(defaults.max_step_tokens, options->max_batch);
     options->max_batch = ISB_MIN(options->max_batch, options->max_step_tokens);
     options->pad_to = ISB_MAX(options->pad_to, 1);
     return ISB_OK;
 }
 
-static int64_t count_snapshots(const isb_engine_options *options, const isb_model *model)
+static int64_t count_snapshots(const isb_engine_options *options, const isb_model_info *info,
+                               bool is_lazy)
 {
     if (options->no_prefix_cache)
         return 0;
     if (options->cache_tokens > 0)
         return ISB_CEIL_DIV(options->cache_tokens, TOKENS_PER_SNAPSHOT);
-    int64_t n_idle = IDLE_SNAPSHOT_BYTES / (int64_t)model->info.state_bytes_per_sequence;
-    return ISB_MIN(model->device->commits_lazily ? ISB_MAX(n_idle, 2) : INT32_MAX,
-                   options->max_batch);
+    int64_t n_idle = IDLE_SNAPSHOT_BYTES / (int64_t)info->state_bytes_per_sequence;
+    return ISB_MIN(is_lazy ? ISB_MAX(n_idle, 2) : INT32_MAX, options->max_batch);
 }
 
 /* Returns how much of `budget` the slots take. Where there are pages too, they get half. */
-static double size_slots(const isb_engine_options *options, const isb_model *model, double budget,
-                         isb_cache_size *size)
+static double size_slots(const isb_engine_options *options, const isb_model_info *info,
+                         bool is_lazy, double budget, isb_cache_size *size)
 {
-    double slot_bytes = (double)model->info.state_bytes_per_sequence;
+    double slot_bytes = (double)info->state_bytes_per_sequence;
     if (slot_bytes == 0)
         return 0;
-    int64_t n_snapshots = ISB_MIN(count_snapshots(options, model), MAX_SNAPSHOTS);
-    int64_t affordable =
-        (int64_t)(budget / slot_bytes / (model->info.cache_bytes_per_token ? 2 : 1));
+    int64_t n_snapshots = ISB_MIN(count_snapshots(options, info, is_lazy), MAX_SNAPSHOTS);
+    int64_t affordable = (int64_t)(budget / slot_bytes / (info->cache_bytes_per_token ? 2 : 1));
     size->n_slots = (int32_t)ISB_MAX(ISB_MIN(options->max_batch + n_snapshots, affordable), 1);
     size->max_snapshots = (int32_t)ISB_MIN(n_snapshots, size->n_slots - 1);
     return size->n_slots * slot_bytes;
 }
 
-isb_cache_size isb_size_cache(const isb_engine_options *options, const isb_model *model)
+isb_cache_size isb_size_cache(const isb_engine_options *options, const isb_model_info *info,
+                              const isb_forward *forward)
 {
-    const isb_device *device = model->device;
-    int32_t page_tokens = device->page_tokens;
+    int32_t page_tokens = isb_forward_describe(forward).page_tokens;
+    bool is_lazy = isb_forward_describe(forward).commits_lazily;
     /* Main memory is shared with everything else that the user runs. */
-    double budget = (device->commits_lazily ? 0.5 : 0.85) * (double)device->ops->free_bytes(device);
+    double budget = (is_lazy ? 0.5 : 0.85) * (double)isb_forward_free_bytes(forward);
     isb_cache_size size = {.max_idle_pages = INT32_MAX};
-    budget -= size_slots(options, model, budget, &size);
+    budget -= size_slots(options, info, is_lazy, budget, &size);
 
     if (options->cache_tokens > 0) {
         size.n_pages = (int32_t)ISB_CEIL_DIV(options->cache_tokens, page_tokens);
-    } else if (model->info.cache_bytes_per_token == 0) {
+    } else if (info->cache_bytes_per_token == 0) {
         size.n_pages = UNPAGED_CACHE_TOKENS / page_tokens;
         size.max_idle_pages = UNPAGED_IDLE_TOKENS / page_tokens;
     } else {
-        int64_t affordable = (int64_t)(budget / (double)model->info.cache_bytes_per_token);
+        int64_t affordable = (int64_t)(budget / (double)info->cache_bytes_per_token);
         int64_t useful =
-            (int64_t)options->max_batch * ISB_ROUND_UP(model->info.context_tokens, page_tokens);
+            (int64_t)options->max_batch * ISB_ROUND_UP(info->context_tokens, page_tokens);
         int64_t n_tokens = ISB_MIN(ISB_MIN(affordable, useful), MAX_CACHE_TOKENS);
         size.n_pages = (int32_t)ISB_MAX(n_tokens / page_tokens, 1);
-        if (device->commits_lazily)
+        if (is_lazy)
             size.max_idle_pages = IDLE_TOKENS / page_tokens;
     }
     return size;

@@ -1,61 +1,65 @@
-/* Running a model: one engine's buffers, cache and runner, and the forward pass over them. */
+/* Running a model for one engine. This is all that an engine sees of the device. */
 #ifndef ISB_MODEL_FORWARD_H
 #define ISB_MODEL_FORWARD_H
 
-#include "model/model.h"
+#include "backend/sampling.h"
+#include "backend/step.h"
 
-typedef struct isb_forward {
-    const isb_model *model;
-    const isb_backend *ops;
-    isb_runner *runner;
-    isb_runner_limits limits;
+struct isb_cache;
 
-    /* Device memory. The buffers of a step lie in `workspace`, after the frequencies. */
-    void *workspace;
-    size_t workspace_bytes;
-    float *frequencies;
-    float *rotary_table;
-    float *residual;
-    void *mixer_input;
-    void *inner; /* what a mixer or an MLP feeds its last product */
-    void *scanned;
-    void *normed;
-    void *terms; /* what is about to join the residual */
-    float *term_weights;
-    float *router_logits;
-    float *low_rank;           /* queries on their way */
-    void *absorbed, *attended; /* each head's query and output, as wide as the latent's */
-    float *exits, *chances;    /* with an exit gate; see isb_pass_end */
-    float *logits;
+/* What suits the place where a model lies. */
+typedef struct isb_step_defaults {
+    int32_t max_batch;
+    int32_t max_step_tokens;
+} isb_step_defaults;
 
-    char *cache; /* [cache layer][page] */
-    size_t cache_bytes;
-    size_t layer_bytes;
-    char *states; /* [slot][Mamba2 block] */
-    int32_t n_slots;
-} isb_forward;
+isb_step_defaults isb_forward_defaults(const isb_model *model);
 
-/* Of `limits`, takes threads, max_rows and max_seqs, and works out the rest. */
-isb_status isb_forward_init(isb_forward *forward, const isb_model *model, isb_runner_limits limits,
-                            isb_error *err);
-isb_status isb_forward_allocate_cache(isb_forward *forward, int32_t n_pages, isb_error *err);
-isb_status isb_forward_allocate_slots(isb_forward *forward, int32_t n_slots, isb_error *err);
-void isb_forward_release(isb_forward *forward);
+/* The buffers of a step, the cache, and the threads or stream that work on them. */
+typedef struct isb_forward isb_forward;
 
-/* Runs every block over the step. This and the next are in pass.c. */
-isb_status isb_forward_step(isb_forward *forward, const isb_step *step, isb_error *err);
+/* `threads` may be 0, for the default. */
+isb_status isb_forward_create(const isb_model *model, int32_t threads, int32_t max_rows,
+                              int32_t max_seqs, isb_forward **out, isb_error *err);
+void isb_forward_destroy(isb_forward *forward);
 
-/* Fills `logits` for up to limits.max_logit_rows rows of the last step. */
+typedef struct isb_forward_info {
+    int32_t threads;
+    int32_t page_tokens;
+    int32_t max_logit_rows;  /* in one call of isb_forward_logits */
+    int32_t max_adjustments; /* in one call of isb_forward_sample */
+    bool commits_lazily;     /* the cache costs no memory until it is written */
+    uint64_t n_graph_replays;
+} isb_forward_info;
+
+isb_forward_info isb_forward_describe(const isb_forward *forward);
+
+/* How much more could be allocated; and, where that is lazy, how much more could be written. */
+uint64_t isb_forward_free_bytes(const isb_forward *forward);
+uint64_t isb_forward_writable_bytes(const isb_forward *forward);
+
+/* Once, before the first step. It lasts as long as `forward`. */
+isb_status isb_forward_create_cache(isb_forward *forward, int32_t n_pages, int32_t n_slots,
+                                    const struct isb_cache **out, isb_error *err);
+
+/* The calls below take effect in order, and may return before their work is done. */
+
+/* Runs every layer over the step. With `poison` it first fills with NaN all that must not be read.
+ */
+isb_status isb_forward_launch(isb_forward *forward, const isb_step *step, bool poison,
+                              isb_error *err);
+
+/* Computes the logits of these rows of the last step. */
 void isb_forward_logits(isb_forward *forward, const int32_t *rows, int32_t n_rows);
 
-void isb_forward_copy_slot(isb_forward *forward, int32_t to, int32_t from);
-void isb_forward_copy_page(isb_forward *forward, int32_t to, int32_t from);
+/* Waits, and copies one row of those logits to the host. */
+isb_status isb_forward_read_logits(isb_forward *forward, int32_t row, float *out, isb_error *err);
 
-/* For a device that commits lazily: these give the memory back to the system. */
-void isb_forward_discard_pages(isb_forward *forward, int32_t first_page);
-void isb_forward_discard_slot(isb_forward *forward, int32_t slot);
+/* Samples from those logits. `sampling` must last until it is collected; its `logits` is set here.
+ */
+void isb_forward_sample(isb_forward *forward, isb_sampling *sampling);
 
-/* Fills with NaN the buffers, and the pages and slots that the step is the first to write. */
-void isb_forward_poison(isb_forward *forward, const isb_step *step);
+/* Waits for all work, and fills in the outcomes of `sampling` unless that is NULL. */
+isb_status isb_forward_collect(isb_forward *forward, const isb_sampling *sampling, isb_error *err);
 
 #endif

@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "formats/fp8.h"
+#include "model/families/families.h"
 #include "text/tokenizer.h"
 
 #include <inttypes.h>
@@ -65,7 +66,7 @@ static bool read_quantization(const isb_config *config, int64_t block[2])
 static void open_checkpoint(opening *from, isb_error *fault)
 {
     int64_t block[2];
-    isb_network_check_family(&from->config);
+    isb_family_check(&from->config);
     bool is_fp8 = read_quantization(&from->config, block);
     const char *named = isb_config_has(&from->config, ISB_WEIGHTS_KEY)
                             ? isb_config_string(&from->config, ISB_WEIGHTS_KEY, NULL)
@@ -94,7 +95,7 @@ static isb_status describe_network(isb_model *model, opening *from, isb_error *e
     /* A config that is refused says more than the files it lacks, so it is reported first. */
     isb_error checkpoint_fault = {ISB_OK, ""};
     open_checkpoint(from, &checkpoint_fault);
-    isb_network_describe(&model->network, &from->config, from->checkpoint);
+    isb_family_describe(&model->network, &from->config, from->checkpoint);
     isb_generation_read(&from->config, &model->network, !from->options.no_sampling_defaults,
                         &model->generation, &model->notice);
     if (isb_config_failed(&from->config))
@@ -166,14 +167,12 @@ void isb_model_take_fingerprint(isb_model *model)
                    hash.high64, hash.low64);
 }
 
-void isb_model_fill_info(isb_model *model)
+isb_status isb_model_fill_info(isb_model *model, isb_error *err)
 {
     const isb_network *network = &model->network;
     const isb_device *device = model->device;
-    if (network->heads.n_kv > 0)
-        model->page_bytes = device->ops->page_bytes(device, &network->heads);
-    if (network->mamba2.n_heads > 0)
-        (void)isb_mamba2_measure(device, &network->mamba2, &model->state_bytes, NULL);
+    isb_network_needs needs;
+    ISB_TRY(isb_network_measure(network, device, 1, &needs, err));
     model->info = (isb_model_info){
         .fingerprint = model->fingerprint,
         .family = network->family,
@@ -186,13 +185,11 @@ void isb_model_fill_info(isb_model *model)
         .max_new_tokens = model->generation.max_new_tokens,
         .n_parameters = network->weights.n_parameters,
         .weight_bytes = network->weights.n_bytes,
-        .step_weight_bytes = isb_network_step_bytes(network),
-        .cache_bytes_per_token = model->page_bytes *
-                                 (uint64_t)isb_network_count_mixers(network, ISB_ATTENTION) /
-                                 (uint64_t)device->page_tokens,
-        .state_bytes_per_sequence =
-            model->state_bytes * (uint64_t)isb_network_count_mixers(network, ISB_MAMBA2),
+        .step_weight_bytes = needs.step_weight_bytes,
+        .cache_bytes_per_token = needs.page_bytes / (uint64_t)device->page_tokens,
+        .state_bytes_per_sequence = needs.slot_bytes,
     };
+    return ISB_OK;
 }
 
 static isb_status fill_model(isb_model *model, opening *from, isb_error *err)
@@ -211,7 +208,7 @@ static isb_status fill_model(isb_model *model, opening *from, isb_error *err)
         model->network.first_padding_id = find_padding(model);
     ISB_TRY(isb_weights_load(&model->network.weights, model->device, from->checkpoint,
                              (isb_progress){options->progress, options->progress_user}, err));
-    isb_model_fill_info(model);
+    ISB_TRY(isb_model_fill_info(model, err));
     ISB_TRY(hash_config(model, from->config.json, err));
     isb_model_take_fingerprint(model);
     return ISB_OK;

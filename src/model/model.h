@@ -10,8 +10,6 @@ struct isb_model {
     isb_network network;
     isb_generation generation;
     isb_tokenizer *tokenizer; /* or NULL */
-    size_t page_bytes;        /* for one attention block; 0 without any */
-    size_t state_bytes;       /* for one Mamba2 block; 0 without any */
     uint64_t config_hash[2];
 
     /* By these an engine sees that its cache is stale, or that the weights have moved. */
@@ -30,7 +28,7 @@ isb_status isb_model_check_config(const char *folder, const isb_model_options *o
                                   isb_error *err);
 
 /* Both follow from the loaded weights. */
-void isb_model_fill_info(isb_model *model);
+isb_status isb_model_fill_info(isb_model *model, isb_error *err);
 void isb_model_take_fingerprint(isb_model *model);
 
 /* Refuses NULL too. */

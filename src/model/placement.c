@@ -16,6 +16,19 @@ void isb_notice_add(isb_notice *notice, const char *format, ...)
     va_end(arguments);
 }
 
+static isb_status check_fit(const isb_network *network, const isb_device *device, isb_error *err)
+{
+    isb_network_needs needs;
+    ISB_TRY(isb_network_measure(network, device, 1, &needs, err));
+    uint64_t needed = isb_weights_bytes(&network->weights, device);
+    uint64_t available = device->ops->free_bytes(device);
+    if (needed > available)
+        return isb_fail(err, ISB_NO_MEMORY,
+                        "the weights need %.2f GB of memory, and %s has %.2f GB free",
+                        (double)needed / 1e9, device->id, (double)available / 1e9);
+    return ISB_OK;
+}
+
 static isb_status open_if_fit(const isb_network *network, const char *name, const char *isa,
                               const char *dtype, isb_device **out, isb_notice *notice,
                               isb_error *err)
@@ -25,7 +38,7 @@ static isb_status open_if_fit(const isb_network *network, const char *name, cons
     bool bf16 =
         automatic ? stored == ISB_BF16 || isb_cuda_index(name) >= 0 : strcmp(dtype, "bf16") == 0;
     ISB_TRY(isb_device_open(name, isa, bf16 ? ISB_BF16 : ISB_F32, out, err));
-    isb_status status = isb_network_check(network, *out, err);
+    isb_status status = check_fit(network, *out, err);
     if (status != ISB_OK) {
         (*out)->ops->close(*out);
         *out = NULL;

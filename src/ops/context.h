@@ -2,11 +2,8 @@
 #ifndef ISB_OPS_CONTEXT_H
 #define ISB_OPS_CONTEXT_H
 
-#include "backend/backend.h"
+#include "backend/measure.h"
 
-#define ISB_MAX_OPS_WIDTH (1 << 22)
-#define ISB_MAX_HEADS (1 << 14)
-#define ISB_MAX_STATE_WIDTH 1024
 #define ISB_GPU_ALIGNMENT 16 /* in bytes */
 
 struct isb_ops {

@@ -1,6 +1,6 @@
 /* The public matrix product. Rows that the back end cannot take as they are go through a copy. */
+#include "backend/mamba2.h"
 #include "backend/public_ops.h"
-#include "ops/mamba2.h"
 #include "ops/module.h"
 
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 /* The public Mamba2 mixer: its own device, weights and buffers around the models' code. */
+#include "backend/mamba2.h"
 #include "base/memory.h"
-#include "ops/mamba2.h"
 #include "ops/module.h"
 
 #include <stdlib.h>
@@ -13,7 +13,7 @@ struct isb_mamba2 {
 
     isb_matrix in, out;
     const float *in_bias, *out_bias;
-    isb_mamba2_layer layer;
+    isb_mamba2_buffers layer;
     void *hidden; /* activations: the input, and later the output */
     isb_rows x, y;
 };
@@ -23,7 +23,7 @@ static isb_status load_weights(isb_mamba2 *mixer, const isb_mamba2_options *from
     int32_t inner = isb_mamba2_inner(&mixer->shape);
     int32_t channels = isb_mamba2_channels(&mixer->shape);
     int32_t projected = isb_mamba2_projected(&mixer->shape);
-    isb_mamba2_layer *layer = &mixer->layer;
+    isb_mamba2_buffers *layer = &mixer->layer;
     const isb_module_vector vectors[] = {
         {"in_proj_bias", from->in_proj_bias, &mixer->in_bias, projected, .optional = true},
         {"conv1d_weight", from->conv1d_weight, &layer->conv_weight, channels * from->conv_width,
@@ -65,7 +65,7 @@ static isb_status fill_mixer(isb_mamba2 *mixer, const isb_ops *like,
 
     size_t column_bytes =
         (size_t)options->max_tokens * (size_t)mixer->module.ops.device->activation_bytes;
-    isb_mamba2_layer *layer = &mixer->layer;
+    isb_mamba2_buffers *layer = &mixer->layer;
     ISB_TRY(isb_module_allocate(&mixer->module, column_bytes * (size_t)options->hidden_size,
                                 &mixer->hidden, err));
     ISB_TRY(isb_module_allocate(&mixer->module, column_bytes * (size_t)mixer->in.shape.n_rows,

@@ -1,10 +1,8 @@
 /* The public convolution, scan and gated norm, and the transfer of their states. */
-#include "ops/recurrent.h"
-
+#include "backend/measure.h"
 #include "ops/context.h"
 
 enum {
-    MAX_GROUPS = 1 << 14,
     MAX_COLUMNS = 1 << 16
 };
 
@@ -46,40 +44,6 @@ static void transfer_scan(void *context)
 {
     call *c = context;
     c->runner->device->ops->transfer_scan(c->runner, &c->scan, &c->dense, c->direction);
-}
-
-isb_status isb_measure_conv(const isb_device *device, const isb_conv *conv, size_t *slot_bytes,
-                            isb_error *err)
-{
-    *slot_bytes = 0;
-    ISB_TRY(isb_check_count("n_channels", conv->n_channels, 1, ISB_MAX_OPS_WIDTH, err));
-    ISB_TRY(isb_check_count("the convolution's width", conv->width, 2, 4, err));
-    *slot_bytes = device->ops->conv_slot_bytes(device, conv);
-    if (*slot_bytes == 0)
-        return isb_fail(err, ISB_UNSUPPORTED, "%s has no convolution kernel for %d channels",
-                        device->id, conv->n_channels);
-    return ISB_OK;
-}
-
-isb_status isb_measure_scan(const isb_device *device, const isb_scan *scan, size_t *slot_bytes,
-                            isb_error *err)
-{
-    *slot_bytes = 0;
-    ISB_TRY(isb_check_count("n_heads", scan->n_heads, 1, ISB_MAX_HEADS, err));
-    ISB_TRY(
-        isb_check_count("head_width", scan->head_width, 1, ISB_MAX_OPS_WIDTH / scan->n_heads, err));
-    ISB_TRY(isb_check_count("state_width", scan->state_width, 1, ISB_MAX_STATE_WIDTH, err));
-    if (scan->n_groups < 1 || scan->n_heads % scan->n_groups != 0)
-        return isb_fail(err, ISB_INVALID, "n_groups, %d, does not divide n_heads, %d",
-                        scan->n_groups, scan->n_heads);
-    if (!(scan->dt_limit[0] <= scan->dt_limit[1]))
-        return isb_fail(err, ISB_INVALID, "dt_limit runs from %g down to %g",
-                        (double)scan->dt_limit[0], (double)scan->dt_limit[1]);
-    *slot_bytes = device->ops->scan_slot_bytes(device, scan);
-    if (*slot_bytes == 0)
-        return isb_fail(err, ISB_UNSUPPORTED, "%s has no scan kernel for heads of %d by %d",
-                        device->id, scan->head_width, scan->state_width);
-    return ISB_OK;
 }
 
 static isb_status read_conv(const isb_ops *ops, const isb_conv *given, isb_conv *conv,
@@ -152,22 +116,6 @@ isb_status isb_scan_run(isb_ops *ops, const isb_batch *batch, const isb_scan *sc
     ISB_TRY(isb_read_batch(ops, batch, true, &c.scan.state, &tokens, err));
     ISB_TRY(check_scan_buffers(ops, &c.scan, isb_rows_flags(&tokens), err));
     return isb_ops_run(ops, &tokens, true, scan_heads, &c, err);
-}
-
-isb_status isb_measure_gated_norm(const isb_device *device, const isb_gated_norm *norm,
-                                  isb_error *err)
-{
-    ISB_TRY(isb_check_count("width", norm->width, 1, ISB_MAX_OPS_WIDTH, err));
-    ISB_TRY(isb_check_count("n_groups", norm->n_groups, 1, MAX_GROUPS, err));
-    if (norm->width % norm->n_groups != 0)
-        return isb_fail(err, ISB_INVALID, "n_groups, %d, does not divide the width, %d",
-                        norm->n_groups, norm->width);
-    if (!(norm->epsilon >= 0))
-        return isb_fail(err, ISB_INVALID, "epsilon is %g", (double)norm->epsilon);
-    if (!device->on_host && norm->width / norm->n_groups % 8 != 0)
-        return isb_fail(err, ISB_UNSUPPORTED, "%s has no norm kernel for groups of %d values",
-                        device->id, norm->width / norm->n_groups);
-    return ISB_OK;
 }
 
 isb_status isb_gated_norm_run(isb_ops *ops, const isb_batch *batch, const isb_gated_norm *norm,

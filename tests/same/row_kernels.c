@@ -48,7 +48,8 @@ static void log_softmax_gives_the_samplers_log_probabilities(void **state)
     isb_token_value chosen;
     isb_token_value top[ISB_MAX_TOP_LOGPROBS];
     isb_sampling sampling = {rig_copy(&on.rig, c.x, VOCAB), 1, &row, NULL, 0, &chosen, top};
-    assert_ok(on.rig.ops->sample(runner, &sampling, &err));
+    on.rig.ops->sample(runner, &sampling);
+    assert_ok(on.rig.ops->collect(runner, &sampling, &err));
     for (int i = 0; i < ISB_MAX_TOP_LOGPROBS; i++)
         assert_true(same_bits(&top[i].value, &y[top[i].token], 1, 1));
     on.rig.ops->runner_destroy(runner);

@@ -139,7 +139,7 @@ static void check_schedules(const char *family, const char *dtype, unsigned chos
     }
     assert_true(seen.n_preemptions && seen.n_prefix_hit_tokens && seen.n_padding_tokens);
     assert_true(seen.n_mixed_steps && seen.n_prompt_cuts && seen.n_page_crossings);
-    assert_true(seen.n_snapshots_taken || !work->model->state_bytes);
+    assert_true(seen.n_snapshots_taken || !work->model->info.state_bytes_per_sequence);
     assert_true(seen.n_graph_replays || !models_run_on_gpu());
     destroy_workload(work);
 }

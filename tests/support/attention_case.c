@@ -78,7 +78,8 @@ static attention_call prepare_call(test_rig *rig, const attention_case *c, int32
     const isb_heads *heads = &c->spec.heads;
     size_t width = (size_t)heads->width;
     size_t value_bytes = (size_t)rig->device->activation_bytes;
-    isb_runner_limits limits = {.max_rows = max_rows, .max_seqs = c->n_seqs, .heads = *heads};
+    isb_runner_limits limits = {
+        .max_rows = max_rows, .max_seqs = c->n_seqs, .views = {{*heads, 0}}, .n_views = 1};
     for (int32_t seq = 0; seq < c->n_seqs; seq++)
         limits.max_context = ISB_MAX(limits.max_context, c->spec.lengths[seq]);
     float *table = c->frequencies ? rig_allocate(rig, max_rows * width * sizeof(float)) : NULL;
@@ -183,7 +184,7 @@ static void run_planned(test_rig *rig, const attention_case *c, attention_call *
     char *output = call->attention.output;
     rig->ops->poison(call->runner, qkv, (n_tokens + n_padding) * c->qkv_width * value_bytes);
     rig->ops->poison(call->runner, output, n_tokens * c->output_width * value_bytes);
-    RIG_OK(rig->ops->wait(call->runner, &err));
+    RIG_OK(rig->ops->collect(call->runner, NULL, &err));
     write_rows(rig, plan, qkv, c->qkv, c->qkv_width);
     if (c->latent_keys) {
         const isb_heads *heads = &c->spec.heads;

@@ -149,7 +149,7 @@ float *experts_run(test_rig *rig, const experts_case *c, const expert_stacks *st
         for (size_t i = n_blocks; i < n_blocks + 4; i++) /* what passes between the operations */
             rig->ops->poison(call.runner, rig->blocks[i].memory, rig->blocks[i].n_bytes);
         rig->ops->poison(call.runner, call.join.residual, max_rows * hidden * sizeof(float));
-        RIG_OK(rig->ops->wait(call.runner, &err));
+        RIG_OK(rig->ops->collect(call.runner, NULL, &err));
         rig_write(rig, call.join.residual, c->residual + first * hidden, n_rows * hidden,
                   sizeof(float));
         rig_write(rig, (float *)call.routing.logits, c->logits + first * n_experts,

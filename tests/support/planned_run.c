@@ -209,7 +209,7 @@ float *planned_call(ops_rig *on, const planned_case *c, const planned_buffers *b
     size_t n_lse = (size_t)call.n_queries * (size_t)heads.n_qo;
     on->rig.ops->poison(on->runner, call.out.data, n_out * isb_element_bytes(call.element));
     on->rig.ops->poison(on->runner, call.lse, (n_lse + 1) * sizeof(float));
-    RIG_OK(on->rig.ops->wait(on->runner, &err));
+    RIG_OK(on->rig.ops->collect(on->runner, NULL, &err));
     RIG_OK(isb_attention_run(on->ops, plan, &call, &err));
     float *out = ops_read(on, call.element, call.out.data, n_out);
     float *lse = ops_read(on, ISB_F32, call.lse, n_lse + 1);

@@ -121,7 +121,7 @@ static float *run(test_rig *rig, const product_case *c, isb_projection projectio
     void *output = rig_allocate(rig, max_rows * n_outputs * output_bytes);
     rig->ops->poison(runner, input, max_rows * n_inputs * input_bytes);
     rig->ops->poison(runner, output, max_rows * n_outputs * output_bytes);
-    RIG_OK(rig->ops->wait(runner, &err));
+    RIG_OK(rig->ops->collect(runner, NULL, &err));
     rig_write(rig, input, c->inputs + first_row * n_inputs, n_rows * n_inputs, input_bytes);
     if (spec->epilogue == ISB_ADD_F32)
         rig_write(rig, output, c->residuals + first_row * n_outputs, n_rows * n_outputs,

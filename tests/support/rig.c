@@ -101,8 +101,8 @@ isb_runner *rig_runner(const test_rig *rig, isb_runner_limits limits)
     limits.max_logit_rows = ISB_MAX(limits.max_logit_rows, 1);
     limits.max_adjustments = ISB_MAX(limits.max_adjustments, 1);
     limits.vocab_size = limits.vocab_size ? limits.vocab_size : 64;
-    if (limits.heads.n_kv == 0)
-        limits.heads = (isb_heads){1, 1, 64, 0};
+    if (limits.n_views == 0)
+        limits.views[limits.n_views++].heads = (isb_heads){1, 1, 64, 0};
     isb_runner *runner;
     RIG_OK(rig->ops->runner_create(rig->device, &limits, &runner, &err));
     return runner;
@@ -142,7 +142,7 @@ void rig_step(isb_runner *runner, const int32_t *tokens, int32_t n_tokens, int32
         .page_tables = &page_table,
     };
     RIG_OK(runner->device->ops->run_step(runner, &step, forward, context, &err));
-    RIG_OK(runner->device->ops->wait(runner, &err));
+    RIG_OK(runner->device->ops->collect(runner, NULL, &err));
     free(zeros);
 }
 

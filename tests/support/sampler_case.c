@@ -113,7 +113,8 @@ sampler_outcome *sampler_run(test_rig *rig, const sampler_case *c, int32_t first
         rig_runner(rig, (isb_runner_limits){.max_logit_rows = n_rows,
                                             .max_adjustments = sampling.n_adjustments,
                                             .vocab_size = c->vocab_size});
-    RIG_OK(rig->ops->sample(runner, &sampling, &err));
+    rig->ops->sample(runner, &sampling);
+    RIG_OK(rig->ops->collect(runner, &sampling, &err));
     rig->ops->runner_destroy(runner);
     rig_rewind(rig, n_blocks);
 

@@ -33,9 +33,21 @@ static isb_attention_offsets lay_out(const isb_heads *heads)
     return at;
 }
 
-size_t isb_cpu_attend_bytes(const isb_heads *heads)
+size_t isb_cpu_attend_bytes(const isb_runner_limits *limits)
 {
-    return heads->n_kv > 0 ? lay_out(heads).end : 0;
+    size_t n_bytes = 0;
+    for (int32_t i = 0; i < limits->n_views; i++)
+        n_bytes = ISB_MAX(n_bytes, lay_out(&limits->views[i].heads).end);
+    return n_bytes;
+}
+
+size_t isb_cpu_partials_bytes(const isb_runner_limits *limits)
+{
+    size_t n_bytes = 0;
+    for (const isb_view *view = limits->views; view < limits->views + limits->n_views; view++)
+        n_bytes =
+            ISB_MAX(n_bytes, (size_t)view->heads.n_query * isb_partial_bytes(view->heads.width));
+    return n_bytes;
 }
 
 static int32_t cut_spans(isb_cpu_runner *runner, int32_t max_tokens)

@@ -5,7 +5,7 @@
 #ifndef ISB_BACKEND_CPU_ATTENTION_PLAN_H
 #define ISB_BACKEND_CPU_ATTENTION_PLAN_H
 
-#include "backend/cpu/kernels.h"
+#include "backend/cpu/attention.h"
 #include "backend/public_ops.h"
 
 enum {

@@ -67,8 +67,9 @@ static isb_status download(isb_runner *runner, void *to, const void *from, size_
 }
 
 /* Every operation has finished by the time it returns. */
-static isb_status wait_for_work(isb_runner *runner, isb_error *err)
+static isb_status collect(isb_runner *runner, const isb_sampling *sampling, isb_error *err)
 {
+    (void)sampling;
     (void)runner;
     (void)err;
     return ISB_OK;
@@ -114,7 +115,7 @@ static const isb_backend cpu_backend = {
     .transfer_scan = isb_cpu_transfer_scan,
     .sample = isb_cpu_sample,
     .download = download,
-    .wait = wait_for_work,
+    .collect = collect,
 };
 
 isb_status isb_cpu_open(const char *isa, isb_element dtype, isb_device **out, isb_error *err)

@@ -37,7 +37,7 @@ static size_t lay_out(isb_cpu_runner *runner)
     const isb_runner_limits *limits = &runner->limits;
     size_t max_rows = (size_t)limits->max_rows;
     size_t project_bytes = isb_cpu_project_bytes(&isb_cpu_kernels(runner->base.device)->blocking);
-    size_t attend_bytes = isb_cpu_attend_bytes(&limits->heads);
+    size_t attend_bytes = isb_cpu_attend_bytes(limits);
     size_t scan_bytes = isb_cpu_scan_bytes(limits->max_state_width);
     size_t thread_bytes = ISB_MAX(project_bytes, attend_bytes);
     runner->n_sampling_pieces = ISB_MIN(runner->base.threads, MAX_SAMPLING_PIECES);
@@ -54,8 +54,7 @@ static size_t lay_out(isb_cpu_runner *runner)
     runner->spans = carve(&from, max_rows, sizeof(isb_query_span));
     runner->split_spans = carve(&from, max_rows, sizeof(int32_t));
     runner->visits = carve(&from, max_rows + (size_t)runner->max_partials, sizeof(isb_visit));
-    runner->partials = carve(&from, (size_t)runner->max_partials * (size_t)limits->heads.n_query,
-                             isb_partial_bytes(limits->heads.width));
+    runner->partials = carve(&from, (size_t)runner->max_partials, isb_cpu_partials_bytes(limits));
     runner->experts = carve(&from, max_rows * (size_t)limits->max_places, sizeof(int32_t));
     runner->members = carve(&from, max_rows * (size_t)limits->max_places, sizeof(int32_t));
     runner->groups = carve(&from, (size_t)limits->max_matrices, sizeof(isb_group));
@@ -247,9 +246,8 @@ void isb_cpu_end_pass(isb_runner *base, const isb_pass_end *end)
     isb_pool_run(runner->pool, isb_cpu_kernels(base->device)->end_pass, end, runner->n_tokens);
 }
 
-isb_status isb_cpu_sample(isb_runner *base, const isb_sampling *sampling, isb_error *err)
+void isb_cpu_sample(isb_runner *base, const isb_sampling *sampling)
 {
-    (void)err;
     isb_cpu_runner *runner = (isb_cpu_runner *)base;
     isb_sampling_job job = {
         .sampling = sampling,
@@ -259,5 +257,4 @@ isb_status isb_cpu_sample(isb_runner *base, const isb_sampling *sampling, isb_er
     };
     isb_pool_revive(runner->pool);
     isb_pool_run(runner->pool, isb_cpu_kernels(base->device)->sample, &job, job.n_tasks);
-    return ISB_OK;
 }

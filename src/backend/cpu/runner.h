@@ -2,6 +2,7 @@
 #ifndef ISB_BACKEND_CPU_RUNNER_H
 #define ISB_BACKEND_CPU_RUNNER_H
 
+#include "backend/cpu/attention.h"
 #include "backend/cpu/device.h"
 
 /* One matrix's share of a grouped projection. */
@@ -61,16 +62,19 @@ void isb_cpu_convolve(isb_runner *base, const isb_conv *conv);
 void isb_cpu_scan(isb_runner *base, const isb_scan *scan);
 void isb_cpu_gated_norm(isb_runner *base, const isb_gated_norm *norm);
 void isb_cpu_convert(isb_runner *base, isb_rows to, isb_rows from, int32_t width);
-isb_status isb_cpu_sample(isb_runner *base, const isb_sampling *sampling, isb_error *err);
+void isb_cpu_sample(isb_runner *base, const isb_sampling *sampling);
 
 extern const isb_public_ops isb_cpu_public_ops;
 
 /* For the packed inputs of any product. */
 size_t isb_cpu_inputs_bytes(const isb_runner_limits *limits);
 
+/* For one segment of all the heads of any view. */
+size_t isb_cpu_partials_bytes(const isb_runner_limits *limits);
+
 /* The scratch that each thread needs. */
 size_t isb_cpu_project_bytes(const isb_blocking *blocking);
-size_t isb_cpu_attend_bytes(const isb_heads *heads);
+size_t isb_cpu_attend_bytes(const isb_runner_limits *limits);
 size_t isb_cpu_scan_bytes(int32_t state_width);
 
 #endif

@@ -14,12 +14,13 @@ static bool is_on_by_default(const isb_config *config, const char *key)
     return isb_config_flag(config, key, !json_is_null(json_object_get(config->json, key)));
 }
 
-static void read_router(isb_network *network, const isb_config *config)
+static isb_experts_spec read_experts(const isb_config *config)
 {
     isb_config_only(config, "scoring_func", "\"sigmoid\"");
     isb_config_only(config, "topk_method", "\"noaux_tc\"");
     isb_config_only(config, "moe_layer_freq", "1");
-    isb_router *router = &network->router;
+    isb_experts_spec spec = {0};
+    isb_router *router = &spec.router;
     router->n_experts = isb_config_count(config, "n_routed_experts", ISB_REQUIRED, ISB_MAX_EXPERTS);
     router->n_shared = isb_config_index(config, "n_shared_experts", 1, ISB_MAX_SHARED_EXPERTS);
     router->n_groups = isb_config_count(config, "n_group", 8, ISB_MAX_EXPERT_GROUPS);
@@ -27,40 +28,43 @@ static void read_router(isb_network *network, const isb_config *config)
     router->sigmoid = true;
     router->normalizes = is_on_by_default(config, "norm_topk_prob");
     router->scale = (float)isb_config_positive(config, "routed_scaling_factor", 2.5);
-    isb_finish_router(network, config);
+    isb_finish_experts_spec(&spec, config);
+    return spec;
 }
 
-static void read_heads(isb_network *network, const isb_config *config)
+static isb_latent_spec read_latent(const isb_config *config)
 {
     isb_config_only(config, "attention_bias", "false");
-    int32_t n_heads =
-        isb_config_count(config, "num_attention_heads", ISB_REQUIRED, ISB_MAX_STACKED);
-    int32_t rank = isb_config_count(config, "kv_lora_rank", 512, 2 * ISB_MAX_HEAD_WIDTH);
-    int32_t rotated = isb_config_count(config, "qk_rope_head_dim", 64, ISB_MAX_HEAD_WIDTH);
-    if (rotated % 2 != 0)
+    isb_latent_spec spec = {.epsilon = 1e-6F}; /* as in transformers, whatever rms_norm_eps says */
+    spec.n_heads = isb_config_count(config, "num_attention_heads", ISB_REQUIRED, ISB_MAX_STACKED);
+    spec.latent_width = isb_config_count(config, "kv_lora_rank", 512, 2 * ISB_MAX_HEAD_WIDTH);
+    spec.rotated_width = isb_config_count(config, "qk_rope_head_dim", 64, ISB_MAX_HEAD_WIDTH);
+    if (spec.rotated_width % 2 != 0)
         isb_config_fail(config, ISB_DAMAGED,
-                        "qk_rope_head_dim %d is odd, so it cannot be rotated in pairs", rotated);
-    network->heads = (isb_heads){n_heads, 1, rank + rotated, rank};
-
-    isb_latent_shape *shape = &network->latent;
-    shape->query_rank = isb_config_index(config, "q_lora_rank", 0, ISB_MAX_SIZE);
-    shape->plain_width = isb_config_count(config, "qk_nope_head_dim", 128, ISB_MAX_HEAD_WIDTH);
-    shape->value_width = isb_config_count(config, "v_head_dim", 128, ISB_MAX_HEAD_WIDTH);
-    shape->adjacent_pairs = is_on_by_default(config, "rope_interleave");
-    shape->epsilon = 1e-6F; /* as in transformers, whatever rms_norm_eps says */
+                        "qk_rope_head_dim %d is odd, so it cannot be rotated in pairs",
+                        spec.rotated_width);
+    spec.query_rank = isb_config_index(config, "q_lora_rank", 0, ISB_MAX_SIZE);
+    spec.plain_width = isb_config_count(config, "qk_nope_head_dim", 128, ISB_MAX_HEAD_WIDTH);
+    spec.value_width = isb_config_count(config, "v_head_dim", 128, ISB_MAX_HEAD_WIDTH);
+    spec.adjacent_pairs = is_on_by_default(config, "rope_interleave");
+    return spec;
 }
 
 static void describe(isb_builder *build)
 {
     isb_network *network = build->network;
-    read_heads(network, build->config);
-    read_router(network, build->config);
-    isb_decoder_describe(
-        build, &(isb_decoder_traits){.has_experts = has_experts, .default_context = 4096});
+    isb_latent_spec latent = read_latent(build->config);
+    isb_decoder_traits traits = {
+        .latent = &latent,
+        .has_experts = has_experts,
+        .experts = read_experts(build->config),
+        .default_context = 4096,
+    };
+    isb_decoder_describe(build, &traits);
     /* The layer after the last is for predicting several tokens at once. */
     if (isb_config_index(build->config, "num_nextn_predict_layers", 0, ISB_MAX_BLOCKS) > 0)
         (void)snprintf(network->weights.skipped, sizeof network->weights.skipped,
-                       "model.layers.%d.", network->n_blocks);
+                       "model.layers.%d.", network->n_layers / 2);
 }
 
 const isb_family isb_deepseek_v3 = {"deepseek_v3", "DeepseekV3ForCausalLM", describe};

@@ -1,8 +1,11 @@
-/* A family turns a config into a network. To add one, write its file and list it in network.c. */
+/* A family turns a config into a network. To add one, write its file and list it in families.c. */
 #ifndef ISB_MODEL_FAMILIES_FAMILIES_H
 #define ISB_MODEL_FAMILIES_FAMILIES_H
 
-#include "model/families/blocks.h"
+#include "model/layers/layers.h"
+
+/* Of a config's num_hidden_layers. */
+#define ISB_MAX_BLOCKS 4096
 
 typedef struct isb_family {
     const char *model_type;
@@ -12,6 +15,13 @@ typedef struct isb_family {
 
 extern const isb_family isb_llama, isb_qwen2, isb_qwen3, isb_mamba2_family, isb_nemotron_h,
     isb_qwen3_moe, isb_deepseek_v3, isb_ouro;
+
+/* Fails the config unless it is of a family that we run. */
+void isb_family_check(const isb_config *config);
+
+/* Fills a zeroed network from the config, by its model_type. `checkpoint` may be NULL. */
+void isb_family_describe(isb_network *network, const isb_config *config,
+                         const isb_checkpoint *checkpoint);
 
 /* Which layers a config's sliding_window is for. */
 typedef enum isb_window_rule {
@@ -23,16 +33,18 @@ typedef enum isb_window_rule {
 /* How a family differs from a plain stack of attention and gated MLPs under Llama's names. */
 typedef struct isb_decoder_traits {
     isb_window_rule window;
-    isb_attention_traits attention;
+    isb_attention_spec attention;  /* its heads and rotary come from the config */
+    const isb_latent_spec *latent; /* NULL, or this in place of `attention` */
     bool mlp_bias;
-    /* NULL, or which layers have the network's experts in place of an MLP. */
-    bool (*has_experts)(const isb_config *config, int32_t layer);
+    /* NULL, or which blocks have `experts` in place of an MLP. */
+    bool (*has_experts)(const isb_config *config, int32_t block);
+    isb_experts_spec experts;
     /* For keys that are absent; 0 derives the value from the other keys. */
     int32_t default_head_width;
     int32_t default_context;
 } isb_decoder_traits;
 
-/* A network whose heads already have a latent gets attention over that. */
+/* Each block becomes two layers. */
 void isb_decoder_describe(isb_builder *build, const isb_decoder_traits *traits);
 
 #endif

@@ -12,17 +12,20 @@ enum {
 
 typedef struct layout {
     int32_t n_blocks;
-    bool bias, conv_bias, tied;
+    isb_mamba2_spec mixer;
+    bool tied;
 } layout;
 
-static layout read_transformers_config(isb_network *network, const isb_config *config)
+static layout read_transformers_config(isb_builder *build)
 {
+    isb_network *network = build->network;
+    const isb_config *config = build->config;
     isb_config_only(config, "hidden_act", "\"silu\"");
     network->vocab_size = isb_config_count(config, "vocab_size", ISB_REQUIRED, ISB_MAX_VOCAB);
     network->padded_to_tokenizer = true;
     network->hidden_size = isb_config_count(config, "hidden_size", ISB_REQUIRED, ISB_MAX_SIZE);
-    network->norm_epsilon = (float)isb_config_number(config, "layer_norm_epsilon", 1e-5, 0, 1);
-    isb_mamba2_shape *shape = &network->mamba2;
+    build->epsilon = (float)isb_config_number(config, "layer_norm_epsilon", 1e-5, 0, 1);
+    isb_mamba2_shape *shape = &(isb_mamba2_shape){0};
     shape->n_heads = isb_config_count(config, "num_heads", 128, ISB_MAX_MAMBA2_HEADS);
     shape->head_width = isb_config_count(config, "head_dim", 64, MAX_WIDTH);
     shape->n_groups = isb_config_count(config, "n_groups", 8, ISB_MAX_MAMBA2_HEADS);
@@ -31,11 +34,12 @@ static layout read_transformers_config(isb_network *network, const isb_config *c
     if (isb_config_count(config, "expand", 2, MAX_EXPAND) * network->hidden_size !=
         isb_mamba2_inner(shape))
         isb_config_fail(config, ISB_DAMAGED, "expand x hidden_size is not num_heads x head_dim");
-    isb_finish_mamba2_shape(network, config, "time_step_limit");
+    isb_finish_mamba2_shape(shape, config, "time_step_limit");
     return (layout){
         .n_blocks = isb_config_count(config, "num_hidden_layers", ISB_REQUIRED, ISB_MAX_BLOCKS),
-        .bias = isb_config_flag(config, "use_bias", false),
-        .conv_bias = isb_config_flag(config, "use_conv_bias", true),
+        .mixer.shape = *shape,
+        .mixer.bias = isb_config_flag(config, "use_bias", false),
+        .mixer.conv_bias = isb_config_flag(config, "use_conv_bias", true),
         .tied = isb_config_flag(config, "tie_word_embeddings", false),
     };
 }
@@ -77,8 +81,10 @@ static void refuse_original_features(const isb_config *config, const isb_config 
                                      NULL});
 }
 
-static layout read_original_config(isb_network *network, const isb_config *config)
+static layout read_original_config(isb_builder *build)
 {
+    isb_network *network = build->network;
+    const isb_config *config = build->config;
     isb_config mixer = isb_config_section(config, "ssm_cfg");
     refuse_original_features(config, &mixer);
     int32_t n_tokens = isb_config_count(config, "vocab_size", ISB_REQUIRED, ISB_MAX_VOCAB / 2);
@@ -86,10 +92,10 @@ static layout read_original_config(isb_network *network, const isb_config *confi
     network->vocab_size = ISB_ROUND_UP(n_tokens, multiple);
     network->first_padding_id = n_tokens;
     network->hidden_size = isb_config_count(config, "d_model", ISB_REQUIRED, ISB_MAX_SIZE);
-    network->norm_epsilon = 1e-5F;
+    build->epsilon = 1e-5F;
     network->default_end_token = 0; /* GPT-NeoX's */
 
-    isb_mamba2_shape *shape = &network->mamba2;
+    isb_mamba2_shape *shape = &(isb_mamba2_shape){0};
     int32_t inner = isb_config_count(&mixer, "expand", 2, MAX_EXPAND) * network->hidden_size;
     if (isb_config_count(&mixer, "d_ssm", inner, INT32_MAX) != inner)
         isb_config_refuse(&mixer, "d_ssm");
@@ -102,11 +108,12 @@ static layout read_original_config(isb_network *network, const isb_config *confi
         isb_config_fail(config, ISB_DAMAGED,
                         "expand x d_model, %d, is not up to %d heads of headdim %d", inner,
                         ISB_MAX_MAMBA2_HEADS, shape->head_width);
-    isb_finish_mamba2_shape(network, &mixer, "dt_limit");
+    isb_finish_mamba2_shape(shape, &mixer, "dt_limit");
     return (layout){
         .n_blocks = isb_config_count(config, "n_layer", ISB_REQUIRED, ISB_MAX_BLOCKS),
-        .bias = isb_config_flag(&mixer, "bias", false),
-        .conv_bias = isb_config_flag(&mixer, "conv_bias", true),
+        .mixer.shape = *shape,
+        .mixer.bias = isb_config_flag(&mixer, "bias", false),
+        .mixer.conv_bias = isb_config_flag(&mixer, "conv_bias", true),
         .tied = isb_config_flag(config, "tie_embeddings", true),
     };
 }
@@ -116,21 +123,20 @@ static void describe(isb_builder *build)
     isb_network *network = build->network;
     const isb_config *config = build->config;
     layout stack = isb_config_has(config, "model_type") && isb_config_has(config, "hidden_size")
-                       ? read_transformers_config(network, config)
-                       : read_original_config(network, config);
+                       ? read_transformers_config(build)
+                       : read_original_config(build);
     network->context_tokens =
         isb_config_count(config, "max_position_embeddings", DEFAULT_CONTEXT, ISB_MAX_CONTEXT);
 
     bool singular = isb_build_finds(build, "backbone.embedding.weight");
     isb_build_vocabulary(build, singular ? "backbone.embedding" : "backbone.embeddings",
                          stack.tied);
-    network->final_norm = isb_build_norm(build, "backbone.norm_f");
-    isb_build_blocks(build, stack.n_blocks);
-    for (int32_t i = 0; i < network->n_blocks; i++) {
+    network->final_norm = isb_build_norm(build, "backbone.norm_f", network->hidden_size);
+    for (int32_t i = 0; i < stack.n_blocks; i++) {
         isb_build_under(build, "backbone.layers.%d.", i);
-        network->blocks[i].mixer.norm = isb_build_norm(build, "norm");
+        isb_norm_weights norm = isb_build_norm(build, "norm", network->hidden_size);
         isb_build_under(build, "backbone.layers.%d.mixer.", i);
-        isb_build_mamba2(build, stack.bias, stack.conv_bias, &network->blocks[i]);
+        isb_build_mamba2(build, &stack.mixer, norm);
     }
 }
 

@@ -47,12 +47,16 @@ static void read_pattern(const isb_config *config, char pattern[ISB_MAX_BLOCKS +
     }
 }
 
-static void read_mamba2_shape(isb_network *network, const isb_config *config)
+static isb_mamba2_spec read_mamba2(const isb_config *config)
 {
     isb_config_only(config, "mamba_hidden_act", "\"silu\"");
     if (!isb_config_flag(config, "use_bias", false))
         isb_config_only(config, "mamba_proj_bias", "false");
-    isb_mamba2_shape *shape = &network->mamba2;
+    isb_mamba2_spec spec = {0};
+    spec.bias = isb_config_flag(config, "use_bias", false);
+    spec.conv_bias =
+        isb_config_flag(config, either(config, "use_conv_bias", "mamba_conv_bias"), true);
+    isb_mamba2_shape *shape = &spec.shape;
     shape->n_heads = isb_config_count(config, "mamba_num_heads", 128, ISB_MAX_MAMBA2_HEADS);
     shape->head_width = isb_config_count(config, "mamba_head_dim", 64, MAX_WIDTH);
     shape->n_groups = isb_config_count(config, either(config, "n_groups", "mamba_n_groups"), 8,
@@ -60,22 +64,20 @@ static void read_mamba2_shape(isb_network *network, const isb_config *config)
     shape->state_width = isb_config_count(config, "ssm_state_size", 128, MAX_WIDTH);
     shape->conv_width =
         isb_config_count(config, either(config, "conv_kernel", "mamba_d_conv"), 4, MAX_WIDTH);
-    isb_finish_mamba2_shape(network, config, either(config, "time_step_limit", "mamba_dt_limit"));
+    isb_finish_mamba2_shape(shape, config, either(config, "time_step_limit", "mamba_dt_limit"));
+    return spec;
 }
 
-static void describe_layer(isb_builder *build, char kind, const isb_weight *norm, isb_block *block)
+static isb_attention_spec read_attention(const isb_builder *build)
 {
-    const isb_config *config = build->config;
-    *(kind == '-' ? &block->feed_forward.norm : &block->mixer.norm) = norm;
-    if (kind == '-')
-        isb_build_mlp(build, ISB_RELU2_MLP, isb_config_flag(config, "mlp_bias", false), block);
-    else if (kind == '*')
-        isb_build_attention(build, (isb_attention_traits){0}, block);
-    else
-        isb_build_mamba2(
-            build, isb_config_flag(config, "use_bias", false),
-            isb_config_flag(config, either(config, "use_conv_bias", "mamba_conv_bias"), true),
-            block);
+    int32_t width = isb_config_count(build->config, "attention_head_dim", 128, MAX_WIDTH);
+    return (isb_attention_spec){isb_read_heads(build, width), .rotary = ISB_NO_ROTARY};
+}
+
+static isb_mlp_spec read_mlp(const isb_config *config)
+{
+    return (isb_mlp_spec){isb_config_count(config, "intermediate_size", ISB_REQUIRED, ISB_MAX_SIZE),
+                          .bias = isb_config_flag(config, "mlp_bias", false)};
 }
 
 static void describe(isb_builder *build)
@@ -90,15 +92,13 @@ static void describe(isb_builder *build)
 
     network->vocab_size = isb_config_count(config, "vocab_size", ISB_REQUIRED, ISB_MAX_VOCAB);
     network->hidden_size = isb_config_count(config, "hidden_size", ISB_REQUIRED, ISB_MAX_SIZE);
-    network->norm_epsilon = (float)isb_config_number(config, "layer_norm_epsilon", 1e-5, 0, 1);
+    build->epsilon = (float)isb_config_number(config, "layer_norm_epsilon", 1e-5, 0, 1);
     network->context_tokens =
         isb_config_count(config, "max_position_embeddings", 4096, ISB_MAX_CONTEXT);
-    if (strchr(pattern, '*'))
-        network->heads =
-            isb_read_heads(config, network->hidden_size,
-                           isb_config_count(config, "attention_head_dim", 128, MAX_WIDTH));
-    if (strchr(pattern, 'M'))
-        read_mamba2_shape(network, config);
+    isb_attention_spec attention =
+        strchr(pattern, '*') ? read_attention(build) : (isb_attention_spec){0};
+    isb_mamba2_spec mamba2 = strchr(pattern, 'M') ? read_mamba2(config) : (isb_mamba2_spec){0};
+    isb_mlp_spec mlp = strchr(pattern, '-') ? read_mlp(config) : (isb_mlp_spec){0};
     if (isb_config_failed(config))
         return;
 
@@ -112,13 +112,17 @@ static void describe(isb_builder *build)
                              : "backbone.embeddings",
                          isb_config_flag(config, "tie_word_embeddings", false));
     isb_build_under(build, "%s.", stack);
-    network->final_norm = isb_build_norm(build, "norm_f");
-    isb_build_blocks(build, (int32_t)strlen(pattern));
-    for (int32_t i = 0; i < network->n_blocks; i++) {
+    network->final_norm = isb_build_norm(build, "norm_f", network->hidden_size);
+    for (int32_t i = 0; pattern[i]; i++) {
         isb_build_under(build, "%s.layers.%d.", stack, i);
-        const isb_weight *norm = isb_build_norm(build, "norm");
+        isb_norm_weights norm = isb_build_norm(build, "norm", network->hidden_size);
         isb_build_under(build, "%s.layers.%d.mixer.", stack, i);
-        describe_layer(build, pattern[i], norm, &network->blocks[i]);
+        if (pattern[i] == '-')
+            isb_build_mlp(build, &mlp, norm);
+        else if (pattern[i] == '*')
+            isb_build_attention(build, &attention, norm);
+        else
+            isb_build_mamba2(build, &mamba2, norm);
     }
 }
 

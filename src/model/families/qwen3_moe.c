@@ -22,7 +22,8 @@ static void describe(isb_builder *build)
     /* transformers 5 renames the key. */
     bool renamed =
         !isb_config_has(config, "num_experts") && isb_config_has(config, "num_local_experts");
-    build->network->router = (isb_router){
+    isb_experts_spec experts = {0};
+    experts.router = (isb_router){
         .n_experts = isb_config_count(config, renamed ? "num_local_experts" : "num_experts",
                                       ISB_REQUIRED, ISB_MAX_EXPERTS),
         .n_groups = 1,
@@ -30,13 +31,14 @@ static void describe(isb_builder *build)
         .normalizes = isb_config_flag(config, "norm_topk_prob", false),
         .scale = 1,
     };
-    isb_finish_router(build->network, config);
+    isb_finish_experts_spec(&experts, config);
 
     bool attention_bias = isb_config_flag(config, "attention_bias", false);
     isb_decoder_traits traits = {
         .attention = {.qkv_bias = attention_bias, .output_bias = attention_bias, .qk_norm = true},
         .window = ISB_ALL_LAYERS_IF_SWITCHED_ON,
         .has_experts = has_experts,
+        .experts = experts,
         .default_context = 32768,
     };
     isb_decoder_describe(build, &traits);

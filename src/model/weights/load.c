@@ -2,9 +2,9 @@
  * holds the weights once, and a file that shrinks gives an error instead of a signal. */
 #include "model/weights/load.h"
 
+#include "backend/mamba2.h"
 #include "base/memory.h"
 #include "base/random.h"
-#include "ops/mamba2.h"
 
 #include <math.h>
 #include <stdlib.h>

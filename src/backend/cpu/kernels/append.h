@@ -3,6 +3,7 @@
 #ifndef ISB_BACKEND_CPU_KERNELS_APPEND_H
 #define ISB_BACKEND_CPU_KERNELS_APPEND_H
 
+#include "backend/cpu/attention.h"
 #include "backend/cpu/kernels/functions.h"
 #include "backend/cpu/kernels/group.h"
 

@@ -224,7 +224,8 @@ isb_status isb_model_update(isb_model *model, const isb_named_tensor *const *ten
     isb_status status = check_all(&job, tensors, n_tensors, err);
     if (status == ISB_OK && job.needs_fp32) {
         status = isb_weights_widen(&model->network.weights, err);
-        isb_model_fill_info(model);
+        if (status == ISB_OK)
+            status = isb_model_fill_info(model, err);
     }
     if (status == ISB_OK) {
         /* Even if the device fails half way, these are no longer the old weights. */

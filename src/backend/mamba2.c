@@ -1,7 +1,7 @@
-#include "ops/mamba2.h"
+#include "backend/mamba2.h"
 
+#include "backend/measure.h"
 #include "base/elementary.h"
-#include "ops/recurrent.h"
 
 #include <math.h>
 
@@ -62,7 +62,7 @@ isb_rows isb_activation_rows(const isb_device *device, void *rows, int32_t width
 }
 
 void isb_mamba2_mix(isb_runner *runner, const isb_mamba2_shape *shape,
-                    const isb_mamba2_layer *layer)
+                    const isb_mamba2_buffers *layer)
 {
     const isb_device *device = runner->device;
     int32_t inner = isb_mamba2_inner(shape);

@@ -1,8 +1,12 @@
 /* Checking the sizes of the recurrent kernels, against their own rules and the device's. */
-#ifndef ISB_OPS_RECURRENT_H
-#define ISB_OPS_RECURRENT_H
+#ifndef ISB_BACKEND_MEASURE_H
+#define ISB_BACKEND_MEASURE_H
 
 #include "backend/backend.h"
+
+#define ISB_MAX_OPS_WIDTH (1 << 22)
+#define ISB_MAX_HEADS (1 << 14)
+#define ISB_MAX_STATE_WIDTH 1024
 
 isb_status isb_measure_conv(const isb_device *device, const isb_conv *conv, size_t *slot_bytes,
                             isb_error *err);

@@ -1,6 +1,6 @@
 /* What a Mamba2 mixer does between its two products: shared by the models and the public mixer. */
-#ifndef ISB_OPS_MAMBA2_H
-#define ISB_OPS_MAMBA2_H
+#ifndef ISB_BACKEND_MAMBA2_H
+#define ISB_BACKEND_MAMBA2_H
 
 #include "backend/backend.h"
 
@@ -39,17 +39,17 @@ isb_status isb_mamba2_measure(const isb_device *device, const isb_mamba2_shape *
 float isb_mamba2_decay(float a_log);
 
 /* All on the device. */
-typedef struct isb_mamba2_layer {
+typedef struct isb_mamba2_buffers {
     const float *conv_weight, *conv_bias, *a, *d, *dt_bias, *norm_weight;
     isb_state state; /* with its stride filled in */
     /* Activations. */
     void *projected;
     void *scanned; /* scratch, of the inner width */
     void *output;  /* of the inner width, but with room for rows of the channels */
-} isb_mamba2_layer;
+} isb_mamba2_buffers;
 
 void isb_mamba2_mix(isb_runner *runner, const isb_mamba2_shape *shape,
-                    const isb_mamba2_layer *layer);
+                    const isb_mamba2_buffers *layer);
 
 /* Dense activations, from `first_value` of each row on. */
 isb_rows isb_activation_rows(const isb_device *device, void *rows, int32_t width,

@@ -1,0 +1,44 @@
+# Run by every build: fails if a file includes a folder that its own may not depend on.
+# Each rule is a folder under src/, then what it may include besides itself. The first that fits a
+# file is its rule, and an entry may be a single header.
+set(rules
+    "base"
+    "json base"
+    "formats base json"
+    "text base json formats"
+    "hub base json formats"
+    "backend/cpu base backend/[^/]+"
+    "backend/cuda base backend/[^/]+"
+    "backend base"
+    "ops base backend/[^/]+"
+    "model/weights base json formats backend/[^/]+ model/config.h"
+    "model/layers base json backend/[^/]+ model/(weights|builder.h)"
+    "model/families base json model/(layers|builder.h)"
+    "model base json formats text hub backend/[^/]+"
+    "engine base text/stream.h backend/(sampling|step).h model/(forward|cache|model).h"
+    "requests json"
+    "app/base json requests"
+    "app/openai json requests app/base"
+    "app/jobs json requests app/(base|openai)"
+    "app/server base/utf8.h json requests app/(base|openai)"
+    "app/cli json requests app")
+
+file(GLOB_RECURSE files RELATIVE ${SOURCES} ${SOURCES}/*.[ch] ${SOURCES}/*.cu ${SOURCES}/*.cuh)
+foreach(file ${files})
+    set(allowed "")
+    foreach(rule ${rules})
+        string(REGEX MATCH "^[^ ]+" folder "${rule}")
+        if(NOT allowed AND file MATCHES "^${folder}/")
+            string(REPLACE " " "|" allowed "${rule}")
+        endif()
+    endforeach()
+    if(NOT allowed)
+        message(SEND_ERROR "src/${file} lies in a folder that has no rule")
+    endif()
+    file(STRINGS ${SOURCES}/${file} lines REGEX "^#include \"")
+    foreach(line ${lines})
+        if(allowed AND NOT line MATCHES "^#include \"(${allowed})(/[a-z0-9_/]+\\.(h|cuh))?\"")
+            message(SEND_ERROR "src/${file} may not have: ${line}")
+        endif()
+    endforeach()
+endforeach()

@@ -1,0 +1,55 @@
+#include "backend/measure.h"
+
+enum {
+    MAX_GROUPS = 1 << 14
+};
+
+isb_status isb_measure_conv(const isb_device *device, const isb_conv *conv, size_t *slot_bytes,
+                            isb_error *err)
+{
+    *slot_bytes = 0;
+    ISB_TRY(isb_check_count("n_channels", conv->n_channels, 1, ISB_MAX_OPS_WIDTH, err));
+    ISB_TRY(isb_check_count("the convolution's width", conv->width, 2, 4, err));
+    *slot_bytes = device->ops->conv_slot_bytes(device, conv);
+    if (*slot_bytes == 0)
+        return isb_fail(err, ISB_UNSUPPORTED, "%s has no convolution kernel for %d channels",
+                        device->id, conv->n_channels);
+    return ISB_OK;
+}
+
+isb_status isb_measure_scan(const isb_device *device, const isb_scan *scan, size_t *slot_bytes,
+                            isb_error *err)
+{
+    *slot_bytes = 0;
+    ISB_TRY(isb_check_count("n_heads", scan->n_heads, 1, ISB_MAX_HEADS, err));
+    ISB_TRY(
+        isb_check_count("head_width", scan->head_width, 1, ISB_MAX_OPS_WIDTH / scan->n_heads, err));
+    ISB_TRY(isb_check_count("state_width", scan->state_width, 1, ISB_MAX_STATE_WIDTH, err));
+    if (scan->n_groups < 1 || scan->n_heads % scan->n_groups != 0)
+        return isb_fail(err, ISB_INVALID, "n_groups, %d, does not divide n_heads, %d",
+                        scan->n_groups, scan->n_heads);
+    if (!(scan->dt_limit[0] <= scan->dt_limit[1]))
+        return isb_fail(err, ISB_INVALID, "dt_limit runs from %g down to %g",
+                        (double)scan->dt_limit[0], (double)scan->dt_limit[1]);
+    *slot_bytes = device->ops->scan_slot_bytes(device, scan);
+    if (*slot_bytes == 0)
+        return isb_fail(err, ISB_UNSUPPORTED, "%s has no scan kernel for heads of %d by %d",
+                        device->id, scan->head_width, scan->state_width);
+    return ISB_OK;
+}
+
+isb_status isb_measure_gated_norm(const isb_device *device, const isb_gated_norm *norm,
+                                  isb_error *err)
+{
+    ISB_TRY(isb_check_count("width", norm->width, 1, ISB_MAX_OPS_WIDTH, err));
+    ISB_TRY(isb_check_count("n_groups", norm->n_groups, 1, MAX_GROUPS, err));
+    if (norm->width % norm->n_groups != 0)
+        return isb_fail(err, ISB_INVALID, "n_groups, %d, does not divide the width, %d",
+                        norm->n_groups, norm->width);
+    if (!(norm->epsilon >= 0))
+        return isb_fail(err, ISB_INVALID, "epsilon is %g", (double)norm->epsilon);
+    if (!device->on_host && norm->width / norm->n_groups % 8 != 0)
+        return isb_fail(err, ISB_UNSUPPORTED, "%s has no norm kernel for groups of %d values",
+                        device->id, norm->width / norm->n_groups);
+    return ISB_OK;
+}

@@ -1,0 +1,192 @@
+/* The arguments of the operations in backend.h. */
+#ifndef ISB_BACKEND_OPERATIONS_H
+#define ISB_BACKEND_OPERATIONS_H
+
+#include "base/floats.h"
+
+/* ---- Weights --------------------------------------------------------------------------------- */
+
+typedef struct isb_matrix_shape {
+    int32_t n_rows; /* one per output; in a gated matrix all the gates, then as many values */
+    int32_t n_inputs;
+    isb_element element; /* of the checkpoint. An f32 device keeps it; a bf16 one rounds to bf16 */
+    bool gated;
+} isb_matrix_shape;
+
+/* Packed in the back end's own layout. */
+typedef struct isb_matrix {
+    isb_matrix_shape shape;
+    void *data; /* device, of `matrix_bytes` */
+} isb_matrix;
+
+/* ---- Operations ------------------------------------------------------------------------------ */
+
+/* x * (1 / sqrt(mean(x^2) + epsilon)) * weight */
+typedef struct isb_norm {
+    const float *weight; /* device; NULL: no norm */
+    float epsilon;
+} isb_norm;
+
+typedef enum isb_epilogue {
+    ISB_STORE,     /* activations = y */
+    ISB_STORE_F32, /* fp32 = y */
+    ISB_ADD_F32,   /* fp32 += y */
+    ISB_SWIGLU,    /* activations = silu(y of the gates) * y of the values; the matrix is gated */
+    ISB_RELU2,     /* activations = max(y, 0)^2; a NaN stays one */
+} isb_epilogue;
+
+/* y = norm(input) matrix^T + bias, then the epilogue. */
+typedef struct isb_projection {
+    const void *input; /* fp32 with a norm, activations without */
+    isb_norm norm;
+    /* NULL: all the step's rows. Else, only with a norm and outside `forward`, output row i is made
+     * from input row picked_rows[i] (host). */
+    const int32_t *picked_rows;
+    int32_t n_picked;
+    const isb_matrix *matrix;
+    const float *bias; /* device, one per row of the matrix; or NULL */
+    isb_epilogue epilogue;
+    void *output;
+} isb_projection;
+
+#define ISB_MAX_EXPERTS 512
+#define ISB_MAX_EXPERT_GROUPS 32
+#define ISB_MAX_SHARED_EXPERTS 32
+#define ISB_MAX_STACKED 1024
+
+/* How a row's experts are chosen. Ties go to the lower index. */
+typedef struct isb_router {
+    int32_t n_experts;
+    int32_t n_chosen;
+    int32_t n_shared; /* more experts, numbered from n_experts, that every row takes at weight 1 */
+    /* Experts lie in equal groups, each ranked by the sum of its two best. */
+    int32_t n_groups;
+    int32_t n_open_groups; /* that may be chosen from */
+    bool sigmoid;          /* a score is the logit's sigmoid, and not its softmax */
+    bool normalizes;       /* a weight is score / (the chosen scores' sum + 1e-20) */
+    float scale;           /* of the weights */
+} isb_router;
+
+/* Gives each row n_chosen + n_shared places, and each place an expert, in ascending order. The
+ * runner keeps the experts until its next routing. */
+typedef struct isb_routing {
+    isb_router router;
+    const float *logits; /* fp32, [n_experts] a row */
+    const float *bias;   /* device; added to scores for choosing, not for weighing. May be NULL */
+    float *weights;      /* fp32, one a place */
+} isb_routing;
+
+/* Activations for each place of each row. Strides are in values. */
+typedef struct isb_places {
+    void *data;
+    int64_t row_stride;
+    int64_t place_stride;
+} isb_places;
+
+/* A projection in which each place of a row, an expert's or a head's, has its own matrix. Only the
+ * matrices in use are read, and each sum is that of `project`. */
+typedef struct isb_grouped_projection {
+    isb_places input, output;
+    int32_t n_places;
+    bool routed; /* a place's matrix is its expert's; otherwise place i has matrix i */
+    const isb_matrix *first_matrix; /* the others follow it, `matrix_bytes` apart */
+    int32_t n_matrices;             /* up to ISB_MAX_STACKED */
+    isb_epilogue epilogue;          /* ISB_STORE or ISB_SWIGLU */
+} isb_grouped_projection;
+
+/* residual += the sum of a row's terms, in order, each times its weight; or += the norm of its only
+ * term. Then output = norm(residual). */
+typedef struct isb_join {
+    float *residual;
+    int32_t width;
+    const void *terms;    /* activations, [n_terms][width] a row */
+    int32_t n_terms;      /* may be 0 */
+    const float *weights; /* fp32, [n_terms] a row; NULL with term_norm */
+    isb_norm term_norm;
+    isb_norm norm; /* without one there is no output */
+    void *output;  /* activations */
+} isb_join;
+
+/* Ends a pass of a looped network: residual = norm(residual). With a gate, a row's chance of going
+ * on is multiplied by 1 - sigmoid(gate . residual + gate_bias). In the first pass after which it is
+ * `least_chance` or less, the row is copied to `exits` as it was before the norm. */
+typedef struct isb_pass_end {
+    float *residual;
+    int32_t width;
+    isb_norm norm;
+    const float *gate, *gate_bias; /* device; NULL: nothing below is used */
+    bool is_first, is_last;        /* every row that is left takes the last */
+    float least_chance;
+    float *chances; /* fp32, one a row; negative once it has left */
+    float *exits;   /* fp32 */
+} isb_pass_end;
+
+/* Fills `table` with, for each of the step's rows, n_pairs cosines and then n_pairs sines:
+ * (float)isb_sincos((float)position * frequency, rounded to float) * scale. */
+typedef struct isb_rotary {
+    const float *frequencies; /* device, [n_pairs] */
+    int32_t n_pairs;
+    float scale;
+    float *table; /* device */
+} isb_rotary;
+
+typedef struct isb_heads {
+    int32_t n_query;
+    int32_t n_kv;  /* divides n_query; query head h reads head h / (n_query / n_kv) */
+    int32_t width; /* even */
+    /* Not 0: there is one key head and no value head, and a key's first latent_width values serve
+     * as its value. */
+    int32_t latent_width;
+} isb_heads;
+
+#define ISB_MAX_VIEWS 4
+
+/* A kind of attention, as far as sharing out its work goes. */
+typedef struct isb_view {
+    isb_heads heads;
+    int32_t window; /* 0: none. Else a query sees so many keys, its own included */
+} isb_view;
+
+/* Norms each query and key head, rotates the pairs (i, i + width / 2), appends keys and values to
+ * the pages, and attends causally. All of the step is appended before any of it is attended to:
+ * a sequence may read pages that another fills in the same step. Slots of a page beyond a
+ * sequence's length may hold anything. */
+typedef struct isb_attention {
+    isb_heads heads;
+    int32_t window; /* with `heads`, one of the runner's views */
+    float soft_cap; /* 0: none. Else a scaled score s becomes soft_cap * tanh(s / soft_cap) */
+    void *qkv; /* activations: a row's query heads, key heads, value heads. May be overwritten */
+    isb_norm query_norm;
+    isb_norm key_norm;
+    const float *rotary_table; /* NULL: no rotation */
+    float scale;
+    void *pages;  /* device: this layer's pool, each page `page_bytes` long */
+    void *output; /* activations, [n_query * width] a row */
+} isb_attention;
+
+/* Attention over a latent. A key is the normed latent and then a rotated part, which all heads
+ * share. A row of `qkv` is only the query heads, each with its first latent_width values filled in;
+ * its rotated part is put after them. Each head's output is latent_width wide. */
+typedef struct isb_latent_attention {
+    isb_attention attention; /* key_norm is the latent's; there is no query_norm */
+    isb_places unrotated;    /* of each query head */
+    isb_places key;          /* one a row, neither normed nor rotated. May be overwritten */
+    bool adjacent_pairs;     /* (2i, 2i + 1) turn together, and not the two halves */
+} isb_latent_attention;
+
+static inline int32_t isb_value_width(const isb_heads *heads)
+{
+    return heads->latent_width ? heads->latent_width : heads->width;
+}
+
+/* The operations of the public ops.h are given that header's structs, checked and with every stride
+ * filled in. Activation rows are to them ISB_BF16 or ISB_F32, by their size. In run_batch they
+ * write zeros to rows of padding; and a sequence whose slot is negative is padding, with or without
+ * a state. */
+
+typedef enum isb_direction {
+    ISB_EXPORT,
+    ISB_IMPORT,
+} isb_direction;
+
+#endif

@@ -1,0 +1,22 @@
+/* What a model is run on. */
+#ifndef ISB_BACKEND_STEP_H
+#define ISB_BACKEND_STEP_H
+
+#include <stdint.h>
+
+#define ISB_MAX_THREADS 1024
+
+/* One flat run of tokens. All of it is host memory, and lasts until the runner's next step. */
+typedef struct isb_step {
+    int32_t n_rows; /* cu_seqlens[n_seqs] tokens, then padding */
+    int32_t n_seqs;
+    const int32_t *tokens;          /* [cu_seqlens[n_seqs]] */
+    const int32_t *cu_seqlens;      /* [n_seqs + 1]; no sequence is empty */
+    const int32_t *start_positions; /* [n_seqs]: of each sequence's first token in this step */
+    /* [n_seqs]: position p of sequence s is in page page_tables[s][p / page_tokens]. */
+    const int32_t *const *page_tables;
+    /* [n_seqs], or NULL if no operation has a state. A sequence at position 0 starts afresh. */
+    const int32_t *slots;
+} isb_step;
+
+#endif

@@ -1,0 +1,164 @@
+#include "engine/flight.h"
+
+#include "base/memory.h"
+#include "model/cache.h"
+
+#include <stdlib.h>
+#include <xxhash.h>
+
+/* Remembers a failure, so that many allocations need one check. */
+static void *allocate(bool *failed, size_t n_items, size_t item_bytes)
+{
+    void *items = calloc(n_items, item_bytes);
+    *failed |= !items;
+    return items;
+}
+
+isb_status isb_flight_init(isb_flight *flight, isb_forward *forward, const isb_cache *cache,
+                           const isb_engine_options *options, int32_t vocab_size, isb_error *err)
+{
+    isb_forward_info limits = isb_forward_describe(forward);
+    size_t n_seqs = (size_t)options->max_batch;
+    size_t n_rows = (size_t)limits.max_logit_rows;
+    bool failed = false;
+    *flight = (isb_flight){forward, cache, options, vocab_size, .n_pieces = 0};
+    flight->pieces = allocate(&failed, n_seqs, sizeof(isb_piece));
+    flight->tokens = allocate(&failed, (size_t)options->max_step_tokens, sizeof(int32_t));
+    flight->cu_seqlens = allocate(&failed, n_seqs + 1, sizeof(int32_t));
+    flight->start_positions = allocate(&failed, n_seqs, sizeof(int32_t));
+    flight->slots = allocate(&failed, n_seqs, sizeof(int32_t));
+    flight->page_tables = allocate(&failed, n_seqs, sizeof(int32_t *));
+    flight->sample_rows = allocate(&failed, n_rows, sizeof(isb_sample_row));
+    flight->adjustments = allocate(&failed, (size_t)limits.max_adjustments, sizeof(isb_adjustment));
+    flight->owners = allocate(&failed, n_rows, sizeof(isb_row_owner));
+    flight->step_rows = allocate(&failed, n_rows, sizeof(int32_t));
+    flight->host_logits = allocate(&failed, (size_t)vocab_size, sizeof(float));
+    flight->step = (isb_step){
+        .tokens = flight->tokens,
+        .cu_seqlens = flight->cu_seqlens,
+        .start_positions = flight->start_positions,
+        .page_tables = flight->page_tables,
+        .slots = cache->n_slots > 0 ? flight->slots : NULL,
+    };
+    flight->sampling =
+        (isb_sampling){.rows = flight->sample_rows, .adjustments = flight->adjustments};
+    flight->sampling.chosen = allocate(&failed, n_rows, sizeof(isb_token_value));
+    flight->sampling.top =
+        allocate(&failed, n_rows * ISB_MAX_TOP_LOGPROBS, sizeof(isb_token_value));
+    return failed ? isb_fail_memory(err) : ISB_OK;
+}
+
+void isb_flight_release(isb_flight *flight)
+{
+    void *owned[] = {flight->pieces,          flight->tokens,      flight->cu_seqlens,
+                     flight->start_positions, flight->slots,       (void *)flight->page_tables,
+                     flight->sample_rows,     flight->adjustments, flight->owners,
+                     flight->step_rows,       flight->host_logits, flight->sampling.chosen,
+                     flight->sampling.top};
+    for (size_t i = 0; i < ISB_COUNT(owned); i++)
+        free(owned[i]);
+}
+
+static void pack_step(isb_flight *flight)
+{
+    int32_t n_tokens = 0;
+    for (int32_t i = 0; i < flight->n_pieces; i++) {
+        const isb_piece *piece = &flight->pieces[i];
+        memcpy(flight->tokens + n_tokens, piece->job->tokens + piece->start,
+               (size_t)piece->n_tokens * sizeof *flight->tokens);
+        n_tokens += piece->n_tokens;
+        flight->cu_seqlens[i + 1] = n_tokens;
+        flight->start_positions[i] = piece->start;
+        flight->page_tables[i] = piece->job->pages;
+        flight->slots[i] = piece->job->slot;
+    }
+    flight->step.n_seqs = flight->n_pieces;
+    flight->step.n_rows = ISB_ROUND_UP(n_tokens, flight->options->pad_to);
+}
+
+static isb_status read_logits(isb_flight *flight, isb_error *err)
+{
+    size_t vocab_size = (size_t)flight->vocab_size;
+    for (int32_t row = 0; row < flight->sampling.n_rows; row++) {
+        isb_row_owner *owner = &flight->owners[row];
+        float *kept = owner->sequence->prompt_logits;
+        if (!owner->sequence->digests && !kept)
+            continue;
+        float *logits = kept ? kept + (size_t)owner->position * vocab_size : flight->host_logits;
+        ISB_TRY(isb_forward_read_logits(flight->forward, row, logits, err));
+        if (owner->sequence->digests)
+            owner->digest = XXH3_64bits(logits, vocab_size * sizeof(float));
+    }
+    return ISB_OK;
+}
+
+static isb_status launch_sampling(isb_flight *flight, isb_error *err)
+{
+    isb_forward_logits(flight->forward, flight->step_rows, flight->sampling.n_rows);
+    ISB_TRY(read_logits(flight, err));
+    isb_forward_sample(flight->forward, &flight->sampling);
+    return ISB_OK;
+}
+
+static isb_status add_row(isb_flight *flight, isb_sequence *sequence, int32_t position,
+                          int32_t step_row, isb_error *err)
+{
+    isb_sampling *sampling = &flight->sampling;
+    isb_forward_info limits = isb_forward_describe(flight->forward);
+    isb_sample_row row = isb_sequence_sample_row(sequence, position);
+    if (sampling->n_rows == limits.max_logit_rows ||
+        sampling->n_adjustments + row.n_adjustments > limits.max_adjustments) {
+        ISB_TRY(launch_sampling(flight, err));
+        ISB_TRY(isb_flight_collect(flight, err));
+        isb_flight_commit(flight);
+    }
+    row.first_adjustment = sampling->n_adjustments;
+    if (row.n_adjustments > 0)
+        isb_penalties_write(&sequence->penalties, flight->adjustments + row.first_adjustment);
+    sampling->n_adjustments += row.n_adjustments;
+    flight->owners[sampling->n_rows] = (isb_row_owner){sequence, position, 0};
+    flight->step_rows[sampling->n_rows] = step_row;
+    flight->sample_rows[sampling->n_rows++] = row;
+    return ISB_OK;
+}
+
+isb_status isb_flight_launch(isb_flight *flight, isb_error *err)
+{
+    const isb_piece *end = flight->pieces + flight->n_pieces;
+    flight->sampling.n_rows = flight->sampling.n_adjustments = 0;
+    pack_step(flight);
+    for (const isb_piece *piece = flight->pieces; piece < end; piece++)
+        if (piece->restore_from != ISB_NO_SLOT)
+            isb_cache_copy_slot(flight->cache, piece->job->slot, piece->restore_from);
+    ISB_TRY(isb_forward_launch(flight->forward, &flight->step, flight->options->poison, err));
+    for (const isb_piece *piece = flight->pieces; piece < end; piece++)
+        if (piece->save_to != ISB_NO_SLOT)
+            isb_cache_copy_slot(flight->cache, piece->save_to, piece->job->slot);
+
+    for (int32_t seq = 0; seq < flight->n_pieces; seq++) {
+        const isb_piece *piece = &flight->pieces[seq];
+        int32_t first_wanted = ISB_MAX(piece->job->first_logit - piece->start, 0);
+        for (int32_t i = first_wanted; i < piece->n_tokens; i++)
+            ISB_TRY(add_row(flight, (isb_sequence *)piece->job, piece->start + i,
+                            flight->cu_seqlens[seq] + i, err));
+    }
+    return flight->sampling.n_rows > 0 ? launch_sampling(flight, err) : ISB_OK;
+}
+
+isb_status isb_flight_collect(isb_flight *flight, isb_error *err)
+{
+    return isb_forward_collect(flight->forward, flight->sampling.n_rows ? &flight->sampling : NULL,
+                               err);
+}
+
+void isb_flight_commit(isb_flight *flight)
+{
+    isb_sampling *sampling = &flight->sampling;
+    for (int32_t row = 0; row < sampling->n_rows; row++) {
+        const isb_row_owner *owner = &flight->owners[row];
+        if (owner->sequence->result.finish == ISB_UNFINISHED)
+            isb_sequence_accept(owner->sequence, sampling->chosen[row],
+                                sampling->top + (size_t)row * ISB_MAX_TOP_LOGPROBS, owner->digest);
+    }
+    sampling->n_rows = sampling->n_adjustments = 0;
+}

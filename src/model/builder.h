@@ -1,0 +1,46 @@
+/* What families and layers put a network together with. Like isb_config, it keeps the first fault,
+ * and until then callers need check nothing. */
+#ifndef ISB_MODEL_BUILDER_H
+#define ISB_MODEL_BUILDER_H
+
+#include "model/network.h"
+
+#define ISB_PARTS(...) ((const isb_part[]){__VA_ARGS__, {NULL, 0}})
+
+typedef struct isb_builder {
+    isb_network *network;
+    const isb_config *config;
+    const isb_checkpoint *checkpoint; /* or NULL */
+    float epsilon;                    /* of the norms */
+    char prefix[64];                  /* of the tensors' names */
+} isb_builder;
+
+ISB_PRINTF(2) void isb_build_under(isb_builder *build, const char *format, ...);
+bool isb_build_finds(const isb_builder *build, const char *tensor);
+
+/* Appends a zeroed layer of `n_bytes` to the network. NULL if memory runs out. */
+void *isb_build_layer(isb_builder *build, const isb_layer_kind *kind, size_t n_bytes,
+                      isb_norm_weights norm);
+
+/* Reads the config's RoPE settings for heads of which `width` values turn. Gives their index. */
+int32_t isb_build_rotary(isb_builder *build, const isb_config *config, int32_t width);
+
+/* Weights lie in memory, and enter the fingerprint, in the order in which these declare them. They
+ * are NULL once the config has failed. */
+isb_weight *isb_build_weight(isb_builder *build, isb_weight_kind kind, const isb_part *parts,
+                             int32_t n_inputs);
+const isb_weight *isb_build_vector(isb_builder *build, isb_weight_kind kind, const char *name,
+                                   int32_t n_values);
+isb_linear isb_build_linear(isb_builder *build, isb_weight_kind kind, const isb_part *parts,
+                            int32_t n_inputs, bool bias);
+
+/* An RMSNorm of `width` values. */
+isb_norm_weights isb_build_norm(isb_builder *build, const char *name, int32_t width);
+
+/* Puts `weight` on the stack of equal matrices that begins at `*first`, or begins one. */
+void isb_build_stack(const isb_weight **first, isb_weight *weight, isb_cut cut);
+
+/* The embeddings, under their whole name, and lm_head. */
+void isb_build_vocabulary(isb_builder *build, const char *embeddings, bool tied);
+
+#endif

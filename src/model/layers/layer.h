@@ -1,0 +1,119 @@
+/* What every kind of layer is written against.
+ *
+ * A layer adds output_norm(f(norm(residual))) to the residual, so a transformer block is two
+ * layers. Each kind has one file, which keeps its sizes and weights in a struct of its own and
+ * gives three functions: one that builds it, `measure` and `run`. layers.h lists the kinds. */
+#ifndef ISB_MODEL_LAYERS_LAYER_H
+#define ISB_MODEL_LAYERS_LAYER_H
+
+#include "model/weights/weights.h"
+
+/* An RMSNorm. */
+typedef struct isb_norm_weights {
+    const isb_weight *gains; /* NULL: no norm */
+    float epsilon;
+} isb_norm_weights;
+
+#define ISB_NO_NORM ((isb_norm_weights){NULL, 0})
+
+typedef struct isb_linear {
+    const isb_weight *matrix;
+    const isb_weight *bias; /* or NULL */
+} isb_linear;
+
+/* A kind's own struct begins with this. */
+typedef struct isb_layer {
+    const struct isb_layer_kind *kind;
+    struct isb_layer *next;
+    isb_norm_weights norm, output_norm;
+} isb_layer;
+
+/* Hands out a layer's buffers from one area, which the next layer uses again. Without memory it
+ * only counts, so `measure` and `run` can share the function that takes them. */
+typedef struct isb_arena {
+    char *memory;
+    size_t n_rows, activation_bytes;
+    size_t n_bytes; /* taken so far */
+} isb_arena;
+
+/* A buffer with this many values in each of the step's rows. */
+void *isb_take_activations(isb_arena *scratch, size_t n_values);
+float *isb_take_floats(isb_arena *scratch, size_t n_values);
+
+/* What one layer needs. It fills in what is not 0, and raises the limits, which all layers share.
+ */
+typedef struct isb_needs {
+    isb_runner_limits *limits;
+    isb_arena scratch;
+    int32_t n_terms;              /* that it passes to isb_pass_add_terms */
+    size_t page_bytes;            /* of the KV cache, for one page of tokens */
+    size_t slot_bytes;            /* of recurrent state, for one sequence */
+    uint64_t unread_weight_bytes; /* that a step of one token does not read */
+} isb_needs;
+
+/* Adds a view to the limits unless it is there, and sets page_bytes. */
+isb_status isb_needs_view(isb_needs *needs, const isb_device *device, isb_view view,
+                          isb_error *err);
+
+/* Makes room in the runner for a grouped projection. */
+void isb_needs_groups(isb_needs *needs, int32_t n_places, int32_t n_matrices, int32_t n_inputs);
+
+/* One run through the layers. All memory is the device's. */
+typedef struct isb_pass {
+    const isb_backend *ops;
+    isb_runner *runner;
+    float *const *rotary_tables;
+
+    /* The running layer's own. */
+    isb_arena scratch;
+    void *pages;
+    isb_state state;
+
+    /* [n_terms][hidden] activations and [n_terms] floats a row, for isb_pass_add_terms. */
+    void *terms;
+    float *term_weights;
+
+    /* Only for pass.c. */
+    int32_t hidden_size;
+    float *residual;
+    void *normed;
+    isb_join pending;
+} isb_pass;
+
+typedef struct isb_layer_kind {
+    /* Refuses what the device cannot run, and fills in `needs`. */
+    isb_status (*measure)(const isb_layer *layer, const isb_device *device, isb_needs *needs,
+                          isb_error *err);
+    /* Issues the layer's operations: always the same ones, as a GPU records and replays them. */
+    void (*run)(isb_pass *pass, const isb_layer *layer);
+} isb_layer_kind;
+
+static inline isb_norm isb_norm_of(isb_norm_weights weights)
+{
+    return (isb_norm){isb_weight_vector(weights.gains), weights.epsilon};
+}
+
+/* output = linear(input). With a norm `input` is fp32, and otherwise activations. */
+void isb_pass_project(const isb_pass *pass, const void *input, isb_norm_weights norm,
+                      isb_linear linear, isb_epilogue epilogue, void *output);
+
+/* A layer begins with one of these two. The first gives linear(norm(residual)), and the second
+ * norm(residual) itself, as activations. */
+void isb_pass_read(isb_pass *pass, const isb_layer *layer, isb_linear linear, isb_epilogue epilogue,
+                   void *output);
+void *isb_pass_read_normed(isb_pass *pass, const isb_layer *layer);
+
+/* It ends with one of these two. The first adds linear(input) to the residual, and the second the
+ * weighted sum of the pass's terms. */
+void isb_pass_add(isb_pass *pass, const isb_layer *layer, const void *input, isb_linear linear);
+void isb_pass_add_terms(isb_pass *pass, int32_t n_terms);
+
+/* Brings the residual up to date after the last layer. */
+void isb_pass_settle(isb_pass *pass);
+
+static inline isb_places isb_dense_places(void *data, int64_t n_places, int64_t width)
+{
+    return (isb_places){data, n_places * width, width};
+}
+
+#endif
