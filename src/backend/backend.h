@@ -84,8 +84,8 @@ static inline int32_t isb_find_view(const isb_runner_limits *limits, isb_view vi
     return index;
 }
 
-/* Issues the same operations on the same buffers whenever it is called with one runner, so that a
- * back end may record it once and replay it. */
+/* Issues the same operations on the same buffers whenever one runner calls it with the same
+ * `context`, so that a back end may record it once and replay it, as a CUDA graph. */
 typedef void (*isb_forward_fn)(void *context);
 
 struct isb_backend {

@@ -166,5 +166,5 @@ const isb_backend isb_cuda_operations = {
     .transfer_scan = isb_cuda_transfer_scan,
     .sample = isb_cuda_sample,
     .download = isb_cuda_download,
-    .wait = isb_cuda_wait,
+    .collect = isb_cuda_collect,
 };

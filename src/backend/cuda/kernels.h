@@ -27,9 +27,10 @@ typedef struct isb_queue {
     cudaStream_t stream;
     int32_t n_multiprocessors;
     int32_t max_shared_bytes; /* of one block */
-    /* Use wgmma and the copy engine, and let a kernel start before the last one has ended. */
+    /* Use wgmma and the copy engine (TMA), and let a kernel start before the last one has ended
+     * (programmatic dependent launch). */
     bool hopper;
-    bool has_scans; /* for which a product leaves room */
+    bool has_scans; /* so a product leaves some shared memory for a scan beside it */
     __typeof__(cuTensorMapEncodeTiled) *encode_tensor_map;
 } isb_queue;
 
@@ -41,7 +42,7 @@ typedef struct isb_cuda_row {
     int32_t page;
 } isb_cuda_row;
 
-/* Attention's work: each task for each key head. See attention.h. */
+/* Attention's work for one view. Every task runs once for each KV head: see attention.h. */
 typedef struct isb_task_list {
     int32_t n_tasks;
     int32_t tasks; /* where they start, in words from this struct */
@@ -49,9 +50,9 @@ typedef struct isb_task_list {
 } isb_task_list;
 
 /* Followed by one isb_cuda_row per row, the arrays of an isb_cuda_batch, the page tables and the
- * tasks. */
+ * tasks of each view. */
 typedef struct isb_cuda_step {
-    isb_task_list attention;
+    isb_task_list attention[ISB_MAX_VIEWS];
 } isb_cuda_step;
 
 /* Which rows each sequence has, in a step or in a caller's isb_batch. */

@@ -1,22 +1,25 @@
-/* A stream, its scratch memory and its graphs. */
+/* A stream, its scratch memory and its CUDA graphs. */
 #include "backend/cuda/runner.h"
 
 #include "backend/cuda/device.h"
 #include "backend/cuda/step.h"
 #include "base/memory.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 typedef struct recording {
     struct recording *next;
     isb_bucket bucket;
+    isb_forward_fn forward;
+    void *context;
     cudaGraphExec_t graph;
 } recording;
 
 typedef isb_cuda_runner cuda_runner;
 
 #define THEN(runner, call) ISB_CUDA_THEN((runner)->error, call)
-/* A spare byte, so that what a runner has no use for needs no special case. */
+/* The spare byte lets a size be 0. */
 #define ON_DEVICE(runner, field, n_bytes) \
     THEN(runner, cudaMalloc((void **)&(runner)->field, (n_bytes) + 1))
 #define PINNED(runner, field, n_bytes) \
@@ -45,7 +48,7 @@ static void synchronize(cuda_runner *runner)
 {
     cudaError_t error = cudaStreamSynchronize(runner->queue.stream);
     THEN(runner, error);
-    runner->step_in_use = runner->picked_rows_in_use = false;
+    runner->step_in_use = runner->picked_rows_in_use = runner->sample_rows_in_use = false;
 }
 
 static void allocate_scratch(cuda_runner *runner)
@@ -163,7 +166,8 @@ static bool is_same_bucket(isb_bucket a, isb_bucket b)
 static void replay(cuda_runner *runner, isb_bucket bucket, isb_forward_fn forward, void *context)
 {
     recording *found = runner->recordings;
-    while (found && !is_same_bucket(found->bucket, bucket))
+    while (found && !(is_same_bucket(found->bucket, bucket) && found->forward == forward &&
+                      found->context == context))
         found = found->next;
     runner->base.n_graph_replays += found != NULL;
     if (!found) {
@@ -175,8 +179,7 @@ static void replay(cuda_runner *runner, isb_bucket bucket, isb_forward_fn forwar
             free(found);
             return;
         }
-        found->next = runner->recordings;
-        found->bucket = bucket;
+        *found = (recording){runner->recordings, bucket, forward, context, found->graph};
         runner->recordings = found;
     }
     THEN(runner, cudaGraphLaunch(found->graph, runner->queue.stream));
@@ -191,8 +194,8 @@ isb_status isb_cuda_run_step(isb_runner *base, const isb_step *step, isb_forward
     runner->step_in_use = true;
     isb_bucket bucket = isb_cuda_bucket_of(step, &runner->limits, &runner->queue);
     runner->batch = isb_cuda_step_batch(runner->step, bucket);
-    size_t n_bytes = isb_cuda_step_write(runner->staged_step, step, bucket, &runner->limits.heads,
-                                         &runner->queue);
+    size_t n_bytes =
+        isb_cuda_step_write(runner->staged_step, step, bucket, &runner->limits, &runner->queue);
     THEN(runner, cudaMemcpyAsync(runner->step, runner->staged_step, n_bytes, cudaMemcpyHostToDevice,
                                  runner->queue.stream));
     if (bucket.n_rows > ISB_MOST_RECORDED_ROWS)
@@ -294,11 +297,20 @@ void isb_cuda_end_pass(isb_runner *base, const isb_pass_end *end)
     THEN(runner, isb_launch_end_pass(&runner->queue, runner->batch.n_rows, end));
 }
 
+static isb_attention_problem describe_attention(const cuda_runner *runner,
+                                                const isb_attention *attention)
+{
+    int32_t view = isb_find_view(&runner->limits, (isb_view){attention->heads, attention->window});
+    assert(view < runner->limits.n_views);
+    return isb_step_attention(&runner->step->attention[view], attention, &runner->attention);
+}
+
 void isb_cuda_attend(isb_runner *base, const isb_attention *attention)
 {
     cuda_runner *runner = (cuda_runner *)base;
-    isb_attention_problem problem = isb_step_attention(runner->step, attention, &runner->attention);
-    if (runner->batch.decodes && problem.shape.group <= ISB_MAX_DECODED_GROUP) {
+    isb_attention_problem problem = describe_attention(runner, attention);
+    if (runner->batch.decodes && problem.shape.group <= ISB_MAX_DECODED_GROUP &&
+        attention->window == 0 && attention->soft_cap == 0) {
         THEN(runner, isb_launch_decoding_attention(&runner->queue, &problem, attention));
         return;
     }
@@ -311,8 +323,7 @@ void isb_cuda_attend_latent(isb_runner *base, const isb_latent_attention *latent
     cuda_runner *runner = (cuda_runner *)base;
     THEN(runner,
          isb_launch_append_latent(&runner->queue, runner->step, runner->batch.n_rows, latent));
-    isb_attention_problem problem =
-        isb_step_attention(runner->step, &latent->attention, &runner->attention);
+    isb_attention_problem problem = describe_attention(runner, &latent->attention);
     THEN(runner, isb_launch_attention(&runner->queue, &problem));
 }
 
@@ -354,9 +365,12 @@ void isb_cuda_transfer_scan(isb_runner *base, const isb_scan *scan, const isb_de
     THEN(runner, isb_launch_scan_transfer(&runner->queue, &runner->batch, scan, dense, direction));
 }
 
-isb_status isb_cuda_sample(isb_runner *base, const isb_sampling *sampling, isb_error *err)
+void isb_cuda_sample(isb_runner *base, const isb_sampling *sampling)
 {
     cuda_runner *runner = enter(base);
+    if (runner->sample_rows_in_use)
+        synchronize(runner);
+    runner->sample_rows_in_use = true;
     size_t n_rows = (size_t)sampling->n_rows;
     memcpy(runner->sample_rows, sampling->rows, n_rows * sizeof *sampling->rows);
     if (sampling->n_adjustments > 0)
@@ -367,14 +381,26 @@ isb_status isb_cuda_sample(isb_runner *base, const isb_sampling *sampling, isb_e
                            runner->top};
     THEN(runner, isb_launch_sample(&runner->queue, &pinned, runner->limits.vocab_size,
                                    runner->saved_logits));
-    synchronize(runner);
+    leave(runner);
+}
 
+static void copy_outcomes(const cuda_runner *runner, const isb_sampling *sampling)
+{
+    size_t n_rows = (size_t)sampling->n_rows;
     memcpy(sampling->chosen, runner->chosen, n_rows * sizeof *sampling->chosen);
     for (size_t row = 0; row < n_rows; row++)
         if (sampling->rows[row].n_top > 0)
             memcpy(sampling->top + row * ISB_MAX_TOP_LOGPROBS,
                    runner->top + row * ISB_MAX_TOP_LOGPROBS,
                    (size_t)sampling->rows[row].n_top * sizeof *sampling->top);
+}
+
+isb_status isb_cuda_collect(isb_runner *base, const isb_sampling *sampling, isb_error *err)
+{
+    cuda_runner *runner = enter(base);
+    synchronize(runner);
+    if (sampling)
+        copy_outcomes(runner, sampling);
     return leave_and_report(runner, err);
 }
 
@@ -383,13 +409,6 @@ isb_status isb_cuda_download(isb_runner *base, void *to, const void *from, size_
 {
     cuda_runner *runner = enter(base);
     THEN(runner, cudaMemcpyAsync(to, from, n_bytes, cudaMemcpyDeviceToHost, runner->queue.stream));
-    synchronize(runner);
-    return leave_and_report(runner, err);
-}
-
-isb_status isb_cuda_wait(isb_runner *base, isb_error *err)
-{
-    cuda_runner *runner = enter(base);
     synchronize(runner);
     return leave_and_report(runner, err);
 }

@@ -21,14 +21,15 @@ typedef struct isb_cuda_runner {
     isb_routes routes;
     bool has_just_routed;
 
-    /* Pinned on the host. All but the step is small, and kernels use it where it is. */
+    /* Pinned on the host. The step is copied to the device; kernels use the rest in place. */
     isb_cuda_step *staged_step;
     int32_t *picked_rows;
     isb_sample_row *sample_rows;
     isb_adjustment *adjustments;
     isb_token_value *chosen;
     isb_token_value *top;
-    bool step_in_use, picked_rows_in_use;
+    /* Queued work may still read these, so they must not be refilled without waiting. */
+    bool step_in_use, picked_rows_in_use, sample_rows_in_use;
 } isb_cuda_runner;
 
 extern const isb_public_ops isb_cuda_public_ops;
@@ -59,9 +60,9 @@ void isb_cuda_transfer_conv(isb_runner *base, const isb_conv *conv, const isb_de
                             isb_direction direction);
 void isb_cuda_transfer_scan(isb_runner *base, const isb_scan *scan, const isb_dense_state *dense,
                             isb_direction direction);
-isb_status isb_cuda_sample(isb_runner *base, const isb_sampling *sampling, isb_error *err);
+void isb_cuda_sample(isb_runner *base, const isb_sampling *sampling);
+isb_status isb_cuda_collect(isb_runner *base, const isb_sampling *sampling, isb_error *err);
 isb_status isb_cuda_download(isb_runner *base, void *to, const void *from, size_t n_bytes,
                              isb_error *err);
-isb_status isb_cuda_wait(isb_runner *base, isb_error *err);
 
 #endif

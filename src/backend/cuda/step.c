@@ -14,12 +14,14 @@ size_t isb_cuda_step_capacity(const isb_runner_limits *limits)
 {
     size_t n_rows = (size_t)limits->max_rows;
     size_t n_seqs = (size_t)limits->max_seqs;
-    size_t n_pages = limits->heads.n_kv
-                         ? n_seqs * (size_t)ISB_CEIL_DIV(limits->max_context, ISB_PAGE_TOKENS)
-                         : 0;
+    size_t n_pages =
+        limits->n_views ? n_seqs * (size_t)ISB_CEIL_DIV(limits->max_context, ISB_PAGE_TOKENS) : 0;
     size_t n_words = 3 * n_seqs + 1 + n_rows + n_pages + 1; /* the last aligns the tasks */
-    isb_attention_shape shape = isb_attention_shape_of(&limits->heads);
-    size_t n_tasks = (size_t)isb_max_tasks(&shape, limits->max_rows, limits->max_seqs);
+    size_t n_tasks = 0;
+    for (int32_t view = 0; view < limits->n_views; view++) {
+        isb_attention_shape shape = isb_attention_shape_of(&limits->views[view].heads);
+        n_tasks += (size_t)isb_max_tasks(&shape, limits->max_rows, limits->max_seqs);
+    }
     return sizeof(isb_cuda_step) + n_rows * sizeof(isb_cuda_row) + n_words * sizeof(int32_t) +
            n_tasks * sizeof(isb_attention_task);
 }
@@ -48,7 +50,7 @@ static int32_t count_pages(const isb_step *step, int32_t seq)
     return ISB_CEIL_DIV(end_position(step, seq), ISB_PAGE_TOKENS);
 }
 
-/* Only a full page is shared, and it has the same place in each table. */
+/* Only full pages are shared, and a shared page has the same index in every table. */
 static bool fills_a_shared_page(const isb_step *step, int32_t seq)
 {
     if (end_position(step, seq) % ISB_PAGE_TOKENS != 0)
@@ -61,17 +63,26 @@ static bool fills_a_shared_page(const isb_step *step, int32_t seq)
     return false;
 }
 
-static bool decodes(const isb_step *step, const isb_heads *heads, const isb_queue *queue)
+static bool fits_decoding_kernel(const isb_step *step, const isb_heads *heads,
+                                 const isb_queue *queue)
 {
-    if (!queue->hopper || step->cu_seqlens[step->n_seqs] != step->n_seqs)
-        return false;
     int64_t n_jobs = 0;
-    for (int32_t seq = 0; heads->n_kv > 0 && seq < step->n_seqs; seq++) {
+    for (int32_t seq = 0; seq < step->n_seqs; seq++) {
         n_jobs += (int64_t)heads->n_kv *
                   ISB_CEIL_DIV(end_position(step, seq), ISB_SEGMENT_KEYS(heads->width));
         if (n_jobs > queue->n_multiprocessors || fills_a_shared_page(step, seq))
             return false;
     }
+    return true;
+}
+
+static bool decodes(const isb_step *step, const isb_runner_limits *limits, const isb_queue *queue)
+{
+    if (!queue->hopper || step->cu_seqlens[step->n_seqs] != step->n_seqs)
+        return false;
+    for (const isb_view *view = limits->views; view < limits->views + limits->n_views; view++)
+        if (view->window == 0 && !fits_decoding_kernel(step, &view->heads, queue))
+            return false;
     return true;
 }
 
@@ -87,8 +98,7 @@ isb_bucket isb_cuda_bucket_of(const isb_step *step, const isb_runner_limits *lim
     int32_t n_seqs = step->slots ? 1 : n_rows;
     while (n_seqs < step->n_seqs)
         n_seqs *= 2;
-    return (isb_bucket){n_rows, ISB_MIN(n_seqs, limits->max_seqs),
-                        decodes(step, &limits->heads, queue)};
+    return (isb_bucket){n_rows, ISB_MIN(n_seqs, limits->max_seqs), decodes(step, limits, queue)};
 }
 
 static void write_rows(isb_cuda_row *rows, const isb_cuda_batch *batch, const isb_step *step,
@@ -121,38 +131,49 @@ static void write_sequences(const isb_cuda_batch *batch, const isb_step *step)
     }
 }
 
-size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, isb_bucket bucket,
-                           const isb_heads *heads, const isb_queue *queue)
+/* The sequences' page tables lie one after another, from `page_tables` on. */
+static void write_tasks(isb_task_writer *writer, isb_task_list *list, const isb_step *step,
+                        const int32_t *page_tables, int32_t window)
 {
-    isb_cuda_batch batch = isb_cuda_step_batch(out, bucket);
-    write_rows((isb_cuda_row *)(out + 1), &batch, step, heads->n_kv > 0);
-    write_sequences(&batch, step);
-
-    int32_t *words = (int32_t *)out;
-    int32_t page_table = (int32_t)(batch.seq_idx + batch.n_rows - words);
-    if (heads->n_kv == 0)
-        return (size_t)page_table * sizeof *words;
-    int32_t n_words = page_table;
-    for (int32_t seq = 0; seq < step->n_seqs; seq++)
-        n_words += count_pages(step, seq);
-
-    isb_task_writer writer = {.queue = queue,
-                              .shape = isb_attention_shape_of(heads),
-                              .tasks = (isb_attention_task *)(words + ISB_ROUND_UP(n_words, 2)),
-                              .splits_all = bucket.decodes};
     for (int32_t seq = 0; seq < step->n_seqs; seq++) {
-        memcpy(words + page_table, step->page_tables[seq],
-               (size_t)count_pages(step, seq) * sizeof *words);
         isb_attending_seq attending = {
             .first_query = step->cu_seqlens[seq],
             .n_queries = step->cu_seqlens[seq + 1] - step->cu_seqlens[seq],
             .n_keys = end_position(step, seq),
-            .keys = page_table,
+            .keys = (int32_t)(page_tables - (const int32_t *)list),
             .causal = true,
+            .window = window,
         };
-        isb_tasks_add(&writer, &attending);
-        page_table += count_pages(step, seq);
+        isb_tasks_add(writer, &attending);
+        page_tables += count_pages(step, seq);
     }
-    isb_tasks_finish(&writer, &out->attention);
-    return (size_t)((char *)(writer.tasks + writer.n_tasks) - (char *)out);
+    isb_tasks_finish(writer, list);
+}
+
+size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, isb_bucket bucket,
+                           const isb_runner_limits *limits, const isb_queue *queue)
+{
+    isb_cuda_batch batch = isb_cuda_step_batch(out, bucket);
+    write_rows((isb_cuda_row *)(out + 1), &batch, step, limits->n_views > 0);
+    write_sequences(&batch, step);
+
+    int32_t *words = (int32_t *)out;
+    int32_t *page_tables = (int32_t *)batch.seq_idx + batch.n_rows;
+    int32_t *end = page_tables;
+    for (int32_t seq = 0; limits->n_views > 0 && seq < step->n_seqs; seq++) {
+        memcpy(end, step->page_tables[seq], (size_t)count_pages(step, seq) * sizeof *end);
+        end += count_pages(step, seq);
+    }
+
+    isb_attention_task *tasks = (isb_attention_task *)(words + ISB_ROUND_UP(end - words, 2));
+    for (int32_t i = 0; i < limits->n_views; i++) {
+        const isb_view *view = &limits->views[i];
+        isb_task_writer writer = {.queue = queue,
+                                  .shape = isb_attention_shape_of(&view->heads),
+                                  .tasks = tasks,
+                                  .splits_all = bucket.decodes && view->window == 0};
+        write_tasks(&writer, &out->attention[i], step, page_tables, view->window);
+        tasks += writer.n_tasks;
+    }
+    return (size_t)((char *)tasks - (char *)out);
 }

@@ -1,4 +1,4 @@
-/* Writes a step in the form that the kernels read, and shares out its attention. */
+/* Writes a step in the form that the kernels read, and cuts its attention into tasks. */
 #ifndef ISB_BACKEND_CUDA_STEP_H
 #define ISB_BACKEND_CUDA_STEP_H
 
@@ -9,13 +9,13 @@ size_t isb_cuda_step_capacity(const isb_runner_limits *limits);
 /* Beyond this the kernels take so long that launching them one by one costs nothing. */
 #define ISB_MOST_RECORDED_ROWS 1024
 
-/* What a step is padded to. The kernels' arguments depend on nothing else, so a graph serves every
- * step of its bucket. */
+/* What a step is padded to. The kernels' arguments depend on nothing else, so a CUDA graph serves
+ * every step of its bucket. */
 typedef struct isb_bucket {
     int32_t n_rows;
     int32_t n_seqs; /* those beyond the step's own are empty */
-    /* Each sequence has one token and reads no page that another fills, and there is a
-     * multiprocessor for each key head of each segment. */
+    /* Each sequence has one token. Also, in every view without a window, none reads a page that
+     * another fills, and there is a multiprocessor for each KV head of each segment. */
     bool decodes;
 } isb_bucket;
 
@@ -27,6 +27,6 @@ isb_cuda_batch isb_cuda_step_batch(const isb_cuda_step *step, isb_bucket bucket)
 
 /* Returns how many bytes it wrote. */
 size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, isb_bucket bucket,
-                           const isb_heads *heads, const isb_queue *queue);
+                           const isb_runner_limits *limits, const isb_queue *queue);
 
 #endif

@@ -1,4 +1,4 @@
-/* The attending teams of attention_hopper.cu. */
+/* The attending teams of hopper.cu. */
 #ifndef ISB_BACKEND_CUDA_ATTENTION_ATTENDER_CUH
 #define ISB_BACKEND_CUDA_ATTENTION_ATTENDER_CUH
 

@@ -1,4 +1,4 @@
-/* Attention's scratch memory, and the engine's pages as a problem for its kernels. */
+/* Attention's scratch memory, and how its kernels read the engine's paged KV cache. */
 #include "backend/cuda/attention/attention.h"
 
 #include "backend/cuda/device.h"
@@ -10,7 +10,7 @@ enum {
 cudaError_t isb_attention_scratch_create(const isb_queue *queue, const isb_runner_limits *limits,
                                          isb_attention_scratch *scratch)
 {
-    if (limits->heads.n_kv == 0 && !limits->attends_by_plan)
+    if (limits->n_views == 0 && !limits->attends_by_plan)
         return cudaSuccess;
     size_t n_stashed = (size_t)queue->n_multiprocessors * ISB_STASH_FLOATS;
     size_t counter_bytes =
@@ -33,8 +33,6 @@ void isb_attention_scratch_destroy(isb_attention_scratch *scratch)
 isb_attention_shape isb_attention_shape_make(int32_t n_query, int32_t n_kv, int32_t key_width,
                                              int32_t value_width)
 {
-    if (n_kv == 0)
-        return (isb_attention_shape){0};
     int32_t group = n_query / n_kv;
     return (isb_attention_shape){n_kv, group, key_width, value_width,
                                  (uint32_t)(INT32_MAX / group) + 1};
@@ -43,7 +41,7 @@ isb_attention_shape isb_attention_shape_make(int32_t n_query, int32_t n_kv, int3
 isb_attention_shape isb_attention_shape_of(const isb_heads *heads)
 {
     return isb_attention_shape_make(heads->n_query, heads->n_kv, heads->width,
-                                    heads->latent_width ? heads->latent_width : heads->width);
+                                    isb_value_width(heads));
 }
 
 size_t isb_cuda_page_bytes(const isb_device *device, const isb_heads *heads)
@@ -59,7 +57,7 @@ size_t isb_cuda_page_bytes(const isb_device *device, const isb_heads *heads)
     return heads->width == 64 || heads->width == 128 ? 2 * (size_t)heads->n_kv * key_bytes : 0;
 }
 
-isb_attention_problem isb_step_attention(const isb_cuda_step *step, const isb_attention *attention,
+isb_attention_problem isb_step_attention(const isb_task_list *list, const isb_attention *attention,
                                          const isb_attention_scratch *scratch)
 {
     const isb_heads *heads = &attention->heads;
@@ -69,7 +67,7 @@ isb_attention_problem isb_step_attention(const isb_cuda_step *step, const isb_at
     int64_t values_offset = heads->latent_width ? 0 : ISB_PAGE_TOKENS * width;
     int64_t head_stride = ISB_PAGE_TOKENS * width + values_offset;
     isb_attention_problem problem = {
-        .list = &step->attention,
+        .list = list,
         .shape = shape,
         .element = ISB_BF16,
         .q = {attention->qkv, width, n_heads * width, 0},
@@ -79,7 +77,9 @@ isb_attention_problem isb_step_attention(const isb_cuda_step *step, const isb_at
         .n_keys = INT32_MAX,
         .page_tokens = ISB_PAGE_TOKENS,
         .causal = true,
+        .window = attention->window,
         .scale = attention->scale,
+        .soft_cap = attention->soft_cap,
         .scratch = *scratch,
     };
     problem.v = problem.k;

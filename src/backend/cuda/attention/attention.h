@@ -9,21 +9,21 @@ extern "C" {
 #endif
 
 /* These two fix the order of the sums: changing them changes bits. Wide heads have longer segments
- * because shared memory has no room to fold theirs. A latent has shorter ones, since they are all
- * the parallel work that its one key head gives a decoding step. */
+ * because shared memory has no room to fold theirs. A latent (MLA) has shorter ones: with one KV
+ * head, segments are all that a decoding step can run in parallel. */
 #define ISB_BLOCK_KEYS(value_width) ((value_width) <= 128 ? 128 : 64)
 #define ISB_SEGMENT_KEYS(key_width) ((key_width) <= 128 ? 512 : (key_width) <= 256 ? 2048 : 256)
 
 enum {
     ISB_LATENT_KEY_WIDTH = 576,
     ISB_LATENT_VALUE_WIDTH = 512,
-    /* The rows of four warps. A row is one query head of one token. */
+    /* A team is four warps (a warpgroup). A row is one query head of one token. */
     ISB_TEAM_ROWS = 64,
-    ISB_MAX_GROUP = 1 << 15, /* up to which multiplying by its inverse is exact */
+    ISB_MAX_GROUP = 1 << 15, /* up to this, multiplying by group_inverse divides exactly */
     /* A partial is a row's values, its peak and its total, and padding. */
     ISB_PARTIAL_EXTRA = 4,
     ISB_PARTIAL_FLOATS = 4 << 20,
-    /* Jobs that share a row take this many of its columns, or a multiple. */
+    /* When several jobs share a row's output, each takes a multiple of this many columns. */
     ISB_PART_COLUMNS = 128,
     ISB_MAX_VALUE_PARTS = ISB_LATENT_VALUE_WIDTH / ISB_PART_COLUMNS,
     ISB_STASH_FLOATS = 2 * ISB_TEAM_ROWS * 256, /* for each multiprocessor */
@@ -34,7 +34,7 @@ enum {
 
 typedef struct isb_attention_shape {
     int32_t n_kv;
-    int32_t group; /* query heads to a key head */
+    int32_t group; /* query heads to a KV head (GQA) */
     int32_t key_width, value_width;
     uint32_t group_inverse; /* 2^31 / group, rounded up */
 } isb_attention_shape;
@@ -102,13 +102,14 @@ isb_attention_shape isb_attention_shape_of(const isb_heads *heads);
 /* A page is [key head][keys, then values][position][width]; a latent one is [position][width]. */
 size_t isb_cuda_page_bytes(const isb_device *device, const isb_heads *heads);
 
-/* Reads the heads, the queries in `qkv`, the scale and the pages, and writes the output. With a
+/* Describes a step's attention, once its keys are in the pages. `list` is its view's. With a
  * latent, a row of `qkv` is only its query heads, and each head's output is latent_width wide. */
-isb_attention_problem isb_step_attention(const isb_cuda_step *step, const isb_attention *attention,
+isb_attention_problem isb_step_attention(const isb_task_list *list, const isb_attention *attention,
                                          const isb_attention_scratch *scratch);
 
 /* Gives the bits of isb_launch_append and then isb_launch_attention, for a step that decodes (see
- * isb_bucket). There is no latent, and a group is ISB_MAX_DECODED_GROUP at most. */
+ * isb_bucket). There is no latent, window or soft cap, and a group is ISB_MAX_DECODED_GROUP at
+ * most. */
 cudaError_t isb_launch_decoding_attention(const isb_queue *queue,
                                           const isb_attention_problem *problem,
                                           const isb_attention *attention);

@@ -1,5 +1,5 @@
 /* Appending and attending in one kernel, for a few sequences that each add one token. It repeats
- * the arithmetic of `tally` in attention_softmax.cuh for another layout, and must keep its bits.
+ * the arithmetic of `tally` in softmax.cuh for another layout, and must keep its bits.
  *
  * Such a step's time is how long each kernel takes once the one before has ended. So a block takes
  * one segment of one key head, and has all of it at hand by then: the keys in registers, 32 to a

@@ -1,4 +1,4 @@
-/* Attention for sm_90a. Its order is in attention_softmax.cuh.
+/* Attention for sm_90a. Its order is in softmax.cuh.
  *
  * Each block is persistent. One team, the loader, claims jobs and keeps rings of keys and values
  * full. Two more attend, to 64 rows each; with a latent, to the same rows and half of the columns

@@ -1,4 +1,4 @@
-/* The loading team of attention_hopper.cu. */
+/* The loading team of hopper.cu. */
 #ifndef ISB_BACKEND_CUDA_ATTENTION_LOADER_CUH
 #define ISB_BACKEND_CUDA_ATTENTION_LOADER_CUH
 

@@ -1,4 +1,4 @@
-/* Attention for every GPU. Its order is in attention_softmax.cuh. A block is one team, and takes
+/* Attention for every GPU. Its order is in softmax.cuh. A block is one team, and takes
  * 128 columns of a job at a time. Keys load while values are used, and values while keys are. */
 #include "backend/cuda/attention/output.cuh"
 #include "backend/cuda/shared/launch.cuh"

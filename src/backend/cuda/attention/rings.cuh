@@ -1,4 +1,4 @@
-/* What the teams of attention_hopper.cu share: its tiles, and the barriers that hand them over. */
+/* What the teams of hopper.cu share: its tiles, and the barriers that hand them over. */
 #ifndef ISB_BACKEND_CUDA_ATTENTION_RINGS_CUH
 #define ISB_BACKEND_CUDA_ATTENTION_RINGS_CUH
 

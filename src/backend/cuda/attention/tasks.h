@@ -1,4 +1,4 @@
-/* Shares attention out into tasks. How it does so changes no bit. */
+/* Cuts attention into tasks. How it is cut changes no bit. */
 #ifndef ISB_BACKEND_CUDA_ATTENTION_TASKS_H
 #define ISB_BACKEND_CUDA_ATTENTION_TASKS_H
 
