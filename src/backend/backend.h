@@ -109,16 +109,15 @@ struct isb_backend {
                         isb_error *err);
 
     size_t (*matrix_bytes)(const isb_device *device, const isb_matrix_shape *shape);
-    /* Packs any run of rows, given row-major on the host. `element` is the shape's, unless the
-     * shape's is ISB_F32 or the device's is ISB_BF16. */
+    /* Packs any run of rows, given on the host. They have the shape's encoding, unless that is F32
+     * or the device's dtype is ISB_BF16. */
     isb_status (*matrix_write)(const isb_device *device, const isb_matrix *matrix,
-                               int32_t first_row, int32_t n_rows, isb_element element,
-                               const void *rows, isb_error *err);
+                               int32_t first_row, isb_encoded_rows rows, isb_error *err);
     /* Only on an f32 device: one row's values, on the host. */
     void (*matrix_read)(const isb_device *device, const isb_matrix *matrix, int32_t row,
                         float *values);
     /* Sets [row][input] to isb_random_weight(seed, row * n_inputs + input, bound). The shape's
-     * element is ISB_BF16. */
+     * encoding is BF16. */
     isb_status (*matrix_randomize)(const isb_device *device, const isb_matrix *matrix,
                                    uint64_t seed, float bound, isb_error *err);
 

@@ -2,14 +2,14 @@
 #ifndef ISB_BACKEND_OPERATIONS_H
 #define ISB_BACKEND_OPERATIONS_H
 
-#include "base/floats.h"
+#include "base/encoding.h"
 
 /* ---- Weights --------------------------------------------------------------------------------- */
 
 typedef struct isb_matrix_shape {
     int32_t n_rows; /* one per output; in a gated matrix all the gates, then as many values */
     int32_t n_inputs;
-    isb_element element; /* of the checkpoint. An f32 device keeps it; a bf16 one rounds to bf16 */
+    isb_encoding encoding; /* the checkpoint's. An f32 device keeps it; a bf16 one rounds to bf16 */
     bool gated;
 } isb_matrix_shape;
 

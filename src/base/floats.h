@@ -1,4 +1,4 @@
-/* The number formats of weights, and exact conversions. Shared with CUDA code. */
+/* bf16, f16 and fp32, and exact conversions between them. Shared with CUDA code. */
 #ifndef ISB_BASE_FLOATS_H
 #define ISB_BASE_FLOATS_H
 

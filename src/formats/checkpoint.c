@@ -10,8 +10,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-const char *const isb_element_names[] = {[ISB_BF16] = "BF16", [ISB_F16] = "F16", [ISB_F32] = "F32"};
-
 const isb_checkpoint_layout isb_checkpoint_layouts[] = {
     {"model.safetensors", false, isb_safetensors_list},
     {"model.safetensors.index.json", true, isb_safetensors_list},

@@ -2,13 +2,10 @@
 #ifndef ISB_FORMATS_CHECKPOINT_H
 #define ISB_FORMATS_CHECKPOINT_H
 
+#include "base/encoding.h"
 #include "base/error.h"
-#include "base/floats.h"
 
 #define ISB_MAX_DIMS 8
-
-/* By isb_element, as safetensors spells them. */
-extern const char *const isb_element_names[3];
 
 typedef struct isb_tensor_file {
     char *path;
@@ -23,9 +20,9 @@ typedef struct isb_tensor {
     uint64_t n_bytes;
     int32_t n_dims;
     int64_t dims[ISB_MAX_DIMS];
-    char type_name[16]; /* as safetensors spells it */
-    bool readable;      /* whether that type is an isb_element */
-    isb_element element;
+    char
+        type_name[16]; /* as safetensors spells it; for messages, and types that have no encoding */
+    isb_encoding encoding;
     struct isb_block_scales *scales; /* if not NULL, the file holds FP8: see fp8.h */
 } isb_tensor;
 

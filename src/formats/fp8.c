@@ -36,7 +36,7 @@ static isb_status check_factors(const isb_tensor *tensor, const isb_tensor *fact
         return isb_fail(err, ISB_DAMAGED,
                         "%s: tensor %s is F8_E4M3, but tensor %s" SCALES_SUFFIX " is missing",
                         tensor->file->path, tensor->name, tensor->name);
-    if (!factors->readable)
+    if (factors->encoding == ISB_NO_ENCODING)
         return isb_fail(err, ISB_UNSUPPORTED,
                         "%s: tensor %s is %s; scales must be F32, BF16 or F16", factors->file->path,
                         factors->name, factors->type_name);
@@ -47,8 +47,8 @@ static isb_status check_factors(const isb_tensor *tensor, const isb_tensor *fact
                         "%s: tensor %s has %zu scales, but must have shape [%" PRId64 ", %" PRId64
                         "] for blocks of %" PRId64 " by %" PRId64,
                         factors->file->path, factors->name,
-                        (size_t)factors->n_bytes / isb_element_bytes(factors->element), n_rows,
-                        n_columns, block_rows, block_columns);
+                        (size_t)(factors->n_bytes / isb_encoded_bytes(factors->encoding, 1)),
+                        n_rows, n_columns, block_rows, block_columns);
     return ISB_OK;
 }
 
@@ -73,9 +73,9 @@ static isb_status attach_factors(const isb_checkpoint *checkpoint, isb_tensor *t
     is_factors[factors - checkpoint->tensors] = true;
 
     (void)snprintf(tensor->type_name, sizeof tensor->type_name, "BF16");
-    tensor->readable = true;
-    tensor->element = ISB_BF16;
-    tensor->n_bytes *= sizeof(uint16_t);
+    tensor->encoding = ISB_ENCODING_BF16;
+    tensor->n_bytes =
+        isb_encoded_bytes(tensor->encoding, tensor->n_bytes); /* FP8 is a byte a value */
     return ISB_OK;
 }
 
@@ -136,7 +136,7 @@ static void widen(const isb_tensor *tensor, const void *factors, uint64_t first_
         uint64_t block_row = (first_value + at) / n_columns / scales->block_rows - first_block_row;
         uint64_t column = (first_value + at) % n_columns;
         uint64_t block = column / scales->block_columns;
-        float factor = isb_element_read(scales->factors.element, factors,
+        float factor = isb_decode_value(scales->factors.encoding, factors,
                                         block_row * (uint64_t)scales->factors.dims[1] + block);
         uint64_t end_column = ISB_MIN(n_columns, (block + 1) * scales->block_columns);
         for (size_t end = ISB_MIN(n_values, at + end_column - column); at < end; at++)
@@ -157,7 +157,7 @@ isb_status isb_fp8_read(const isb_tensor *tensor, uint64_t first_value, uint16_t
     uint64_t n_columns = (uint64_t)tensor->dims[1];
     uint64_t first_row = first_value / n_columns / tensor->scales->block_rows;
     uint64_t last_row = (first_value + n_values - 1) / n_columns / tensor->scales->block_rows;
-    size_t row_bytes = (size_t)stored->dims[1] * isb_element_bytes(stored->element);
+    size_t row_bytes = isb_encoded_bytes(stored->encoding, (uint64_t)stored->dims[1]);
     size_t n_bytes = (last_row - first_row + 1) * row_bytes;
     void *factors = malloc(n_bytes);
     if (!factors)

@@ -24,22 +24,15 @@ static const char rebuild_parameter_with_state[] = "torch._utils._rebuild_parame
 typedef struct storage_type {
     const char *global, *name;
     uint64_t element_bytes;
-    bool readable;
-    isb_element element;
 } storage_type;
 
 /* Those that cannot be weights still appear, as masks and counters that nothing reads. */
 static const storage_type storage_types[] = {
-    {"torch.BFloat16Storage", "BF16", 2, true, ISB_BF16},
-    {"torch.HalfStorage", "F16", 2, true, ISB_F16},
-    {"torch.FloatStorage", "F32", 4, true, ISB_F32},
-    {"torch.DoubleStorage", "F64", 8, false, 0},
-    {"torch.LongStorage", "I64", 8, false, 0},
-    {"torch.IntStorage", "I32", 4, false, 0},
-    {"torch.ShortStorage", "I16", 2, false, 0},
-    {"torch.CharStorage", "I8", 1, false, 0},
-    {"torch.ByteStorage", "U8", 1, false, 0},
-    {"torch.BoolStorage", "BOOL", 1, false, 0},
+    {"torch.BFloat16Storage", "BF16", 2}, {"torch.HalfStorage", "F16", 2},
+    {"torch.FloatStorage", "F32", 4},     {"torch.DoubleStorage", "F64", 8},
+    {"torch.LongStorage", "I64", 8},      {"torch.IntStorage", "I32", 4},
+    {"torch.ShortStorage", "I16", 2},     {"torch.CharStorage", "I8", 1},
+    {"torch.ByteStorage", "U8", 1},       {"torch.BoolStorage", "BOOL", 1},
 };
 
 typedef struct storage {
@@ -168,8 +161,7 @@ static isb_status read_tensor(isb_zip *zip, const value *entry, isb_tensor *tens
                         whole.n_elements);
     tensor->offset = whole.offset + (n_elements ? first * whole.type->element_bytes : 0);
     tensor->n_bytes = n_elements * whole.type->element_bytes;
-    tensor->readable = whole.type->readable;
-    tensor->element = whole.type->element;
+    tensor->encoding = isb_find_encoding(whole.type->name);
     (void)snprintf(tensor->type_name, sizeof tensor->type_name, "%s", whole.type->name);
     return ISB_OK;
 }

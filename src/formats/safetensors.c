@@ -55,9 +55,10 @@ static bool read_counts(const json_t *list, int64_t *counts, size_t max_counts)
     return true;
 }
 
+/* The format has only plain encodings. */
 static bool shape_fills_bytes(const isb_tensor *tensor)
 {
-    uint64_t n_bytes = isb_element_bytes(tensor->element);
+    uint64_t n_bytes = isb_encoded_bytes(tensor->encoding, 1);
     for (int32_t dim = 0; dim < tensor->n_dims; dim++)
         if (__builtin_mul_overflow(n_bytes, (uint64_t)tensor->dims[dim], &n_bytes))
             return false;
@@ -78,13 +79,8 @@ static isb_status read_entry(const json_t *entry, uint64_t data_offset, isb_tens
     tensor->offset = data_offset + (uint64_t)range[0];
     tensor->n_bytes = (uint64_t)(range[1] - range[0]);
     (void)snprintf(tensor->type_name, sizeof tensor->type_name, "%s", json_string_value(type));
-    for (size_t element = 0; element < ISB_COUNT(isb_element_names); element++) {
-        if (isb_json_is(type, isb_element_names[element])) {
-            tensor->readable = true;
-            tensor->element = (isb_element)element;
-        }
-    }
-    if (tensor->readable && !shape_fills_bytes(tensor))
+    tensor->encoding = isb_find_encoding(json_string_value(type));
+    if (tensor->encoding != ISB_NO_ENCODING && !shape_fills_bytes(tensor))
         return isb_fail(err, ISB_DAMAGED, "its shape does not match its %" PRIu64 " bytes",
                         tensor->n_bytes);
     if (tensor->offset + tensor->n_bytes > tensor->file->n_bytes)

@@ -33,18 +33,18 @@ static isb_status open_if_fit(const isb_network *network, const char *name, cons
                               const char *dtype, isb_device **out, isb_notice *notice,
                               isb_error *err)
 {
-    isb_element stored = isb_weights_element(&network->weights);
+    isb_encoding stored = isb_weights_encoding(&network->weights);
     bool automatic = strcmp(dtype, "auto") == 0;
-    bool bf16 =
-        automatic ? stored == ISB_BF16 || isb_cuda_index(name) >= 0 : strcmp(dtype, "bf16") == 0;
+    bool bf16 = automatic ? stored == ISB_ENCODING_BF16 || isb_cuda_index(name) >= 0
+                          : strcmp(dtype, "bf16") == 0;
     ISB_TRY(isb_device_open(name, isa, bf16 ? ISB_BF16 : ISB_F32, out, err));
     isb_status status = check_fit(network, *out, err);
     if (status != ISB_OK) {
         (*out)->ops->close(*out);
         *out = NULL;
-    } else if (automatic && bf16 && stored != ISB_BF16) {
+    } else if (automatic && bf16 && stored != ISB_ENCODING_BF16) {
         isb_notice_add(notice, "the %s weights are rounded to bf16, which is what a GPU runs",
-                       stored == ISB_F16 ? "f16" : "f32");
+                       stored == ISB_ENCODING_F16 ? "f16" : "f32");
     }
     return status;
 }

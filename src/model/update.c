@@ -91,7 +91,7 @@ static isb_status take_tensor(update *job, const isb_named_tensor *theirs, isb_e
     if (!named.name)
         return isb_fail(err, ISB_INVALID, "%s: a tensor has no name", place);
     if (!named.data || !named.dims || named.n_dims < 1 || named.n_dims > ISB_MAX_DIMS ||
-        (size_t)named.element >= ISB_COUNT(isb_element_names))
+        (size_t)named.element > ISB_F32)
         return isb_fail(err, ISB_INVALID,
                         "%s: tensor %s needs data, 1 to %d dims and an isb_element", place,
                         named.name, ISB_MAX_DIMS);
@@ -99,19 +99,20 @@ static isb_status take_tensor(update *job, const isb_named_tensor *theirs, isb_e
     given_tensor *given = &job->given[job->n_given++];
     *given = (given_tensor){
         .key = key_of(job->network, named.name),
-        .tensor = {.name = (char *)named.name, .n_dims = named.n_dims, .element = named.element},
+        .tensor = {.name = (char *)named.name,
+                   .n_dims = named.n_dims,
+                   .encoding = isb_plain_encoding(named.element)},
         .memory = named.data,
         .on_device = named.on_device,
     };
     isb_tensor *tensor = &given->tensor;
-    (void)snprintf(tensor->type_name, sizeof tensor->type_name, "%s",
-                   isb_element_names[named.element]);
     /* This may wrap, but is not used until the shape has been checked. */
-    tensor->n_bytes = isb_element_bytes(named.element);
+    uint64_t n_values = 1;
     for (int32_t dim = 0; dim < named.n_dims; dim++) {
         tensor->dims[dim] = named.dims[dim];
-        tensor->n_bytes *= (uint64_t)named.dims[dim];
+        n_values *= (uint64_t)named.dims[dim];
     }
+    tensor->n_bytes = isb_encoded_bytes(tensor->encoding, n_values);
     return ISB_OK;
 }
 
@@ -130,7 +131,7 @@ static isb_status check_twins(update *job, const given_tensor *a, const given_te
 {
     if (strcmp(a->tensor.name, b->tensor.name) == 0)
         return isb_fail(err, ISB_INVALID, "%s: tensor %s is given twice", place, a->tensor.name);
-    if (a->memory == b->memory && a->tensor.element == b->tensor.element)
+    if (a->memory == b->memory && a->tensor.encoding == b->tensor.encoding)
         return ISB_OK;
     uint64_t hashes[2][2];
     ISB_TRY(isb_loader_hash(&job->loader, source_of(a), hashes[0], err));
@@ -143,15 +144,15 @@ static isb_status check_twins(update *job, const given_tensor *a, const given_te
 
 static isb_status check_part(update *job, const isb_weight *weight, int32_t part, isb_error *err)
 {
-    isb_element held = weight->matrix.shape.element;
-    bool takes_any =
-        !isb_weight_is_matrix(weight) || job->loader.device->dtype == ISB_BF16 || held == ISB_F32;
+    isb_encoding held = weight->matrix.shape.encoding;
+    bool takes_any = !isb_weight_is_matrix(weight) || job->loader.device->dtype == ISB_BF16 ||
+                     held == ISB_ENCODING_F32;
     given_tensor *first = find_given(job, weight, part);
     for (given_tensor *given = first;
          given && given < job->given + job->n_given && compare_keys(given, first) == 0; given++) {
         const isb_tensor *tensor = &given->tensor;
         ISB_TRY(isb_weight_check_shape(weight, part, tensor, place, ISB_INVALID, err));
-        job->needs_fp32 |= !takes_any && tensor->element != held;
+        job->needs_fp32 |= !takes_any && tensor->encoding != held;
         if (given != first)
             ISB_TRY(check_twins(job, given - 1, given, err));
         given->used = true;

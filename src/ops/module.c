@@ -53,15 +53,17 @@ isb_status isb_module_load_matrix(isb_module *module, const char *name, isb_valu
     if (n_inputs % device->size_multiple != 0)
         return isb_fail(err, ISB_UNSUPPORTED, "%s has %d columns, and %s needs a multiple of %d",
                         name, n_inputs, device->id, device->size_multiple);
-    out->shape = (isb_matrix_shape){n_rows, n_inputs, values.element, false};
+    isb_encoding encoding = isb_plain_encoding(values.element);
+    out->shape = (isb_matrix_shape){n_rows, n_inputs, encoding, false};
     ISB_TRY(isb_module_allocate(module, device->ops->matrix_bytes(device, &out->shape), &out->data,
                                 err));
     /* In pieces, since a GPU stages what it is given. */
-    size_t row_bytes = (size_t)n_inputs * isb_element_bytes(values.element);
-    for (int32_t row = 0; row < n_rows; row += PIECE_ROWS)
-        ISB_TRY(device->ops->matrix_write(
-            device, out, row, ISB_MIN(PIECE_ROWS, n_rows - row), values.element,
-            (const char *)values.data + (size_t)row * row_bytes, err));
+    size_t row_bytes = isb_encoded_bytes(encoding, (size_t)n_inputs);
+    for (int32_t row = 0; row < n_rows; row += PIECE_ROWS) {
+        isb_encoded_rows piece = {encoding, ISB_MIN(PIECE_ROWS, n_rows - row),
+                                  (const char *)values.data + (size_t)row * row_bytes};
+        ISB_TRY(device->ops->matrix_write(device, out, row, piece, err));
+    }
     return ISB_OK;
 }
 

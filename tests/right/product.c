@@ -200,11 +200,11 @@ static void embedding_gives_the_rows_written(void **state)
             isb_matrix table = product_load(&rig, &c);
             check_embedding(&rig, &table, expected);
 
-            /* A matrix made of tensors of different elements is declared as f32. */
-            table.shape.element = ISB_F32;
+            /* A matrix made of tensors of different encodings is declared as f32. */
+            table.shape.encoding = ISB_ENCODING_F32;
             table.data = rig_allocate(&rig, rig.ops->matrix_bytes(rig.device, &table.shape));
-            assert_ok(rig.ops->matrix_write(rig.device, &table, 0, c.shape.n_rows, element,
-                                            c.weights, &err));
+            isb_encoded_rows rows = {c.shape.encoding, c.shape.n_rows, c.weights};
+            assert_ok(rig.ops->matrix_write(rig.device, &table, 0, rows, &err));
             check_embedding(&rig, &table, expected);
             free(expected);
             product_free(&c);
@@ -217,8 +217,8 @@ static void random_weights_follow_their_formula(void **state)
 {
     (void)state;
     test_rig rig = rig_open(NULL, ISB_BF16, 0);
-    isb_matrix table = {{1001, ISB_ROUND_UP(300, rig.device->size_multiple), ISB_BF16, false},
-                        NULL};
+    isb_matrix table = {
+        {1001, ISB_ROUND_UP(300, rig.device->size_multiple), ISB_ENCODING_BF16, false}, NULL};
     table.data = rig_allocate(&rig, rig.ops->matrix_bytes(rig.device, &table.shape));
     assert_ok(rig.ops->matrix_randomize(rig.device, &table, 7, 0.3F, &err));
     size_t n_weights = (size_t)table.shape.n_rows * (size_t)table.shape.n_inputs;

@@ -67,10 +67,12 @@ expert_stacks experts_load(test_rig *rig, const experts_case *c)
 {
     const experts_spec *spec = &c->spec;
     expert_stacks stacks;
-    stacks.in = load_stack(rig, &spec->router,
-                           (isb_matrix_shape){2 * spec->width, spec->hidden, ISB_BF16, true});
-    stacks.out = load_stack(rig, &spec->router,
-                            (isb_matrix_shape){spec->hidden, spec->width, ISB_BF16, false});
+    stacks.in =
+        load_stack(rig, &spec->router,
+                   (isb_matrix_shape){2 * spec->width, spec->hidden, ISB_ENCODING_BF16, true});
+    stacks.out =
+        load_stack(rig, &spec->router,
+                   (isb_matrix_shape){spec->hidden, spec->width, ISB_ENCODING_BF16, false});
     return stacks;
 }
 

@@ -29,7 +29,8 @@ product_case product_make(product_spec spec)
     bool gated = spec.epilogue == ISB_SWIGLU;
     product_case c = {
         .spec = spec,
-        .shape = {spec.n_outputs * (gated ? 2 : 1), spec.n_inputs, spec.element, gated},
+        .shape = {spec.n_outputs * (gated ? 2 : 1), spec.n_inputs, isb_plain_encoding(spec.element),
+                  gated},
     };
     size_t n_inputs = (size_t)spec.n_inputs;
     c.weights = make_weights(&state, spec.element, (size_t)c.shape.n_rows * n_inputs);
@@ -75,11 +76,12 @@ isb_matrix product_load(test_rig *rig, const product_case *c)
 {
     isb_matrix matrix = {c->shape,
                          rig_allocate(rig, rig->ops->matrix_bytes(rig->device, &c->shape))};
-    size_t row_bytes = (size_t)c->shape.n_inputs * isb_element_bytes(c->shape.element);
+    size_t row_bytes = isb_encoded_bytes(c->shape.encoding, (size_t)c->shape.n_inputs);
     for (int32_t first = 0, n_rows; first < c->shape.n_rows; first += n_rows) {
         n_rows = ISB_MIN(2 * first + 3, c->shape.n_rows - first);
-        RIG_OK(rig->ops->matrix_write(rig->device, &matrix, first, n_rows, c->shape.element,
-                                      (const char *)c->weights + (size_t)first * row_bytes, &err));
+        isb_encoded_rows rows = {c->shape.encoding, n_rows,
+                                 (const char *)c->weights + (size_t)first * row_bytes};
+        RIG_OK(rig->ops->matrix_write(rig->device, &matrix, first, rows, &err));
     }
     return matrix;
 }

@@ -94,7 +94,7 @@ static void check_blocks_of(int block_rows, int block_columns)
     assert_ok(isb_checkpoint_widen_fp8(checkpoint, block_rows, block_columns, &err));
     const isb_tensor *tensor = isb_checkpoint_find(checkpoint, "w");
     assert_int_equal(checkpoint->n_tensors, 1);
-    assert_true(tensor->readable && tensor->element == ISB_BF16);
+    assert_int_equal(tensor->encoding, ISB_ENCODING_BF16);
     assert_int_equal(tensor->n_bytes, 2 * VALUES);
 
     static const size_t piece_sizes[] = {VALUES, 1000, 37};

@@ -22,10 +22,15 @@ static inline isb_packing isb_cpu_packing(const isb_device *device, isb_element 
     return element == ISB_F16 ? ISB_PACK_F16 : ISB_PACK_F32;
 }
 
+static inline isb_packing isb_cpu_matrix_packing(const isb_device *device,
+                                                 const isb_matrix_shape *shape)
+{
+    return isb_cpu_packing(device, isb_plain_element(shape->encoding));
+}
+
 size_t isb_cpu_matrix_bytes(const isb_device *device, const isb_matrix_shape *shape);
 isb_status isb_cpu_matrix_write(const isb_device *device, const isb_matrix *matrix,
-                                int32_t first_row, int32_t n_rows, isb_element element,
-                                const void *rows, isb_error *err);
+                                int32_t first_row, isb_encoded_rows rows, isb_error *err);
 isb_status isb_cpu_matrix_randomize(const isb_device *device, const isb_matrix *matrix,
                                     uint64_t seed, float bound, isb_error *err);
 void isb_cpu_matrix_read(const isb_device *device, const isb_matrix *matrix, int32_t row,

@@ -20,7 +20,7 @@ static packed_row locate_row(const isb_device *device, const isb_matrix *matrix,
         size_t gate = output % n_gates;
         output = gate / ISB_LANES * ISB_STRIP + output / n_gates * ISB_LANES + gate % ISB_LANES;
     }
-    isb_packing packing = isb_cpu_packing(device, shape->element);
+    isb_packing packing = isb_cpu_matrix_packing(device, shape);
     size_t strip_bytes = (size_t)isb_count_blocks(shape->n_inputs) * isb_block_bytes(packing);
     size_t offset =
         output / ISB_STRIP * strip_bytes + isb_output_index(packing, output % ISB_STRIP) *
@@ -31,7 +31,7 @@ static packed_row locate_row(const isb_device *device, const isb_matrix *matrix,
 size_t isb_cpu_matrix_bytes(const isb_device *device, const isb_matrix_shape *shape)
 {
     return (size_t)isb_count_strips(shape) * (size_t)isb_count_blocks(shape->n_inputs) *
-           isb_block_bytes(isb_cpu_packing(device, shape->element));
+           isb_block_bytes(isb_cpu_matrix_packing(device, shape));
 }
 
 /* `values` are one block's 32, already of the packing's element, and perhaps not aligned. */
@@ -86,7 +86,7 @@ static void convert_block(const packed_row *row, size_t block, isb_element eleme
 
 typedef uint32_t four_pairs __attribute__((vector_size(16), aligned(1), may_alias));
 
-/* Turns four pairs from each of four rows into four lanes of each of four lines. */
+/* A 4 by 4 transpose of pairs: row i of `from` becomes lane i of four cache lines. */
 static void turn_pairs(char *to, const char *from, size_t row_bytes)
 {
     four_pairs rows[4];
@@ -126,24 +126,25 @@ static size_t write_half_strip(const packed_row *to, int32_t n_rows, isb_element
 }
 
 isb_status isb_cpu_matrix_write(const isb_device *device, const isb_matrix *matrix,
-                                int32_t first_row, int32_t n_rows, isb_element element,
-                                const void *rows, isb_error *err)
+                                int32_t first_row, isb_encoded_rows rows, isb_error *err)
 {
     (void)err;
+    isb_element element = isb_plain_element(rows.encoding);
     size_t n_inputs = (size_t)matrix->shape.n_inputs;
+    size_t row_bytes = isb_encoded_bytes(rows.encoding, n_inputs);
+    size_t block_bytes = isb_encoded_bytes(rows.encoding, ISB_BLOCK);
     /* Rows that share cache lines are written together, a block at a time. */
-    for (int32_t done = 0; done < n_rows; done += ISB_LANES) {
-        int32_t n_together = ISB_MIN(n_rows - done, ISB_LANES);
+    for (int32_t done = 0; done < rows.n_rows; done += ISB_LANES) {
+        int32_t n_together = ISB_MIN(rows.n_rows - done, ISB_LANES);
         packed_row to[ISB_LANES];
         for (int32_t i = 0; i < n_together; i++)
             to[i] = locate_row(device, matrix, first_row + done + i);
-        const char *from =
-            (const char *)rows + (size_t)done * n_inputs * isb_element_bytes(element);
+        const char *from = (const char *)rows.data + (size_t)done * row_bytes;
         for (size_t k = write_half_strip(to, n_together, element, from, n_inputs); k < n_inputs;
              k += ISB_BLOCK) {
             size_t n_values = ISB_MIN(n_inputs - k, ISB_BLOCK);
             for (int32_t i = 0; i < n_together; i++) {
-                const char *values = from + ((size_t)i * n_inputs + k) * isb_element_bytes(element);
+                const char *values = from + (size_t)i * row_bytes + k / ISB_BLOCK * block_bytes;
                 if (n_values == ISB_BLOCK && element == isb_packing_element(to[i].packing))
                     write_block(&to[i], k / ISB_BLOCK, values);
                 else

@@ -58,7 +58,7 @@ static isb_product_job plan_product(const isb_cpu_runner *runner, const isb_proj
     int32_t n_groups = count_row_groups(runner, n_rows);
     isb_product_job job = {
         .projection = projection,
-        .packing = isb_cpu_packing(device, shape->element),
+        .packing = isb_cpu_matrix_packing(device, shape),
         .inputs = {runner->inputs, n_rows, isb_count_blocks(shape->n_inputs),
                    device->dtype == ISB_BF16},
         .n_bands = ISB_CEIL_DIV(n_groups, blocking->band_groups),

@@ -95,23 +95,24 @@ static isb_status fetch(const isb_device *device, void *to, const void *from, si
 static size_t matrix_bytes(const isb_device *device, const isb_matrix_shape *shape)
 {
     (void)device;
-    return ISB_ROUND_UP((size_t)shape->n_rows, ISB_PANEL_ROWS) * (size_t)shape->n_inputs *
-           sizeof(uint16_t);
+    return ISB_ROUND_UP((size_t)shape->n_rows, ISB_PANEL_ROWS) *
+           isb_encoded_bytes(ISB_ENCODING_BF16, (size_t)shape->n_inputs);
 }
 
 static isb_status matrix_write(const isb_device *device, const isb_matrix *matrix,
-                               int32_t first_row, int32_t n_rows, isb_element element,
-                               const void *rows, isb_error *err)
+                               int32_t first_row, isb_encoded_rows rows, isb_error *err)
 {
     const isb_cuda_device *gpu = isb_cuda_enter(device);
     cudaStream_t stream = gpu->queue.stream;
-    size_t n_bytes = (size_t)n_rows * (size_t)matrix->shape.n_inputs * isb_element_bytes(element);
+    size_t n_bytes =
+        (size_t)rows.n_rows * isb_encoded_bytes(rows.encoding, (size_t)matrix->shape.n_inputs);
     void *staging = NULL;
     cudaError_t error = gpu->staging_pool
                             ? cudaMallocFromPoolAsync(&staging, n_bytes, gpu->staging_pool, stream)
                             : cudaMalloc(&staging, n_bytes);
-    ISB_CUDA_THEN(error, cudaMemcpyAsync(staging, rows, n_bytes, cudaMemcpyHostToDevice, stream));
-    isb_pack_job packing = {*matrix, first_row, n_rows, staging, element, 0, 0};
+    ISB_CUDA_THEN(error,
+                  cudaMemcpyAsync(staging, rows.data, n_bytes, cudaMemcpyHostToDevice, stream));
+    isb_pack_job packing = {*matrix, first_row, {rows.encoding, rows.n_rows, staging}, 0, 0};
     ISB_CUDA_THEN(error, isb_launch_pack(&gpu->queue, &packing));
     if (staging && gpu->staging_pool)
         (void)cudaFreeAsync(staging, stream);
@@ -125,7 +126,7 @@ static isb_status matrix_randomize(const isb_device *device, const isb_matrix *m
                                    uint64_t seed, float bound, isb_error *err)
 {
     const isb_cuda_device *gpu = isb_cuda_enter(device);
-    isb_pack_job packing = {*matrix, 0, matrix->shape.n_rows, NULL, ISB_BF16, seed, bound};
+    isb_pack_job packing = {*matrix, 0, {.n_rows = matrix->shape.n_rows}, seed, bound};
     return wait_and_leave(gpu, isb_launch_pack(&gpu->queue, &packing), err);
 }
 

@@ -70,12 +70,11 @@ typedef struct isb_cuda_batch {
 
 /* ---- Launchers ------------------------------------------------------------------------------- */
 
-/* Packs `n_rows` rows from `first_row` on: from `rows`, or if that is NULL from the seed. */
+/* Packs `rows` into the matrix from `first_row` on. Without data, they are made from the seed. */
 typedef struct isb_pack_job {
     isb_matrix matrix;
-    int32_t first_row, n_rows;
-    const void *rows;
-    isb_element element;
+    int32_t first_row;
+    isb_encoded_rows rows;
     uint64_t seed;
     float bound;
 } isb_pack_job;

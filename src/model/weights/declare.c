@@ -26,7 +26,7 @@ isb_weight *isb_weights_declare(isb_weights *weights, const isb_config *config,
     weight->kind = kind;
     const char *suffix = kind >= ISB_DECAYS ? "" : kind == ISB_BIASES ? ".bias" : ".weight";
     isb_matrix_shape *shape = &weight->matrix.shape;
-    *shape = (isb_matrix_shape){0, n_inputs, ISB_BF16, kind == ISB_GATED_MATRIX};
+    *shape = (isb_matrix_shape){0, n_inputs, ISB_ENCODING_BF16, kind == ISB_GATED_MATRIX};
     for (; parts->name; parts++, weight->n_parts++) {
         (void)snprintf(weight->parts[weight->n_parts].name, sizeof weight->parts->name, "%s%s%s",
                        prefix, parts->name, suffix);
@@ -80,26 +80,27 @@ static isb_status match_part(isb_weight *weight, int32_t part, const isb_checkpo
     const isb_tensor *tensor = isb_checkpoint_find(checkpoint, name);
     if (!tensor)
         return isb_fail(err, ISB_DAMAGED, "%s: tensor %s is missing", checkpoint->path, name);
-    if (!tensor->readable)
+    if (tensor->encoding == ISB_NO_ENCODING)
         return isb_fail(err, ISB_UNSUPPORTED,
                         "%s: tensor %s is %s; only BF16, F16 and F32 are supported",
                         tensor->file->path, name, tensor->type_name);
 
     ISB_TRY(isb_weight_check_shape(weight, part, tensor, tensor->file->path, ISB_DAMAGED, err));
     isb_matrix_shape *shape = &weight->matrix.shape;
-    shape->element = part == 0 || shape->element == tensor->element ? tensor->element : ISB_F32;
+    shape->encoding =
+        part == 0 || shape->encoding == tensor->encoding ? tensor->encoding : ISB_ENCODING_F32;
     return ISB_OK;
 }
 
-/* A stack of mixed element types is held in fp32. Returns the weight after it. */
+/* A stack of mixed encodings is held in fp32. Returns the weight after it. */
 static isb_weight *pack_alike(isb_weight *first)
 {
     isb_weight *end = first->next;
     bool mixed = false;
     for (; end && end->joins_stack; end = end->next)
-        mixed |= end->matrix.shape.element != first->matrix.shape.element;
+        mixed |= end->matrix.shape.encoding != first->matrix.shape.encoding;
     for (isb_weight *weight = first; mixed && weight != end; weight = weight->next)
-        weight->matrix.shape.element = ISB_F32;
+        weight->matrix.shape.encoding = ISB_ENCODING_F32;
     return end;
 }
 
@@ -141,15 +142,15 @@ size_t isb_weights_count_unused(const isb_weights *weights, const isb_checkpoint
     return n_unused;
 }
 
-isb_element isb_weights_element(const isb_weights *weights)
+isb_encoding isb_weights_encoding(const isb_weights *weights)
 {
-    uint64_t n_values[] = {[ISB_BF16] = 0, [ISB_F16] = 0, [ISB_F32] = 0};
-    isb_element most = ISB_BF16;
+    uint64_t n_values[ISB_N_ENCODINGS] = {0};
+    isb_encoding most = ISB_ENCODING_BF16;
     for (const isb_weight *weight = weights->first; weight; weight = weight->next) {
         const isb_matrix_shape *shape = &weight->matrix.shape;
-        n_values[shape->element] += isb_weight_values(weight);
-        if (n_values[shape->element] > n_values[most])
-            most = shape->element;
+        n_values[shape->encoding] += isb_weight_values(weight);
+        if (n_values[shape->encoding] > n_values[most])
+            most = shape->encoding;
     }
     return most;
 }

@@ -27,7 +27,8 @@ static void begin_reading(reading *read, isb_loader *loader, isb_source from)
 {
     *read = (reading){.loader = loader, .from = from};
     XXH3_128bits_reset(&read->hash);
-    XXH3_128bits_update(&read->hash, from.tensor->type_name, strlen(from.tensor->type_name));
+    const char *name = isb_describe_encoding(from.tensor->encoding).name;
+    XXH3_128bits_update(&read->hash, name, strlen(name));
 }
 
 static void take_hash(const XXH3_state_t *state, uint64_t hash[2])
@@ -68,10 +69,10 @@ isb_status isb_loader_hash(isb_loader *loader, isb_source from, uint64_t hash[2]
 static void keep_columns(char *piece, const isb_weight *weight, const isb_tensor *tensor,
                          size_t n_rows)
 {
-    size_t value_bytes = isb_element_bytes(tensor->element);
-    size_t kept_bytes = (size_t)weight->matrix.shape.n_inputs * value_bytes;
-    size_t row_bytes = (size_t)tensor->dims[1] * value_bytes;
-    const char *first = piece + (size_t)weight->cut.first_column * value_bytes;
+    size_t kept_bytes = isb_encoded_bytes(tensor->encoding, (size_t)weight->matrix.shape.n_inputs);
+    size_t row_bytes = isb_encoded_bytes(tensor->encoding, (size_t)tensor->dims[1]);
+    const char *first =
+        piece + isb_encoded_bytes(tensor->encoding, (size_t)weight->cut.first_column);
     for (size_t row = 0; row < n_rows && kept_bytes < row_bytes; row++)
         memmove(piece + row * kept_bytes, first + row * row_bytes, kept_bytes);
 }
@@ -81,27 +82,28 @@ static isb_status write_rows(reading *read, const isb_weight *weight, int32_t fi
 {
     isb_loader *loader = read->loader;
     const isb_tensor *tensor = read->from.tensor;
-    size_t row_bytes = (size_t)tensor->dims[1] * isb_element_bytes(tensor->element);
+    size_t row_bytes = isb_encoded_bytes(tensor->encoding, (size_t)tensor->dims[1]);
     int32_t piece_rows = (int32_t)ISB_ROUND_UP(ISB_PIECE_BYTES / row_bytes + 1, PIECE_ROW_MULTIPLE);
     for (int32_t row = 0; row < n_rows; row += piece_rows) {
         int32_t n_read = ISB_MIN(piece_rows, n_rows - row);
         ISB_TRY(
             read_piece(read, (weight->cut.first_row + row) * row_bytes, n_read * row_bytes, err));
         keep_columns(loader->piece, weight, tensor, (size_t)n_read);
+        isb_encoded_rows rows = {tensor->encoding, n_read, loader->piece};
         ISB_TRY(loader->device->ops->matrix_write(loader->device, &weight->matrix, first_row + row,
-                                                  n_read, tensor->element, loader->piece, err));
+                                                  rows, err));
     }
     return ISB_OK;
 }
 
-/* It has one part, which is whole rows of its tensor. */
+/* The weight has one part, which is whole rows of a tensor in a plain encoding. */
 static isb_status write_transposed(reading *read, const isb_weight *weight, isb_error *err)
 {
     isb_loader *loader = read->loader;
-    isb_element element = read->from.tensor->element;
+    isb_encoding encoding = read->from.tensor->encoding;
     size_t n_rows = (size_t)weight->matrix.shape.n_rows;
     size_t n_inputs = (size_t)weight->matrix.shape.n_inputs;
-    size_t value_bytes = isb_element_bytes(element);
+    size_t value_bytes = isb_encoded_bytes(encoding, 1);
     size_t n_bytes = n_rows * n_inputs * value_bytes;
     if (!ISB_GROW(loader->piece, loader->piece_capacity, 2 * n_bytes))
         return isb_fail_memory(err);
@@ -111,8 +113,9 @@ static isb_status write_transposed(reading *read, const isb_weight *weight, isb_
         for (size_t input = 0; input < n_inputs; input++)
             memcpy(turned + (row * n_inputs + input) * value_bytes,
                    loader->piece + (input * n_rows + row) * value_bytes, value_bytes);
-    return loader->device->ops->matrix_write(loader->device, &weight->matrix, 0, (int32_t)n_rows,
-                                             element, turned, err);
+    return loader->device->ops->matrix_write(loader->device, &weight->matrix, 0,
+                                             (isb_encoded_rows){encoding, (int32_t)n_rows, turned},
+                                             err);
 }
 
 /* Frees `values`. */
@@ -128,16 +131,16 @@ static isb_status upload_values(const isb_device *device, const isb_weight *weig
 }
 
 static isb_status write_vector(reading *read, const isb_weight *weight, int32_t first_row,
-                               isb_error *err)
+                               int32_t n_rows, isb_error *err)
 {
     const isb_tensor *tensor = read->from.tensor;
     ISB_TRY(read_piece(read, 0, tensor->n_bytes, err));
-    size_t n_values = tensor->n_bytes / isb_element_bytes(tensor->element);
+    size_t n_values = (size_t)n_rows * (size_t)weight->matrix.shape.n_inputs;
     float *values = calloc(n_values, sizeof *values);
     if (!values)
         return isb_fail_memory(err);
     for (size_t i = 0; i < n_values; i++)
-        values[i] = isb_element_read(tensor->element, read->loader->piece, i);
+        values[i] = isb_decode_value(tensor->encoding, read->loader->piece, i);
     size_t first = (size_t)first_row * (size_t)weight->matrix.shape.n_inputs;
     return upload_values(read->loader->device, weight, first, values, n_values, err);
 }
@@ -152,7 +155,7 @@ isb_status isb_loader_write(isb_loader *loader, isb_weight *weight, int32_t part
     begin_reading(&read, loader, from);
     isb_status status = ISB_OK;
     if (!isb_weight_is_matrix(weight))
-        status = write_vector(&read, weight, first_row, err);
+        status = write_vector(&read, weight, first_row, weight->parts[part].n_rows, err);
     else if (weight->cut.transposed)
         status = write_transposed(&read, weight, err);
     else
@@ -261,14 +264,15 @@ static isb_status copy_widened(const isb_device *device, isb_weight *weight, isb
                                    err);
     for (int32_t row = 0; row < wide.shape.n_rows; row++) {
         device->ops->matrix_read(device, &narrow, row, row_values);
-        ISB_TRY(device->ops->matrix_write(device, &wide, row, 1, ISB_F32, row_values, err));
+        isb_encoded_rows values = {ISB_ENCODING_F32, 1, row_values};
+        ISB_TRY(device->ops->matrix_write(device, &wide, row, values, err));
     }
     return ISB_OK;
 }
 
 static isb_weight widened(isb_weight weight)
 {
-    weight.matrix.shape.element = ISB_F32;
+    weight.matrix.shape.encoding = ISB_ENCODING_F32;
     return weight;
 }
 

@@ -20,7 +20,7 @@ typedef struct isb_loader {
     size_t piece_capacity;
 } isb_loader;
 
-/* Hashes the tensor's type and values. */
+/* Hashes the tensor's encoding and values. */
 isb_status isb_loader_hash(isb_loader *loader, isb_source from, uint64_t hash[2], isb_error *err);
 
 /* The tensor has the part's shape. */

@@ -74,7 +74,7 @@ isb_weight *isb_weights_declare(isb_weights *weights, const isb_config *config,
                                 isb_weight_kind kind, const char *prefix, const isb_part *parts,
                                 int32_t n_inputs);
 
-/* Checks that the checkpoint has every part in its shape, and takes the matrices' element types
+/* Checks that the checkpoint has every part in its shape, and takes the matrices' encodings
  * from it. */
 isb_status isb_weights_match(isb_weights *weights, const isb_checkpoint *checkpoint,
                              isb_error *err);
@@ -91,8 +91,8 @@ bool isb_weights_skip(const isb_weights *weights, const char *name);
 size_t isb_weights_count_unused(const isb_weights *weights, const isb_checkpoint *checkpoint,
                                 const char **first_name);
 
-/* The element type of most of the matrices' values. */
-isb_element isb_weights_element(const isb_weights *weights);
+/* The encoding of most of the values. */
+isb_encoding isb_weights_encoding(const isb_weights *weights);
 
 /* Refuses a weight that the device cannot multiply by. */
 isb_status isb_weight_check(const isb_weight *weight, const isb_device *device, isb_error *err);

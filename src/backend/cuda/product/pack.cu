@@ -11,8 +11,8 @@ static __global__ void pack_rows(isb_pack_job packing)
     const isb_matrix_shape &shape = packing.matrix.shape;
     int row = packing.first_row + blockIdx.x;
     for (int input = threadIdx.x; input < shape.n_inputs; input += blockDim.x) {
-        float value = packing.rows
-                          ? isb_element_read(packing.element, packing.rows,
+        float value = packing.rows.data
+                          ? isb_decode_value(packing.rows.encoding, packing.rows.data,
                                              size_t(blockIdx.x) * shape.n_inputs + input)
                           : isb_random_weight(packing.seed, uint64_t(row) * shape.n_inputs + input,
                                               packing.bound);
@@ -23,7 +23,7 @@ static __global__ void pack_rows(isb_pack_job packing)
 
 extern "C" cudaError_t isb_launch_pack(const isb_queue *queue, const isb_pack_job *packing)
 {
-    return launch(queue, pack_rows, {dim3(packing->n_rows), 256}, *packing);
+    return launch(queue, pack_rows, {dim3(packing->rows.n_rows), 256}, *packing);
 }
 
 extern "C" cudaError_t isb_load_first_kernel(int32_t *architecture)

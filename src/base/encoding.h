@@ -1,0 +1,72 @@
+/* How weights are stored, in a file or on their way to a device. Shared with CUDA code.
+ *
+ * Values come in blocks of a fixed size, as in GGUF, and a row is a whole number of blocks. Every
+ * count of a weight's bytes goes through this table. */
+#ifndef ISB_BASE_ENCODING_H
+#define ISB_BASE_ENCODING_H
+
+#include "base/floats.h"
+
+/* A number and not a pointer: kernels read it, and the CUDA library has its own copy of the table.
+ */
+typedef enum isb_encoding {
+    ISB_NO_ENCODING, /* of a tensor that cannot be a weight */
+    /* The plain encodings, whose block is one isb_element. */
+    ISB_ENCODING_BF16,
+    ISB_ENCODING_F16,
+    ISB_ENCODING_F32,
+    ISB_N_ENCODINGS,
+} isb_encoding;
+
+typedef struct isb_encoding_info {
+    const char *name; /* as safetensors spells it. Fingerprints hash it, so it must not change */
+    uint32_t block_values, block_bytes;
+} isb_encoding_info;
+
+static inline isb_encoding_info isb_describe_encoding(isb_encoding encoding)
+{
+    static const isb_encoding_info table[ISB_N_ENCODINGS] = {
+        {"", 1, 0}, {"BF16", 1, 2}, {"F16", 1, 2}, {"F32", 1, 4}};
+    return table[encoding];
+}
+
+/* ISB_NO_ENCODING if none has this name. */
+static inline isb_encoding isb_find_encoding(const char *name)
+{
+    int encoding = ISB_N_ENCODINGS - 1;
+    while (encoding > 0 && strcmp(isb_describe_encoding((isb_encoding)encoding).name, name) != 0)
+        encoding--;
+    return (isb_encoding)encoding;
+}
+
+/* `n_values` is a whole number of blocks. */
+static inline uint64_t isb_encoded_bytes(isb_encoding encoding, uint64_t n_values)
+{
+    isb_encoding_info info = isb_describe_encoding(encoding);
+    return n_values / info.block_values * info.block_bytes;
+}
+
+ISB_INLINE isb_encoding isb_plain_encoding(isb_element element)
+{
+    return (isb_encoding)(ISB_ENCODING_BF16 + (int)element);
+}
+
+ISB_INLINE isb_element isb_plain_element(isb_encoding encoding)
+{
+    return (isb_element)(encoding - ISB_ENCODING_BF16);
+}
+
+/* One of the values that begin at `data`. */
+ISB_INLINE float isb_decode_value(isb_encoding encoding, const void *data, size_t index)
+{
+    return isb_element_read(isb_plain_element(encoding), data, index);
+}
+
+/* Whole rows of a matrix, one after another. */
+typedef struct isb_encoded_rows {
+    isb_encoding encoding;
+    int32_t n_rows;
+    const void *data;
+} isb_encoded_rows;
+
+#endif
