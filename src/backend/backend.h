@@ -4,8 +4,8 @@
  * engine needs to compute: threads or a stream, scratch memory, graphs and the current step.
  *
  * Memory called "device" comes from `allocate`, and only the back end may read it. Rows of it are
- * dense. "fp32" rows are floats. "Activation" rows are `activation_bytes` a value, in a form that
- * the back end chooses.
+ * dense unless a stride is given. "fp32" rows are floats. "Activation" rows are `activation_bytes`
+ * a value, in a form that the back end chooses.
  *
  * The contract of every operation: a row's bits depend on that row, its position and the earlier
  * rows of its own sequence, and on nothing else. Rows of padding may hold anything, NaN included,
@@ -127,6 +127,8 @@ struct isb_backend {
     /* A slot's size: a multiple of 64, or 0 if the device has no kernel for these sizes. */
     size_t (*conv_slot_bytes)(const isb_device *device, const isb_conv *conv);
     size_t (*scan_slot_bytes)(const isb_device *device, const isb_scan *scan);
+
+    size_t (*routes_bytes)(const isb_device *device, const isb_router *router, int32_t max_rows);
 
     isb_status (*runner_create)(const isb_device *device, const isb_runner_limits *limits,
                                 isb_runner **out, isb_error *err);

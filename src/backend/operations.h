@@ -13,6 +13,11 @@ typedef struct isb_matrix_shape {
     bool gated;
 } isb_matrix_shape;
 
+static inline int32_t isb_count_outputs(const isb_matrix_shape *shape)
+{
+    return shape->gated ? shape->n_rows / 2 : shape->n_rows;
+}
+
 /* Packed in the back end's own layout. */
 typedef struct isb_matrix {
     isb_matrix_shape shape;
@@ -21,21 +26,32 @@ typedef struct isb_matrix {
 
 /* ---- Operations ------------------------------------------------------------------------------ */
 
-/* x * (1 / sqrt(mean(x^2) + epsilon)) * weight */
+/* RMSNorm: x * (1 / sqrt(mean(x^2) + epsilon)) * weight */
 typedef struct isb_norm {
     const float *weight; /* device; NULL: no norm */
     float epsilon;
 } isb_norm;
 
-typedef enum isb_epilogue {
+typedef enum isb_activation {
+    ISB_IDENTITY,
+    ISB_SILU,
+    ISB_RELU2, /* max(y, 0)^2; a NaN stays one */
+} isb_activation;
+
+typedef enum isb_store {
     ISB_STORE,     /* activations = y */
     ISB_STORE_F32, /* fp32 = y */
     ISB_ADD_F32,   /* fp32 += y */
-    ISB_SWIGLU,    /* activations = silu(y of the gates) * y of the values; the matrix is gated */
-    ISB_RELU2,     /* activations = max(y, 0)^2; a NaN stays one */
+} isb_store;
+
+/* What becomes of a product's sums. With a gated matrix, y = activation(gates) * values: SiLU then
+ * gives SwiGLU. A GPU has only the combinations that cuda/product/epilogue.cuh lists. */
+typedef struct isb_epilogue {
+    isb_activation activation;
+    isb_store store;
 } isb_epilogue;
 
-/* y = norm(input) matrix^T + bias, then the epilogue. */
+/* A GEMM: y = norm(input) matrix^T + bias, then the epilogue. */
 typedef struct isb_projection {
     const void *input; /* fp32 with a norm, activations without */
     isb_norm norm;
@@ -47,7 +63,22 @@ typedef struct isb_projection {
     const float *bias; /* device, one per row of the matrix; or NULL */
     isb_epilogue epilogue;
     void *output;
+    /* Values from one row to the next; 0 if rows are dense. What lies between rows is left alone,
+     * so several matrices can fill one row. Off the host, rows start at multiples of 16 bytes;
+     * with ISB_STORE_F32 only the first output row must. */
+    int64_t input_stride, output_stride;
 } isb_projection;
+
+static inline int64_t isb_input_stride(const isb_projection *projection)
+{
+    return projection->input_stride ? projection->input_stride : projection->matrix->shape.n_inputs;
+}
+
+static inline int64_t isb_output_stride(const isb_projection *projection)
+{
+    return projection->output_stride ? projection->output_stride
+                                     : isb_count_outputs(&projection->matrix->shape);
+}
 
 #define ISB_MAX_EXPERTS 512
 #define ISB_MAX_EXPERT_GROUPS 32
@@ -67,13 +98,24 @@ typedef struct isb_router {
     float scale;           /* of the weights */
 } isb_router;
 
-/* Gives each row n_chosen + n_shared places, and each place an expert, in ascending order. The
- * runner keeps the experts until its next routing. */
+/* A place is one of the experts that a row goes through. */
+static inline int32_t isb_count_places(const isb_router *router)
+{
+    return router->n_chosen + router->n_shared;
+}
+
+static inline int32_t isb_count_experts(const isb_router *router)
+{
+    return router->n_experts + router->n_shared;
+}
+
+/* Gives each place of each row an expert, in ascending order, and a weight. */
 typedef struct isb_routing {
     isb_router router;
     const float *logits; /* fp32, [n_experts] a row */
     const float *bias;   /* device; added to scores for choosing, not for weighing. May be NULL */
     float *weights;      /* fp32, one a place */
+    void *routes;        /* device, of `routes_bytes`: the experts, in the back end's own form */
 } isb_routing;
 
 /* Activations for each place of each row. Strides are in values. */
@@ -83,15 +125,17 @@ typedef struct isb_places {
     int64_t place_stride;
 } isb_places;
 
-/* A projection in which each place of a row, an expert's or a head's, has its own matrix. Only the
- * matrices in use are read, and each sum is that of `project`. */
+/* A grouped GEMM, in which each place of a row, an expert's or a head's, has its own matrix. Only
+ * the matrices in use are read, and each sum is that of `project`. */
 typedef struct isb_grouped_projection {
     isb_places input, output;
     int32_t n_places;
-    bool routed; /* a place's matrix is its expert's; otherwise place i has matrix i */
+    /* Filled by `route` in this step: a place's matrix is its expert's. NULL: place i has matrix i.
+     */
+    const void *routes;
     const isb_matrix *first_matrix; /* the others follow it, `matrix_bytes` apart */
     int32_t n_matrices;             /* up to ISB_MAX_STACKED */
-    isb_epilogue epilogue;          /* ISB_STORE or ISB_SWIGLU */
+    isb_activation activation;      /* as in isb_epilogue */
 } isb_grouped_projection;
 
 /* residual += the sum of a row's terms, in order, each times its weight; or += the norm of its only
@@ -121,8 +165,8 @@ typedef struct isb_pass_end {
     float *exits;   /* fp32 */
 } isb_pass_end;
 
-/* Fills `table` with, for each of the step's rows, n_pairs cosines and then n_pairs sines:
- * (float)isb_sincos((float)position * frequency, rounded to float) * scale. */
+/* For RoPE. Fills `table` with, for each of the step's rows, n_pairs cosines and then n_pairs
+ * sines: (float)isb_sincos((float)position * frequency, rounded to float) * scale. */
 typedef struct isb_rotary {
     const float *frequencies; /* device, [n_pairs] */
     int32_t n_pairs;
@@ -132,25 +176,25 @@ typedef struct isb_rotary {
 
 typedef struct isb_heads {
     int32_t n_query;
-    int32_t n_kv;  /* divides n_query; query head h reads head h / (n_query / n_kv) */
+    int32_t n_kv;  /* divides n_query (GQA): query head h reads head h / (n_query / n_kv) */
     int32_t width; /* even */
-    /* Not 0: there is one key head and no value head, and a key's first latent_width values serve
-     * as its value. */
+    /* Not 0 for MLA: there is one key head and no value head, and a key's first latent_width values
+     * serve as its value. */
     int32_t latent_width;
 } isb_heads;
 
 #define ISB_MAX_VIEWS 4
 
-/* A kind of attention, as far as sharing out its work goes. */
+/* All that decides how a step's attention is cut into tasks. Layers with one view share them. */
 typedef struct isb_view {
     isb_heads heads;
     int32_t window; /* 0: none. Else a query sees so many keys, its own included */
 } isb_view;
 
 /* Norms each query and key head, rotates the pairs (i, i + width / 2), appends keys and values to
- * the pages, and attends causally. All of the step is appended before any of it is attended to:
- * a sequence may read pages that another fills in the same step. Slots of a page beyond a
- * sequence's length may hold anything. */
+ * the pages of the KV cache, and attends causally. All of the step is appended before any of it is
+ * attended to: a sequence may read pages that another fills in the same step. Slots of a page
+ * beyond a sequence's length may hold anything. */
 typedef struct isb_attention {
     isb_heads heads;
     int32_t window; /* with `heads`, one of the runner's views */
@@ -164,9 +208,9 @@ typedef struct isb_attention {
     void *output; /* activations, [n_query * width] a row */
 } isb_attention;
 
-/* Attention over a latent. A key is the normed latent and then a rotated part, which all heads
- * share. A row of `qkv` is only the query heads, each with its first latent_width values filled in;
- * its rotated part is put after them. Each head's output is latent_width wide. */
+/* Attention over a latent (MLA). A key is the normed latent and then a rotated part, which all
+ * heads share. A row of `qkv` is only the query heads, each with its first latent_width values
+ * filled in; its rotated part is put after them. Each head's output is latent_width wide. */
 typedef struct isb_latent_attention {
     isb_attention attention; /* key_norm is the latent's; there is no query_norm */
     isb_places unrotated;    /* of each query head */

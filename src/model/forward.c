@@ -222,7 +222,7 @@ void isb_forward_logits(isb_forward *forward, const int32_t *rows, int32_t n_row
         .picked_rows = rows,
         .n_picked = n_rows,
         .matrix = &network->head->matrix,
-        .epilogue = ISB_STORE_F32,
+        .epilogue = ISB_TO_F32,
         .output = forward->logits,
     };
     forward->device->ops->project(forward->runner, &projection);

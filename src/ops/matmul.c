@@ -96,7 +96,8 @@ static void multiply(void *context)
     isb_projection projection = {.input = copies_x ? matmul->input.data : c->x.data,
                                  .matrix = &matmul->matrix,
                                  .bias = matmul->bias,
-                                 .epilogue = output.element == ISB_F32 ? ISB_STORE_F32 : ISB_STORE,
+                                 .epilogue.store =
+                                     output.element == ISB_F32 ? ISB_STORE_F32 : ISB_STORE,
                                  .output = output.data};
     if (copies_x)
         ops->convert(runner, matmul->input, c->x, shape->n_inputs);

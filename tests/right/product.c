@@ -53,9 +53,9 @@ static estimate expect(const test_rig *rig, const product_case *c, const double 
 {
     size_t n_outputs = (size_t)c->spec.n_outputs;
     estimate y = linear(rig, c, x, output);
-    if (c->spec.epilogue == ISB_ADD_F32)
+    if (c->spec.form == PRODUCT_ADD_F32)
         y.value += c->residuals[row * n_outputs + output];
-    if (c->spec.epilogue == ISB_SWIGLU) {
+    if (c->spec.form == PRODUCT_SWIGLU) {
         estimate value = linear(rig, c, x, n_outputs + output);
         double silu = y.value / (1 + exp(-y.value));
         /* SiLU's slope is at most 1.1. */
@@ -63,13 +63,13 @@ static estimate expect(const test_rig *rig, const product_case *c, const double 
                       fabs(silu) * value.tolerance;
         y.value = silu * value.value;
     }
-    if (c->spec.epilogue == ISB_RELU2) {
+    if (c->spec.form == PRODUCT_RELU2) {
         double positive = fmax(y.value, 0);
         y.tolerance *= positive + fmax(y.value + y.tolerance, 0);
         y.value = positive * positive;
     }
-    bool narrow = rig->device->activation_bytes == 2 && c->spec.epilogue != ISB_STORE_F32 &&
-                  c->spec.epilogue != ISB_ADD_F32;
+    bool narrow = rig->device->activation_bytes == 2 && c->spec.form != PRODUCT_STORE_F32 &&
+                  c->spec.form != PRODUCT_ADD_F32;
     y.tolerance += (narrow ? 0x1p-8 : 0x1p-20) * (fabs(y.value) + y.tolerance);
     return y;
 }
@@ -111,11 +111,11 @@ static void every_epilogue_matches_float64(void **state)
     for (int dtype = 0; dtype < rig_count_dtypes(); dtype++) {
         test_rig rig = rig_open(NULL, rig_dtype(dtype), 0);
         for (size_t i = 0; i < ISB_COUNT(sizes); i++)
-            for (isb_epilogue epilogue = ISB_STORE; epilogue <= ISB_RELU2; epilogue++)
+            for (product_form form = 0; form < N_PRODUCT_FORMS; form++)
                 for (int options = 0; options < 4; options++)
                     check(&rig, (product_spec){sizes[i][0], sizes[i][1], sizes[i][2],
-                                               (isb_element)((i + options) % 3), epilogue,
-                                               options & 1, options & 2});
+                                               (isb_element)((i + options) % 3), form, options & 1,
+                                               options & 2});
         rig_close(&rig);
     }
 }
@@ -129,9 +129,10 @@ static void every_row_count_matches_float64(void **state)
     for (size_t shape = 0; shape < (rig_is_cpu() ? 1 : ISB_COUNT(shapes)); shape++)
         for (size_t i = 0; i < ISB_COUNT(counts); i++)
             check(&rig, (product_spec){counts[i], shapes[shape][0], shapes[shape][1], ISB_BF16,
-                                       (isb_epilogue)((i + shape) % 4), i % 3 == 0, i % 5 == 0});
+                                       (product_form)((i + shape) % 4), i % 3 == 0, i % 5 == 0});
     for (size_t i = 0; i < ISB_COUNT(counts); i++)
-        check(&rig, (product_spec){counts[i], 320, 320, ISB_BF16, ISB_RELU2, i % 2, i % 3 == 0});
+        check(&rig,
+              (product_spec){counts[i], 320, 320, ISB_BF16, PRODUCT_RELU2, i % 2, i % 3 == 0});
     rig_close(&rig);
 }
 
@@ -139,7 +140,7 @@ static void a_squared_relu_keeps_a_nan(void **state)
 {
     (void)state;
     test_rig rig = rig_open(NULL, ISB_BF16, 0);
-    product_case c = product_make((product_spec){2, 64, 64, ISB_BF16, ISB_RELU2, false, false});
+    product_case c = product_make((product_spec){2, 64, 64, ISB_BF16, PRODUCT_RELU2, false, false});
     c.inputs[0] = NAN;
     isb_matrix matrix = product_load(&rig, &c);
     float *outputs = product_run(&rig, &c, &matrix, 0, c.spec.n_rows, 0);
@@ -191,8 +192,8 @@ static void embedding_gives_the_rows_written(void **state)
         test_rig rig = rig_open(NULL, rig_dtype(dtype), 0);
         int32_t width = ISB_ROUND_UP(75, rig.device->size_multiple);
         for (isb_element element = ISB_BF16; element <= ISB_F32; element++) {
-            product_case c =
-                product_make((product_spec){1, 259, width, element, ISB_STORE_F32, false, false});
+            product_case c = product_make(
+                (product_spec){1, 259, width, element, PRODUCT_STORE_F32, false, false});
             size_t n_weights = (size_t)c.shape.n_rows * (size_t)width;
             float *expected = host_array(n_weights, sizeof *expected);
             for (size_t i = 0; i < n_weights; i++)

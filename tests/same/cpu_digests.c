@@ -29,11 +29,11 @@ static uint64_t absorb(uint64_t digest, void *words, size_t n_bytes)
 static uint64_t digest_products(test_rig *rig)
 {
     static const product_spec specs[] = {
-        {1, 70, 300, ISB_BF16, ISB_STORE, true, true},
-        {23, 45, 77, ISB_F16, ISB_SWIGLU, true, true},
-        {7, 259, 33, ISB_F32, ISB_STORE_F32, true, false},
-        {38, 33, 600, ISB_BF16, ISB_ADD_F32, false, false},
-        {5, 40, 96, ISB_BF16, ISB_STORE_F32, false, false},
+        {1, 70, 300, ISB_BF16, PRODUCT_STORE, true, true},
+        {23, 45, 77, ISB_F16, PRODUCT_SWIGLU, true, true},
+        {7, 259, 33, ISB_F32, PRODUCT_STORE_F32, true, false},
+        {38, 33, 600, ISB_BF16, PRODUCT_ADD_F32, false, false},
+        {5, 40, 96, ISB_BF16, PRODUCT_STORE_F32, false, false},
     };
     uint64_t digest = 0;
     for (size_t i = 0; i < ISB_COUNT(specs); i++) {
@@ -51,7 +51,7 @@ static uint64_t digest_products(test_rig *rig)
 
 static uint64_t digest_relu2(test_rig *rig)
 {
-    product_case c = product_make((product_spec){14, 45, 77, ISB_BF16, ISB_RELU2, true, true});
+    product_case c = product_make((product_spec){14, 45, 77, ISB_BF16, PRODUCT_RELU2, true, true});
     isb_matrix matrix = product_load(rig, &c);
     uint64_t digest = absorb(0, product_run(rig, &c, &matrix, 0, c.spec.n_rows, 2),
                              (size_t)c.spec.n_rows * (size_t)c.spec.n_outputs * sizeof(float));

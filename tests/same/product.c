@@ -6,13 +6,13 @@
 #include <stdlib.h>
 
 static const product_spec odd_specs[] = {
-    {1, 1, 1, ISB_BF16, ISB_STORE, true, true},
-    {23, 45, 77, ISB_F16, ISB_SWIGLU, true, true},
-    {7, 259, 33, ISB_F32, ISB_STORE_F32, true, false},
-    {35, 70, 1100, ISB_BF16, ISB_ADD_F32, false, true},
-    {531, 40, 530, ISB_BF16, ISB_STORE, false, false},
-    {50, 450, 300, ISB_BF16, ISB_SWIGLU, true, false},
-    {19, 83, 70, ISB_BF16, ISB_RELU2, true, true},
+    {1, 1, 1, ISB_BF16, PRODUCT_STORE, true, true},
+    {23, 45, 77, ISB_F16, PRODUCT_SWIGLU, true, true},
+    {7, 259, 33, ISB_F32, PRODUCT_STORE_F32, true, false},
+    {35, 70, 1100, ISB_BF16, PRODUCT_ADD_F32, false, true},
+    {531, 40, 530, ISB_BF16, PRODUCT_STORE, false, false},
+    {50, 450, 300, ISB_BF16, PRODUCT_SWIGLU, true, false},
+    {19, 83, 70, ISB_BF16, PRODUCT_RELU2, true, true},
 };
 
 /* Runs stretches of the rows on their own, with and without NaN after them. */
@@ -48,10 +48,11 @@ static void neighbours_and_nan_padding_change_nothing(void **state)
         for (size_t i = 0; i < ISB_COUNT(odd_specs); i++)
             if (product_fits(&rig, odd_specs[i]))
                 check_stretches(&rig, odd_specs[i]);
-        for (isb_epilogue epilogue = ISB_STORE; epilogue <= ISB_RELU2; epilogue++)
-            check_stretches(&rig, (product_spec){1100, 64, 320, ISB_BF16, epilogue,
-                                                 epilogue != ISB_ADD_F32, epilogue == ISB_STORE});
-        check_stretches(&rig, (product_spec){130, 259, 64, ISB_BF16, ISB_STORE_F32, true, false});
+        for (product_form form = 0; form < N_PRODUCT_FORMS; form++)
+            check_stretches(&rig, (product_spec){1100, 64, 320, ISB_BF16, form,
+                                                 form != PRODUCT_ADD_F32, form == PRODUCT_STORE});
+        check_stretches(&rig,
+                        (product_spec){130, 259, 64, ISB_BF16, PRODUCT_STORE_F32, true, false});
         rig_close(&rig);
     }
 }
@@ -61,10 +62,9 @@ static void wide_products_do_not_depend_on_the_row_count(void **state)
     (void)state;
     test_rig rig = rig_open(NULL, ISB_BF16, 0);
     int32_t n_rows = rig_is_cpu() ? 5 : 1100;
-    for (isb_epilogue epilogue = ISB_STORE; epilogue <= ISB_RELU2; epilogue++) {
-        bool has_norm = epilogue != ISB_ADD_F32;
-        check_stretches(&rig,
-                        (product_spec){n_rows, 1024, 3072, ISB_BF16, epilogue, has_norm, true});
+    for (product_form form = 0; form < N_PRODUCT_FORMS; form++) {
+        bool has_norm = form != PRODUCT_ADD_F32;
+        check_stretches(&rig, (product_spec){n_rows, 1024, 3072, ISB_BF16, form, has_norm, true});
         if (rig_is_cpu())
             continue;
         /* On an H100 all but the first take the widest tile: singly, in pairs, and in pairs that
@@ -73,9 +73,9 @@ static void wide_products_do_not_depend_on_the_row_count(void **state)
             int32_t n_rows, n_outputs, n_inputs;
         } sizes[] = {{1100, 4096, 4096}, {1100, 3584, 448}, {1100, 3136, 448}, {2100, 3584, 448}};
         for (size_t i = 0; i < ISB_COUNT(sizes); i++) {
-            int32_t n_outputs = sizes[i].n_outputs / (i > 0 && epilogue == ISB_SWIGLU ? 2 : 1);
+            int32_t n_outputs = sizes[i].n_outputs / (i > 0 && form == PRODUCT_SWIGLU ? 2 : 1);
             check_stretches(&rig, (product_spec){sizes[i].n_rows, n_outputs, sizes[i].n_inputs,
-                                                 ISB_BF16, epilogue, has_norm, false});
+                                                 ISB_BF16, form, has_norm, false});
         }
     }
     rig_close(&rig);
@@ -85,7 +85,7 @@ static void picked_rows_equal_the_rows_of_the_whole(void **state)
 {
     (void)state;
     product_case c =
-        product_make((product_spec){70, 259, 192, ISB_BF16, ISB_STORE_F32, true, false});
+        product_make((product_spec){70, 259, 192, ISB_BF16, PRODUCT_STORE_F32, true, false});
     size_t n_outputs = (size_t)c.spec.n_outputs;
     test_rig rig = rig_open(NULL, ISB_BF16, 0);
     isb_matrix matrix = product_load(&rig, &c);
@@ -104,6 +104,135 @@ static void picked_rows_equal_the_rows_of_the_whole(void **state)
     free(whole);
     rig_close(&rig);
     product_free(&c);
+}
+
+enum {
+    N_PARTS = 3,
+    N_SPARE = 8, /* values between one row and the next */
+};
+
+typedef struct cut_product {
+    isb_runner *runner;
+    isb_matrix matrices[N_PARTS];
+    isb_projection parts[N_PARTS];
+} cut_product;
+
+static void project_parts(void *context)
+{
+    cut_product *cut = context;
+    for (int i = N_PARTS; i-- > 0;) /* backwards, so that writing past a part's end shows */
+        cut->runner->device->ops->project(cut->runner, &cut->parts[i]);
+}
+
+/* The rows of the matrix, and of the bias, that give `n` outputs from `first` on. */
+static const float *load_part(test_rig *rig, const product_case *c, int32_t first, int32_t n,
+                              isb_matrix *out)
+{
+    int32_t n_halves = c->shape.gated ? 2 : 1;
+    size_t row_bytes = isb_encoded_bytes(c->shape.encoding, (size_t)c->shape.n_inputs);
+    out->shape = c->shape;
+    out->shape.n_rows = n_halves * n;
+    out->data = rig_allocate(rig, rig->ops->matrix_bytes(rig->device, &out->shape));
+    float *bias = rig_allocate(rig, (size_t)out->shape.n_rows * sizeof *bias);
+    for (int32_t half = 0; half < n_halves; half++) {
+        size_t row = (size_t)half * c->spec.n_outputs + first;
+        isb_encoded_rows rows = {c->shape.encoding, n, (char *)c->weights + row * row_bytes};
+        assert_ok(rig->ops->matrix_write(rig->device, out, half * n, rows, &err));
+        if (c->bias)
+            rig_write(rig, bias + (size_t)half * n, c->bias + row, n, sizeof *bias);
+    }
+    return c->bias ? bias : NULL;
+}
+
+/* Copies rows to the device, with `filler` in the N_SPARE values after each. */
+static char *spread_rows(test_rig *rig, const float *rows, size_t n_rows, size_t width,
+                         size_t value_bytes, float filler)
+{
+    size_t stride = width + N_SPARE;
+    float *spread = host_array(n_rows * stride, sizeof *spread);
+    for (size_t i = 0; i < n_rows * stride; i++)
+        spread[i] = i % stride < width ? rows[i / stride * width + i % stride] : filler;
+    char *copy = rig_allocate(rig, n_rows * stride * value_bytes);
+    rig_write(rig, copy, spread, n_rows * stride, value_bytes);
+    free(spread);
+    return copy;
+}
+
+static void check_cut(test_rig *rig, product_spec spec, const int32_t starts[N_PARTS])
+{
+    product_case c = product_make(spec);
+    isb_matrix matrix = product_load(rig, &c);
+    float *whole = product_run(rig, &c, &matrix, 0, spec.n_rows, 0);
+
+    const float filler = 7;
+    isb_epilogue epilogue = product_epilogue(spec);
+    size_t activation_bytes = (size_t)rig->device->activation_bytes;
+    size_t output_bytes = epilogue.store == ISB_STORE ? activation_bytes : sizeof(float);
+    size_t width = (size_t)spec.n_outputs;
+    size_t stride = width + N_SPARE;
+    char *output = spread_rows(rig, c.residuals, spec.n_rows, width, output_bytes, filler);
+    isb_projection common = {
+        .input = spread_rows(rig, c.inputs, spec.n_rows, spec.n_inputs,
+                             spec.has_norm ? sizeof(float) : activation_bytes, NAN),
+        .norm = {rig_copy(rig, c.norm_weight, spec.n_inputs), PRODUCT_EPSILON},
+        .epilogue = epilogue,
+        .input_stride = spec.n_inputs + N_SPARE,
+        .output_stride = (int64_t)stride,
+    };
+    isb_runner_limits limits = {.max_rows = spec.n_rows, .max_inputs = spec.n_inputs};
+    cut_product cut = {.runner = rig_runner(rig, limits)};
+    for (int i = 0; i < N_PARTS; i++) {
+        int32_t end = i + 1 < N_PARTS ? starts[i + 1] : spec.n_outputs;
+        cut.parts[i] = common;
+        cut.parts[i].bias = load_part(rig, &c, starts[i], end - starts[i], &cut.matrices[i]);
+        cut.parts[i].matrix = &cut.matrices[i];
+        cut.parts[i].output = output + starts[i] * output_bytes;
+    }
+    rig_step(cut.runner, NULL, spec.n_rows, 0, project_parts, &cut);
+
+    float *rows = host_array(spec.n_rows * stride, sizeof *rows);
+    rig_read(cut.runner, rows, output, spec.n_rows * stride, output_bytes);
+    for (size_t row = 0; row < (size_t)spec.n_rows; row++) {
+        bool is_same = same_bits(whole + row * width, rows + row * stride, 1, width);
+        for (size_t i = width; i < stride; i++)
+            is_same &= rows[row * stride + i] == filler;
+        if (!is_same) {
+            product_describe(rig, spec);
+            fail_msg("row %zu differs, or what follows it was written", row);
+        }
+    }
+    rig->ops->runner_destroy(cut.runner);
+    free(rows);
+    free(whole);
+    product_free(&c);
+    rig_rewind(rig, 0);
+}
+
+static void a_product_cut_by_outputs_equals_the_whole(void **state)
+{
+    (void)state;
+    static const int32_t counts[] = {1, 7, 40, 150, 1100};
+    for (int dtype = 0; dtype < rig_count_dtypes(); dtype++) {
+        test_rig rig = rig_open(NULL, rig_dtype(dtype), 0);
+        for (size_t i = 0; i < ISB_COUNT(counts); i++) {
+            for (product_form form = 0; form < N_PRODUCT_FORMS; form++) {
+                bool has_norm = (i + form) % 2;
+                bool has_bias = (i + form) % 3 == 0;
+                /* Gates come in sixteens on a GPU. */
+                check_cut(&rig,
+                          (product_spec){counts[i], 448, 192, ISB_BF16, form, has_norm, has_bias},
+                          (int32_t[]){0, form == PRODUCT_SWIGLU ? 48 : 40, 128});
+            }
+            /* As a vocabulary may be: the parts' widths are round, but the stride is odd. */
+            check_cut(&rig,
+                      (product_spec){counts[i], 259, 64, ISB_BF16, PRODUCT_STORE_F32, true, false},
+                      (int32_t[]){0, 128, 140});
+        }
+        if (rig_is_cpu())
+            check_cut(&rig, (product_spec){23, 45, 77, ISB_F16, PRODUCT_SWIGLU, true, true},
+                      (int32_t[]){0, 1, 20});
+        rig_close(&rig);
+    }
 }
 
 static void check_cpu_variants(const product_case *c, isb_element dtype, const float *expected)
@@ -157,8 +286,8 @@ static void the_cpu_sums_in_the_stated_order_down_to_underflow(void **state)
     if (!rig_is_cpu())
         skip();
     for (int32_t n_rows = 1; n_rows <= 34; n_rows++) {
-        product_case c =
-            product_make((product_spec){n_rows, 35, 160, ISB_BF16, ISB_STORE_F32, false, false});
+        product_case c = product_make(
+            (product_spec){n_rows, 35, 160, ISB_BF16, PRODUCT_STORE_F32, false, false});
         size_t n_inputs = (size_t)c.spec.n_inputs;
         size_t n_outputs = (size_t)c.spec.n_outputs;
         for (size_t i = 0; i < n_rows * n_inputs; i++)
@@ -181,6 +310,7 @@ int main(void)
         cmocka_unit_test(neighbours_and_nan_padding_change_nothing),
         cmocka_unit_test(wide_products_do_not_depend_on_the_row_count),
         cmocka_unit_test(picked_rows_equal_the_rows_of_the_whole),
+        cmocka_unit_test(a_product_cut_by_outputs_equals_the_whole),
         cmocka_unit_test(threads_and_instruction_sets_change_nothing),
         cmocka_unit_test(the_cpu_sums_in_the_stated_order_down_to_underflow),
     };

@@ -52,7 +52,7 @@ float experts_weight(const isb_matrix *stack, int32_t expert, int32_t row, int32
 
 static isb_matrix load_stack(test_rig *rig, const isb_router *router, isb_matrix_shape shape)
 {
-    int32_t n_matrices = router->n_experts + router->n_shared;
+    int32_t n_matrices = isb_count_experts(router);
     size_t n_bytes = rig->ops->matrix_bytes(rig->device, &shape);
     isb_matrix stack = {shape, rig_allocate(rig, (size_t)n_matrices * n_bytes)};
     for (int32_t i = 0; i < n_matrices; i++) {
@@ -101,8 +101,8 @@ static experts_call prepare_call(test_rig *rig, const experts_case *c, const exp
                                  size_t max_rows)
 {
     const isb_router *router = &c->spec.router;
-    int32_t n_places = router->n_chosen + router->n_shared;
-    int32_t n_matrices = router->n_experts + router->n_shared;
+    int32_t n_places = isb_count_places(router);
+    int32_t n_matrices = isb_count_experts(router);
     int64_t hidden = c->spec.hidden;
     int64_t width = c->spec.width;
     size_t column_bytes = max_rows * (size_t)rig->device->activation_bytes;
@@ -112,6 +112,8 @@ static experts_call prepare_call(test_rig *rig, const experts_case *c, const exp
     isb_places terms = {rig_allocate(rig, n_places * hidden * column_bytes), n_places * hidden,
                         hidden};
     float *weights = rig_allocate(rig, max_rows * n_places * sizeof(float));
+    void *routes =
+        rig_allocate(rig, rig->ops->routes_bytes(rig->device, router, (int32_t)max_rows));
     isb_runner_limits limits = {
         .max_rows = (int32_t)max_rows,
         .max_places = n_places,
@@ -120,9 +122,9 @@ static experts_call prepare_call(test_rig *rig, const experts_case *c, const exp
     };
     experts_call call = {
         .runner = rig_runner(rig, limits),
-        .routing = {.router = *router, .weights = weights},
-        .in = {normed, inner, n_places, true, &stacks->in, n_matrices, ISB_SWIGLU},
-        .out = {inner, terms, n_places, true, &stacks->out, n_matrices, ISB_STORE},
+        .routing = {.router = *router, .weights = weights, .routes = routes},
+        .in = {normed, inner, n_places, routes, &stacks->in, n_matrices, ISB_SILU},
+        .out = {inner, terms, n_places, routes, &stacks->out, n_matrices, ISB_IDENTITY},
         .join = {.width = c->spec.hidden,
                  .terms = terms.data,
                  .n_terms = n_places,
@@ -148,7 +150,7 @@ float *experts_run(test_rig *rig, const experts_case *c, const expert_stacks *st
     float *outputs = host_array((size_t)c->spec.n_rows * 2 * hidden, sizeof *outputs);
     for (int32_t first = 0; first < c->spec.n_rows; first += step_rows) {
         int32_t n_rows = ISB_MIN(step_rows, c->spec.n_rows - first);
-        for (size_t i = n_blocks; i < n_blocks + 4; i++) /* what passes between the operations */
+        for (size_t i = n_blocks; i < n_blocks + 5; i++) /* what passes between the operations */
             rig->ops->poison(call.runner, rig->blocks[i].memory, rig->blocks[i].n_bytes);
         rig->ops->poison(call.runner, call.join.residual, max_rows * hidden * sizeof(float));
         RIG_OK(rig->ops->collect(call.runner, NULL, &err));

@@ -3,6 +3,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+static const isb_epilogue epilogues[N_PRODUCT_FORMS] = {
+    [PRODUCT_STORE] = {ISB_IDENTITY, ISB_STORE},
+    [PRODUCT_STORE_F32] = {ISB_IDENTITY, ISB_STORE_F32},
+    [PRODUCT_ADD_F32] = {ISB_IDENTITY, ISB_ADD_F32},
+    [PRODUCT_SWIGLU] = {ISB_SILU, ISB_STORE},
+    [PRODUCT_RELU2] = {ISB_RELU2, ISB_STORE},
+};
+
 static float varied_float(uint64_t *state)
 {
     float bound = 2.0F / (float)(1 << random_below(state, 8));
@@ -26,7 +34,7 @@ static void *make_weights(uint64_t *state, isb_element element, size_t n)
 product_case product_make(product_spec spec)
 {
     uint64_t state = (uint64_t)spec.n_inputs << 32 | (uint64_t)spec.n_outputs;
-    bool gated = spec.epilogue == ISB_SWIGLU;
+    bool gated = spec.form == PRODUCT_SWIGLU;
     product_case c = {
         .spec = spec,
         .shape = {spec.n_outputs * (gated ? 2 : 1), spec.n_inputs, isb_plain_encoding(spec.element),
@@ -57,19 +65,24 @@ void product_free(product_case *c)
 bool product_fits(const test_rig *rig, product_spec spec)
 {
     int32_t multiple = rig->device->size_multiple;
-    int32_t output_multiple = spec.epilogue == ISB_SWIGLU      ? multiple
-                              : spec.epilogue == ISB_STORE_F32 ? 1
+    int32_t output_multiple = spec.form == PRODUCT_SWIGLU      ? multiple
+                              : spec.form == PRODUCT_STORE_F32 ? 1
                                                                : ISB_MIN(multiple, 8);
     return spec.n_inputs % multiple == 0 && spec.n_outputs % output_multiple == 0;
+}
+
+isb_epilogue product_epilogue(product_spec spec)
+{
+    return epilogues[spec.form];
 }
 
 void product_describe(const test_rig *rig, product_spec spec)
 {
     (void)fprintf(stderr,
-                  "%s, dtype %d: %d rows, %d outputs, %d inputs, element %d, epilogue %d, norm %d, "
+                  "%s, dtype %d: %d rows, %d outputs, %d inputs, element %d, form %d, norm %d, "
                   "bias %d\n",
                   rig->device->name, rig->device->dtype, spec.n_rows, spec.n_outputs, spec.n_inputs,
-                  spec.element, spec.epilogue, spec.has_norm, spec.has_bias);
+                  spec.element, spec.form, spec.has_norm, spec.has_bias);
 }
 
 isb_matrix product_load(test_rig *rig, const product_case *c)
@@ -110,7 +123,7 @@ static float *run(test_rig *rig, const product_case *c, isb_projection projectio
     size_t n_outputs = (size_t)spec->n_outputs;
     size_t activation_bytes = (size_t)rig->device->activation_bytes;
     size_t input_bytes = spec->has_norm ? sizeof(float) : activation_bytes;
-    bool stores_f32 = spec->epilogue == ISB_STORE_F32 || spec->epilogue == ISB_ADD_F32;
+    bool stores_f32 = spec->form == PRODUCT_STORE_F32 || spec->form == PRODUCT_ADD_F32;
     size_t output_bytes = stores_f32 ? sizeof(float) : activation_bytes;
     int32_t max_rows = ISB_MAX(n_rows + n_padding, projection.n_picked);
     size_t n_blocks = rig->n_blocks;
@@ -125,14 +138,14 @@ static float *run(test_rig *rig, const product_case *c, isb_projection projectio
     rig->ops->poison(runner, output, max_rows * n_outputs * output_bytes);
     RIG_OK(rig->ops->collect(runner, NULL, &err));
     rig_write(rig, input, c->inputs + first_row * n_inputs, n_rows * n_inputs, input_bytes);
-    if (spec->epilogue == ISB_ADD_F32)
+    if (spec->form == PRODUCT_ADD_F32)
         rig_write(rig, output, c->residuals + first_row * n_outputs, n_rows * n_outputs,
                   output_bytes);
 
     projection.input = input;
     projection.norm = (isb_norm){rig_copy(rig, c->norm_weight, n_inputs), PRODUCT_EPSILON};
     projection.bias = rig_copy(rig, c->bias, (size_t)c->shape.n_rows);
-    projection.epilogue = spec->epilogue;
+    projection.epilogue = product_epilogue(*spec);
     projection.output = output;
     product_call call = {runner, projection};
     rig_step(runner, NULL, n_rows, n_padding, projection.picked_rows ? do_nothing : project, &call);

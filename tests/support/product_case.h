@@ -6,12 +6,22 @@
 
 #define PRODUCT_EPSILON 1e-3F
 
+/* The epilogues that models use. */
+typedef enum product_form {
+    PRODUCT_STORE,
+    PRODUCT_STORE_F32,
+    PRODUCT_ADD_F32,
+    PRODUCT_SWIGLU,
+    PRODUCT_RELU2,
+    N_PRODUCT_FORMS,
+} product_form;
+
 typedef struct product_spec {
     int32_t n_rows;
     int32_t n_outputs; /* a gated matrix has twice as many rows */
     int32_t n_inputs;
     isb_element element;
-    isb_epilogue epilogue;
+    product_form form;
     bool has_norm;
     bool has_bias;
 } product_spec;
@@ -32,6 +42,8 @@ void product_free(product_case *c);
 
 /* Whether the rig's device takes such sizes. */
 bool product_fits(const test_rig *rig, product_spec spec);
+
+isb_epilogue product_epilogue(product_spec spec);
 
 /* Prints the spec, after a failure. */
 void product_describe(const test_rig *rig, product_spec spec);

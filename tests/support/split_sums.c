@@ -29,7 +29,7 @@ static void project(isb_runner *runner, const isb_projection *projection)
 {
     static char half_input[FEW_ROWS * MAX_INPUTS * sizeof(float)];
     size_t n_inputs = (size_t)projection->matrix->shape.n_inputs;
-    if (projection->epilogue != ISB_ADD_F32 || n_tokens > FEW_ROWS || n_inputs > MAX_INPUTS) {
+    if (projection->epilogue.store != ISB_ADD_F32 || n_tokens > FEW_ROWS || n_inputs > MAX_INPUTS) {
         honest->project(runner, projection);
         return;
     }

@@ -53,6 +53,13 @@ static size_t page_bytes(const isb_device *device, const isb_heads *heads)
     return isb_page_bytes(isb_cpu_packing(device, ISB_F32), heads);
 }
 
+/* Each place's expert. */
+static size_t routes_bytes(const isb_device *device, const isb_router *router, int32_t max_rows)
+{
+    (void)device;
+    return (size_t)max_rows * (size_t)isb_count_places(router) * sizeof(int32_t);
+}
+
 static void poison(isb_runner *runner, void *memory, size_t n_bytes)
 {
     (void)runner;
@@ -92,6 +99,7 @@ static const isb_backend cpu_backend = {
     .page_bytes = page_bytes,
     .conv_slot_bytes = isb_cpu_conv_slot_bytes,
     .scan_slot_bytes = isb_cpu_scan_slot_bytes,
+    .routes_bytes = routes_bytes,
     .runner_create = isb_cpu_runner_create,
     .runner_destroy = isb_cpu_runner_destroy,
     .poison = poison,

@@ -71,12 +71,6 @@ static inline float *isb_locate_place(isb_places places, ptrdiff_t row, ptrdiff_
     return (float *)places.data + row * places.row_stride + place * places.place_stride;
 }
 
-/* A task is a row. */
-typedef struct isb_routing_job {
-    const isb_routing *routing;
-    int32_t *experts; /* [row][place] */
-} isb_routing_job;
-
 /* ---- The operations of ops.h ----------------------------------------------------------------- */
 
 enum {
@@ -156,7 +150,7 @@ typedef struct isb_kernels {
     isb_blocking blocking;
     isb_task_fn *pack_inputs; /* a task per group of rows */
     isb_task_fn *multiply;
-    isb_task_fn *route;
+    isb_task_fn *route;    /* by row, given an isb_routing */
     isb_task_fn *join;     /* by row, given an isb_join */
     isb_task_fn *end_pass; /* by row, given an isb_pass_end */
     isb_task_fn *append;   /* by span */

@@ -1,10 +1,11 @@
-/* Cuts a projection into tasks. No cut crosses a sum, so none changes a bit. */
+/* Cuts a projection (GEMM) into tasks. No cut crosses a sum, so none changes a bit. */
 #include "backend/cpu/runner.h"
 
 #include <assert.h>
 
-/* Each task starts with a cold stream of weights, so tasks are long. But several to a thread let a
- * fast thread relieve a slow one. Work is in blocks times groups. */
+/* Tasks are long, as the first weights of each have not been prefetched. Still, a thread gets
+ * several, so that a fast one can take over from a slow one. Work counts blocks of weights times
+ * groups of rows. */
 enum {
     TASK_WORK = 256,
     MAX_TASKS_PER_THREAD = 8
@@ -54,7 +55,6 @@ static isb_product_job plan_product(const isb_cpu_runner *runner, const isb_proj
     const isb_device *device = runner->base.device;
     const isb_blocking *blocking = &isb_cpu_kernels(device)->blocking;
     const isb_matrix_shape *shape = &projection->matrix->shape;
-    assert(shape->gated == (projection->epilogue == ISB_SWIGLU));
     int32_t n_groups = count_row_groups(runner, n_rows);
     isb_product_job job = {
         .projection = projection,
@@ -90,16 +90,17 @@ void isb_cpu_project(isb_runner *base, const isb_projection *projection)
 static void sort_places(isb_cpu_runner *runner, const isb_grouped_projection *grouped,
                         int32_t *ends)
 {
+    const int32_t *experts = grouped->routes;
     int32_t n_members = runner->n_tokens * grouped->n_places;
     for (int32_t i = 0; i < n_members; i++)
-        ends[grouped->routed ? runner->experts[i] : i % grouped->n_places]++;
+        ends[experts ? experts[i] : i % grouped->n_places]++;
     for (int32_t matrix = 0, start = 0; matrix < grouped->n_matrices; matrix++) {
         int32_t count = ends[matrix];
         ends[matrix] = start;
         start += count;
     }
     for (int32_t i = 0; i < n_members; i++)
-        runner->members[ends[grouped->routed ? runner->experts[i] : i % grouped->n_places]++] = i;
+        runner->members[ends[experts ? experts[i] : i % grouped->n_places]++] = i;
 }
 
 /* Returns how many matrices are in use. */
@@ -117,8 +118,8 @@ static int32_t plan_groups(isb_cpu_runner *runner, const isb_grouped_projection 
         if (ends[i] == start)
             continue;
         group->matrix = (isb_matrix){first->shape, (char *)first->data + (size_t)i * matrix_bytes};
-        group->projection =
-            (isb_projection){.matrix = &group->matrix, .epilogue = grouped->epilogue};
+        group->projection = (isb_projection){.matrix = &group->matrix,
+                                             .epilogue = {grouped->activation, ISB_STORE}};
         group->job = plan_product(runner, &group->projection, ends[i] - start, n_threads);
         group->job.grouped = grouped;
         group->job.members = runner->members + start;

@@ -55,7 +55,6 @@ static size_t lay_out(isb_cpu_runner *runner)
     runner->split_spans = carve(&from, max_rows, sizeof(int32_t));
     runner->visits = carve(&from, max_rows + (size_t)runner->max_partials, sizeof(isb_visit));
     runner->partials = carve(&from, (size_t)runner->max_partials, isb_cpu_partials_bytes(limits));
-    runner->experts = carve(&from, max_rows * (size_t)limits->max_places, sizeof(int32_t));
     runner->members = carve(&from, max_rows * (size_t)limits->max_places, sizeof(int32_t));
     runner->groups = carve(&from, (size_t)limits->max_matrices, sizeof(isb_group));
     return from.n_bytes;
@@ -230,8 +229,7 @@ void isb_cpu_rotary(isb_runner *base, const isb_rotary *rotary)
 void isb_cpu_route(isb_runner *base, const isb_routing *routing)
 {
     isb_cpu_runner *runner = (isb_cpu_runner *)base;
-    isb_pool_run(runner->pool, isb_cpu_kernels(base->device)->route,
-                 &(isb_routing_job){routing, runner->experts}, runner->n_tokens);
+    isb_pool_run(runner->pool, isb_cpu_kernels(base->device)->route, routing, runner->n_tokens);
 }
 
 void isb_cpu_join(isb_runner *base, const isb_join *join)

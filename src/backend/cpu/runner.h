@@ -36,8 +36,7 @@ typedef struct isb_cpu_runner {
     isb_visit *visits;     /* [max_rows + max_partials] */
     char *partials;
     int32_t max_partials;
-    int32_t *experts;  /* [max_rows][places], from the last routing */
-    int32_t *members;  /* the same places, sorted by matrix */
+    int32_t *members;  /* a grouped projection's places, sorted by matrix */
     isb_group *groups; /* [max_matrices] */
 } isb_cpu_runner;
 

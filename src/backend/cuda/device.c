@@ -130,6 +130,14 @@ static isb_status matrix_randomize(const isb_device *device, const isb_matrix *m
     return wait_and_leave(gpu, isb_launch_pack(&gpu->queue, &packing), err);
 }
 
+/* See isb_routes. */
+static size_t routes_bytes(const isb_device *device, const isb_router *router, int32_t max_rows)
+{
+    (void)device;
+    return (size_t)isb_count_experts(router) * (ISB_COUNT_STRIDE + (size_t)max_rows) *
+           sizeof(int32_t);
+}
+
 const isb_backend isb_cuda_operations = {
     .public_ops = &isb_cuda_public_ops,
     .close = close_device,
@@ -144,6 +152,7 @@ const isb_backend isb_cuda_operations = {
     .page_bytes = isb_cuda_page_bytes,
     .conv_slot_bytes = isb_cuda_conv_slot_bytes,
     .scan_slot_bytes = isb_cuda_scan_slot_bytes,
+    .routes_bytes = routes_bytes,
     .runner_create = isb_cuda_runner_create,
     .runner_destroy = isb_cuda_runner_destroy,
     .poison = isb_cuda_poison,

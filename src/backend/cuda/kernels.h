@@ -1,5 +1,5 @@
 /* The launchers of the CUDA kernels. None allocates or waits. All pointers are to memory that the
- * device can reach. Activations are dense bf16 rows. */
+ * device can reach. Activations are bf16. */
 #ifndef ISB_BACKEND_CUDA_KERNELS_H
 #define ISB_BACKEND_CUDA_KERNELS_H
 
@@ -90,10 +90,12 @@ cudaError_t isb_launch_embed(const isb_queue *queue, const isb_cuda_step *step, 
 cudaError_t isb_launch_rotary(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
                               const isb_rotary *rotary);
 
-/* `picked_rows` may be NULL. */
-cudaError_t isb_launch_norm(const isb_queue *queue, const float *input, const int32_t *picked_rows,
-                            int32_t n_rows, int32_t width, isb_norm norm, void *output);
+/* `picked_rows` may be NULL. The output is dense. */
+cudaError_t isb_launch_norm(const isb_queue *queue, const float *input, int64_t input_stride,
+                            const int32_t *picked_rows, int32_t n_rows, int32_t width,
+                            isb_norm norm, void *output);
 
+/* A GEMM. */
 typedef struct isb_product {
     const void *input; /* activations */
     int32_t n_rows;
@@ -101,12 +103,14 @@ typedef struct isb_product {
     const float *bias;
     isb_epilogue epilogue;
     void *output;
+    int64_t input_stride, output_stride; /* never 0 */
 } isb_product;
 /* These two give the same bits. */
 cudaError_t isb_launch_portable_product(const isb_queue *queue, const isb_product *product);
 cudaError_t isb_launch_hopper_product(const isb_queue *queue, const isb_product *product);
 
-/* The places that the last routing gave each matrix, in no fixed order: no sum depends on it. */
+/* A routing's `routes`: the places that go to each matrix, in no fixed order, as no sum depends on
+ * it. */
 typedef struct isb_routes {
     int32_t *counts;  /* ISB_COUNT_STRIDE apart */
     int32_t *members; /* [matrix][max_rows], each row * ISB_MAX_STACKED + place */
@@ -121,7 +125,7 @@ typedef struct isb_grouped_product {
     isb_matrix first_matrix; /* where the device can read it */
     int32_t n_rows;
     isb_routes routes;
-    bool follows_routing; /* and not another grouped product, which has already waited for that */
+    bool follows_routing; /* no grouped product has yet waited for the last routing */
 } isb_grouped_product;
 /* These two give the bits of the two above. */
 cudaError_t isb_launch_portable_groups(const isb_queue *queue, const isb_grouped_product *product);

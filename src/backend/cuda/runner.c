@@ -62,10 +62,6 @@ static void allocate_scratch(cuda_runner *runner)
     ON_DEVICE(runner, normed, n_normed_rows * (size_t)limits->max_inputs * sizeof(uint16_t));
     THEN(runner, isb_attention_scratch_create(&runner->queue, limits, &runner->attention));
     ON_DEVICE(runner, saved_logits, (size_t)limits->max_adjustments * sizeof(float));
-    size_t n_matrices = (size_t)limits->max_matrices;
-    runner->routes.max_rows = limits->max_rows;
-    ON_DEVICE(runner, routes.counts, n_matrices * ISB_COUNT_STRIDE * sizeof(int32_t));
-    ON_DEVICE(runner, routes.members, n_matrices * (size_t)limits->max_rows * sizeof(int32_t));
 
     PINNED(runner, staged_step, isb_cuda_step_capacity(limits));
     PINNED(runner, picked_rows, n_logit_rows * sizeof(int32_t));
@@ -115,8 +111,7 @@ void isb_cuda_runner_destroy(isb_runner *base)
         (void)cudaGraphExecDestroy(first->graph);
         free(first);
     }
-    void *on_device[] = {runner->step,         runner->spans,         runner->normed,
-                         runner->saved_logits, runner->routes.counts, runner->routes.members};
+    void *on_device[] = {runner->step, runner->spans, runner->normed, runner->saved_logits};
     void *pinned[] = {runner->staged_step, runner->picked_rows, runner->sample_rows,
                       runner->adjustments, runner->chosen,      runner->top};
     isb_attention_scratch_destroy(&runner->attention);
@@ -244,8 +239,16 @@ void isb_cuda_rotary(isb_runner *base, const isb_rotary *rotary)
 void isb_cuda_project(isb_runner *base, const isb_projection *projection)
 {
     cuda_runner *runner = enter(base);
-    isb_product product = {projection->input, runner->batch.n_rows, *projection->matrix,
-                           projection->bias,  projection->epilogue, projection->output};
+    isb_product product = {
+        .input = projection->input,
+        .n_rows = runner->batch.n_rows,
+        .matrix = *projection->matrix,
+        .bias = projection->bias,
+        .epilogue = projection->epilogue,
+        .output = projection->output,
+        .input_stride = isb_input_stride(projection),
+        .output_stride = isb_output_stride(projection),
+    };
     const int32_t *picked_rows = NULL;
     if (projection->picked_rows) {
         if (runner->picked_rows_in_use)
@@ -256,32 +259,44 @@ void isb_cuda_project(isb_runner *base, const isb_projection *projection)
                              (size_t)product.n_rows * sizeof *picked_rows);
     }
     if (projection->norm.weight) {
-        THEN(runner,
-             isb_launch_norm(&runner->queue, projection->input, picked_rows, product.n_rows,
-                             product.matrix.shape.n_inputs, projection->norm, runner->normed));
+        THEN(runner, isb_launch_norm(&runner->queue, projection->input, product.input_stride,
+                                     picked_rows, product.n_rows, product.matrix.shape.n_inputs,
+                                     projection->norm, runner->normed));
         product.input = runner->normed;
+        product.input_stride = product.matrix.shape.n_inputs;
     }
     THEN(runner, runner->queue.hopper ? isb_launch_hopper_product(&runner->queue, &product)
                                       : isb_launch_portable_product(&runner->queue, &product));
     leave(runner);
 }
 
+static isb_routes lay_out_routes(const cuda_runner *runner, const void *memory, int32_t n_matrices)
+{
+    int32_t *counts = (int32_t *)memory;
+    int32_t *members = counts ? counts + (ptrdiff_t)n_matrices * ISB_COUNT_STRIDE : NULL;
+    return (isb_routes){counts, members, runner->batch.n_rows};
+}
+
 void isb_cuda_route(isb_runner *base, const isb_routing *routing)
 {
     cuda_runner *runner = (cuda_runner *)base;
-    THEN(runner, isb_launch_route(&runner->queue, runner->step, runner->batch.n_rows, routing,
-                                  runner->routes));
+    isb_routes routes =
+        lay_out_routes(runner, routing->routes, isb_count_experts(&routing->router));
+    THEN(runner,
+         isb_launch_route(&runner->queue, runner->step, runner->batch.n_rows, routing, routes));
     runner->has_just_routed = true;
 }
 
 void isb_cuda_project_groups(isb_runner *base, const isb_grouped_projection *projection)
 {
     cuda_runner *runner = (cuda_runner *)base;
-    isb_grouped_product product = {*projection, *projection->first_matrix, runner->batch.n_rows,
-                                   runner->routes, projection->routed && runner->has_just_routed};
+    isb_grouped_product product = {
+        *projection, *projection->first_matrix, runner->batch.n_rows,
+        lay_out_routes(runner, projection->routes, projection->n_matrices),
+        projection->routes && runner->has_just_routed};
     THEN(runner, runner->queue.hopper ? isb_launch_hopper_groups(&runner->queue, &product)
                                       : isb_launch_portable_groups(&runner->queue, &product));
-    if (projection->routed)
+    if (projection->routes)
         runner->has_just_routed = false;
 }
 

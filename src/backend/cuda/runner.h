@@ -11,6 +11,7 @@ typedef struct isb_cuda_runner {
     cudaError_t error;
     isb_cuda_batch batch; /* the current one: a step's has the rows of its bucket */
     struct recording *recordings;
+    bool has_just_routed; /* see follows_routing */
 
     /* On the device. */
     isb_cuda_step *step;
@@ -18,8 +19,6 @@ typedef struct isb_cuda_runner {
     void *normed;
     isb_attention_scratch attention;
     float *saved_logits;
-    isb_routes routes;
-    bool has_just_routed;
 
     /* Pinned on the host. The step is copied to the device; kernels use the rest in place. */
     isb_cuda_step *staged_step;

@@ -43,7 +43,7 @@ static void run(isb_pass *pass, const isb_layer *base)
     const attention_layer *layer = (const attention_layer *)base;
     const isb_attention_spec *spec = &layer->spec;
     buffers own = take_buffers(&pass->scratch, &spec->heads);
-    isb_pass_read(pass, base, layer->qkv, ISB_STORE, own.qkv);
+    isb_pass_read(pass, base, layer->qkv, ISB_TO_ACTIVATIONS, own.qkv);
     isb_attention attention = {
         .heads = spec->heads,
         .window = spec->window,

@@ -15,28 +15,20 @@ typedef struct experts_layer {
     const isb_weight *first_up, *first_down; /* of stacks, by expert */
 } experts_layer;
 
-/* How many experts a token goes through. */
-static int32_t count_places(const isb_router *router)
-{
-    return router->n_chosen + router->n_shared;
-}
-
-static int32_t count_experts(const isb_router *router)
-{
-    return router->n_experts + router->n_shared;
-}
-
 typedef struct buffers {
     float *logits;
-    void *inner;
+    void *routes, *inner;
 } buffers;
 
-static buffers take_buffers(isb_arena *scratch, const isb_experts_spec *spec)
+static buffers take_buffers(isb_arena *scratch, const isb_device *device,
+                            const isb_experts_spec *spec)
 {
     buffers taken;
     taken.logits = isb_take_floats(scratch, (size_t)spec->router.n_experts);
-    taken.inner =
-        isb_take_activations(scratch, (size_t)count_places(&spec->router) * (size_t)spec->width);
+    taken.routes = isb_take_bytes(
+        scratch, device->ops->routes_bytes(device, &spec->router, (int32_t)scratch->n_rows));
+    taken.inner = isb_take_activations(scratch, (size_t)isb_count_places(&spec->router) *
+                                                    (size_t)spec->width);
     return taken;
 }
 
@@ -46,9 +38,9 @@ static isb_status measure(const isb_layer *base, const isb_device *device, isb_n
     (void)err;
     const experts_layer *layer = (const experts_layer *)base;
     const isb_router *router = &layer->spec.router;
-    take_buffers(&needs->scratch, &layer->spec);
-    needs->n_terms = count_places(router);
-    isb_needs_groups(needs, count_places(router), count_experts(router),
+    take_buffers(&needs->scratch, device, &layer->spec);
+    needs->n_terms = isb_count_places(router);
+    isb_needs_groups(needs, isb_count_places(router), isb_count_experts(router),
                      ISB_MAX(layer->hidden_size, layer->spec.width));
     needs->unread_weight_bytes =
         (uint64_t)(router->n_experts - router->n_chosen) *
@@ -60,28 +52,28 @@ static void run(isb_pass *pass, const isb_layer *base)
 {
     const experts_layer *layer = (const experts_layer *)base;
     const isb_router *router = &layer->spec.router;
-    buffers own = take_buffers(&pass->scratch, &layer->spec);
+    buffers own = take_buffers(&pass->scratch, pass->runner->device, &layer->spec);
     void *normed = isb_pass_read_normed(pass, base);
-    isb_pass_project(pass, normed, ISB_NO_NORM, layer->router, ISB_STORE_F32, own.logits);
+    isb_pass_project(pass, normed, ISB_NO_NORM, layer->router, ISB_TO_F32, own.logits);
     isb_routing routing = {*router, own.logits, isb_weight_vector(layer->score_bias),
-                           pass->term_weights};
+                           pass->term_weights, own.routes};
     pass->ops->route(pass->runner, &routing);
 
-    int32_t n_places = count_places(router);
+    int32_t n_places = isb_count_places(router);
     isb_grouped_projection projection = {
         .input = {normed, layer->hidden_size, 0},
         .output = isb_dense_places(own.inner, n_places, layer->spec.width),
         .n_places = n_places,
-        .routed = true,
+        .routes = own.routes,
         .first_matrix = &layer->first_up->matrix,
-        .n_matrices = count_experts(router),
-        .epilogue = ISB_SWIGLU,
+        .n_matrices = isb_count_experts(router),
+        .activation = ISB_SILU,
     };
     pass->ops->project_groups(pass->runner, &projection);
     projection.input = projection.output;
     projection.output = isb_dense_places(pass->terms, n_places, layer->hidden_size);
     projection.first_matrix = &layer->first_down->matrix;
-    projection.epilogue = ISB_STORE;
+    projection.activation = ISB_IDENTITY;
     pass->ops->project_groups(pass->runner, &projection);
     isb_pass_add_terms(pass, n_places);
 }
@@ -132,7 +124,7 @@ void isb_build_experts(isb_builder *build, const isb_experts_spec *spec, isb_nor
         layer->score_bias = isb_build_vector(build, ISB_SCORE_BIASES,
                                              "gate.e_score_correction_bias", router->n_experts);
 
-    for (int32_t i = 0; i < count_experts(router); i++) {
+    for (int32_t i = 0; i < isb_count_experts(router); i++) {
         tensor_name gate = name_in_expert(router, i, "gate_proj");
         tensor_name up = name_in_expert(router, i, "up_proj");
         int32_t shared = i - router->n_experts;
@@ -142,7 +134,7 @@ void isb_build_experts(isb_builder *build, const isb_experts_spec *spec, isb_nor
                         shared < 0 ? (isb_cut){0}
                                    : (isb_cut){shared_width, hidden, shared * width, 0, false});
     }
-    for (int32_t i = 0; i < count_experts(router); i++) {
+    for (int32_t i = 0; i < isb_count_experts(router); i++) {
         tensor_name down = name_in_expert(router, i, "down_proj");
         int32_t shared = i - router->n_experts;
         isb_build_stack(&layer->first_down,

@@ -87,13 +87,13 @@ static isb_status measure(const isb_layer *base, const isb_device *device, isb_n
 static void project_queries_and_key(isb_pass *pass, const latent_layer *layer, const buffers *own)
 {
     if (layer->spec.query_rank == 0) {
-        isb_pass_read(pass, &layer->base, layer->in, ISB_STORE, own->queries.data);
+        isb_pass_read(pass, &layer->base, layer->in, ISB_TO_ACTIVATIONS, own->queries.data);
         return;
     }
     const void *normed = isb_pass_read_normed(pass, &layer->base);
-    isb_pass_project(pass, normed, ISB_NO_NORM, layer->query_down, ISB_STORE_F32, own->low_rank);
-    isb_pass_project(pass, normed, ISB_NO_NORM, layer->in, ISB_STORE, own->key.data);
-    isb_pass_project(pass, own->low_rank, layer->query_norm, layer->query_up, ISB_STORE,
+    isb_pass_project(pass, normed, ISB_NO_NORM, layer->query_down, ISB_TO_F32, own->low_rank);
+    isb_pass_project(pass, normed, ISB_NO_NORM, layer->in, ISB_TO_ACTIVATIONS, own->key.data);
+    isb_pass_project(pass, own->low_rank, layer->query_norm, layer->query_up, ISB_TO_ACTIVATIONS,
                      own->queries.data);
 }
 
@@ -106,7 +106,6 @@ static void project_heads(const isb_pass *pass, const latent_layer *layer, isb_p
         .n_places = layer->spec.n_heads,
         .first_matrix = &first->matrix,
         .n_matrices = layer->spec.n_heads,
-        .epilogue = ISB_STORE,
     };
     pass->ops->project_groups(pass->runner, &projection);
 }

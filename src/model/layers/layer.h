@@ -39,6 +39,8 @@ typedef struct isb_arena {
 /* A buffer with this many values in each of the step's rows. */
 void *isb_take_activations(isb_arena *scratch, size_t n_values);
 float *isb_take_floats(isb_arena *scratch, size_t n_values);
+/* One of this size for the whole step. */
+void *isb_take_bytes(isb_arena *scratch, size_t n_bytes);
 
 /* What one layer needs. It fills in what is not 0, and raises the limits, which all layers share.
  */
@@ -92,6 +94,10 @@ static inline isb_norm isb_norm_of(isb_norm_weights weights)
 {
     return (isb_norm){isb_weight_vector(weights.gains), weights.epsilon};
 }
+
+/* The epilogues without an activation function. */
+#define ISB_TO_ACTIVATIONS ((isb_epilogue){ISB_IDENTITY, ISB_STORE})
+#define ISB_TO_F32 ((isb_epilogue){ISB_IDENTITY, ISB_STORE_F32})
 
 /* output = linear(input). With a norm `input` is fp32, and otherwise activations. */
 void isb_pass_project(const isb_pass *pass, const void *input, isb_norm_weights norm,

@@ -42,7 +42,7 @@ static void run(isb_pass *pass, const isb_layer *base)
     own.dt_bias = isb_weight_vector(layer->dt_bias);
     own.norm_weight = isb_weight_vector(layer->gated_norm);
     own.state = pass->state;
-    isb_pass_read(pass, base, layer->in, ISB_STORE, own.projected);
+    isb_pass_read(pass, base, layer->in, ISB_TO_ACTIVATIONS, own.projected);
     isb_mamba2_mix(pass->runner, &layer->shape, &own);
     isb_pass_add(pass, base, own.output, layer->out);
 }

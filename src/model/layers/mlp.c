@@ -20,7 +20,8 @@ static void run(isb_pass *pass, const isb_layer *base)
 {
     const mlp_layer *layer = (const mlp_layer *)base;
     void *inner = isb_take_activations(&pass->scratch, (size_t)layer->spec.width);
-    isb_pass_read(pass, base, layer->up, layer->spec.gated ? ISB_SWIGLU : ISB_RELU2, inner);
+    isb_epilogue epilogue = {layer->spec.gated ? ISB_SILU : ISB_RELU2, ISB_STORE};
+    isb_pass_read(pass, base, layer->up, epilogue, inner);
     isb_pass_add(pass, base, inner, layer->down);
 }
 

@@ -10,21 +10,21 @@ enum {
     ALIGNMENT_BYTES = 1024
 };
 
-static void *take(isb_arena *scratch, size_t row_bytes)
+void *isb_take_bytes(isb_arena *scratch, size_t n_bytes)
 {
     size_t offset = scratch->n_bytes;
-    scratch->n_bytes += ISB_ROUND_UP(scratch->n_rows * row_bytes, ALIGNMENT_BYTES);
+    scratch->n_bytes += ISB_ROUND_UP(n_bytes, ALIGNMENT_BYTES);
     return scratch->memory ? scratch->memory + offset : NULL;
 }
 
 void *isb_take_activations(isb_arena *scratch, size_t n_values)
 {
-    return take(scratch, n_values * scratch->activation_bytes);
+    return isb_take_bytes(scratch, scratch->n_rows * n_values * scratch->activation_bytes);
 }
 
 float *isb_take_floats(isb_arena *scratch, size_t n_values)
 {
-    return take(scratch, n_values * sizeof(float));
+    return isb_take_bytes(scratch, scratch->n_rows * n_values * sizeof(float));
 }
 
 isb_status isb_needs_view(isb_needs *needs, const isb_device *device, isb_view view, isb_error *err)
@@ -93,10 +93,11 @@ void isb_pass_read(isb_pass *pass, const isb_layer *layer, isb_linear linear, is
 void isb_pass_add(isb_pass *pass, const isb_layer *layer, const void *input, isb_linear linear)
 {
     if (!layer->output_norm.gains) {
-        isb_pass_project(pass, input, ISB_NO_NORM, linear, ISB_ADD_F32, pass->residual);
+        isb_pass_project(pass, input, ISB_NO_NORM, linear,
+                         (isb_epilogue){ISB_IDENTITY, ISB_ADD_F32}, pass->residual);
         return;
     }
-    isb_pass_project(pass, input, ISB_NO_NORM, linear, ISB_STORE, pass->terms);
+    isb_pass_project(pass, input, ISB_NO_NORM, linear, ISB_TO_ACTIVATIONS, pass->terms);
     pass->pending = (isb_join){.n_terms = 1, .term_norm = isb_norm_of(layer->output_norm)};
 }
 

@@ -1,5 +1,5 @@
-/* The tasks of a projection. Its sums are those of group.h; the bias is added to the finished sum,
- * and the epilogue comes after that. */
+/* The tasks of a projection (GEMM). Its sums are those of group.h; the bias is added to the
+ * finished sum, and the epilogue comes after that. */
 #ifndef ISB_BACKEND_CPU_KERNELS_PROJECTION_H
 #define ISB_BACKEND_CPU_KERNELS_PROJECTION_H
 
@@ -36,8 +36,9 @@ static void pack_inputs_task(const void *context, int32_t group, int32_t thread)
     for (int32_t i = 0; i < rows_in_group(&job->inputs, group); i++) {
         int32_t row = group * GROUP_ROWS + i;
         int32_t source = projection->picked_rows ? projection->picked_rows[row] : row;
-        const float *x = job->members ? locate_member(job, job->grouped->input, row)
-                                      : (const float *)projection->input + source * n_inputs;
+        const float *x =
+            job->members ? locate_member(job, job->grouped->input, row)
+                         : (const float *)projection->input + source * isb_input_stride(projection);
         pack_row(job->inputs, row, x, n_inputs, projection->norm);
     }
 }
@@ -101,37 +102,41 @@ KERNEL_INLINE vec load_biased(const float *sums, const float *bias, ptrdiff_t ma
     return bias ? vec_add(y, vec_load_first(bias + matrix_row, n, 0)) : y;
 }
 
+KERNEL_INLINE vec activate(isb_activation activation, vec y)
+{
+    if (activation == ISB_RELU2) {
+        y = vec_max(vec_set(0), y);
+        return vec_mul(y, y);
+    }
+    return activation == ISB_SILU ? vec_silu(y) : y;
+}
+
+/* Activations are fp32 here, so two of the three stores are the same. */
 static void finish_row(const isb_product_job *job, const slab *outputs, ptrdiff_t row,
                        const float *sums)
 {
     const isb_projection *projection = job->projection;
     const float *bias = projection->bias;
     const isb_epilogue epilogue = projection->epilogue;
-    ptrdiff_t n_outputs = projection->matrix->shape.n_rows / (epilogue == ISB_SWIGLU ? 2 : 1);
+    const bool gated = projection->matrix->shape.gated;
+    ptrdiff_t n_outputs = isb_count_outputs(&projection->matrix->shape);
+    ptrdiff_t strip_outputs = gated ? ISB_LANES : ISB_STRIP;
+    ptrdiff_t stride = isb_output_stride(projection);
     float *output = job->members ? locate_member(job, job->grouped->output, row)
-                                 : (float *)projection->output + row * n_outputs;
-    const float *ahead = job->members ? output : output + OUTPUT_AHEAD_ROWS * n_outputs;
+                                 : (float *)projection->output + row * stride;
+    const float *ahead = job->members ? output : output + OUTPUT_AHEAD_ROWS * stride;
     for (ptrdiff_t strip = outputs->first_strip; strip < outputs->end_strip; strip++) {
-        if (epilogue == ISB_SWIGLU) {
-            ptrdiff_t at = strip * ISB_LANES;
+        ptrdiff_t first = strip * strip_outputs;
+        for (ptrdiff_t at = first; at < ISB_MIN(first + strip_outputs, n_outputs);
+             at += ISB_LANES) {
+            ptrdiff_t n = n_outputs - at;
             __builtin_prefetch(ahead + at);
-            vec gates = load_biased(sums, bias, at, n_outputs - at);
-            vec values = load_biased(sums + ISB_LANES, bias, n_outputs + at, n_outputs - at);
-            vec_store_first(output + at, n_outputs - at, vec_mul(vec_silu(gates), values));
-        } else {
-            ptrdiff_t first = strip * ISB_STRIP;
-            for (ptrdiff_t at = first; at < ISB_MIN(first + ISB_STRIP, n_outputs);
-                 at += ISB_LANES) {
-                __builtin_prefetch(ahead + at);
-                vec y = load_biased(sums + (at - first), bias, at, n_outputs - at);
-                if (epilogue == ISB_ADD_F32)
-                    y = vec_add(vec_load_first(output + at, n_outputs - at, 0), y);
-                if (epilogue == ISB_RELU2) {
-                    y = vec_max(vec_set(0), y);
-                    y = vec_mul(y, y);
-                }
-                vec_store_first(output + at, n_outputs - at, y);
-            }
+            vec y = activate(epilogue.activation, load_biased(sums + (at - first), bias, at, n));
+            if (gated)
+                y = vec_mul(y, load_biased(sums + ISB_LANES, bias, n_outputs + at, n));
+            if (epilogue.store == ISB_ADD_F32)
+                y = vec_add(vec_load_first(output + at, n, 0), y);
+            vec_store_first(output + at, n, y);
         }
         sums += outputs->sums_stride;
     }

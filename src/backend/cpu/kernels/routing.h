@@ -73,8 +73,7 @@ static void close_groups(const isb_router *router, const float *ranks, standing 
 static void route_task(const void *context, int32_t row, int32_t thread)
 {
     (void)thread;
-    const isb_routing_job *job = context;
-    const isb_routing *routing = job->routing;
+    const isb_routing *routing = context;
     const isb_router *router = &routing->router;
     float scores[ISB_MAX_EXPERTS] = {0};
     float ranks[ISB_MAX_EXPERTS] = {0};
@@ -86,8 +85,8 @@ static void route_task(const void *context, int32_t row, int32_t thread)
         close_groups(router, ranks, standings);
     take_best(ranks, standings, router->n_experts, router->n_chosen);
 
-    ptrdiff_t n_places = router->n_chosen + router->n_shared;
-    int32_t *experts = job->experts + row * n_places;
+    ptrdiff_t n_places = isb_count_places(router);
+    int32_t *experts = (int32_t *)routing->routes + row * n_places;
     float *weights = routing->weights + row * n_places;
     float total = 0;
     for (int32_t i = 0, place = 0; i < router->n_experts; i++) {

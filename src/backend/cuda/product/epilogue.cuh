@@ -1,4 +1,4 @@
-/* What the product kernels do with their sums.
+/* What the product (GEMM) kernels do with their sums.
  *
  *     y[m][n] = sum over k of x[m][k] * w[n][k]
  *
@@ -7,17 +7,57 @@
  * Free:    tiling and scheduling over m and n.
  * Rounds:  outputs that are activations.
  * Padding: no row reaches another.
- * Test:    tests/same/ */
+ * Test:    tests/same/product.c */
 #ifndef ISB_BACKEND_CUDA_PRODUCT_EPILOGUE_CUH
 #define ISB_BACKEND_CUDA_PRODUCT_EPILOGUE_CUH
 
 #include "backend/cuda/product/layout.cuh"
 #include "backend/cuda/shared/ptx.cuh"
 
-__device__ inline float squared_relu(float y)
-{
-    return y < 0 ? 0 : y * y;
-}
+/* An epilogue that is known when compiling. */
+template <isb_activation ACTIVATION, isb_store STORE, bool GATED = false> struct form {
+    static constexpr isb_store store = STORE;
+    static constexpr bool gated = GATED;
+
+    __host__ __device__ static bool is(isb_epilogue epilogue, const isb_matrix_shape &shape)
+    {
+        return epilogue.activation == ACTIVATION && epilogue.store == STORE && shape.gated == GATED;
+    }
+    __device__ static float activate(float y)
+    {
+        if constexpr (ACTIVATION == ISB_SILU)
+            return silu(y);
+        else if constexpr (ACTIVATION == ISB_RELU2)
+            return y < 0 ? 0 : y * y;
+        else
+            return y;
+    }
+    __device__ static float4 activate(float4 y)
+    {
+        return {activate(y.x), activate(y.y), activate(y.z), activate(y.w)};
+    }
+};
+
+template <typename... Forms> struct form_list {
+    static bool has(isb_epilogue epilogue, const isb_matrix_shape &shape)
+    {
+        return (Forms::is(epilogue, shape) || ...);
+    }
+    /* Calls `use` with the form that matches. */
+    template <typename Use>
+    __device__ static void choose(isb_epilogue epilogue, const isb_matrix_shape &shape, Use use)
+    {
+        (void)((Forms::is(epilogue, shape) && (use(Forms{}), true)) || ...);
+    }
+};
+
+/* Each form is compiled into every tiling, so only those in use are listed. The launchers refuse
+ * the others. */
+using swiglu = form<ISB_SILU, ISB_STORE, true>;
+using grouped_forms = form_list<swiglu, form<ISB_IDENTITY, ISB_STORE>>;
+using product_forms =
+    form_list<form<ISB_IDENTITY, ISB_STORE>, form<ISB_IDENTITY, ISB_ADD_F32>, swiglu,
+              form<ISB_IDENTITY, ISB_STORE_F32>, form<ISB_RELU2, ISB_STORE>>;
 
 /* Each output is added to once, so the order is fixed. A reduction saves waiting for a load. */
 __device__ inline void add_to(float *output, float4 y)
@@ -47,27 +87,20 @@ __device__ inline float4 biased(const isb_product &product, const float *sums, i
     return {sums[0] + bias[0], sums[1] + bias[1], sums[4] + bias[2], sums[5] + bias[3]};
 }
 
-template <isb_epilogue EPILOGUE> __device__ inline int count_outputs(const isb_product &product)
-{
-    return product.matrix.shape.n_rows / (EPILOGUE == ISB_SWIGLU ? 2 : 1);
-}
-
-template <isb_epilogue EPILOGUE, bool PLAIN>
+template <typename Form, bool PLAIN>
 __device__ inline void write_outputs(const isb_product &product, int64_t start, int column,
                                      float4 y)
 {
-    int width = count_outputs<EPILOGUE>(product);
+    int width = product.matrix.shape.n_rows / (Form::gated ? 2 : 1);
     if (!PLAIN && column >= width)
         return;
-    if constexpr (EPILOGUE == ISB_RELU2)
-        y = {squared_relu(y.x), squared_relu(y.y), squared_relu(y.z), squared_relu(y.w)};
     int64_t at = start + column;
     float *wide = static_cast<float *>(product.output) + at;
-    if constexpr (EPILOGUE == ISB_ADD_F32) {
+    if constexpr (Form::store == ISB_ADD_F32) {
         add_to(wide, y);
-    } else if constexpr (EPILOGUE != ISB_STORE_F32) {
+    } else if constexpr (Form::store == ISB_STORE) {
         *reinterpret_cast<uint2 *>(static_cast<bf16 *>(product.output) + at) = pack_bf16(y);
-    } else if (width % 4 == 0) {
+    } else if ((width | int(product.output_stride)) % 4 == 0) {
         *reinterpret_cast<float4 *>(wide) = y;
     } else { /* a vocabulary may have any size */
         const float values[] = {y.x, y.y, y.z, y.w};
@@ -79,7 +112,7 @@ __device__ inline void write_outputs(const isb_product &product, int64_t start, 
 }
 
 /* PLAIN panels have no bias and lie wholly in the matrix, so their code has no branch. */
-template <isb_epilogue EPILOGUE, bool PLAIN, int N_SUMS>
+template <typename Form, bool PLAIN, int N_SUMS>
 __device__ inline void finish_panels(const isb_product &product, const float (&sums)[N_SUMS],
                                      int lower, int64_t start, int first_panel)
 {
@@ -87,37 +120,36 @@ __device__ inline void finish_panels(const isb_product &product, const float (&s
 #pragma unroll
     for (int panel = 0; panel < N_SUMS / 16; panel++) {
         const float *half = sums + 16 * panel + 2 * lower;
-        if constexpr (EPILOGUE == ISB_SWIGLU) {
+        if constexpr (Form::gated) {
             int column = (first_panel + panel) * HALF_PANEL + lane % 4 * 4;
-            float4 g = biased<PLAIN>(product, half, column);
+            float4 g = Form::activate(biased<PLAIN>(product, half, column));
             float4 v = biased<PLAIN>(product, half + 8, column + product.matrix.shape.n_rows / 2);
-            write_outputs<EPILOGUE, PLAIN>(
-                product, start, column,
-                {silu(g.x) * v.x, silu(g.y) * v.y, silu(g.z) * v.z, silu(g.w) * v.w});
+            write_outputs<Form, PLAIN>(product, start, column,
+                                       {g.x * v.x, g.y * v.y, g.z * v.z, g.w * v.w});
         } else {
             int column = (first_panel + panel) * ISB_PANEL_ROWS + lane % 4 * 4;
-            write_outputs<EPILOGUE, PLAIN>(product, start, column,
-                                           biased<PLAIN>(product, half, column));
+            write_outputs<Form, PLAIN>(product, start, column,
+                                       Form::activate(biased<PLAIN>(product, half, column)));
             column += HALF_PANEL;
-            write_outputs<EPILOGUE, PLAIN>(product, start, column,
-                                           biased<PLAIN>(product, half + 8, column));
+            write_outputs<Form, PLAIN>(product, start, column,
+                                       Form::activate(biased<PLAIN>(product, half + 8, column)));
         }
     }
 }
 
 /* A thread's sums for its upper or its lower row, whose outputs begin `start` values in. */
-template <isb_epilogue EPILOGUE, int N_SUMS>
+template <typename Form, int N_SUMS>
 __device__ inline void finish_row(const isb_product &product, const float (&sums)[N_SUMS],
                                   int lower, int64_t start, int first_panel)
 {
     int end = (first_panel + N_SUMS / 16) * ISB_PANEL_ROWS;
     if (N_SUMS >= 64 && !product.bias && end <= product.matrix.shape.n_rows)
-        finish_panels<EPILOGUE, true>(product, sums, lower, start, first_panel);
+        finish_panels<Form, true>(product, sums, lower, start, first_panel);
     else
-        finish_panels<EPILOGUE, false>(product, sums, lower, start, first_panel);
+        finish_panels<Form, false>(product, sums, lower, start, first_panel);
 }
 
-template <isb_epilogue EPILOGUE, int N_SUMS>
+template <typename Form, int N_SUMS>
 __device__ inline void finish_as(const isb_product &product, const float (&sums)[N_SUMS],
                                  int first_row, int first_panel, int min_row)
 {
@@ -125,8 +157,7 @@ __device__ inline void finish_as(const isb_product &product, const float (&sums)
     for (int lower = 0; lower < 2; lower++) {
         int row = first_row + threadIdx.x % WARP / 4 + 8 * lower;
         if (row >= min_row && row < product.n_rows)
-            finish_row<EPILOGUE>(product, sums, lower,
-                                 int64_t(row) * count_outputs<EPILOGUE>(product), first_panel);
+            finish_row<Form>(product, sums, lower, row * product.output_stride, first_panel);
     }
 }
 
@@ -135,18 +166,9 @@ template <int N_SUMS>
 __device__ inline void finish(const isb_product &product, const float (&sums)[N_SUMS],
                               int first_row, int first_panel, int min_row)
 {
-    switch (product.epilogue) {
-    case ISB_STORE:
-        return finish_as<ISB_STORE>(product, sums, first_row, first_panel, min_row);
-    case ISB_STORE_F32:
-        return finish_as<ISB_STORE_F32>(product, sums, first_row, first_panel, min_row);
-    case ISB_ADD_F32:
-        return finish_as<ISB_ADD_F32>(product, sums, first_row, first_panel, min_row);
-    case ISB_RELU2:
-        return finish_as<ISB_RELU2>(product, sums, first_row, first_panel, min_row);
-    case ISB_SWIGLU:
-        return finish_as<ISB_SWIGLU>(product, sums, first_row, first_panel, min_row);
-    }
+    product_forms::choose(product.epilogue, product.matrix.shape, [&](auto chosen) {
+        finish_as<decltype(chosen)>(product, sums, first_row, first_panel, min_row);
+    });
 }
 
 #endif

@@ -1,6 +1,7 @@
-/* The tiles of a grouped product. A tile is some of one matrix's places, which are its rows, times
- * some of that matrix's panels. Every block works the tiles out for itself from the routing's
- * counts, so that no kernel has to stand between the routing and the product. */
+/* The tiles of a grouped product (grouped GEMM). The input rows that go to one matrix are its
+ * members. A tile is some of them times some of that matrix's panels. Every block works the tiles
+ * out from the routing's counts, so that no kernel has to run between the routing and the product.
+ */
 #ifndef ISB_BACKEND_CUDA_PRODUCT_GROUPS_CUH
 #define ISB_BACKEND_CUDA_PRODUCT_GROUPS_CUH
 
@@ -18,6 +19,11 @@ __host__ __device__ inline int count_panels(const isb_grouped_product &product)
     return ISB_CEIL_DIV(product.first_matrix.shape.n_rows, ISB_PANEL_ROWS);
 }
 
+__host__ __device__ inline isb_epilogue epilogue_of(const isb_grouped_product &product)
+{
+    return {product.projection.activation, ISB_STORE};
+}
+
 inline int mean_members(const isb_grouped_product &product)
 {
     return int(int64_t(product.n_rows) * product.projection.n_places /
@@ -33,7 +39,7 @@ template <typename Tiling> int bound_tiles(const isb_grouped_product &product)
     return int(n_bands * ISB_CEIL_DIV(count_panels(product), Tiling::panels));
 }
 
-/* Lives in shared memory. A band is a tile's rows. */
+/* Lives in shared memory. A band is as many members as a tile has rows. */
 template <typename Tiling> struct directory {
     int n_members[ISB_MAX_STACKED];
     int end_band[ISB_MAX_STACKED];
@@ -47,7 +53,7 @@ template <typename Tiling> struct directory {
         let_next_kernel_start();
         int n_matrices = product.projection.n_matrices;
         for (int i = threadIdx.x; i < n_matrices; i += blockDim.x)
-            n_members[i] = product.projection.routed
+            n_members[i] = product.projection.routes
                                ? __ldcg(product.routes.counts + i * ISB_COUNT_STRIDE)
                                : product.n_rows;
         __syncthreads();
@@ -110,7 +116,7 @@ __device__ inline int find_member(const isb_grouped_product &product, const grou
 {
     if (row >= tile.n_rows)
         return -1;
-    if (!product.projection.routed)
+    if (!product.projection.routes)
         return (tile.first_member + row) * ISB_MAX_STACKED + tile.matrix;
     return __ldcg(product.routes.members + int64_t(tile.matrix) * product.routes.max_rows +
                   tile.first_member + row);
@@ -144,15 +150,16 @@ struct own_members {
                            int first_panel) const
     {
         const isb_places &output = grouped.projection.output;
-        isb_product product = {nullptr, 0, grouped.first_matrix, nullptr, ISB_STORE, output.data};
+        isb_product product = {nullptr, 0, grouped.first_matrix, nullptr, {}, output.data};
+        grouped_forms::choose(epilogue_of(grouped), product.matrix.shape, [&](auto chosen) {
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            int member = half ? lower : upper;
-            if (member >= 0 && grouped.projection.epilogue == ISB_SWIGLU)
-                finish_row<ISB_SWIGLU>(product, sums, half, offset_of(output, member), first_panel);
-            else if (member >= 0)
-                finish_row<ISB_STORE>(product, sums, half, offset_of(output, member), first_panel);
-        }
+            for (int half = 0; half < 2; half++) {
+                int member = half ? lower : upper;
+                if (member >= 0)
+                    finish_row<decltype(chosen)>(product, sums, half, offset_of(output, member),
+                                                 first_panel);
+            }
+        });
     }
 };
 

@@ -1,7 +1,7 @@
-/* The grouped product for sm_90a. Its order is in epilogue.cuh.
+/* The grouped product (grouped GEMM) for sm_90a. Its order is in epilogue.cuh.
  *
- * Each block is persistent. One thread streams weights into a ring through the copy engine, and
- * never waits for the kernel before. Two warps gather the inputs' scattered rows into the same
+ * Each block is persistent. One thread streams weights into a ring through the copy engine (TMA),
+ * and never waits for the kernel before. Two warps gather the inputs' scattered rows into the same
  * stages. One or two warpgroups, of 64 rows each, multiply. */
 #include "backend/cuda/product/groups.cuh"
 #include "backend/cuda/product/ring.cuh"
@@ -154,6 +154,8 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_grouped_produc
 extern "C" cudaError_t isb_launch_hopper_groups(const isb_queue *queue,
                                                 const isb_grouped_product *product)
 {
+    if (!grouped_forms::has(epilogue_of(*product), product->first_matrix.shape))
+        return cudaErrorNotSupported;
     if (product->n_rows <= 8)
         return launch_tiled<tiling<8, 64>>(queue, product);
     /* Up to here a matrix seldom has more than 64 rows, and the product only streams weights. */

@@ -1,13 +1,13 @@
-/* The matrix product for sm_90a. Its order is in epilogue.cuh.
+/* The matrix product (GEMM) for sm_90a. Its order is in epilogue.cuh.
  *
- * Each block is persistent. Two threads keep a ring of stages full through the copy engine; one or
- * two warpgroups, of 64 rows each, multiply. Weights do not depend on the kernel before, so the
- * thread that loads them never waits for that one. */
+ * Each block is persistent. Two threads keep a ring of stages full through the copy engine (TMA);
+ * one or two warpgroups, of 64 rows each, multiply. Weights do not depend on the kernel before, so
+ * the thread that loads them never waits for that one. */
 #include "backend/cuda/product/epilogue.cuh"
 #include "backend/cuda/product/ring.cuh"
 #include "backend/cuda/shared/launch.cuh"
 
-/* Rows that sweep the weights together, so that both stay in the L2 cache. */
+/* So many input rows go through all the weights before the next do, to stay in the L2 cache. */
 constexpr int SWEEP_ROWS = 2048;
 
 struct problem {
@@ -122,7 +122,7 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_product *produ
     const isb_matrix_shape &shape = product->matrix.shape;
     cuuint64_t n_tiles = shape.n_inputs / ISB_TILE_INPUTS;
     cuuint64_t n_panels = ISB_CEIL_DIV(shape.n_rows, ISB_PANEL_ROWS);
-    cuuint64_t row_bytes = n_tiles * TILE_ROW_BYTES;
+    cuuint64_t row_bytes = product->input_stride * sizeof(bf16);
 
     problem p = {};
     p.product = *product;
@@ -147,8 +147,8 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_product *produ
         return error;
     int n_blocks = ISB_MIN(p.blocks_down * p.blocks_across,
                            queue->n_multiprocessors / Tiling::sharers * Tiling::sharers);
-    /* The fewest blocks that take no more turns: the next kernel starts on the other
-     * multiprocessors. */
+    /* Use the fewest blocks that finish in as many rounds. The next kernel can then start early on
+     * the multiprocessors that are left. */
     if (Tiling::swapped)
         n_blocks = ISB_CEIL_DIV(p.blocks_across, ISB_CEIL_DIV(p.blocks_across, n_blocks));
     return launch(queue, multiply<Tiling>,
@@ -182,6 +182,8 @@ static const candidate candidates[] = {
 
 extern "C" cudaError_t isb_launch_hopper_product(const isb_queue *queue, const isb_product *product)
 {
+    if (!product_forms::has(product->epilogue, product->matrix.shape))
+        return cudaErrorNotSupported;
     if (product->n_rows <= 8)
         return launch_tiled<tiling<8, 32>>(queue, product);
     const candidate *best = candidates;

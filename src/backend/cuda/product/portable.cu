@@ -1,4 +1,4 @@
-/* The plain and the grouped product for sm_80 and later, on mma.sync. Their order is in
+/* The plain and the grouped product (GEMM) for sm_80 and later, on mma.sync. Their order is in
  * epilogue.cuh. */
 #include "backend/cuda/product/groups.cuh"
 
@@ -128,8 +128,7 @@ static __global__ void __launch_bounds__(Tiling::threads) multiply(isb_product p
     for (int i = 0; i < Tiling::loads; i++) {
         int64_t row = first_row + block.loaded_row(i);
         if (row < product.n_rows)
-            block.inputs[i] =
-                static_cast<const bf16 *>(product.input) + row * product.matrix.shape.n_inputs;
+            block.inputs[i] = static_cast<const bf16 *>(product.input) + row * product.input_stride;
     }
     float sums[Tiling::strips][16 * Tiling::warp_panels] = {};
     multiply_block(block, sums);
@@ -184,6 +183,8 @@ static cudaError_t launch_tiled(const isb_queue *queue, void (*kernel)(Product),
 extern "C" cudaError_t isb_launch_portable_product(const isb_queue *queue,
                                                    const isb_product *product)
 {
+    if (!product_forms::has(product->epilogue, product->matrix.shape))
+        return cudaErrorNotSupported;
     bool fills_gpu = 2 * count_blocks<wide>(product) >= queue->n_multiprocessors;
     if (product->n_rows > narrow::rows && fills_gpu)
         return launch_tiled<wide>(queue, multiply<wide>, count_blocks<wide>(product), product);
@@ -193,6 +194,8 @@ extern "C" cudaError_t isb_launch_portable_product(const isb_queue *queue,
 extern "C" cudaError_t isb_launch_portable_groups(const isb_queue *queue,
                                                   const isb_grouped_product *product)
 {
+    if (!grouped_forms::has(epilogue_of(*product), product->first_matrix.shape))
+        return cudaErrorNotSupported;
     if (mean_members(*product) > narrow_group::rows)
         return launch_tiled<wide_group>(queue, multiply_groups<wide_group>,
                                         bound_tiles<wide_group>(*product), product);
