@@ -37,7 +37,6 @@ typedef struct isb_device {
     int32_t activation_bytes;
     bool on_host; /* its memory is the host's, and rows may be of any element type and alignment */
     int32_t page_tokens;
-    int32_t size_multiple;    /* what a matrix's inputs must be a multiple of */
     int32_t n_matrix_writers; /* threads that may call matrix_write and upload at once; 0 is 1 */
 
     /* Defaults that suit the device. */
@@ -121,12 +120,22 @@ struct isb_backend {
     isb_status (*matrix_randomize)(const isb_device *device, const isb_matrix *matrix,
                                    uint64_t seed, float bound, isb_error *err);
 
-    /* One layer's keys and values for page_tokens positions. 0 if such heads are not supported. */
-    size_t (*page_bytes)(const isb_device *device, const isb_heads *heads);
+    /* What the device has kernels for. These fail with ISB_UNSUPPORTED and say what it would take;
+     * the caller puts the name of the tensor or setting in front. They are given sound sizes: see
+     * measure.h. */
 
-    /* A slot's size: a multiple of 64, or 0 if the device has no kernel for these sizes. */
-    size_t (*conv_slot_bytes)(const isb_device *device, const isb_conv *conv);
-    size_t (*scan_slot_bytes)(const isb_device *device, const isb_scan *scan);
+    isb_status (*measure_matrix)(const isb_device *device, const isb_matrix_shape *shape,
+                                 isb_error *err);
+    /* Of a run of values that kernels load and store whole: a row, a head, or a norm's group. */
+    isb_status (*measure_width)(const isb_device *device, int32_t n_values, isb_error *err);
+    /* A page is one layer's KV cache for page_tokens positions. */
+    isb_status (*measure_attention)(const isb_device *device, const isb_view *view,
+                                    size_t *page_bytes, isb_error *err);
+    /* A slot is one sequence's recurrent state. Its size is a multiple of 64. */
+    isb_status (*measure_conv)(const isb_device *device, const isb_conv *conv, size_t *slot_bytes,
+                               isb_error *err);
+    isb_status (*measure_scan)(const isb_device *device, const isb_scan *scan, size_t *slot_bytes,
+                               isb_error *err);
 
     size_t (*routes_bytes)(const isb_device *device, const isb_router *router, int32_t max_rows);
 

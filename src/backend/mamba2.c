@@ -40,9 +40,8 @@ isb_status isb_mamba2_measure(const isb_device *device, const isb_mamba2_shape *
     isb_gated_norm norm = norm_of(shape);
     ISB_TRY(isb_measure_conv(device, &conv, slot_bytes, err));
     ISB_TRY(isb_measure_gated_norm(device, &norm, err));
-    if (!device->on_host && shape->n_heads % 8 != 0)
-        return isb_fail(err, ISB_UNSUPPORTED, "%s needs a multiple of 8 Mamba2 heads, not %d",
-                        device->id, shape->n_heads);
+    /* A projected row ends with a dt for each head. */
+    ISB_TRY(isb_measure_width(device, "the number of Mamba2 heads", shape->n_heads, err));
     *slot_bytes += scan_bytes;
     return ISB_OK;
 }
@@ -87,8 +86,9 @@ void isb_mamba2_mix(isb_runner *runner, const isb_mamba2_shape *shape,
     scan.dt = isb_activation_rows(device, layer->projected, projected, inner + channels);
     scan.y = isb_activation_rows(device, layer->scanned, inner, 0);
     scan.state = layer->state;
-    if (scan.state.data)
-        scan.state.data = (char *)scan.state.data + device->ops->conv_slot_bytes(device, &conv);
+    size_t conv_bytes = 0;
+    if (scan.state.data && device->ops->measure_conv(device, &conv, &conv_bytes, NULL) == ISB_OK)
+        scan.state.data = (char *)scan.state.data + conv_bytes;
     device->ops->scan(runner, &scan);
 
     isb_gated_norm norm = norm_of(shape);

@@ -4,17 +4,32 @@ enum {
     MAX_GROUPS = 1 << 14
 };
 
+static isb_status name_refusal(isb_status status, const char *name, isb_error *err)
+{
+    if (status != ISB_OK)
+        isb_error_prefix(err, "%s", name);
+    return status;
+}
+
+isb_status isb_measure_matrix(const isb_device *device, const char *name,
+                              const isb_matrix_shape *shape, isb_error *err)
+{
+    return name_refusal(device->ops->measure_matrix(device, shape, err), name, err);
+}
+
+isb_status isb_measure_width(const isb_device *device, const char *name, int32_t n_values,
+                             isb_error *err)
+{
+    return name_refusal(device->ops->measure_width(device, n_values, err), name, err);
+}
+
 isb_status isb_measure_conv(const isb_device *device, const isb_conv *conv, size_t *slot_bytes,
                             isb_error *err)
 {
     *slot_bytes = 0;
     ISB_TRY(isb_check_count("n_channels", conv->n_channels, 1, ISB_MAX_OPS_WIDTH, err));
     ISB_TRY(isb_check_count("the convolution's width", conv->width, 2, 4, err));
-    *slot_bytes = device->ops->conv_slot_bytes(device, conv);
-    if (*slot_bytes == 0)
-        return isb_fail(err, ISB_UNSUPPORTED, "%s has no convolution kernel for %d channels",
-                        device->id, conv->n_channels);
-    return ISB_OK;
+    return device->ops->measure_conv(device, conv, slot_bytes, err);
 }
 
 isb_status isb_measure_scan(const isb_device *device, const isb_scan *scan, size_t *slot_bytes,
@@ -31,11 +46,7 @@ isb_status isb_measure_scan(const isb_device *device, const isb_scan *scan, size
     if (!(scan->dt_limit[0] <= scan->dt_limit[1]))
         return isb_fail(err, ISB_INVALID, "dt_limit runs from %g down to %g",
                         (double)scan->dt_limit[0], (double)scan->dt_limit[1]);
-    *slot_bytes = device->ops->scan_slot_bytes(device, scan);
-    if (*slot_bytes == 0)
-        return isb_fail(err, ISB_UNSUPPORTED, "%s has no scan kernel for heads of %d by %d",
-                        device->id, scan->head_width, scan->state_width);
-    return ISB_OK;
+    return device->ops->measure_scan(device, scan, slot_bytes, err);
 }
 
 isb_status isb_measure_gated_norm(const isb_device *device, const isb_gated_norm *norm,
@@ -48,8 +59,6 @@ isb_status isb_measure_gated_norm(const isb_device *device, const isb_gated_norm
                         norm->n_groups, norm->width);
     if (!(norm->epsilon >= 0))
         return isb_fail(err, ISB_INVALID, "epsilon is %g", (double)norm->epsilon);
-    if (!device->on_host && norm->width / norm->n_groups % 8 != 0)
-        return isb_fail(err, ISB_UNSUPPORTED, "%s has no norm kernel for groups of %d values",
-                        device->id, norm->width / norm->n_groups);
-    return ISB_OK;
+    return isb_measure_width(device, "a group of the gated norm", norm->width / norm->n_groups,
+                             err);
 }

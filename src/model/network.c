@@ -1,5 +1,6 @@
 #include "model/network.h"
 
+#include "backend/measure.h"
 #include "base/memory.h"
 
 #include <stdlib.h>
@@ -17,7 +18,8 @@ static isb_status measure_weights(const isb_network *network, const isb_device *
                                   isb_runner_limits *limits, isb_error *err)
 {
     for (const isb_weight *weight = network->weights.first; weight; weight = weight->next) {
-        ISB_TRY(isb_weight_check(weight, device, err));
+        if (isb_weight_is_matrix(weight))
+            ISB_TRY(isb_measure_matrix(device, weight->parts[0].name, &weight->matrix.shape, err));
         limits->max_inputs = ISB_MAX(limits->max_inputs, weight->matrix.shape.n_inputs);
     }
     return ISB_OK;

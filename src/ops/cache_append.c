@@ -1,4 +1,5 @@
 /* Checks a call that appends to a paged cache. */
+#include "backend/measure.h"
 #include "backend/public_ops.h"
 #include "base/memory.h"
 #include "ops/heads.h"
@@ -25,10 +26,8 @@ static isb_status check_sizes(const isb_ops *ops, const isb_cache_append *append
     ISB_TRY(isb_check_count("page_tokens", append->page_tokens, 1, ISB_MAX_PAGE_TOKENS, err));
     ISB_TRY(isb_check_count("n_pages", append->n_pages, 1, INT32_MAX, err));
     ISB_TRY(isb_check_count("n_listed", append->n_listed, 0, INT32_MAX, err));
-    if (!ops->device->on_host && (append->head_dim_qk | append->head_dim_vo) % 8 != 0)
-        return isb_fail(err, ISB_UNSUPPORTED, "on %s, heads must be multiples of 8 wide, not %d/%d",
-                        ops->device->id, append->head_dim_qk, append->head_dim_vo);
-    return ISB_OK;
+    ISB_TRY(isb_measure_width(ops->device, "head_dim_qk", append->head_dim_qk, err));
+    return isb_measure_width(ops->device, "head_dim_vo", append->head_dim_vo, err);
 }
 
 static isb_status check_buffers(const isb_ops *ops, const isb_batch *batch,

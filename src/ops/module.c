@@ -1,5 +1,6 @@
 #include "ops/module.h"
 
+#include "backend/measure.h"
 #include "base/memory.h"
 
 #include <stdlib.h>
@@ -50,11 +51,9 @@ isb_status isb_module_load_matrix(isb_module *module, const char *name, isb_valu
 {
     const isb_device *device = module->ops.device;
     ISB_TRY(check_values(name, values, err));
-    if (n_inputs % device->size_multiple != 0)
-        return isb_fail(err, ISB_UNSUPPORTED, "%s has %d columns, and %s needs a multiple of %d",
-                        name, n_inputs, device->id, device->size_multiple);
     isb_encoding encoding = isb_plain_encoding(values.element);
     out->shape = (isb_matrix_shape){n_rows, n_inputs, encoding, false};
+    ISB_TRY(isb_measure_matrix(device, name, &out->shape, err));
     ISB_TRY(isb_module_allocate(module, device->ops->matrix_bytes(device, &out->shape), &out->data,
                                 err));
     /* In pieces, since a GPU stages what it is given. */

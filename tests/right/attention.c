@@ -134,7 +134,7 @@ static void attention_matches_float64(void **state)
     for (int dtype = 0; dtype < rig_count_dtypes(); dtype++) {
         test_rig rig = rig_open(NULL, rig_dtype(dtype), 0);
         for (size_t i = 0; i < ISB_COUNT(specs); i++)
-            if (rig.ops->page_bytes(rig.device, &specs[i].heads) > 0)
+            if (rig_page_bytes(&rig, specs[i].heads) > 0)
                 check(&rig, specs[i]);
         rig_close(&rig);
     }

@@ -190,7 +190,7 @@ static void embedding_gives_the_rows_written(void **state)
     (void)state;
     for (int dtype = 0; dtype < rig_count_dtypes(); dtype++) {
         test_rig rig = rig_open(NULL, rig_dtype(dtype), 0);
-        int32_t width = ISB_ROUND_UP(75, rig.device->size_multiple);
+        int32_t width = ISB_ROUND_UP(75, rig_input_multiple(&rig));
         for (isb_element element = ISB_BF16; element <= ISB_F32; element++) {
             product_case c = product_make(
                 (product_spec){1, 259, width, element, PRODUCT_STORE_F32, false, false});
@@ -219,7 +219,7 @@ static void random_weights_follow_their_formula(void **state)
     (void)state;
     test_rig rig = rig_open(NULL, ISB_BF16, 0);
     isb_matrix table = {
-        {1001, ISB_ROUND_UP(300, rig.device->size_multiple), ISB_ENCODING_BF16, false}, NULL};
+        {1001, ISB_ROUND_UP(300, rig_input_multiple(&rig)), ISB_ENCODING_BF16, false}, NULL};
     table.data = rig_allocate(&rig, rig.ops->matrix_bytes(rig.device, &table.shape));
     assert_ok(rig.ops->matrix_randomize(rig.device, &table, 7, 0.3F, &err));
     size_t n_weights = (size_t)table.shape.n_rows * (size_t)table.shape.n_inputs;

@@ -35,7 +35,7 @@ static void check_schedules(test_rig *rig, attention_spec spec)
         {.max_chunk = 20, .n_padding = 3, .poisoned = true, .seed = 1},
         {.max_chunk = 300, .first_page = 5, .poisoned = true, .seed = 2},
     };
-    if (rig->ops->page_bytes(rig->device, &spec.heads) == 0)
+    if (rig_page_bytes(rig, spec.heads) == 0)
         return;
     attention_case c = attention_make(spec);
     float *expected = attention_run(rig, &c, alone);

@@ -123,7 +123,7 @@ static int32_t *place_pages(test_rig *rig, const attention_case *c, attention_sc
     for (int32_t i = 0; i < schedule->n_shared / rig->device->page_tokens; i++)
         pages[tables[1] - pages + i] = pages[i];
 
-    size_t page_bytes = rig->ops->page_bytes(rig->device, &c->spec.heads);
+    size_t page_bytes = rig_page_bytes(rig, c->spec.heads);
     char *pool = rig_allocate(rig, (size_t)(schedule->first_page + n_pages) * page_bytes);
     if (schedule->poisoned)
         rig->ops->poison(call->runner, pool + schedule->first_page * page_bytes,

@@ -46,8 +46,8 @@ static const struct {
              "\"total_ut_steps\": 3, \"early_exit_threshold\": 0.6"},
 };
 
-isb_model *open_random_model(const char *family, const char *dtype, const char *override,
-                             const char *generation_config)
+isb_status try_random_model(const char *family, const char *dtype, const char *override,
+                            const char *generation_config, isb_model **out, isb_error *err)
 {
     size_t index = 0;
     while (strcmp(families[index].name, family) != 0)
@@ -75,9 +75,16 @@ isb_model *open_random_model(const char *family, const char *dtype, const char *
         .config_overrides = overrides + n_skipped,
         .n_config_overrides = 1 + (override != NULL) - n_skipped,
     };
-    isb_model *model = NULL;
-    assert_ok(isb_model_open(folder, &options, &model, &err));
+    isb_status status = isb_model_open(folder, &options, out, err);
     assert_int_equal(unlink(files[0].text) | unlink(files[1].text) | rmdir(folder), 0);
+    return status;
+}
+
+isb_model *open_random_model(const char *family, const char *dtype, const char *override,
+                             const char *generation_config)
+{
+    isb_model *model = NULL;
+    assert_ok(try_random_model(family, dtype, override, generation_config, &model, &err));
     return model;
 }
 

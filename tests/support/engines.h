@@ -15,6 +15,8 @@ bool models_run_on_gpu(void);
 /* `override` is NULL or one "KEY=VALUE"; `generation_config` is NULL or that file's text. */
 isb_model *open_random_model(const char *family, const char *dtype, const char *override,
                              const char *generation_config);
+isb_status try_random_model(const char *family, const char *dtype, const char *override,
+                            const char *generation_config, isb_model **out, isb_error *err);
 
 isb_engine *create_engine(const isb_model *model, isb_engine_options options);
 

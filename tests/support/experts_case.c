@@ -29,8 +29,7 @@ void experts_free(experts_case *c)
 
 bool experts_fit(const test_rig *rig, experts_spec spec)
 {
-    return spec.hidden % rig->device->size_multiple == 0 &&
-           spec.width % rig->device->size_multiple == 0;
+    return spec.hidden % rig_input_multiple(rig) == 0 && spec.width % rig_input_multiple(rig) == 0;
 }
 
 static uint64_t seed_of(const isb_matrix *stack, int32_t expert)

@@ -64,7 +64,7 @@ void product_free(product_case *c)
 
 bool product_fits(const test_rig *rig, product_spec spec)
 {
-    int32_t multiple = rig->device->size_multiple;
+    int32_t multiple = rig_input_multiple(rig);
     int32_t output_multiple = spec.form == PRODUCT_SWIGLU      ? multiple
                               : spec.form == PRODUCT_STORE_F32 ? 1
                                                                : ISB_MIN(multiple, 8);

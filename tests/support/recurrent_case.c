@@ -65,7 +65,9 @@ static void make_kernels(recurrent_call *call, recurrent_spec spec)
     *conv = (isb_conv){.n_channels = channels, .width = spec.conv_width, .y = call->outputs};
     conv->weight = make_vector(call, channels * spec.conv_width, 0, 1);
     conv->x = make_rows(call, spec.element, channels, 2);
-    conv->state = make_state(call, device->ops->conv_slot_bytes(device, conv));
+    size_t slot_bytes = 0;
+    RIG_OK(device->ops->measure_conv(device, conv, &slot_bytes, &err));
+    conv->state = make_state(call, slot_bytes);
 
     isb_scan *scan = &call->scan;
     *scan = (isb_scan){.n_heads = spec.n_heads,
@@ -79,7 +81,8 @@ static void make_kernels(recurrent_call *call, recurrent_spec spec)
                        .y = from_column(call->outputs, channels)};
     scan->a = make_vector(call, spec.n_heads, -1, 0.99F);
     scan->dt = make_rows(call, spec.element, spec.n_heads, 6);
-    scan->state = make_state(call, device->ops->scan_slot_bytes(device, scan));
+    RIG_OK(device->ops->measure_scan(device, scan, &slot_bytes, &err));
+    scan->state = make_state(call, slot_bytes);
 
     call->norm = (isb_gated_norm){.width = inner,
                                   .n_groups = spec.n_groups,

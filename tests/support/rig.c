@@ -63,6 +63,21 @@ void rig_close(test_rig *rig)
     rig->ops->close(rig->device);
 }
 
+int32_t rig_input_multiple(const test_rig *rig)
+{
+    isb_matrix_shape shape = {1, 1, ISB_ENCODING_BF16, false};
+    while (rig->ops->measure_matrix(rig->device, &shape, NULL) != ISB_OK)
+        shape.n_inputs++;
+    return shape.n_inputs;
+}
+
+size_t rig_page_bytes(const test_rig *rig, isb_heads heads)
+{
+    size_t n_bytes = 0;
+    (void)rig->ops->measure_attention(rig->device, &(isb_view){heads, 0}, &n_bytes, NULL);
+    return n_bytes;
+}
+
 void *rig_allocate(test_rig *rig, size_t n_bytes)
 {
     if (rig->n_blocks == ISB_COUNT(rig->blocks))

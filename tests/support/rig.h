@@ -38,6 +38,12 @@ isb_element rig_dtype(int index);
 test_rig rig_open(const char *isa, isb_element dtype, int32_t threads);
 void rig_close(test_rig *rig);
 
+/* What the device needs a matrix's inputs to be a multiple of. */
+int32_t rig_input_multiple(const test_rig *rig);
+
+/* 0 if the device has no kernel for these heads. */
+size_t rig_page_bytes(const test_rig *rig, isb_heads heads);
+
 /* Device memory, kept until the rig closes or is rewound to an earlier n_blocks. */
 void *rig_allocate(test_rig *rig, size_t n_bytes);
 void rig_rewind(test_rig *rig, size_t n_blocks);

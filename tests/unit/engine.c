@@ -1,6 +1,7 @@
 /* What the engine does with requests: limits, stop rules, penalties, cancelling and failures. */
 #include "support/engines.h"
 
+#include "base/memory.h"
 #include "model/model.h"
 
 #include <math.h>
@@ -334,11 +335,38 @@ static void final_only_gives_one_result(void **state)
     isb_engine_destroy(engine);
 }
 
+static void sizes_that_a_gpu_lacks_are_refused_by_name_and_load_on_the_cpu(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *family, *override, *words;
+    } cases[] = {
+        {"llama", "intermediate_size=100",
+         "down_proj.weight: cuda:0 needs a multiple of 64 columns, not 100"},
+        {"qwen2", "head_dim=96", "head_dim 96"},
+        {"deepseek_v3", "kv_lora_rank=64", "kv_lora_rank 64 with qk_rope_head_dim 64"},
+        {"deepseek_v3", "v_head_dim=32", "v_head_dim: cuda:0 needs a multiple of 64"},
+        {"nemotron_h", "ssm_state_size=32", "heads of 16 by 32"},
+        {"nemotron_h", "mamba_num_heads=4", "Mamba2 heads: cuda:0 needs a multiple of 8, not 4"},
+    };
+    for (size_t i = 0; i < ISB_COUNT(cases); i++) {
+        isb_model *odd = NULL;
+        if (models_run_on_gpu())
+            assert_refused(
+                try_random_model(cases[i].family, NULL, cases[i].override, NULL, &odd, &err),
+                ISB_UNSUPPORTED, cases[i].words);
+        else
+            odd = open_random_model(cases[i].family, NULL, cases[i].override, NULL);
+        isb_model_destroy(odd);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(bad_requests_are_refused_by_name),
         cmocka_unit_test(bad_limits_are_refused_by_name),
+        cmocka_unit_test(sizes_that_a_gpu_lacks_are_refused_by_name_and_load_on_the_cpu),
         cmocka_unit_test(an_older_callers_shorter_request_gets_defaults),
         cmocka_unit_test(what_outgrows_the_cache_fails_alone),
         cmocka_unit_test(the_context_ends_a_completion),

@@ -2,7 +2,7 @@
 #include "support/test.h"
 
 #include "base/memory.h"
-#include "model/network.h"
+#include "model/families/families.h"
 
 static void real_shapes_have_their_parameter_counts(void **state)
 {
@@ -68,7 +68,7 @@ static void real_shapes_have_their_parameter_counts(void **state)
         isb_config config = {json_loads(shapes[i].config, 0, NULL), "shape", "config.json", &fault,
                              NULL};
         isb_network network = {0};
-        isb_network_describe(&network, &config, NULL);
+        isb_family_describe(&network, &config, NULL);
         assert_string_equal(fault.message, "");
         assert_int_equal(network.weights.n_parameters, shapes[i].n_parameters);
         isb_network_release(&network);

@@ -48,9 +48,26 @@ static isb_status upload(const isb_device *device, void *to, const void *from, s
     return ISB_OK;
 }
 
-static size_t page_bytes(const isb_device *device, const isb_heads *heads)
+/* The CPU takes any size. */
+static isb_status measure_matrix(const isb_device *device, const isb_matrix_shape *shape,
+                                 isb_error *err)
 {
-    return isb_page_bytes(isb_cpu_packing(device, ISB_F32), heads);
+    (void)device, (void)shape, (void)err;
+    return ISB_OK;
+}
+
+static isb_status measure_width(const isb_device *device, int32_t n_values, isb_error *err)
+{
+    (void)device, (void)n_values, (void)err;
+    return ISB_OK;
+}
+
+static isb_status measure_attention(const isb_device *device, const isb_view *view,
+                                    size_t *page_bytes, isb_error *err)
+{
+    (void)err;
+    *page_bytes = isb_page_bytes(isb_cpu_packing(device, ISB_F32), &view->heads);
+    return ISB_OK;
 }
 
 /* Each place's expert. */
@@ -96,9 +113,11 @@ static const isb_backend cpu_backend = {
     .matrix_write = isb_cpu_matrix_write,
     .matrix_read = isb_cpu_matrix_read,
     .matrix_randomize = isb_cpu_matrix_randomize,
-    .page_bytes = page_bytes,
-    .conv_slot_bytes = isb_cpu_conv_slot_bytes,
-    .scan_slot_bytes = isb_cpu_scan_slot_bytes,
+    .measure_matrix = measure_matrix,
+    .measure_width = measure_width,
+    .measure_attention = measure_attention,
+    .measure_conv = isb_cpu_measure_conv,
+    .measure_scan = isb_cpu_measure_scan,
     .routes_bytes = routes_bytes,
     .runner_create = isb_cpu_runner_create,
     .runner_destroy = isb_cpu_runner_destroy,
@@ -146,7 +165,6 @@ isb_status isb_cpu_open(const char *isa, isb_element dtype, isb_device **out, is
         .activation_bytes = sizeof(float),
         .on_host = true,
         .page_tokens = ISB_PAGE_TOKENS,
-        .size_multiple = 1,
         .n_matrix_writers = isb_system_cores(""),
         .max_batch = 64,
         .max_step_tokens = 512,

@@ -3,11 +3,13 @@
 
 #include "backend/cpu/runner.h"
 
-size_t isb_cpu_conv_slot_bytes(const isb_device *device, const isb_conv *conv)
+isb_status isb_cpu_measure_conv(const isb_device *device, const isb_conv *conv, size_t *slot_bytes,
+                                isb_error *err)
 {
-    (void)device;
+    (void)device, (void)err;
     size_t n_values = (size_t)isb_conv_index(conv, conv->width - 1, 0);
-    return ISB_ROUND_UP(n_values * sizeof(float), ISB_LINE_BYTES);
+    *slot_bytes = ISB_ROUND_UP(n_values * sizeof(float), ISB_LINE_BYTES);
+    return ISB_OK;
 }
 
 static size_t head_values(const isb_scan *scan)
@@ -15,10 +17,12 @@ static size_t head_values(const isb_scan *scan)
     return (size_t)(isb_head_ribbons(scan) * isb_ribbon_values(scan->state_width));
 }
 
-size_t isb_cpu_scan_slot_bytes(const isb_device *device, const isb_scan *scan)
+isb_status isb_cpu_measure_scan(const isb_device *device, const isb_scan *scan, size_t *slot_bytes,
+                                isb_error *err)
 {
-    (void)device;
-    return (size_t)scan->n_heads * head_values(scan) * sizeof(float);
+    (void)device, (void)err;
+    *slot_bytes = (size_t)scan->n_heads * head_values(scan) * sizeof(float);
+    return ISB_OK;
 }
 
 typedef struct transfer_job {

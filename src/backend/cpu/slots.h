@@ -30,8 +30,10 @@ static inline ptrdiff_t isb_ribbon_values(int32_t state_width)
     return (ptrdiff_t)state_width * ISB_LANES;
 }
 
-size_t isb_cpu_conv_slot_bytes(const isb_device *device, const isb_conv *conv);
-size_t isb_cpu_scan_slot_bytes(const isb_device *device, const isb_scan *scan);
+isb_status isb_cpu_measure_conv(const isb_device *device, const isb_conv *conv, size_t *slot_bytes,
+                                isb_error *err);
+isb_status isb_cpu_measure_scan(const isb_device *device, const isb_scan *scan, size_t *slot_bytes,
+                                isb_error *err);
 void isb_cpu_transfer_conv(isb_runner *base, const isb_conv *conv, const isb_dense_state *dense,
                            isb_direction direction);
 void isb_cpu_transfer_scan(isb_runner *base, const isb_scan *scan, const isb_dense_state *dense,

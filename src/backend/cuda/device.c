@@ -130,6 +130,24 @@ static isb_status matrix_randomize(const isb_device *device, const isb_matrix *m
     return wait_and_leave(gpu, isb_launch_pack(&gpu->queue, &packing), err);
 }
 
+static isb_status measure_matrix(const isb_device *device, const isb_matrix_shape *shape,
+                                 isb_error *err)
+{
+    if (shape->n_inputs % ISB_TILE_INPUTS != 0)
+        return isb_fail(err, ISB_UNSUPPORTED, "%s needs a multiple of %d columns, not %d",
+                        device->id, ISB_TILE_INPUTS, shape->n_inputs);
+    return ISB_OK;
+}
+
+/* Kernels move 16 bytes at a time. */
+static isb_status measure_width(const isb_device *device, int32_t n_values, isb_error *err)
+{
+    if (n_values % 8 != 0)
+        return isb_fail(err, ISB_UNSUPPORTED, "%s needs a multiple of 8, not %d", device->id,
+                        n_values);
+    return ISB_OK;
+}
+
 /* See isb_routes. */
 static size_t routes_bytes(const isb_device *device, const isb_router *router, int32_t max_rows)
 {
@@ -149,9 +167,11 @@ const isb_backend isb_cuda_operations = {
     .matrix_bytes = matrix_bytes,
     .matrix_write = matrix_write,
     .matrix_randomize = matrix_randomize,
-    .page_bytes = isb_cuda_page_bytes,
-    .conv_slot_bytes = isb_cuda_conv_slot_bytes,
-    .scan_slot_bytes = isb_cuda_scan_slot_bytes,
+    .measure_matrix = measure_matrix,
+    .measure_width = measure_width,
+    .measure_attention = isb_cuda_measure_attention,
+    .measure_conv = isb_cuda_measure_conv,
+    .measure_scan = isb_cuda_measure_scan,
     .routes_bytes = routes_bytes,
     .runner_create = isb_cuda_runner_create,
     .runner_destroy = isb_cuda_runner_destroy,

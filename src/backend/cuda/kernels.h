@@ -150,14 +150,16 @@ cudaError_t isb_launch_find_spans(const isb_queue *queue, const isb_cuda_batch *
 cudaError_t isb_launch_convert(const isb_queue *queue, const isb_cuda_batch *batch, isb_rows to,
                                isb_rows from, int32_t width);
 
-size_t isb_cuda_conv_slot_bytes(const isb_device *device, const isb_conv *conv);
+isb_status isb_cuda_measure_conv(const isb_device *device, const isb_conv *conv, size_t *slot_bytes,
+                                 isb_error *err);
 cudaError_t isb_launch_conv(const isb_queue *queue, const isb_cuda_batch *batch,
                             const isb_conv *conv);
 cudaError_t isb_launch_conv_transfer(const isb_queue *queue, const isb_cuda_batch *batch,
                                      const isb_conv *conv, const isb_dense_state *dense,
                                      isb_direction direction);
 
-size_t isb_cuda_scan_slot_bytes(const isb_device *device, const isb_scan *scan);
+isb_status isb_cuda_measure_scan(const isb_device *device, const isb_scan *scan, size_t *slot_bytes,
+                                 isb_error *err);
 cudaError_t isb_launch_scan(const isb_queue *queue, const isb_cuda_batch *batch,
                             const isb_scan *scan);
 cudaError_t isb_launch_scan_transfer(const isb_queue *queue, const isb_cuda_batch *batch,

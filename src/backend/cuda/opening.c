@@ -154,7 +154,6 @@ isb_status isb_cuda_library_open(const char *version, int32_t index, isb_device 
         .dtype = ISB_BF16,
         .activation_bytes = sizeof(uint16_t),
         .page_tokens = ISB_PAGE_TOKENS,
-        .size_multiple = ISB_TILE_INPUTS,
         .max_batch = 256,
         .max_step_tokens = 8192,
         .max_logit_rows = 256,

@@ -28,14 +28,8 @@ static isb_status measure(const isb_layer *base, const isb_device *device, isb_n
                           isb_error *err)
 {
     const isb_attention_spec *spec = &((const attention_layer *)base)->spec;
-    const isb_heads *heads = &spec->heads;
-    take_buffers(&needs->scratch, heads);
-    ISB_TRY(isb_needs_view(needs, device, (isb_view){spec->heads, spec->window}, err));
-    if (needs->page_bytes == 0)
-        return isb_fail(err, ISB_UNSUPPORTED,
-                        "%s has no attention kernel for %d heads on %d with head_dim %d",
-                        device->id, heads->n_query, heads->n_kv, heads->width);
-    return ISB_OK;
+    take_buffers(&needs->scratch, &spec->heads);
+    return isb_needs_view(needs, device, (isb_view){spec->heads, spec->window}, err);
 }
 
 static void run(isb_pass *pass, const isb_layer *base)

@@ -5,6 +5,7 @@
  * out of it. Expanding a prompt's keys instead would give other bits than decoding does. */
 #include "model/layers/layers.h"
 
+#include "backend/measure.h"
 #include "base/memory.h"
 
 #include <math.h>
@@ -69,19 +70,16 @@ static buffers take_buffers(isb_arena *scratch, const isb_latent_spec *spec)
 static isb_status measure(const isb_layer *base, const isb_device *device, isb_needs *needs,
                           isb_error *err)
 {
-    const isb_latent_spec *spec = &((const latent_layer *)base)->spec;
+    const latent_layer *layer = (const latent_layer *)base;
+    const isb_latent_spec *spec = &layer->spec;
     take_buffers(&needs->scratch, spec);
     isb_needs_groups(needs, spec->n_heads, spec->n_heads,
                      ISB_MAX(spec->latent_width, spec->plain_width));
     ISB_TRY(isb_needs_view(needs, device, (isb_view){heads_of(spec), 0}, err));
-    if (needs->page_bytes == 0)
-        return isb_fail(err, ISB_UNSUPPORTED,
-                        "%s has no attention kernel for kv_lora_rank %d with qk_rope_head_dim %d",
-                        device->id, spec->latent_width, spec->rotated_width);
-    if (spec->value_width % device->size_multiple != 0)
-        return isb_fail(err, ISB_UNSUPPORTED, "v_head_dim is %d, and %s needs a multiple of %d",
-                        spec->value_width, device->id, device->size_multiple);
-    return ISB_OK;
+    /* Each head fills so many of o_proj's columns. */
+    isb_matrix_shape share = layer->out.matrix->matrix.shape;
+    share.n_inputs = spec->value_width;
+    return isb_measure_matrix(device, "v_head_dim", &share, err);
 }
 
 static void project_queries_and_key(isb_pass *pass, const latent_layer *layer, const buffers *own)

@@ -53,7 +53,7 @@ typedef struct isb_needs {
     uint64_t unread_weight_bytes; /* that a step of one token does not read */
 } isb_needs;
 
-/* Adds a view to the limits unless it is there, and sets page_bytes. */
+/* Refuses a view that the device cannot run. Else it is in the limits, and page_bytes is set. */
 isb_status isb_needs_view(isb_needs *needs, const isb_device *device, isb_view view,
                           isb_error *err);
 

@@ -36,8 +36,7 @@ isb_status isb_needs_view(isb_needs *needs, const isb_device *device, isb_view v
                         ISB_MAX_VIEWS);
     limits->views[index] = view;
     limits->n_views += index == limits->n_views;
-    needs->page_bytes = device->ops->page_bytes(device, &view.heads);
-    return ISB_OK;
+    return device->ops->measure_attention(device, &view, &needs->page_bytes, err);
 }
 
 void isb_needs_groups(isb_needs *needs, int32_t n_places, int32_t n_matrices, int32_t n_inputs)

@@ -155,15 +155,6 @@ isb_encoding isb_weights_encoding(const isb_weights *weights)
     return most;
 }
 
-isb_status isb_weight_check(const isb_weight *weight, const isb_device *device, isb_error *err)
-{
-    int32_t n_inputs = weight->matrix.shape.n_inputs;
-    if (isb_weight_is_matrix(weight) && n_inputs % device->size_multiple != 0)
-        return isb_fail(err, ISB_UNSUPPORTED, "%s has %d columns, and %s needs a multiple of %d",
-                        weight->parts[0].name, n_inputs, device->id, device->size_multiple);
-    return ISB_OK;
-}
-
 size_t isb_weight_bytes(const isb_weight *weight, const isb_device *device)
 {
     size_t n_bytes = isb_weight_is_matrix(weight)

@@ -94,9 +94,6 @@ size_t isb_weights_count_unused(const isb_weights *weights, const isb_checkpoint
 /* The encoding of most of the values. */
 isb_encoding isb_weights_encoding(const isb_weights *weights);
 
-/* Refuses a weight that the device cannot multiply by. */
-isb_status isb_weight_check(const isb_weight *weight, const isb_device *device, isb_error *err);
-
 size_t isb_weight_bytes(const isb_weight *weight, const isb_device *device);
 uint64_t isb_weights_bytes(const isb_weights *weights, const isb_device *device);
 

@@ -44,17 +44,29 @@ isb_attention_shape isb_attention_shape_of(const isb_heads *heads)
                                     isb_value_width(heads));
 }
 
-size_t isb_cuda_page_bytes(const isb_device *device, const isb_heads *heads)
+isb_status isb_cuda_measure_attention(const isb_device *device, const isb_view *view,
+                                      size_t *page_bytes, isb_error *err)
 {
-    (void)device;
-    size_t key_bytes = ISB_PAGE_TOKENS * (size_t)heads->width * sizeof(uint16_t);
+    const isb_heads *heads = &view->heads;
     if (heads->n_query / heads->n_kv > ISB_MAX_GROUP)
-        return 0;
-    if (heads->latent_width)
-        return heads->width == ISB_LATENT_KEY_WIDTH && heads->latent_width == ISB_LATENT_VALUE_WIDTH
-                   ? key_bytes
-                   : 0;
-    return heads->width == 64 || heads->width == 128 ? 2 * (size_t)heads->n_kv * key_bytes : 0;
+        return isb_fail(
+            err, ISB_UNSUPPORTED,
+            "%s has no attention kernel for %d query heads to a KV head, only for up to %d",
+            device->id, heads->n_query / heads->n_kv, ISB_MAX_GROUP);
+    if (heads->latent_width &&
+        (heads->width != ISB_LATENT_KEY_WIDTH || heads->latent_width != ISB_LATENT_VALUE_WIDTH))
+        return isb_fail(err, ISB_UNSUPPORTED,
+                        "%s has no attention kernel for kv_lora_rank %d with qk_rope_head_dim %d, "
+                        "only for %d with %d",
+                        device->id, heads->latent_width, heads->width - heads->latent_width,
+                        ISB_LATENT_VALUE_WIDTH, ISB_LATENT_KEY_WIDTH - ISB_LATENT_VALUE_WIDTH);
+    if (!heads->latent_width && heads->width != 64 && heads->width != 128)
+        return isb_fail(err, ISB_UNSUPPORTED,
+                        "%s has no attention kernel for head_dim %d, only for 64 and 128",
+                        device->id, heads->width);
+    size_t key_bytes = ISB_PAGE_TOKENS * (size_t)heads->width * sizeof(uint16_t);
+    *page_bytes = heads->latent_width ? key_bytes : 2 * (size_t)heads->n_kv * key_bytes;
+    return ISB_OK;
 }
 
 isb_attention_problem isb_step_attention(const isb_task_list *list, const isb_attention *attention,

@@ -100,7 +100,8 @@ isb_attention_shape isb_attention_shape_make(int32_t n_query, int32_t n_kv, int3
 isb_attention_shape isb_attention_shape_of(const isb_heads *heads);
 
 /* A page is [key head][keys, then values][position][width]; a latent one is [position][width]. */
-size_t isb_cuda_page_bytes(const isb_device *device, const isb_heads *heads);
+isb_status isb_cuda_measure_attention(const isb_device *device, const isb_view *view,
+                                      size_t *page_bytes, isb_error *err);
 
 /* Describes a step's attention, once its keys are in the pages. `list` is its view's. With a
  * latent, a row of `qkv` is only its query heads, and each head's output is latent_width wide. */

@@ -158,9 +158,15 @@ static __global__ void transfer(isb_cuda_batch batch, isb_conv conv, isb_dense_s
     }
 }
 
-extern "C" size_t isb_cuda_conv_slot_bytes(const isb_device *, const isb_conv *conv)
+extern "C" isb_status isb_cuda_measure_conv(const isb_device *device, const isb_conv *conv,
+                                            size_t *slot_bytes, isb_error *err)
 {
-    return conv->n_channels % 8 ? 0 : ISB_ROUND_UP(KEPT * sizeof(bf16) * conv->n_channels, 64);
+    if (conv->n_channels % 8 != 0)
+        return isb_fail(err, ISB_UNSUPPORTED,
+                        "%s has no convolution kernel for %d channels, only for multiples of 8",
+                        device->id, conv->n_channels);
+    *slot_bytes = ISB_ROUND_UP(KEPT * sizeof(bf16) * conv->n_channels, 64);
+    return ISB_OK;
 }
 
 extern "C" cudaError_t isb_launch_conv(const isb_queue *queue, const isb_cuda_batch *batch,

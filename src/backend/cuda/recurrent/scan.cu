@@ -164,11 +164,17 @@ static __global__ void __maxnreg__(168)
         run_compact<STATE_WIDTH, false>(walk);
 }
 
-extern "C" size_t isb_cuda_scan_slot_bytes(const isb_device *, const isb_scan *scan)
+extern "C" isb_status isb_cuda_measure_scan(const isb_device *device, const isb_scan *scan,
+                                            size_t *slot_bytes, isb_error *err)
 {
-    bool supported = scan->head_width % 16 == 0 && scan->head_width <= MAX_HEAD_WIDTH &&
-                     (scan->state_width == 64 || scan->state_width == 128);
-    return supported ? scan_slot{nullptr, *scan}.b_offset(scan->n_groups, 0) : 0;
+    if (scan->head_width % 16 != 0 || scan->head_width > MAX_HEAD_WIDTH ||
+        (scan->state_width != 64 && scan->state_width != 128))
+        return isb_fail(err, ISB_UNSUPPORTED,
+                        "%s has no scan kernel for heads of %d by %d: a head must be a multiple of "
+                        "16 wide, up to %d, and its state 64 or 128",
+                        device->id, scan->head_width, scan->state_width, int(MAX_HEAD_WIDTH));
+    *slot_bytes = scan_slot{nullptr, *scan}.b_offset(scan->n_groups, 0);
+    return ISB_OK;
 }
 
 template <int STATE_WIDTH>
