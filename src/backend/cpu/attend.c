@@ -21,16 +21,9 @@ static int32_t span_tokens(const isb_heads *heads)
 static isb_attention_offsets lay_out(const isb_heads *heads)
 {
     int32_t n_queries = span_tokens(heads) * (heads->n_query / heads->n_kv);
-    int32_t n_blocks = isb_count_blocks(heads->width);
-    size_t sums_bytes = isb_sums_stride(n_queries) * sizeof(float);
-    isb_attention_offsets at = {.queries = 0};
-    at.scores = at.queries + isb_inputs_bytes(n_queries, n_blocks);
-    at.weights = at.scores + ISB_SEGMENT_PAGES * sums_bytes;
-    at.weighted = at.weights + isb_inputs_bytes(n_queries, ISB_SEGMENT_PAGES);
-    at.last_values = at.weighted + (size_t)n_blocks * sums_bytes;
-    at.partials = at.last_values + isb_head_bytes(ISB_PACK_F32, heads->width);
-    at.end = at.partials + (size_t)n_queries * isb_partial_bytes(heads->width);
-    return at;
+    int32_t value_width = isb_value_width(heads);
+    return isb_lay_out_attention(n_queries, heads->width, value_width,
+                                 isb_count_blocks(value_width));
 }
 
 size_t isb_cpu_attend_bytes(const isb_runner_limits *limits)
@@ -45,8 +38,8 @@ size_t isb_cpu_partials_bytes(const isb_runner_limits *limits)
 {
     size_t n_bytes = 0;
     for (const isb_view *view = limits->views; view < limits->views + limits->n_views; view++)
-        n_bytes =
-            ISB_MAX(n_bytes, (size_t)view->heads.n_query * isb_partial_bytes(view->heads.width));
+        n_bytes = ISB_MAX(n_bytes, (size_t)view->heads.n_query *
+                                       isb_partial_bytes(isb_value_width(&view->heads)));
     return n_bytes;
 }
 
@@ -67,26 +60,28 @@ static int32_t cut_spans(isb_cpu_runner *runner, int32_t max_tokens)
     return n_spans;
 }
 
-static int64_t span_work(const isb_query_span *span)
+static int64_t span_work(const isb_query_span *span, int32_t window)
 {
-    return (int64_t)span->n_tokens * (span->first_position + span->n_tokens);
+    int32_t n_keys = span->first_position + span->n_tokens;
+    return (int64_t)span->n_tokens * (window ? ISB_MIN(n_keys, window) : n_keys);
 }
 
-static int32_t split_long_spans(isb_cpu_runner *runner, int32_t n_spans, int32_t n_kv_heads)
+static int32_t split_long_spans(isb_cpu_runner *runner, int32_t n_spans,
+                                const isb_attention *attention)
 {
     if (runner->base.threads == 1)
         return 0;
     int64_t work = 0;
     for (int32_t i = 0; i < n_spans; i++)
-        work += span_work(&runner->spans[i]);
-    int64_t share = work * n_kv_heads / runner->base.threads / TASKS_PER_THREAD;
+        work += span_work(&runner->spans[i], attention->window);
+    int64_t share = work * attention->heads.n_kv / runner->base.threads / TASKS_PER_THREAD;
 
     int32_t n_split = 0;
     int32_t n_partials = 0;
     for (int32_t i = 0; i < n_spans; i++) {
         isb_query_span *span = &runner->spans[i];
-        int32_t n_segments = isb_span_segments(span);
-        if (span->n_tokens == 1 && n_segments > 1 && span_work(span) > share &&
+        int32_t n_segments = isb_span_segments(span, attention->window);
+        if (span->n_tokens == 1 && n_segments > 1 && span_work(span, attention->window) > share &&
             n_partials + n_segments <= runner->max_partials) {
             span->first_partial = n_partials;
             n_partials += n_segments;
@@ -97,12 +92,12 @@ static int32_t split_long_spans(isb_cpu_runner *runner, int32_t n_spans, int32_t
 }
 
 /* Backwards, which starts a prompt's longest tasks first. */
-static int32_t list_visits(isb_cpu_runner *runner, int32_t n_spans)
+static int32_t list_visits(isb_cpu_runner *runner, int32_t n_spans, int32_t window)
 {
     int32_t n_visits = 0;
     for (int32_t i = n_spans - 1; i >= 0; i--) {
         const isb_query_span *span = &runner->spans[i];
-        int32_t n_apart = span->first_partial < 0 ? 1 : isb_span_segments(span);
+        int32_t n_apart = span->first_partial < 0 ? 1 : isb_span_segments(span, window);
         for (int32_t segment = 0; segment < n_apart; segment++)
             runner->visits[n_visits++] = (isb_visit){i, segment};
     }
@@ -129,8 +124,8 @@ static void attend(isb_runner *base, const isb_attention *attention,
     assert(job.offsets.end <= job.scratch.bytes_each);
 
     int32_t n_spans = cut_spans(runner, span_tokens(heads));
-    int32_t n_split = split_long_spans(runner, n_spans, heads->n_kv);
-    int32_t n_visits = list_visits(runner, n_spans);
+    int32_t n_split = split_long_spans(runner, n_spans, attention);
+    int32_t n_visits = list_visits(runner, n_spans, attention->window);
     isb_pool_run(runner->pool, kernels->append, &job, n_spans * heads->n_kv);
     isb_pool_run(runner->pool, kernels->attend, &job, n_visits * heads->n_kv);
     isb_pool_run(runner->pool, kernels->merge, &job, n_split * heads->n_kv);

@@ -20,15 +20,17 @@ typedef struct isb_query_span {
     int32_t first_partial;
 } isb_query_span;
 
-static inline int32_t isb_span_segments(const isb_query_span *span)
+/* How many segments its first token sees. */
+static inline int32_t isb_span_segments(const isb_query_span *span, int32_t window)
 {
-    return span->first_position / ISB_SEGMENT_TOKENS + 1;
+    int32_t first_key = window ? ISB_MAX(span->first_position - window + 1, 0) : 0;
+    return span->first_position / ISB_SEGMENT_TOKENS - first_key / ISB_SEGMENT_TOKENS + 1;
 }
 
 /* A span against all its segments or, if it is split, against one. */
 typedef struct isb_visit {
     int32_t span;
-    int32_t segment;
+    int32_t segment; /* counted from the first that it sees */
 } isb_visit;
 
 /* A query head's softmax over some of its keys. */
@@ -43,16 +45,37 @@ static inline size_t isb_partial_bytes(int32_t width)
     return sizeof(isb_partial) + (size_t)isb_count_blocks(width) * ISB_BLOCK * sizeof(float);
 }
 
+/* What a partial's weighted values, and those of the next segment, are multiplied by to be added.
+ */
+typedef struct isb_merge_scales {
+    float old, next;
+} isb_merge_scales;
+
+/* A query head within one segment. */
+typedef struct isb_segment_state {
+    uint32_t seen[ISB_SEGMENT_PAGES]; /* a bit for each key */
+    isb_merge_scales scales;
+} isb_segment_state;
+
 /* Where things lie in a thread's scratch, in bytes. */
 typedef struct isb_attention_offsets {
-    size_t queries;
-    size_t scores;
-    size_t weights;
-    size_t weighted;
-    size_t last_values;
-    size_t partials;
-    size_t end;
+    size_t packed, queries, products, weights, partials, states, end;
 } isb_attention_offsets;
+
+/* For a source that multiplies by `n_strips` strips of values at a time. */
+static inline isb_attention_offsets isb_lay_out_attention(int32_t n_queries, int32_t key_width,
+                                                          int32_t value_width, int32_t n_strips)
+{
+    size_t sums_bytes = isb_sums_stride(n_queries) * sizeof(float);
+    isb_attention_offsets at = {.packed = 0};
+    at.queries = at.packed + (size_t)n_strips * isb_block_bytes(ISB_PACK_F32);
+    at.products = at.queries + isb_inputs_bytes(n_queries, isb_count_blocks(key_width));
+    at.weights = at.products + (size_t)ISB_MAX(n_strips, ISB_SEGMENT_PAGES) * sums_bytes;
+    at.partials = at.weights + isb_inputs_bytes(n_queries, ISB_SEGMENT_PAGES);
+    at.states = at.partials + (size_t)n_queries * isb_partial_bytes(value_width);
+    at.end = at.states + (size_t)n_queries * sizeof(isb_segment_state);
+    return at;
+}
 
 /* A task is one key/value head of one span or visit. */
 typedef struct isb_attention_job {

@@ -13,19 +13,10 @@ enum {
     MAX_TILE_BYTES = 576 << 10,
 };
 
-static isb_tile_offsets lay_out(const isb_attention_options *options, int32_t n_queries)
+static isb_attention_offsets lay_out(const isb_attention_options *options, int32_t n_queries)
 {
-    _Static_assert((int)ISB_PACKED_BLOCKS <= (int)ISB_SEGMENT_PAGES,
-                   "weighted values take the place of the scores");
-    size_t sums_bytes = (size_t)isb_count_blocks(options->head_dim_vo) * ISB_STRIP * sizeof(float);
-    isb_tile_offsets at = {.packed = 0};
-    at.queries = at.packed + ISB_PACKED_BLOCKS * isb_block_bytes(ISB_PACK_F32);
-    at.products = at.queries + isb_inputs_bytes(n_queries, isb_count_blocks(options->head_dim_qk));
-    at.weights = at.products + ISB_SEGMENT_PAGES * isb_sums_stride(n_queries) * sizeof(float);
-    at.sums = at.weights + isb_inputs_bytes(n_queries, ISB_SEGMENT_PAGES);
-    at.states = at.sums + (size_t)n_queries * sums_bytes;
-    at.end = at.states + (size_t)n_queries * sizeof(isb_tile_query);
-    return at;
+    return isb_lay_out_attention(n_queries, options->head_dim_qk, options->head_dim_vo,
+                                 ISB_PACKED_BLOCKS);
 }
 
 static void list_sequences(isb_cpu_plan *plan, const isb_attention_options *options)

@@ -20,24 +20,11 @@ typedef struct isb_planned_sequence {
     int32_t n_keys;
 } isb_planned_sequence;
 
-/* One query head of a tile, as its softmax goes through the segments. */
-typedef struct isb_tile_query {
-    uint32_t seen[ISB_SEGMENT_PAGES]; /* a bit for each key of this segment */
-    float maximum;
-    float weight;               /* the sum of exp(score - maximum) */
-    float old_scale, new_scale; /* with which this segment is merged */
-} isb_tile_query;
-
-/* Where things lie in a thread's scratch, in bytes. */
-typedef struct isb_tile_offsets {
-    size_t packed, queries, products, weights, sums, states, end;
-} isb_tile_offsets;
-
 typedef struct isb_cpu_plan {
     isb_attention_options options;   /* its only pointers are `pages` and `mask`, the plan's own */
     isb_planned_sequence *sequences; /* [n_seqs + 1]; the last only marks the ends */
     int32_t tile_queries;
-    isb_tile_offsets offsets;
+    isb_attention_offsets offsets;
 } isb_cpu_plan;
 
 typedef struct isb_plan_job {

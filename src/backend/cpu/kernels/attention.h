@@ -1,334 +1,270 @@
-/* Causal attention over pages.
+/* Attention on the CPU: a walk over segments of keys with an online softmax. Its keys and values
+ * come from the KV cache (paged_attention.h) or from a caller's buffers (planned_attention.h).
  *
- * Order:   keys come in segments of 256, counted from position 0. In a segment, scores are the
- *          product of group.h times the scale; weights are exp(score - the segment's maximum);
- *          weighted values are the product of group.h again, a page being a block; and the weights
- *          are summed in lanes, lane i taking keys i, i + 16 and so on, then by vec_sum. Segments
- *          are merged in ascending order, by merge_partial.
- * Free:    which queries go together, and which thread does which segment.
- * Padding: a key that a query cannot see gets weight 0 by selection. Its value is replaced by zero,
- *          unless it is finite and another query of the span sees it. That can change only the sign
- *          of a zero, which the last step erases.
- * Test:    tests/same/attention.c */
+ * Order:   keys come in segments of 256, counted from the sequence's first, and a segment in runs
+ * of
+ *          32. In a segment, scores are the product of group.h times the scale, then capped;
+ * weights are exp(score - the segment's maximum), rounded to bf16 if the keys are; weighted values
+ *          are the product of group.h again, a run being a block; and the weights are summed in
+ *          lanes, lane i taking keys i, i + 16 and so on, then by vec_sum. Segments are merged in
+ *          ascending order.
+ * Free:    which queries go together, which thread does which segment, and skipping keys that none
+ *          of the queries sees.
+ * Padding: a key that a query cannot see gets weight 0 by selection. If its value is finite, that
+ *          can change only the sign of a zero, which the last step erases. Each source has its own
+ *          rule for values that are not finite.
+ * Test:    tests/same/attention.c, tests/same/planned_attention.c, tests/same/views.c */
 #ifndef ISB_BACKEND_CPU_KERNELS_ATTENTION_H
 #define ISB_BACKEND_CPU_KERNELS_ATTENTION_H
 
-#include "backend/cpu/kernels/append.h"
+#include "backend/cpu/attention.h"
 #include "backend/cpu/kernels/inputs.h"
 
 #include <float.h>
 
-/* A span's queries that share a key/value head, [token][head], and a thread's memory for them. */
+/* Which keys a sequence's queries see. */
+typedef struct visibility {
+    int64_t first_position; /* of token 0 */
+    int64_t n_keys;
+    int32_t window;
+    bool causal;
+    const uint8_t *mask; /* NULL, or a bit for each [token][key], with a word to spare */
+} visibility;
+
+/* Query heads that share a key head, numbered token after token, and a thread's memory for them. */
 typedef struct query_set {
-    const isb_attention_job *job;
-    isb_query_span span;
-    int32_t kv_head;
-    int32_t n_sharing;
-    int32_t last_page;
-    size_t key_bytes, value_bytes; /* of a head in a page */
-    int32_t n_strips;              /* of the values */
-    size_t sums_stride;
+    visibility sees;
+    int64_t first_query; /* the number of the set's first */
+    int32_t n_queries;
+    int32_t n_sharing; /* query heads to a token */
+    int32_t n_strips;  /* of a value */
+    float scale, soft_cap;
+
+    char *packed; /* the source's own */
     isb_inputs queries;
-    float *scores; /* [page][query][32] */
+    float *products; /* scores, [run][query][32]; then weighted values, [strip][query][32] */
+    size_t products_stride;
     isb_inputs weights;
-    float *weighted;   /* [strip][query][32] */
-    char *last_values; /* stands in for the last page's values */
-    char *partials;    /* [query] */
+    isb_segment_state *states; /* [query] */
+    char *partials;            /* [query] */
+    size_t partial_bytes;
 } query_set;
 
-KERNEL_INLINE isb_partial *locate_partial(const isb_attention_job *job, char *partials,
-                                          ptrdiff_t index)
+/* Fills in the memory of a set whose counts are there. */
+KERNEL_INLINE void lend_memory(query_set *set, char *scratch, const isb_attention_offsets *at,
+                               int32_t key_width, bool rounded)
 {
-    return (isb_partial *)(partials + index * isb_partial_bytes(job->attention->heads.width));
+    set->packed = scratch + at->packed;
+    set->queries =
+        (isb_inputs){scratch + at->queries, set->n_queries, isb_count_blocks(key_width), rounded};
+    set->products = (float *)(scratch + at->products);
+    set->products_stride = isb_sums_stride(set->n_queries);
+    set->weights = (isb_inputs){scratch + at->weights, set->n_queries, ISB_SEGMENT_PAGES, rounded};
+    set->states = (isb_segment_state *)(scratch + at->states);
+    set->partials = scratch + at->partials;
+    set->partial_bytes = isb_partial_bytes(set->n_strips * ISB_STRIP);
 }
 
-static void clear_partial(isb_partial *partial, int32_t n_strips)
+KERNEL_INLINE isb_partial *partial_of(const query_set *set, ptrdiff_t query)
 {
-    /* Not -inf, so that a difference of maxima is never NaN. */
-    partial->maximum = -FLT_MAX;
-    partial->weight = 0;
-    for (ptrdiff_t i = 0; i < (ptrdiff_t)n_strips * ISB_STRIP; i += ISB_LANES)
-        vec_store(partial->weighted + i, vec_set(0));
+    return (isb_partial *)(set->partials + query * set->partial_bytes);
 }
 
-/* The side with the smaller maximum is scaled down: into = fma(next, its scale, into * its scale).
- * Merging with a cleared partial changes nothing. */
-KERNEL_INLINE void merge_partial(isb_partial *into, float maximum, float weight,
-                                 const float *weighted, size_t strip_stride, int32_t n_strips)
+/* ---- Who sees what --------------------------------------------------------------------------- */
+
+typedef struct key_range {
+    int64_t first, end;
+} key_range;
+
+/* What causality and the window leave to a token. */
+KERNEL_INLINE key_range range_of_token(const visibility *sees, int64_t token)
 {
-    bool rises = maximum > into->maximum;
-    float shrink = vec_first(vec_exp(vec_set(-fabsf(maximum - into->maximum))));
-    float old_scale = rises ? shrink : 1;
-    float new_scale = rises ? 1 : shrink;
-    into->maximum = rises ? maximum : into->maximum;
-    into->weight = fmaf(weight, new_scale, into->weight * old_scale);
-    for (ptrdiff_t half = 0; half < 2 * (ptrdiff_t)n_strips; half++) {
-        float *sum = into->weighted + half * ISB_LANES;
-        vec next = vec_load(weighted + half / 2 * strip_stride + half % 2 * ISB_LANES);
-        vec old = vec_mul(vec_load(sum), vec_set(old_scale));
-        vec_store(sum, vec_fma(next, vec_set(new_scale), old));
-    }
+    int64_t position = sees->first_position + token;
+    return (key_range){sees->window ? ISB_MAX(position - sees->window + 1, 0) : 0,
+                       sees->causal ? position + 1 : sees->n_keys};
 }
 
-static void write_output(const isb_attention *attention, ptrdiff_t row, ptrdiff_t head,
-                         const isb_partial *partial)
+KERNEL_INLINE key_range range_of_set(const query_set *set)
 {
-    ptrdiff_t width = isb_value_width(&attention->heads);
-    float *output = (float *)attention->output + (row * attention->heads.n_query + head) * width;
-    vec scale = vec_set(1 / partial->weight);
-    for (ptrdiff_t i = 0; i < width; i += ISB_LANES) {
-        vec mean = vec_mul(vec_load(partial->weighted + i), scale);
-        vec_store_first(output + i, width - i, vec_add(mean, vec_set(0)));
-    }
+    int64_t last_query = set->first_query + set->n_queries - 1;
+    return (key_range){range_of_token(&set->sees, set->first_query / set->n_sharing).first,
+                       range_of_token(&set->sees, last_query / set->n_sharing).end};
 }
 
-/* Copies the last page's values, with zeros for the slots after the span. */
-static void copy_last_values(const query_set *set)
+KERNEL_INLINE uint32_t bits_below(int64_t n)
 {
-    isb_packing packing = set->job->packing;
-    size_t n_filled = (size_t)set->span.first_position % ISB_PAGE_TOKENS + set->span.n_tokens;
-    size_t half_lines = isb_block_bytes(packing) / 2 / ISB_LINE_BYTES;
-    uint32_t kept_bits[ISB_BLOCK] = {0};
-    for (size_t slot = 0; slot < n_filled; slot++) {
-        size_t index = isb_input_index(BF16_PACKING, slot);
-        if (packing == ISB_PACK_F32)
-            kept_bits[slot] = UINT32_MAX;
-        else
-            kept_bits[index / 2 / ISB_LANES] |= 0xFFFFU << index % 2 * 16;
-    }
+    return n <= 0 ? 0 : n >= ISB_BLOCK ? UINT32_MAX : (1U << n) - 1;
+}
 
-    const char *from =
-        locate_keys(set->job, &set->span, set->last_page, set->kv_head) + set->key_bytes;
-    char *to = set->last_values;
-    for (const char *end = from + set->value_bytes; from < end;) {
-        for (size_t line = 0; line < half_lines; line++) {
-            uint32_t kept = kept_bits[line];
-            vec_store(to, kept ? vec_and_bits(vec_load(from), kept) : vec_set(0));
-            from += ISB_LINE_BYTES;
-            to += ISB_LINE_BYTES;
+KERNEL_INLINE void find_seen_keys(const visibility *sees, int64_t token, int64_t key,
+                                  uint32_t *seen)
+{
+    key_range range = range_of_token(sees, token);
+    for (int32_t run = 0; run < ISB_SEGMENT_PAGES; run++, key += ISB_BLOCK) {
+        seen[run] = bits_below(range.end - key) & ~bits_below(range.first - key);
+        if (seen[run] && sees->mask) {
+            int64_t bit = token * sees->n_keys + key;
+            uint64_t word;
+            memcpy(&word, sees->mask + bit / 8, sizeof word);
+            seen[run] &= (uint32_t)(word >> bit % 8);
         }
     }
 }
 
-static bool last_values_are_finite(const query_set *set)
+/* The runs of a segment in which some query of the set sees a key. */
+typedef struct seen_runs {
+    int64_t first_key; /* of the segment */
+    int32_t n_runs;
+    int32_t numbers[ISB_SEGMENT_PAGES];
+    uint32_t by_any[ISB_SEGMENT_PAGES]; /* by number: a bit for each key */
+} seen_runs;
+
+static seen_runs find_seen_runs(const query_set *set, int64_t first_key)
 {
-    vec zeros = vec_set(0);
-    for (size_t offset = 0; offset < set->value_bytes; offset += ISB_LINE_BYTES) {
-        vec words = vec_load(set->last_values + offset);
-        vec products = vec_mul(words, vec_set(0));
-        if (set->job->packing != ISB_PACK_F32)
-            products = vec_fma(vec_shift_bits(words, 16), vec_set(0), products);
-        zeros = vec_add(zeros, products);
+    seen_runs runs = {.first_key = first_key};
+    int64_t token = set->first_query / set->n_sharing;
+    int64_t end = (token + 1) * set->n_sharing - set->first_query;
+    for (int32_t query = 0; query < set->n_queries; token++, end += set->n_sharing) {
+        uint32_t seen[ISB_SEGMENT_PAGES];
+        find_seen_keys(&set->sees, token, first_key, seen);
+        for (; query < ISB_MIN(end, set->n_queries); query++)
+            memcpy(set->states[query].seen, seen, sizeof seen);
+        for (int32_t run = 0; run < ISB_SEGMENT_PAGES; run++)
+            runs.by_any[run] |= seen[run];
     }
-    return vec_sum(zeros) == 0;
+    for (int32_t run = 0; run < ISB_SEGMENT_PAGES; run++)
+        if (runs.by_any[run])
+            runs.numbers[runs.n_runs++] = run;
+    return runs;
 }
 
-/* Turns a query's scores for a segment, of which it sees `n_seen`, into weights. */
-KERNEL_INLINE void weigh_scores(const query_set *set, int32_t query, ptrdiff_t n_pages,
-                                ptrdiff_t n_seen, float *maximum, float *weight)
+/* ---- The softmax ----------------------------------------------------------------------------- */
+
+/* (1 - e) / (1 + e) for e = exp(-2 |x|), but near zero, where that cancels, Taylor's series. */
+KERNEL_INLINE vec vec_tanh(vec x)
 {
-    static const float lane_numbers[ISB_LANES] = {0, 1, 2,  3,  4,  5,  6,  7,
-                                                  8, 9, 10, 11, 12, 13, 14, 15};
-    const isb_inputs weights = set->weights;
-    const vec scale = vec_set(set->job->attention->scale);
-    const float *raw = set->scores + (ptrdiff_t)query * ISB_STRIP;
-    vec scores[ISB_SEGMENT_PAGES][2];
+    vec e = vec_exp(vec_or_bits(vec_add(x, x), 0x80000000U));
+    vec far = vec_div(vec_sub(vec_set(1), e), vec_add(vec_set(1), e));
+    vec square = vec_mul(x, x);
+    vec series = vec_fma(vec_set(62.0F / 2835), square, vec_set(-17.0F / 315));
+    series = vec_fma(series, square, vec_set(2.0F / 15));
+    series = vec_fma(series, square, vec_set(-1.0F / 3));
+    return vec_if_less(square, vec_set(0.0625F), vec_fma(vec_mul(series, square), x, x),
+                       vec_if_less(x, vec_set(0), vec_sub(vec_set(0), far), far));
+}
+
+/* Lane i is -inf unless bit i of `seen` is set. */
+VEC_INLINE vec hide_unseen(vec scores, uint32_t seen)
+{
+    static const uint32_t lane_bits[ISB_LANES] = {0x1,    0x2,    0x4,    0x8,   0x10,  0x20,
+                                                  0x40,   0x80,   0x100,  0x200, 0x400, 0x800,
+                                                  0x1000, 0x2000, 0x4000, 0x8000};
+    vec bits = vec_and_bits(vec_load(lane_bits), seen);
+    RETURN_PARTS(part_select((part_bits)((part_bits)bits.parts[i] != 0), (part_bits)scores.parts[i],
+                             (part_bits)part_set(-INFINITY)));
+}
+
+/* Scales, caps and hides a query's scores where they lie. Returns the largest, or if it sees none
+ * -FLT_MAX, so that a difference of maxima is never NaN. */
+KERNEL_INLINE float finish_scores(const query_set *set, const seen_runs *runs, ptrdiff_t query)
+{
+    const vec scale = vec_set(set->scale);
+    const float cap = set->soft_cap;
+    float *scores = set->products + query * ISB_STRIP;
     vec largest = vec_set(-FLT_MAX);
-    for (ptrdiff_t page = 0; page < n_pages; page++, raw += set->sums_stride) {
+    for (int32_t run = 0; run < runs->n_runs; run++, scores += set->products_stride) {
+        uint32_t seen = set->states[query].seen[runs->numbers[run]];
 #pragma GCC unroll WHOLLY
-        for (ptrdiff_t half = 0; half < 2; half++) {
-            vec score = vec_mul(vec_load(raw + half * ISB_LANES), scale);
-            ptrdiff_t n_left = n_seen - page * ISB_PAGE_TOKENS - half * ISB_LANES;
-            if (n_left < ISB_LANES)
-                score = vec_if_less(vec_load(lane_numbers), vec_set((float)n_left), score,
-                                    vec_set(-INFINITY));
-            scores[page][half] = score;
+        for (ptrdiff_t lane = 0; lane < ISB_STRIP; lane += ISB_LANES) {
+            vec score = vec_mul(vec_load(scores + lane), scale);
+            if (cap != 0)
+                score = vec_mul(vec_set(cap), vec_tanh(vec_div(score, vec_set(cap))));
+            if (seen != UINT32_MAX)
+                score = hide_unseen(score, seen >> lane);
+            vec_store(scores + lane, score);
             largest = vec_max(score, largest);
         }
     }
-    *maximum = vec_largest(largest);
+    return vec_largest(largest);
+}
 
-    const vec shift = vec_set(*maximum);
-    vec sum = vec_set(0);
-    for (ptrdiff_t page = 0; page < n_pages; page++) {
-        vec low = vec_exp(vec_sub(scores[page][0], shift));
-        vec high = vec_exp(vec_sub(scores[page][1], shift));
-        if (weights.rounded) {
-            low = vec_round_bf16(low);
-            high = vec_round_bf16(high);
+/* Takes a further maximum and weight into a partial. Gives the factors of its old weighted values
+ * and of the new ones: the side with the smaller maximum is scaled down. */
+KERNEL_INLINE isb_merge_scales merge_weight(isb_partial *into, float maximum, float weight)
+{
+    bool rises = maximum > into->maximum;
+    float shrink = vec_first(vec_exp(vec_set(-fabsf(maximum - into->maximum))));
+    isb_merge_scales scales = {rises ? shrink : 1, rises ? 1 : shrink};
+    into->maximum = rises ? maximum : into->maximum;
+    into->weight = fmaf(weight, scales.next, into->weight * scales.old);
+    return scales;
+}
+
+KERNEL_INLINE void merge_values(float *sum, isb_merge_scales scales, const float *next,
+                                size_t strip_stride, ptrdiff_t n_strips)
+{
+    for (ptrdiff_t half = 0; half < 2 * n_strips; half++, sum += ISB_LANES) {
+        vec added = vec_load(next + half / 2 * strip_stride + half % 2 * ISB_LANES);
+        vec old = vec_mul(vec_load(sum), vec_set(scales.old));
+        vec_store(sum, vec_fma(added, vec_set(scales.next), old));
+    }
+}
+
+/* Turns each query's scores into weights, and merges their maximum and sum into its partial. */
+static void weigh_runs(const query_set *set, const seen_runs *runs)
+{
+    const isb_inputs weights = set->weights;
+    for (int32_t query = 0; query < set->n_queries; query++) {
+        float maximum = finish_scores(set, runs, query);
+        const float *scores = set->products + (ptrdiff_t)query * ISB_STRIP;
+        vec sum = vec_set(0);
+        for (int32_t run = 0; run < runs->n_runs; run++, scores += set->products_stride) {
+            vec low = vec_exp(vec_sub(vec_load(scores), vec_set(maximum)));
+            vec high = vec_exp(vec_sub(vec_load(scores + ISB_LANES), vec_set(maximum)));
+            if (weights.rounded) {
+                low = vec_round_bf16(low);
+                high = vec_round_bf16(high);
+            }
+            sum = vec_add(vec_add(sum, low), high);
+            store_inputs(locate_inputs(&weights, query, run), low, high);
         }
-        sum = vec_add(vec_add(sum, low), high);
-        store_inputs(locate_inputs(&weights, query, page), low, high);
-    }
-    *weight = vec_sum(sum);
-}
-
-/* Each page's product prefetches the next page that is needed. */
-static void attend_segment(const query_set *set, int32_t segment)
-{
-    const isb_attention_job *job = set->job;
-    const int32_t first_page = segment * ISB_SEGMENT_PAGES;
-    const int32_t n_pages = ISB_MIN(set->last_page + 1 - first_page, ISB_SEGMENT_PAGES);
-    const int32_t n_queries = set->queries.n_rows;
-    const int32_t n_groups = ISB_CEIL_DIV(n_queries, GROUP_ROWS);
-    const int32_t n_strips = set->n_strips;
-
-    const char *reads[2 * ISB_SEGMENT_PAGES + 1];
-    for (int32_t page = 0; page < n_pages; page++) {
-        reads[page] = locate_keys(job, &set->span, first_page + page, set->kv_head);
-        reads[n_pages + page] =
-            first_page + page == set->last_page ? set->last_values : reads[page] + set->key_bytes;
-    }
-    reads[n_pages + n_pages] =
-        locate_keys(job, &set->span, ISB_MIN(first_page + n_pages, set->last_page), set->kv_head);
-
-    for (int32_t page = 0; page < n_pages; page++) {
-        group_product product = {
-            .weights = reads[page],
-            .packing = job->packing,
-            .n_blocks = set->queries.n_blocks,
-            .sums = set->scores + page * set->sums_stride,
-            .ahead = reads[page + 1],
-        };
-        multiply_groups(product, &set->queries, 0, n_groups, 0);
-    }
-
-    /* A query's first two scores make room for its maximum and its weight. */
-    for (int32_t query = 0; query < n_queries; query++) {
-        float *totals = set->scores + (ptrdiff_t)query * ISB_STRIP;
-        int32_t position = set->span.first_position + query / set->n_sharing;
-        weigh_scores(set, query, n_pages, position + 1 - segment * ISB_SEGMENT_TOKENS, &totals[0],
-                     &totals[1]);
-    }
-
-    for (int32_t page = 0; page < n_pages; page++) {
-        for (int32_t strip = 0; strip < n_strips; strip++) {
-            size_t offset = strip * isb_block_bytes(job->packing);
-            group_product product = {
-                .weights = reads[n_pages + page] + offset,
-                .packing = job->packing,
-                .n_blocks = 1,
-                .sums = set->weighted + strip * set->sums_stride,
-                .continues = page > 0,
-                .ahead = reads[n_pages + page + 1] + offset,
-            };
-            multiply_groups(product, &set->weights, 0, n_groups, page);
-        }
-    }
-
-    for (ptrdiff_t query = 0; query < n_queries; query++) {
-        const float *totals = set->scores + query * ISB_STRIP;
-        merge_partial(locate_partial(job, set->partials, query), totals[0], totals[1],
-                      set->weighted + query * ISB_STRIP, set->sums_stride, n_strips);
+        set->states[query].scales = merge_weight(partial_of(set, query), maximum, vec_sum(sum));
     }
 }
 
-static query_set gather_queries(const isb_attention_job *job, isb_query_span span, int32_t kv_head,
-                                int32_t thread)
+/* Merges the weighted values that lie in `products` into these strips of each partial. */
+static void merge_strips(const query_set *set, ptrdiff_t first_strip, ptrdiff_t n_strips)
 {
-    const isb_heads *heads = &job->attention->heads;
-    char *scratch = isb_scratch_piece(&job->scratch, thread);
-    int32_t n_sharing = heads->n_query / heads->n_kv;
-    int32_t n_queries = span.n_tokens * n_sharing;
-    bool rounded = job->packing != ISB_PACK_F32;
-    query_set set = {
-        .job = job,
-        .span = span,
-        .kv_head = kv_head,
-        .n_sharing = n_sharing,
-        .last_page = span.first_position / ISB_PAGE_TOKENS,
-        .key_bytes = isb_head_bytes(job->packing, heads->width),
-        .value_bytes = isb_head_bytes(job->packing, isb_value_width(heads)),
-        .n_strips = isb_count_blocks(isb_value_width(heads)),
-        .sums_stride = isb_sums_stride(n_queries),
-        .queries = {scratch + job->offsets.queries, n_queries, isb_count_blocks(heads->width),
-                    rounded},
-        .scores = (float *)(scratch + job->offsets.scores),
-        .weights = {scratch + job->offsets.weights, n_queries, ISB_SEGMENT_PAGES, rounded},
-        .weighted = (float *)(scratch + job->offsets.weighted),
-        .last_values = scratch + job->offsets.last_values,
-        .partials = scratch + job->offsets.partials,
-    };
-    for (int32_t query = 0; query < n_queries; query++) {
-        const float *x = locate_head(job->attention, span.first_row + query / n_sharing,
-                                     kv_head * n_sharing + query % n_sharing);
-        pack_row(set.queries, query, x, heads->width, (isb_norm){NULL, 0});
-    }
-    return set;
+    for (ptrdiff_t query = 0; query < set->n_queries; query++)
+        merge_values(partial_of(set, query)->weighted + first_strip * ISB_STRIP,
+                     set->states[query].scales, set->products + query * ISB_STRIP,
+                     set->products_stride, n_strips);
 }
 
-static void attend_segments(const query_set *set, int32_t first_segment, int32_t end_segment)
-{
-    for (int32_t query = 0; query < set->queries.n_rows; query++)
-        clear_partial(locate_partial(set->job, set->partials, query), set->n_strips);
-    for (int32_t segment = first_segment; segment < end_segment; segment++)
-        attend_segment(set, segment);
-}
+/* ---- The walk -------------------------------------------------------------------------------- */
 
-/* Declines a span in which an infinite or NaN value would reach an earlier token as 0 * value. */
-static bool attend_span(const isb_attention_job *job, isb_query_span span, int32_t kv_head,
-                        int32_t thread)
-{
-    query_set set = gather_queries(job, span, kv_head, thread);
-    copy_last_values(&set);
-    if (span.n_tokens > 1 && !last_values_are_finite(&set))
-        return false;
-    attend_segments(&set, 0, isb_span_segments(&span));
-    for (int32_t query = 0; query < set.queries.n_rows; query++)
-        write_output(job->attention, span.first_row + query / set.n_sharing,
-                     kv_head * set.n_sharing + query % set.n_sharing,
-                     locate_partial(job, set.partials, query));
-    return true;
-}
+typedef struct key_source {
+    /* Puts the queries' products with each seen run's keys into `products`. */
+    void (*score)(void *source, const query_set *set, const seen_runs *runs);
+    /* Multiplies the weights by the same runs' values, and calls merge_strips for all strips. */
+    void (*sum)(void *source, const query_set *set, const seen_runs *runs);
+} key_source;
 
-static isb_partial *locate_shared_partial(const isb_attention_job *job, const isb_query_span *span,
-                                          ptrdiff_t segment, ptrdiff_t head)
+/* Leaves in each query's partial its softmax over the segments that hold these keys. */
+KERNEL_INLINE void walk_segments(const query_set *set, key_range keys, key_source from,
+                                 void *source)
 {
-    return locate_partial(job, job->partials,
-                          (span->first_partial + segment) * job->attention->heads.n_query + head);
-}
-
-static void attend_task(const void *context, int32_t task, int32_t thread)
-{
-    const isb_attention_job *job = context;
-    isb_visit visit = job->visits[task / job->attention->heads.n_kv];
-    int32_t kv_head = task % job->attention->heads.n_kv;
-    isb_query_span span = job->spans[visit.span];
-
-    begin_products();
-    if (span.first_partial >= 0) {
-        query_set set = gather_queries(job, span, kv_head, thread);
-        set.partials = (char *)locate_shared_partial(job, &span, visit.segment,
-                                                     (ptrdiff_t)kv_head * set.n_sharing);
-        if (visit.segment + 1 == isb_span_segments(&span))
-            copy_last_values(&set);
-        attend_segments(&set, visit.segment, visit.segment + 1);
-    } else if (!attend_span(job, span, kv_head, thread)) {
-        for (int32_t i = 0; i < span.n_tokens; i++) {
-            isb_query_span token = {span.page_table, span.first_row + i, span.first_position + i, 1,
-                                    -1};
-            attend_span(job, token, kv_head, thread);
-        }
-    }
-    end_products();
-}
-
-static void merge_task(const void *context, int32_t task, int32_t thread)
-{
-    (void)thread;
-    const isb_attention_job *job = context;
-    const isb_heads *heads = &job->attention->heads;
-    const isb_query_span *span = &job->spans[job->split_spans[task / heads->n_kv]];
-    int32_t n_sharing = heads->n_query / heads->n_kv;
-    int32_t first_head = task % heads->n_kv * n_sharing;
-    for (int32_t head = first_head; head < first_head + n_sharing; head++) {
-        isb_partial *whole = locate_shared_partial(job, span, 0, head);
-        for (int32_t segment = 1; segment < isb_span_segments(span); segment++) {
-            const isb_partial *next = locate_shared_partial(job, span, segment, head);
-            merge_partial(whole, next->maximum, next->weight, next->weighted, ISB_STRIP,
-                          isb_count_blocks(isb_value_width(heads)));
-        }
-        write_output(job->attention, span->first_row, head, whole);
+    memset(set->partials, 0, (size_t)set->n_queries * set->partial_bytes);
+    for (int32_t query = 0; query < set->n_queries; query++)
+        partial_of(set, query)->maximum = -FLT_MAX;
+    for (int64_t first = keys.first - keys.first % ISB_SEGMENT_TOKENS; first < keys.end;
+         first += ISB_SEGMENT_TOKENS) {
+        seen_runs runs = find_seen_runs(set, first);
+        if (runs.n_runs == 0)
+            continue;
+        from.score(source, set, &runs);
+        weigh_runs(set, &runs);
+        from.sum(source, set, &runs);
     }
 }
 

@@ -3,9 +3,9 @@
 #ifndef ISB_BACKEND_CPU_KERNELS_TABLE_H
 #define ISB_BACKEND_CPU_KERNELS_TABLE_H
 
-#include "backend/cpu/kernels/attention.h"
 #include "backend/cpu/kernels/convolution.h"
 #include "backend/cpu/kernels/gated_norm.h"
+#include "backend/cpu/kernels/paged_attention.h"
 #include "backend/cpu/kernels/projection.h"
 #include "backend/cpu/kernels/public_table.h"
 #include "backend/cpu/kernels/residual.h"
