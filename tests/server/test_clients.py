@@ -3,6 +3,7 @@
 import json
 import random
 import select
+import time
 from pathlib import Path
 
 import pytest
@@ -227,6 +228,64 @@ def test_uploads_share_one_bound_and_leave_room_for_others(serve):
                 upload.send(b" ")
                 statuses.append(upload.getresponse().status)
             assert statuses == [200, 200, 429, 200]
+
+
+def begin_chunks(server):
+    connection = server.connect()
+    connection.sock.settimeout(30)
+    connection.putrequest("POST", PATH)
+    connection.putheader("Transfer-Encoding", "chunked")
+    connection.endheaders()
+    return connection
+
+
+def end_chunks(connection, n_bytes):
+    connection.send(b"%x\r\n%s\r\n0\r\n\r\n" % (n_bytes, json.dumps(SHORT).encode().ljust(n_bytes)))
+
+
+@pytest.mark.parametrize("n_bytes", [100, 200_000])
+def test_many_chunked_bodies_at_once_are_all_taken(serve, n_bytes):
+    with serve() as server:
+        uploads = [begin_chunks(server) for _ in range(40)]
+        assert server.ask("/health")[0] == 200
+        for upload in uploads:
+            end_chunks(upload, n_bytes)
+        assert [upload.getresponse().status for upload in uploads] == [200] * 40
+
+
+@pytest.mark.parametrize("n_bytes", [40_000, 100_000])
+def test_a_large_chunked_body_waits_for_room(serve, n_bytes):
+    with serve("--max-body-bytes", 100_000, "--max-held-bytes", 1_600_000) as server:
+        holder = begin_upload(server, 100_000)
+        assert server.ask("/health")[0] == 200
+        small, large = begin_chunks(server), begin_chunks(server)
+        end_chunks(large, n_bytes)
+        end_chunks(small, 100)
+        assert small.getresponse().status == 200
+        assert select.select([large.sock], [], [], 0.2)[0] == []
+        holder.close()
+        assert large.getresponse().status == 200
+
+
+def test_a_chunk_whose_first_line_never_ends_is_cut_off(serve):
+    with serve("--max-body-bytes", 1000) as server:
+        upload = begin_chunks(server)
+        with pytest.raises(ConnectionError):
+            upload.send(b"0" * 100_000)
+            upload.getresponse()
+
+
+def test_a_slow_upload_keeps_its_place_against_a_client_with_many(serve):
+    with serve("--max-connections", 4) as server:
+        upload = begin_upload(server, 1000, OTHER)
+        busy = [server.send(PATH, ENDLESS) for _ in range(3)]
+        time.sleep(1.2)  # a connection that is idle for a second may lose its place
+        status = server.ask(PATH, SHORT)[0]
+        for one in busy:
+            one.close()
+        assert status == 429
+        upload.send(b" ")
+        assert upload.getresponse().status == 200
 
 
 def test_an_answer_that_outgrows_the_bound_must_be_streamed(serve):

@@ -104,14 +104,21 @@ static bool has_few_connections(const connection *client)
     return 2 * (int64_t)n_others > client->all->limits.max_connections;
 }
 
+/* An upload that was taken is not given up for a client that has many connections itself. */
+static bool may_oust(const connection *client, bool has_few, const connection *other)
+{
+    if (other->is_excess || !is_idle(other))
+        return false;
+    if (has_few && other->who.tenant != client->who.tenant)
+        return true;
+    return other->body.n_bytes == 0 && other->idle_since < seconds_now() - GRACE_SECONDS;
+}
+
 static connection *longest_idle(const connection *client, bool has_few)
 {
-    double latest = seconds_now() - GRACE_SECONDS;
     connection *found = NULL;
     for (connection *other = LIST_FIRST(&client->all->open); other; other = LIST_NEXT(other, link))
-        if (!other->is_excess && is_idle(other) &&
-            (other->idle_since < latest || (has_few && other->who.tenant != client->who.tenant)) &&
-            (!found || other->idle_since < found->idle_since))
+        if (may_oust(client, has_few, other) && (!found || other->idle_since < found->idle_since))
             found = other;
     return found;
 }
@@ -148,6 +155,18 @@ static bool on_head(void *argument, const request_head *head)
     return client->all->on_head(client->all->user, client, head);
 }
 
+static bool make_room(void *argument)
+{
+    connection *client = argument;
+    budget *memory = &client->all->memory;
+    size_t n_bytes = BODY_COST * (size_t)client->all->limits.max_body_bytes;
+    if (n_bytes > client->body.n_bytes &&
+        !can_hold(memory, client->who.tenant, n_bytes - client->body.n_bytes))
+        return false;
+    hold(memory, &client->body, client->who.tenant, n_bytes);
+    return true;
+}
+
 static void on_output(struct evbuffer *output, const struct evbuffer_cb_info *change,
                       void *argument)
 {
@@ -173,7 +192,9 @@ static void adopt(connection *client)
     client->who = identify(&(access_rules){0}, evhttp_connection_get_addr(http), (isb_string){0});
     client->door = (gate){.http = http,
                           .judge = on_head,
+                          .make_room = make_room,
                           .user = client,
+                          .free_chunked_bytes = SMALL_BYTES,
                           .max_chunked_bytes = (size_t)limits->max_body_bytes};
     client->output_watch =
         evbuffer_add_cb(bufferevent_get_output(client->stream), on_output, client);

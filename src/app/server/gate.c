@@ -7,19 +7,54 @@
 enum {
     MAX_AHEAD_BYTES = 2 * MAX_HEAD_BYTES, /* read from the socket beyond a granted body */
     MAX_TRAILER_BYTES = 1024,
+    ROOM_RETRY_MICROSECONDS = 50000,
 };
+
+static void hold_back(gate *door)
+{
+    bufferevent_setwatermark(door->stream, EV_READ, SIZE_MAX, MAX_AHEAD_BYTES);
+}
+
+static void let_through(gate *door, size_t body_bytes)
+{
+    bufferevent_setwatermark(door->stream, EV_READ, 0, body_bytes + MAX_AHEAD_BYTES);
+}
 
 static void close_gate(gate *door)
 {
     door->awaits_head = true;
-    bufferevent_setwatermark(door->stream, EV_READ, SIZE_MAX, MAX_AHEAD_BYTES);
+    door->awaits_chunks = false;
+    hold_back(door);
 }
 
 static void open_gate(gate *door, size_t head_bytes, size_t body_bytes)
 {
     evhttp_connection_set_max_headers_size(door->http, (ev_ssize_t)head_bytes);
     evhttp_connection_set_max_body_size(door->http, (ev_ssize_t)body_bytes);
-    bufferevent_setwatermark(door->stream, EV_READ, 0, body_bytes + MAX_AHEAD_BYTES);
+    let_through(door, body_bytes);
+}
+
+static void seek_room(gate *door)
+{
+    if (door->make_room(door->user)) {
+        let_through(door, door->max_chunked_bytes);
+    } else {
+        hold_back(door);
+        evtimer_add(door->resumption, &(struct timeval){.tv_usec = ROOM_RETRY_MICROSECONDS});
+    }
+}
+
+static void count_chunks(gate *door, size_t n_added)
+{
+    bool was_free = door->n_chunk_bytes <= door->free_chunked_bytes;
+    door->n_chunk_bytes += n_added;
+    if (was_free && door->n_chunk_bytes > door->free_chunked_bytes)
+        seek_room(door);
+    /* libevent would look for the end of a chunk's first line in a full stream again and again. */
+    if (evbuffer_get_length(bufferevent_get_input(door->stream)) >=
+        door->max_chunked_bytes + MAX_AHEAD_BYTES)
+        bufferevent_trigger_event(door->stream, BEV_EVENT_READING | BEV_EVENT_ERROR,
+                                  BEV_TRIG_DEFER_CALLBACKS);
 }
 
 static void inspect(gate *door)
@@ -41,6 +76,10 @@ static void inspect(gate *door)
     } else if (door->judge(door->user, &head)) {
         open_gate(door, head.n_bytes + MAX_TRAILER_BYTES,
                   head.is_chunked ? door->max_chunked_bytes : head.body_bytes);
+        door->awaits_chunks = head.is_chunked;
+        door->n_chunk_bytes = 0;
+        if (head.is_chunked)
+            count_chunks(door, n_bytes - head.n_bytes);
     } else {
         door->refused_body = true;
         evbuffer_drain(input, strip_body_headers(text, head.n_bytes));
@@ -48,10 +87,13 @@ static void inspect(gate *door)
     }
 }
 
-static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *door)
+static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *argument)
 {
     (void)input;
-    if (change->n_added > 0)
+    gate *door = argument;
+    if (change->n_added > 0 && door->awaits_chunks)
+        count_chunks(door, change->n_added);
+    else if (change->n_added > 0)
         inspect(door);
 }
 
@@ -61,7 +103,10 @@ static void on_resumed(evutil_socket_t unused, short events, void *argument)
     (void)events;
     gate *door = argument;
     struct bufferevent *stream = door->stream;
-    (void)evbuffer_prepend_buffer(bufferevent_get_input(stream), door->early);
+    if (door->awaits_chunks)
+        seek_room(door);
+    else
+        (void)evbuffer_prepend_buffer(bufferevent_get_input(stream), door->early);
     bufferevent_trigger(stream, EV_READ, 0);
 }
 

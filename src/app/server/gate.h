@@ -16,14 +16,18 @@ typedef struct gate {
      * at once without it, and is the connection's last. */
     struct evhttp_connection *http;
     bool (*judge)(void *user, const request_head *head);
+    /* A chunked body that outgrows `free_chunked_bytes` waits until this says that it has room. */
+    bool (*make_room)(void *user);
     void *user;
-    size_t max_chunked_bytes;
+    size_t free_chunked_bytes, max_chunked_bytes;
 
     struct bufferevent *stream;
     struct evbuffer_cb_entry *watch;
     struct evbuffer *early; /* what was sent before the last answer had ended */
     struct event *resumption;
     bool awaits_head, refused_body, discards;
+    bool awaits_chunks;
+    size_t n_chunk_bytes; /* that have come so far */
 } gate;
 
 /* Release it whether or not this succeeds. */

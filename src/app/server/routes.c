@@ -104,7 +104,8 @@ bool judge_head(void *user, connection *client, const request_head *head)
     budget *memory = &own->clients.memory;
     refusal *why = &client->refusal;
     uint64_t most = (uint64_t)own->clients.limits.max_body_bytes;
-    uint64_t n_bytes = head->is_chunked ? most : head->body_bytes;
+    uint64_t first_chunks = most < SMALL_BYTES ? most : SMALL_BYTES; /* see gate */
+    uint64_t n_bytes = head->is_chunked ? first_chunks : head->body_bytes;
     client->who =
         identify(&own->access, evhttp_connection_get_addr(client->http), head->authorization);
     why->status = 0;
