@@ -85,7 +85,9 @@ class LLM:
             return not worker.closed
 
         try:
-            self._loaded = worker.run_alone(lambda: Model(model, tokenizer, loading, report))
+            self._loaded = worker.run_alone(
+                lambda: Model(model, tokenizer, loading, report, config)
+            )
             self.wake_up()
         except BaseException:
             self.close()
@@ -276,7 +278,7 @@ class LLM:
         must stay as they are until it returns.
         """
         model = self._model
-        update = Update(weights, self.device)
+        update = Update(weights, self.device, model.config.get("tie_word_embeddings", True))
         self._worker.run_alone(lambda: update.apply(model))
 
     def sleep(self, level: int = 1) -> None:

@@ -30,6 +30,10 @@ def _take_path(pointer: c_void_p) -> str | None:
     return None if path is None else os.fsdecode(path)
 
 
+def _special_tokens(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key.endswith("_token_id")}
+
+
 def model_options(
     device: object, dtype: object, random_weights: bool, config: Mapping[str, Any], passes: int
 ) -> Any:
@@ -55,6 +59,7 @@ class Model:
         tokenizer: str | os.PathLike[str] | None,
         options: Any,
         report: Callable[[str, int, int], bool],
+        overrides: Mapping[str, Any] | None = None,
     ) -> None:
         progress = _structs.ProgressFunction(
             lambda _, what, done, total: report(what.decode(errors="replace"), done, total)
@@ -81,7 +86,10 @@ class Model:
         self._tokenizer = c_void_p(function("model_tokenizer", c_void_p)(self.pointer))
         if self.info.notice:
             self.notices.append(self.info.notice.decode(errors="replace"))
+        self.config = self.read_file("config.json") | dict(overrides or {})
         self.settings = self._read_settings()
+        if options.no_sampling_defaults:
+            self.settings = _special_tokens(self.settings)
 
     def _locate_tokenizer(self, name: str | os.PathLike[str] | None, locating: Any) -> str | None:
         folder, locating.skip_weights = c_string("model", self.folder), True
@@ -106,13 +114,12 @@ class Model:
 
     def _read_settings(self) -> dict[str, Any]:
         """generation_config.json, over the special tokens of config.json, or else all of that."""
-        config = self.read_file("config.json")
+        config = dict(self.config)
         if "model_type" not in config:  # Mamba's own format names no end token
             config.setdefault("eos_token_id", 0)
         if not Path(self.folder or "", "generation_config.json").exists():
             return config
-        tokens = {key: value for key, value in config.items() if key.endswith("_token_id")}
-        return tokens | self.read_file("generation_config.json")
+        return _special_tokens(config) | self.read_file("generation_config.json")
 
     def parse(self, request: Mapping[str, Any], purpose: int = TO_GENERATE) -> Parsed:
         if any(request.get(key) for key in ("prompt", "completion", "messages", "stop")):

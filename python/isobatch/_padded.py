@@ -31,7 +31,7 @@ _WITHOUT_EFFECT = (
     *("length_penalty", "early_stopping", "output_scores"),  # without beams, or a dict to return
 )
 # Values that ask for nothing that is not done anyway, as None does too.
-_NEUTRAL = dict(
+_NEUTRAL: dict[str, Any] = dict(
     num_beams=1,
     min_length=0,
     min_new_tokens=0,
@@ -49,13 +49,19 @@ _NEUTRAL = dict(
     forced_bos_token_id=None,
     forced_eos_token_id=None,
     exponential_decay_length_penalty=None,
+    encoder_no_repeat_ngram_size=0,
+    penalty_alpha=0.0,
+    token_healing=False,
+    **dict.fromkeys(("constraints", "dola_layers", "force_words_ids", "max_time", "top_h")),
+    watermarking_config=None,
     return_dict_in_generate=False,
 )
 
 
 def choose_options(given: Mapping[str, Any], model_settings: Mapping[str, Any]) -> dict[str, Any]:
     """The call's keywords, over the model's, over transformers' defaults. None turns a key off."""
-    chosen = {**_DEFAULTS, **model_settings, **given}
+    # A trainer may leave its own seed in a config, and transformers does not sample from that.
+    chosen = {**_DEFAULTS, **model_settings, "seed": None, **given}
     for key in sorted({*given, *_NEUTRAL} - {*_DEFAULTS, *_WITHOUT_EFFECT}):
         if chosen.get(key) is not None and (key not in _NEUTRAL or chosen[key] != _NEUTRAL[key]):
             source = "" if key in given else f", which the model sets: pass {key}=None"

@@ -62,19 +62,21 @@ def _outline(view: View) -> np.ndarray:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
-def _refuse_shared_memory(given: list[_Given]) -> None:
+def _are_head_and_embeddings(*names: str) -> bool:
+    return any(n.endswith("lm_head.weight") for n in names) and any("embed" in n for n in names)
+
+
+def _refuse_shared_memory(given: list[_Given], may_tie: bool) -> None:
     """The library does this for the tensors that it reads in place, but cannot behind a copy."""
     if not any(one.is_copied for one in given):
         return
-    # The head may be tied to the embeddings.
-    outlined = [
-        (one, _outline(one.view)) for one in given if not one.name.endswith("lm_head.weight")
-    ]
+    outlined = [(one, _outline(one.view)) for one in given]
     reaching: list[tuple[_Given, np.ndarray]] = []
     for one, outline in sorted(outlined, key=lambda pair: pair[0].view.address):
         reaching = [pair for pair in reaching if np.may_share_memory(pair[1], outline)]
         for other, other_outline in reaching:
-            if other.name != one.name and np.shares_memory(outline, other_outline):
+            is_tied = may_tie and _are_head_and_embeddings(other.name, one.name)
+            if other.name != one.name and not is_tied and np.shares_memory(outline, other_outline):
                 raise ValueError(
                     f"{other.name} and {one.name} share memory: "
                     "make a call for each filling of a buffer"
@@ -98,7 +100,7 @@ def _refuse_changes(given: list[_Given]) -> None:
 class Update:
     """Made on the caller's thread, whose streams it waits for."""
 
-    def __init__(self, weights: Weights, device: str) -> None:
+    def __init__(self, weights: Weights, device: str, may_tie: bool) -> None:
         self._views: list[View] = []
         self._tensors: list[Any] = []
         given, streams = [], set()
@@ -112,7 +114,7 @@ class Update:
                     streams.add(framework_of(tensor).stream())
         if not given and not isinstance(weights, Collection):
             raise ValueError("the iterator gave no weights: was it used before?")
-        _refuse_shared_memory(given)
+        _refuse_shared_memory(given, may_tie)
         _refuse_changes(given)
         for stream in streams:
             _driver.wait(device, stream)

@@ -12,7 +12,7 @@ import math
 import os
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from lm_eval.api.model import TemplateLM
@@ -39,6 +39,12 @@ _SAMPLING_KEYS = {
 }
 # Keywords of that back end that ask for nothing here.
 _WITHOUT_EFFECT = ("trust_remote_code", "use_fast_tokenizer", "logits_cache", "truncation")
+
+
+class _Plan(NamedTuple):
+    prompt: list[int]
+    params: SamplingParams
+    until: list[str]  # the answer is cut at these
 
 
 @register_model("isobatch")
@@ -80,20 +86,27 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
             is_pinned = revision is not None and not os.path.isdir(pretrained)
             pretrained = LLM(f"{pretrained}@{revision}" if is_pinned else pretrained, **options)
         self.llm, self._device = pretrained, pretrained.device
-        length = max_length or max_model_len or self._stated_length(options)
+        length = max_length or max_model_len or self._stated_length()
         self.max_length = min(int(length), self.llm.max_model_len)
         self.max_gen_toks, self._seed, self._prefix = max_gen_toks, seed, prefix_token_id
         self._adds_bos = add_bos_token
-        is_id = str(think_end_token).isdigit()
-        self._think_end = int(think_end_token or 0) if is_id else think_end_token
+        self._think_end = self._read_think_end(think_end_token)
         self._variables = dict(chat_template_args or {})
         self._variables |= {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._thinks, self._date = bool(enable_thinking), time.strftime("%Y-%m-%d")
 
-    def _stated_length(self, options: Mapping[str, Any]) -> int:
+    def _read_think_end(self, given: str | int | None) -> str | int | None:
+        if not isinstance(given, str):
+            return given
+        if given.isdigit():
+            return int(given)
+        # A special token is left out of the text, so only its id can be found.
+        ids = self.llm.tokenize(given, add_special_tokens=False)
+        return ids[0] if len(ids) == 1 and self._holds_special_token(given) else given
+
+    def _stated_length(self) -> int:
         model = self.llm._model
-        config = model.read_file("config.json") | dict(options.get("config") or {})
-        length = config.get("max_position_embeddings")
+        length = model.config.get("max_position_embeddings")
         length = length or model.read_file("tokenizer_config.json").get("model_max_length")
         return int(length) if length and length < 1e29 else _LENGTH_IF_UNSTATED
 
@@ -214,7 +227,11 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
         return totals
 
-    def _plan(self, context: str, given: Mapping[str, Any]) -> tuple[list[int], SamplingParams]:
+    def _holds_special_token(self, text: str) -> bool:
+        ids = self.llm.tokenize(text, add_special_tokens=False)
+        return self.llm.detokenize(ids, skip_special_tokens=True) != self.llm.detokenize(ids)
+
+    def _plan(self, context: str, given: Mapping[str, Any]) -> _Plan:
         """What a task leaves out is filled in as transformers' `generate` does it."""
         options = dict(normalize_gen_kwargs(given, self.max_gen_toks))
         n_new, stops = options.pop("max_gen_toks"), options.pop("until")
@@ -231,30 +248,34 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
             options | {"max_new_tokens": None}, self.llm._model.settings
         )
         params = _padded.sampling_params(chosen, len(prompt))
-        stops = [stop for stop in (*stops, self.llm.detokenize([self.eot_token_id])) if stop]
-        return prompt, dataclasses.replace(params, stop=stops, **ours)
+        ignores_ends = ours.pop("ignore_eos", False)
+        ends = [] if ignores_ends else chosen["eos_token_id"]
+        ours["stop_token_ids"] = [*ends, *(ours.get("stop_token_ids") or ())]
+        eot = "" if ignores_ends else self.llm.detokenize([self.eot_token_id])
+        until = [stop for stop in (*stops, eot) if stop]
+        # A task's stops are meant for the answer, and thinking is full of them.
+        thinks = self._think_end is not None
+        early = [s for s in until if not thinks or s == eot or self._holds_special_token(s)]
+        return _Plan(prompt, dataclasses.replace(params, stop=early, **ours), until)
 
-    def _answer(self, ids: list[int], params: SamplingParams) -> str:
+    def _answer(self, ids: list[int], until: list[str]) -> str:
         end = self._think_end
         if end in ids:
             ids = ids[len(ids) - ids[::-1].index(int(end or 0)) :]
         text = self.llm.detokenize(ids, skip_special_tokens=True)
         text = text.lstrip() if isinstance(end, int) else text
-        return str(
-            postprocess_generated_text(text, params.stop, end if isinstance(end, str) else None)
-        )
+        return str(postprocess_generated_text(text, until, end if isinstance(end, str) else None))
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        prompts, params, n_seen = [], [], collections.Counter[str]()
-        for request in requests:
-            prompt, one = self._plan(*request.args)
+        plans = [self._plan(*request.args) for request in requests]
+        prompts, params = [plan.prompt for plan in plans], [plan.params for plan in plans]
+        n_seen = collections.Counter[str]()
+        for request, one in zip(requests, params, strict=True):
             # A task that wants several samples sends the same request again.
             one.seed = (one.seed or 0) + n_seen[repr(request.args)]
             n_seen[repr(request.args)] += 1
-            prompts.append(prompt)
-            params.append(one)
         results = self.llm.generate(prompts, params, use_tqdm=False if disable_tqdm else None)
-        answers = [self._answer(r.token_ids, one) for r, one in zip(results, params, strict=True)]
+        answers = [self._answer(r.token_ids, p.until) for r, p in zip(results, plans, strict=True)]
         for request, answer in zip(requests, answers, strict=True):
             self.cache_hook.add_partial("generate_until", request.args, answer)
         return answers

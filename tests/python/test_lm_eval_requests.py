@@ -56,6 +56,16 @@ def ask(model, kind, all_arguments):
     return getattr(model, kind)(requests, disable_tqdm=True)
 
 
+def run_past_plain_stops(monkeypatch):
+    """Makes hf think on, as it does beside an unfinished neighbour. It still cuts its answers."""
+    from lm_eval.models import huggingface, utils_hf
+
+    def criteria(tokenizer, stops, *sizes):
+        return utils_hf.stop_sequences_criteria(tokenizer, [s for s in stops if "<|" in s], *sizes)
+
+    monkeypatch.setattr(huggingface, "stop_sequences_criteria", criteria)
+
+
 def text(draw, most_words):
     return "a" * (draw.random() < 0.7) + "".join(draw.choices(WORDS, k=draw.randint(1, most_words)))
 
@@ -70,8 +80,10 @@ def text(draw, most_words):
     ],
     ids=["defaults", "short", "bos"],
 )
-def test_seeded_requests_agree(open_pair, name, options):
+def test_seeded_requests_agree(open_pair, name, options, monkeypatch):
     ours, theirs = open_pair(name, **options)
+    if "think_end_token" in options:
+        run_past_plain_stops(monkeypatch)
     assert (ours.prefix_token_id, ours.eot_token_id) == (
         theirs.prefix_token_id,
         theirs.eot_token_id,
@@ -137,3 +149,26 @@ def test_the_results_say_what_ran_and_the_cache_key_covers_the_template(
     assert {one.llm.fingerprint for one in changed} == {ours.llm.fingerprint}
     assert len({one.tokenizer_name for one in (ours, *changed)}) == 3
     assert IsobatchLM(ours.llm, max_model_len=9).max_length == 9
+
+
+def saying(model, words):
+    """A task's keys under which the model says these tokens, none twice."""
+    ids = model.tok_encode(words, add_special_tokens=False)
+    biases = {token: 1000 - 50 * rank for rank, token in enumerate(ids)}
+    return dict(logit_bias=biases, presence_penalty=2000, max_gen_toks=len(ids))
+
+
+@pytest.mark.parametrize("end", ["/", "<|start|>"])
+def test_thinking_is_left_out_and_a_tasks_stops_do_not_end_it(open_pair, end):
+    ours, _ = open_pair(think_end_token=end)
+    keys = saying(ours, f"a\nb{end}cd.e") | {"until": ["\n", "."]}
+    assert ask(ours, "generate_until", [("x", keys)]) == ["cd"]
+
+
+def test_a_tasks_end_tokens_add_to_the_models_unless_it_ignores_those(open_pair):
+    ours, _ = open_pair()
+    own_end = ours.llm.detokenize([6])
+    (last,) = ours.tok_encode("d", add_special_tokens=False)
+    keys = saying(ours, f"a{own_end}b<|end|>cde") | {"stop_token_ids": [last]}
+    answers = ask(ours, "generate_until", [("x", keys), ("x", keys | {"ignore_eos": True})])
+    assert answers == [f"a{own_end}", f"a{own_end}bcd"]

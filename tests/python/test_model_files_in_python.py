@@ -31,3 +31,22 @@ def test_an_unsupported_model_is_refused_before_its_weights_come(tmp_path, monke
         with pytest.raises(NotImplementedError, match='model_type "gemma"'):
             LLM(MODEL)
     assert hub.downloads == [("config.json", 0)]
+
+
+def test_generate_padded_follows_the_llms_options(tmp_path):
+    tiny_models.write_model(tmp_path, "llama3")
+    path, ids = tmp_path / "generation_config.json", [[20, 21, 22]]
+    path.write_text("{}")
+    (free,) = open_llm(tmp_path).generate_padded(ids, max_new_tokens=5)
+    ending = open_llm(tmp_path, config={"eos_token_id": free[3]})
+    assert ending.generate_padded(ids, max_new_tokens=5) == [free[:4]]
+
+    path.write_text(json.dumps({"repetition_penalty": 0.001, "top_h": 0.5, "seed": 1}))
+    plain = open_llm(tmp_path, generation_config="none")
+    assert plain.generate_padded(ids, max_new_tokens=5) == [free]
+    opinionated = open_llm(tmp_path)
+    with pytest.raises(NotImplementedError, match="top_h, which the model sets"):
+        opinionated.generate_padded(ids)
+    options = dict(top_h=None, repetition_penalty=None, do_sample=True, temperature=100.0)
+    first, second = (opinionated.generate_padded(ids, **options) for _ in range(2))
+    assert first != second

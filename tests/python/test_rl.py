@@ -1,5 +1,6 @@
 """update_weights, sleep and wake_up."""
 
+import contextlib
 import re
 import runpy
 import sys
@@ -13,7 +14,7 @@ from isobatch import SamplingParams
 from support.attention import needs_gpu
 from support.llms import FAMILIES, open_llm
 from support.recurrent import DEVICE
-from support.tiny_models import VARIANTS, load_reference
+from support.tiny_models import ROUND, VARIANTS, load_reference, write_model
 
 # Long enough for the prefix cache, and for a snapshot of a recurrent state.
 PROMPT = [*range(200)]
@@ -228,3 +229,15 @@ def test_the_example_shows_a_difference_of_exactly_0(text_model, monkeypatch, ca
     shown = re.findall(r"weights (\w+): the largest difference is (.*)", capsys.readouterr().out)
     assert [difference for _, difference in shown] == ["0.0", "0.0"]
     assert shown[0][0] != shown[1][0]
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_head_that_must_be_copied_shares_memory_only_with_tied_embeddings(tmp_path, is_tied):
+    write_model(tmp_path, "llama3", ROUND, tie_word_embeddings=is_tied)
+    llm = open_llm(tmp_path)
+    table = load_reference(tmp_path).lm_head.weight.detach().T.contiguous().T
+    with pytest.raises(ValueError, match="share memory"):
+        llm.update_weights({"model.norm.weight": table[0], "lm_head.weight": table})
+    both = {"model.embed_tokens.weight": table, "lm_head.weight": table}
+    with contextlib.nullcontext() if is_tied else pytest.raises(ValueError, match="share memory"):
+        llm.update_weights(both)
