@@ -35,6 +35,11 @@ _OUTPUTS = {
 
 # The order in which clients write a message's keys. Arrow takes it from the block's first row.
 _KEY_ORDER = ("role", "content", "id", "type", "text", "function", "name", "arguments")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+
+
+def _is_text_part(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("type") in _TEXT_PARTS
 
 
 def _as_written(value: Any, key: str = "") -> Any:
@@ -44,7 +49,7 @@ def _as_written(value: Any, key: str = "") -> Any:
     beside a float.
     """
     if isinstance(value, list):
-        return [_as_written(item) for item in value]
+        return [_as_written(item, "a part" if _is_text_part(item) else key) for item in value]
     is_free_form = isinstance(value, dict) and key in ("arguments", "content")
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if is_free_form or (is_number and key != "index"):

@@ -35,14 +35,26 @@ static const json_t *text_of_part(const json_t *part)
     return json_is_string(part) ? part : NULL;
 }
 
+/* JavaScript makes such strings by cutting text inside a character. */
+static isb_status refuse_half_pair(const json_t *text, size_t index, isb_error *err)
+{
+    const char *verbatim = isb_json_verbatim_text(text).text;
+    return verbatim && verbatim[0] == '"'
+               ? isb_fail(err, ISB_INVALID, "messages[%zu].content holds half of a surrogate pair",
+                          index)
+               : ISB_OK;
+}
+
 /* A line apart. */
 static isb_status join_parts(json_t *message, size_t index, isb_error *err)
 {
     const json_t *parts = json_object_get(message, "content");
-    for (size_t i = 0; i < json_array_size(parts); i++)
+    for (size_t i = 0; i < json_array_size(parts); i++) {
+        ISB_TRY(refuse_half_pair(json_object_get(json_array_get(parts, i), "text"), index, err));
         if (!text_of_part(json_array_get(parts, i)))
             return isb_fail(err, ISB_INVALID, "messages[%zu].content[%zu]: only text is supported",
                             index, i);
+    }
     isb_buffer joined = {0};
     isb_buffer_append(&joined, "", 0);
     for (size_t i = 0; i < json_array_size(parts); i++) {
@@ -71,6 +83,7 @@ static isb_status adapt_content(json_t *message, size_t index, isb_error *err)
     if (!content)
         return set(message, "content",
                    json_is_string(refusal) ? json_incref(refusal) : json_string(""), err);
+    ISB_TRY(refuse_half_pair(content, index, err));
     if (json_is_string(content) || is_tool_data(message, content))
         return ISB_OK;
     if (!json_is_array(content))

@@ -138,6 +138,20 @@ static bool mark_special(json_t *old_names)
     return true;
 }
 
+/* transformers drops this key where the config names such tokens in another way. */
+static bool name_model_specific_tokens(json_t *named, json_t *settings, const json_t *extra)
+{
+    const char *key = NULL;
+    json_t *value = NULL;
+    bool is_dropped = json_object_size(extra) > 0;
+    json_object_foreach(settings, key, value)
+    {
+        is_dropped |= names_a_token(key) && !isb_is_standard_token_name(key) && is_string(value);
+    }
+    json_t *tokens = json_object_get(settings, "model_specific_special_tokens");
+    return is_dropped || !json_is_object(tokens) || json_object_update(named, tokens) == 0;
+}
+
 /* The order decides which ids new tokens get. `old_names` may be NULL. */
 static bool gather_tokens(isb_tokenizer_config *config, json_t *old_names)
 {
@@ -155,6 +169,7 @@ static bool gather_tokens(isb_tokenizer_config *config, json_t *old_names)
            name_other_tokens(named, settings, is_marked_token) &&
            name_other_tokens(named, old_names, is_token) &&
            name_other_tokens(named, settings, is_string) &&
+           name_model_specific_tokens(named, settings, extra) &&
            (!json_is_object(extra) || json_object_update(named, extra) == 0) &&
            (!json_is_object(old_extra) || json_object_update(named, old_extra) == 0) &&
            extend(&config->extra, extra) && extend(&config->extra, old_extra);

@@ -287,6 +287,14 @@ def test_tools_that_a_template_ignores_are_refused_at_every_door(isobatch, text_
         open_llm(text_model).chat(**request)
 
 
+@pytest.mark.parametrize("content", ["\ud83e", [{"type": "text", "text": "\ud83e"}]])
+def test_text_that_was_cut_inside_a_character_is_named(server, content):
+    body = {"messages": [{"role": "user", "content": content}]}
+    status, answer = server.ask("/v1/chat/completions", body)
+    assert (status, answer["error"]["param"]) == (400, "messages")
+    assert "half of a surrogate pair" in answer["error"]["message"]
+
+
 def test_a_row_of_ray_does_not_depend_on_its_neighbours(model, llm):
     def row(arguments, seed):
         return {
@@ -300,6 +308,9 @@ def test_a_row_of_ray_does_not_depend_on_its_neighbours(model, llm):
         [row({"x": 0.5, "y": 3}, 1), row({"y": 1, "x": 2}, 1)],
     ):
         assert "as JSON text" in run_stage(model, rows, params)[-1]["error"]
+    data = {"messages": [{"role": "tool", "content": [{"y": "1", "x": "2"}]}]}
+    assert "as JSON text" in run_stage(model, [data], params)[0]["error"]
+    assert run_stage(model, [{"messages": [MESSAGES[2][0]]}], params)[0]["error"] is None
     rows = [row('{"x": 0.5}', float("nan")), row('{"y": 1, "x": 2}', 7.0), row("{}", 2.0**53)]
     unseeded, seeded, rounded = run_stage(model, rows, params)
     (alone,) = llm.chat(rows[1]["messages"], SamplingParams(max_tokens=4, seed=7))

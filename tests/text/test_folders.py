@@ -179,6 +179,17 @@ def test_a_file_that_cannot_be_followed_is_named(isobatch, tmp_path, files, word
     assert words in isobatch.run("tokenize", "--model", tmp_path, "--prompt", "a", status=1).stderr
 
 
+@pytest.mark.parametrize(
+    "more", [{}, {"video_token": "[X]"}, {"extra_special_tokens": {"video_token": "[X]"}}]
+)
+def test_model_specific_tokens_count_unless_others_are_named(isobatch, tmp_path, more):
+    named = {"model_specific_special_tokens": {"image_token": "<tool>"}}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast"} | named | more
+    write(made.save(tmp_path), tokenizer_config=config)
+    (result,) = isobatch.answer("tokenize", tmp_path, [{"prompt": "a<tool>[X]"}])
+    assert result["token_ids"] == AutoTokenizer.from_pretrained(tmp_path)("a<tool>[X]")["input_ids"]
+
+
 def test_the_file_is_followed_where_a_class_of_transformers_would_rebuild_it(isobatch, tmp_path):
     reference = made.load(made.save(tmp_path, "smollm2"))
     write(tmp_path, tokenizer_config={"tokenizer_class": "GPT2Tokenizer"})

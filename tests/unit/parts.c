@@ -16,6 +16,7 @@ typedef struct example {
 #define CLOSE "\n</tool_call>"
 #define PLAIN_CALL OPEN "{\"name\": \"f\"}" CLOSE
 #define NUMBERS "{\"x\": 0.10, \"n\": 123456789012345678901}"
+#define MISNAMED OPEN "{\"name\": \"f\", \"parameters\": {\"x\": 1}}" CLOSE
 #define QUOTED_TAG "{\"s\": \"\\\"</tool_call>\\\\\"}"
 
 static const example examples[] = {
@@ -40,6 +41,7 @@ static const example examples[] = {
     {"", "a " OPEN "{\"name\": 3}" CLOSE " ", true, "", "a " OPEN "{\"name\": 3}" CLOSE " ", ""},
     {"", "a " OPEN "{\"name\": \"f\"}\n", true, "", "a", "f({})"},
     {"", OPEN "{\"name\": \"g\"}\n" OPEN "{\"name\": \"f\"}</tool", true, "", "", "g({})f({})"},
+    {"", MISNAMED, true, "", MISNAMED, ""},
     {"", OPEN "oops " PLAIN_CALL, true, "", OPEN "oops", "f({})"},
     {"", "a <tool_call>{\"name\": \"f\\", true, "", "a <tool_call>{\"name\": \"f\\", ""},
 };

@@ -92,8 +92,11 @@ static bool take_call(pass *run, const char *start, const char *end)
     run->failed |= isb_json_load(text, rules, &call, NULL) == ISB_NO_MEMORY;
     json_t *given = json_object_get(call, "arguments");
     bool is_object = json_is_object(given) && !isb_json_verbatim_text(given).text;
+    /* Any other key may hold the arguments, which a call with none would lose. */
+    bool has_none = json_object_size(call) ==
+                    (size_t)1 + !!json_object_get(call, "id") + !!json_object_get(call, "type");
     bool is_call =
-        json_is_string(member(call, "name")) && (!given || is_object || json_is_string(given));
+        json_is_string(member(call, "name")) && (has_none || is_object || json_is_string(given));
     if (is_call) {
         /* As the model wrote them: parsing would respell numbers. */
         isb_string written = given ? isb_json_member_text(text, "arguments") : isb_string_of("{}");
