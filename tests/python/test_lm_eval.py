@@ -1,10 +1,12 @@
 """The back end, through the real lm-evaluation-harness on local tasks."""
 
 import json
+import sys
 
 import pytest
 
 from isobatch import SamplingParams
+from support.llms import open_llm
 from support.recurrent import DEVICE
 
 DOCS = [
@@ -23,7 +25,7 @@ TASKS = dict(
 
 
 @pytest.fixture(scope="module")
-def evaluate(text_model, tmp_path_factory):
+def tasks_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     (folder / "docs.jsonl").write_text("".join(json.dumps(doc) + "\n" for doc in DOCS))
     source = dict(data_files=dict(test=str(folder / "docs.jsonl")), cache_dir=str(folder / "cache"))
@@ -31,7 +33,11 @@ def evaluate(text_model, tmp_path_factory):
     for name, keys in TASKS.items():
         task = dict(common, task=name, doc_to_text="question") | keys
         (folder / f"{name}.yaml").write_text(json.dumps(task))
+    return folder
 
+
+@pytest.fixture(scope="module")
+def evaluate(text_model, tasks_folder):
     with pytest.MonkeyPatch.context() as patch:
         for library in ("HUB", "DATASETS", "EVALUATE"):
             patch.setenv(f"HF_{library}_OFFLINE", "1")
@@ -46,7 +52,7 @@ def evaluate(text_model, tmp_path_factory):
                 model,
                 f"pretrained={text_model},max_length=64,prefix_token_id=0,{model_args}",
                 tasks=list(TASKS),
-                task_manager=TaskManager(include_path=str(folder), include_defaults=False),
+                task_manager=TaskManager(include_path=str(tasks_folder), include_defaults=False),
                 bootstrap_iters=0,
                 **dict(device=DEVICE) | options,
             )
@@ -82,3 +88,21 @@ def test_only_the_greedy_continuation_is_called_greedy(evaluate, llm):
     greedy = llm.generate([4, 5], SamplingParams(temperature=0, max_tokens=3))[0].token_ids
     requests = [(None, [4, 5], greedy), (None, [4, 5], [*greedy[:2], greedy[2] ^ 1])]
     assert [flag for _, flag in IsobatchLM(llm)._loglikelihood_tokens(requests)] == [True, False]
+
+
+@pytest.mark.usefixtures("evaluate")
+def test_the_commands_results_say_what_ran(text_model, tasks_folder, tmp_path, monkeypatch):
+    import lm_eval
+
+    from isobatch.lm_eval import _run_harness
+
+    monkeypatch.setattr(lm_eval, "simple_evaluate", lm_eval.simple_evaluate)  # to have it back
+    flags = ["--model", "isobatch", "--model_args", f"pretrained={text_model},cache_tokens=1024"]
+    flags += ["--tasks", str(tasks_folder / "choice.yaml"), "--output_path", str(tmp_path)]
+    monkeypatch.setattr(sys, "argv", ["lm_eval", *flags, "--apply_chat_template"])
+    _run_harness()
+    (results,) = (json.loads(path.read_text()) for path in tmp_path.rglob("results*.json"))
+    llm = open_llm(text_model, device="auto")
+    assert results["config"]["device"] == llm.device
+    assert results["config"]["model_fingerprint"] == llm.fingerprint
+    assert results["chat_template"].startswith("{% for message")
