@@ -4,6 +4,7 @@ import json
 import random
 import select
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -118,8 +119,9 @@ def test_ids_tell_nothing(serve):
         ([ENDLESS | {"n": 1024}] * 2, None),
         ([ENDLESS | {"prompt": [5] * 500_000}], None),
         ([ENDLESS] * 100, OTHER),
+        ([ENDLESS | {"user": "another"}] * 100, None),
     ],
-    ids=["many samples", "more than the queue", "a long prompt", "many requests"],
+    ids=["many samples", "more than the queue", "a long prompt", "many requests", "another user's"],
 )
 def test_a_short_request_does_not_wait_for_others_to_end(serve, load, source):
     with serve("--cache-tokens", 1_000_000, "--max-step-tokens", 64) as server:
@@ -270,8 +272,9 @@ def test_a_large_chunked_body_waits_for_room(serve, n_bytes):
 def test_a_chunk_whose_first_line_never_ends_is_cut_off(serve):
     with serve("--max-body-bytes", 1000) as server:
         upload = begin_chunks(server)
-        with pytest.raises(ConnectionError):
+        with suppress(ConnectionError):
             upload.send(b"0" * 100_000)
+        with pytest.raises(ConnectionError):
             upload.getresponse()
 
 

@@ -2,10 +2,12 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum {
-    LANES_OF_A_SIZE = 4, /* for each tenant */
-    QUEUE_SHARE = 8,     /* a tenant that has less than this part of the queue is not refused */
+    LANES_OF_A_SIZE = 4,      /* for each user that a tenant names */
+    MOST_LANES_OF_A_SIZE = 8, /* for each tenant, however many users it names */
+    QUEUE_SHARE = 8, /* a tenant that has less than this part of the queue is not refused */
 };
 
 typedef struct lane {
@@ -88,24 +90,37 @@ static bool check_queue(const lanes *all, call *asked)
                      "the queue of %" PRIu64 " sequences is full", all->max_queue);
 }
 
-/* NULL if memory runs out. */
+typedef struct candidates {
+    int n_lanes;
+    lane *shortest;
+} candidates;
+
+static void consider(candidates *some, lane *one)
+{
+    some->n_lanes++;
+    if (!some->shortest ||
+        count_sequences(one, SIZE_MAX) < count_sequences(some->shortest, SIZE_MAX))
+        some->shortest = one;
+}
+
+/* A lane is the user's whose call is its oldest. NULL if memory runs out. */
 static lane *choose_lane(lanes *all, const call *asked)
 {
     size_t step_tokens = (size_t)isb_engine_describe(all->engine)->max_step_tokens;
     bool is_small =
         asked->n_choices == 1 && asked->prompts[0].request.n_prompt_tokens <= step_tokens;
-    lane *shortest = NULL;
+    candidates of_tenant = {0};
+    candidates of_user = {0};
     lane **end = &all->first;
-    int n_lanes = 0;
     for (; *end; end = &(*end)->next) {
         if ((*end)->tenant != asked->letter.tenant || (*end)->is_for_small != is_small)
             continue;
-        n_lanes++;
-        if (!shortest || count_sequences(*end, SIZE_MAX) < count_sequences(shortest, SIZE_MAX))
-            shortest = *end;
+        consider(&of_tenant, *end);
+        if (memcmp(&(*end)->calls->salt, &asked->salt, sizeof asked->salt) == 0)
+            consider(&of_user, *end);
     }
-    if (n_lanes == LANES_OF_A_SIZE)
-        return shortest;
+    if (of_user.n_lanes >= LANES_OF_A_SIZE || of_tenant.n_lanes == MOST_LANES_OF_A_SIZE)
+        return of_user.shortest ? of_user.shortest : of_tenant.shortest;
     *end = malloc(sizeof **end);
     if (*end)
         **end = (lane){NULL, ++all->last_group, asked->letter.tenant, is_small, NULL, 0};

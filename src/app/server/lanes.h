@@ -2,8 +2,9 @@
  *
  * A lane is one of the engine's groups. A call gets a lane of its own until its tenant has several,
  * and then joins one of those: so a tenant's calls take turns, and sending more of them wins no
- * larger share. Small calls have their own lanes. A call's choices enter the engine only as there
- * is room, since each gets a copy of its prompt and settings there. */
+ * larger share. Small calls have their own lanes, and so, up to a point, has each user that a
+ * tenant names. A call's choices enter the engine only as there is room, since each gets a copy of
+ * its prompt and settings there. */
 #ifndef ISB_APP_SERVER_LANES_H
 #define ISB_APP_SERVER_LANES_H
 
