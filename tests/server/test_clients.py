@@ -245,9 +245,12 @@ def end_chunks(connection, n_bytes):
     connection.send(b"%x\r\n%s\r\n0\r\n\r\n" % (n_bytes, json.dumps(SHORT).encode().ljust(n_bytes)))
 
 
-@pytest.mark.parametrize("n_bytes", [100, 200_000])
-def test_many_chunked_bodies_at_once_are_all_taken(serve, n_bytes):
-    with serve() as server:
+@pytest.mark.parametrize(
+    ("n_bytes", "flags"),
+    [(100, []), (200_000, []), (50_000, ["--max-body-bytes", 60_000, "--max-held-bytes", 960_000])],
+)
+def test_many_chunked_bodies_at_once_are_all_taken(serve, n_bytes, flags):
+    with serve(*flags) as server:
         uploads = [begin_chunks(server) for _ in range(40)]
         assert server.ask("/health")[0] == 200
         for upload in uploads:

@@ -160,8 +160,8 @@ static bool make_room(void *argument)
     connection *client = argument;
     budget *memory = &client->all->memory;
     size_t n_bytes = BODY_COST * (size_t)client->all->limits.max_body_bytes;
-    if (n_bytes > client->body.n_bytes &&
-        !can_hold(memory, client->who.tenant, n_bytes - client->body.n_bytes))
+    hold(memory, &client->body, 0, 0); /* or those that wait could keep each other waiting */
+    if (!can_hold(memory, client->who.tenant, n_bytes))
         return false;
     hold(memory, &client->body, client->who.tenant, n_bytes);
     return true;
