@@ -307,7 +307,10 @@ def test_only_an_earlier_releases_job_goes_on_with_other_prompts(job, chat_model
     assert job.output.read_bytes().splitlines(keepends=True)[:-1] == kept
 
 
-def test_lines_that_failed_for_lack_of_memory_are_tried_again(isobatch, chat_model, tmp_path):
+@pytest.mark.parametrize("as_first_release", [False, True])
+def test_lines_that_failed_for_lack_of_memory_are_tried_again(
+    isobatch, chat_model, tmp_path, as_first_release
+):
     short = {"prompt_token_ids": [5], "max_tokens": 2}
     requests = [short, {"prompt_token_ids": [5] * 200, "n": 3, "max_tokens": 2}, short]
     requests += [{"prompt": 7}, short | {"max_tokens": 150, "n": 2, "ignore_eos": True}, short] * 2
@@ -323,6 +326,9 @@ def test_lines_that_failed_for_lack_of_memory_are_tried_again(isobatch, chat_mod
     job.output.write_bytes(cramped.replace(b"line 7", b"mine 7"))
     assert "line 8 is not as the job wrote it" in job.refusal()
     job.output.write_bytes(cramped[:-5])
+    if as_first_release:
+        journal = job.journal.read_text().replace('"reading": 2, ', "")
+        job.journal.write_text(journal.replace(" R\n", " r\n").replace(" F\n", " f\n"))
     assert "tried again: 5" in job.run("--resume")
     assert job.output.read_bytes() == expected
     assert job.output.stat().st_mode & 0o777 == 0o640

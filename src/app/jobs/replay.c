@@ -6,6 +6,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #define LINE_START "{\"id\": "
@@ -179,6 +180,22 @@ static bool answers(replay *past, journal_entry entry, request_hashes asked)
     return is_same_request && past->has_older_reading;
 }
 
+static bool ends_with(isb_string text, const char *end)
+{
+    size_t n_bytes = strlen(end);
+    return text.n_bytes >= n_bytes && memcmp(text.text + text.n_bytes - n_bytes, end, n_bytes) == 0;
+}
+
+/* The first release's journal does not say why a line failed. Its message does. */
+static verdict with_cause(verdict given, isb_string line)
+{
+    if (!ends_with(line, ": raise cache_tokens\"}") && !ends_with(line, ": out of memory\"}"))
+        return given;
+    if (given == REFUSED)
+        return REFUSED_FOR_MEMORY;
+    return given == FAILED ? FAILED_FOR_MEMORY : given;
+}
+
 static line_fate fate_of(verdict given)
 {
     if (given == NOT_WRITTEN)
@@ -208,6 +225,8 @@ bool recall_line(replay *past, const char *place, request_hashes asked, earlier_
         out->entry = read_entry(past->log);
     if (ferror(past->log->file))
         return fail_on_file(past->log->path, err);
+    if (past->has_older_reading)
+        out->entry.verdict = with_cause(out->entry.verdict, out->text);
     out->fate = fate_of(out->entry.verdict);
     past->has_entries = out->fate != COMPARE;
     if (out->fate == COMPARE)
