@@ -16,7 +16,7 @@ isb_add_test(unit/parts.c isb_app_openai)
 # Driven by fuzz/test_allocations.py.
 add_executable(fail_allocations fuzz/fail_allocations.c)
 target_link_libraries(fail_allocations PRIVATE isb_engine)
-foreach(name malloc calloc realloc strdup strndup posix_memalign json_dumps free mmap munmap)
+foreach(name malloc calloc realloc strdup strndup posix_memalign free mmap munmap)
     target_link_options(fail_allocations PRIVATE -Wl,--wrap=${name})
 endforeach()
 

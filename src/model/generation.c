@@ -19,7 +19,8 @@ static void read_end_tokens(const isb_config *config, isb_generation *out)
         const json_t *item = json_is_array(value) ? json_array_get(value, i) : value;
         json_int_t token = json_integer_value(item);
         if (!json_is_integer(item) || token != (int32_t)token || i == ISB_MAX_END_TOKENS) {
-            isb_config_fail(config, ISB_DAMAGED, "eos_token_id must be at most %d token ids",
+            isb_config_fail(config, ISB_DAMAGED,
+                            "eos_token_id must be an integer, or a list of up to %d",
                             ISB_MAX_END_TOKENS);
             return;
         }

@@ -21,7 +21,7 @@ static int32_t *extend_ids(int32_t **ids, size_t *n_ids, size_t n_more)
 bool append_listed(int32_t **ids, size_t *n_ids, const json_t *object, const char *key,
                    isb_error *err)
 {
-    const json_t *list = member(object, key);
+    const json_t *list = isb_json_member(object, key);
     if (!list)
         return true;
     if (!check_ids(key, list, err))
@@ -94,10 +94,10 @@ static char *write_variables(const json_t *settings)
 {
     static const char *const keys[] = {"tools", "add_generation_prompt", "continue_final_message"};
     json_t *variables = json_object();
-    json_t *given = member(settings, "chat_template_kwargs");
+    json_t *given = isb_json_member(settings, "chat_template_kwargs");
     bool ok = variables && (!given || json_object_update(variables, given) == 0);
     for (size_t i = 0; ok && i < COUNT(keys); i++) {
-        json_t *value = member(settings, keys[i]);
+        json_t *value = isb_json_member(settings, keys[i]);
         if (json_is_boolean(value) || json_array_size(value) > 0)
             ok = json_object_set(variables, keys[i], value) == 0;
     }
@@ -123,11 +123,12 @@ static bool append_chat(const request_context *context, parsed_request *out, con
                         isb_error *err)
 {
     const json_t *settings = out->settings;
-    if (json_is_true(member(settings, "add_special_tokens")))
+    if (json_is_true(isb_json_member(settings, "add_special_tokens")))
         return fail(err, "add_special_tokens must be false in a chat: its template writes them");
-    if (json_array_size(member(settings, "tools")) && !check_takes_tools(context->tokenizer, err))
+    if (json_array_size(isb_json_member(settings, "tools")) &&
+        !check_takes_tools(context->tokenizer, err))
         return false;
-    const char *date = json_string_value(member(settings, "date"));
+    const char *date = json_string_value(isb_json_member(settings, "date"));
     char *messages_json = isb_json_write(messages, 0, NULL);
     char *variables_json = write_variables(settings);
     isb_chat chat = {
@@ -135,7 +136,7 @@ static bool append_chat(const request_context *context, parsed_request *out, con
         .messages_json = messages_json,
         .variables_json = variables_json,
         .date = date ? date : context->date,
-        .parse_special = json_is_true(member(settings, "parse_special")),
+        .parse_special = json_is_true(isb_json_member(settings, "parse_special")),
         .date_used = out->date,
     };
     int32_t *ids = NULL;
@@ -152,9 +153,9 @@ static bool append_chat(const request_context *context, parsed_request *out, con
 static bool append_prompt(const request_context *context, const json_t *object, parsed_request *out,
                           isb_error *err)
 {
-    json_t *prompt = member(object, "prompt");
-    if (member(object, "messages"))
-        return append_chat(context, out, member(object, "messages"), err);
+    json_t *prompt = isb_json_member(object, "prompt");
+    if (isb_json_member(object, "messages"))
+        return append_chat(context, out, isb_json_member(object, "messages"), err);
     if (prompt && !check_text("prompt", prompt, err))
         return false;
     if (prompt && context->chat) {
@@ -163,9 +164,9 @@ static bool append_prompt(const request_context *context, const json_t *object, 
         json_decref(messages);
         return ok;
     }
-    if (json_array_size(member(out->settings, "tools")))
+    if (json_array_size(isb_json_member(out->settings, "tools")))
         return fail(err, "tools need messages");
-    bool is_bare = json_is_false(member(out->settings, "add_special_tokens"));
+    bool is_bare = json_is_false(isb_json_member(out->settings, "add_special_tokens"));
     return prompt ? append_text(context, out, prompt, is_bare ? ISB_ENCODE_BARE : 0, err)
                   : append_listed(&out->token_ids, &out->request.n_prompt_tokens, object,
                                   "prompt_token_ids", err);
@@ -174,7 +175,7 @@ static bool append_prompt(const request_context *context, const json_t *object, 
 static bool append_completion(const request_context *context, const json_t *object,
                               parsed_request *out, isb_error *err)
 {
-    const json_t *completion = member(object, "completion");
+    const json_t *completion = isb_json_member(object, "completion");
     if (!completion)
         return append_listed(&out->token_ids, &out->request.n_prompt_tokens, object,
                              "completion_token_ids", err);
@@ -193,7 +194,8 @@ bool read_prompt_tokens(const request_context *context, const json_t *object, pa
     bool ok = append_completion(context, object, out, err);
     request->prompt = out->token_ids;
     /* A text that is scored with no completion is all completion. */
-    bool has_completion = member(object, "completion") || member(object, "completion_token_ids");
+    bool has_completion =
+        isb_json_member(object, "completion") || isb_json_member(object, "completion_token_ids");
     if (context->takes_completion)
         request->completion_from = has_completion ? out->n_prompt_tokens : 1;
     return ok;

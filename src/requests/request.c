@@ -12,9 +12,10 @@ static const char *const completion_keys[] = {"completion", "completion_token_id
 
 bool holds_text(const json_t *object)
 {
-    const json_t *stop = member(object, "stop");
-    return member(object, "prompt") || member(object, "messages") || member(object, "completion") ||
-           json_is_string(stop) || json_array_size(stop) > 0;
+    const json_t *stop = isb_json_member(object, "stop");
+    return isb_json_member(object, "prompt") || isb_json_member(object, "messages") ||
+           isb_json_member(object, "completion") || json_is_string(stop) ||
+           json_array_size(stop) > 0;
 }
 
 static bool is_among(const char *name, const char *const *names, size_t n_names)
@@ -42,7 +43,7 @@ static bool check_keys(const request_context *context, json_t *object, json_t *s
     size_t n_completions = 0;
     for (void *item = json_object_iter(object); item; item = json_object_iter_next(object, item)) {
         const char *name = json_object_iter_key(item);
-        json_t *value = member(object, name);
+        json_t *value = isb_json_member(object, name);
         const request_key *key = find_key(name);
         if (is_among(name, prompt_keys, COUNT(prompt_keys)))
             n_prompts += value != NULL;
@@ -64,14 +65,14 @@ static bool check_keys(const request_context *context, json_t *object, json_t *s
 
 static void read_integer(const json_t *settings, const char *key, int32_t *field)
 {
-    if (member(settings, key))
-        *field = (int32_t)whole_value(member(settings, key));
+    if (isb_json_member(settings, key))
+        *field = (int32_t)whole_value(isb_json_member(settings, key));
 }
 
 static void read_float(const json_t *settings, const char *key, float *field)
 {
-    if (member(settings, key))
-        *field = (float)json_number_value(member(settings, key));
+    if (isb_json_member(settings, key))
+        *field = (float)json_number_value(isb_json_member(settings, key));
 }
 
 static void read_scalars(parsed_request *out)
@@ -90,17 +91,19 @@ static void read_scalars(parsed_request *out)
     read_float(settings, "frequency_penalty", &request->frequency_penalty);
     if (request->top_k < 0) /* vLLM's way to turn it off */
         request->top_k = 0;
-    request->ignore_eos = json_is_true(member(settings, "ignore_eos"));
-    request->processed_logprobs = is_text(member(settings, "logprobs_mode"), "processed");
-    request->seed = member(settings, "seed") ? whole_value(member(settings, "seed")) : -1;
-    const json_t *salt = member(settings, "cache_salt");
+    request->ignore_eos = json_is_true(isb_json_member(settings, "ignore_eos"));
+    request->processed_logprobs =
+        isb_json_is(isb_json_member(settings, "logprobs_mode"), "processed");
+    request->seed =
+        isb_json_member(settings, "seed") ? whole_value(isb_json_member(settings, "seed")) : -1;
+    const json_t *salt = isb_json_member(settings, "cache_salt");
     request->cache_salt = (isb_string){json_string_value(salt), json_string_length(salt)};
 }
 
 static bool read_stops(parsed_request *out, isb_error *err)
 {
     isb_request *request = &out->request;
-    const json_t *stop = member(out->settings, "stop");
+    const json_t *stop = isb_json_member(out->settings, "stop");
     request->n_stop = count_strings(stop);
     request->stop = out->stop = calloc(request->n_stop + 1, sizeof *out->stop);
     if (!out->stop)
@@ -117,7 +120,7 @@ static bool read_stops(parsed_request *out, isb_error *err)
 
 static bool read_logit_bias(parsed_request *out, isb_error *err)
 {
-    json_t *biases = member(out->settings, "logit_bias");
+    json_t *biases = isb_json_member(out->settings, "logit_bias");
     if (!biases)
         return true;
     out->request.logit_bias = out->logit_bias =
@@ -157,7 +160,7 @@ bool read_request(const request_context *context, json_t *object, parsed_request
            read_prompt_tokens(context, object, out, err);
 }
 
-bool draw_seed(int64_t *seed, isb_error *err)
+static bool draw_seed(int64_t *seed, isb_error *err)
 {
     uint64_t fresh = 0;
     if (getrandom(&fresh, sizeof fresh, 0) != sizeof fresh)
@@ -187,7 +190,8 @@ bool parse_sibling(const request_context *context, const parsed_request *first, 
     };
     if (!context->tokenizer && holds_text(object))
         return fail(err, "the model has no tokenizer: give token ids");
-    return read_prompt_tokens(context, object, out, err);
+    return read_prompt_tokens(context, object, out, err) &&
+           (isb_json_member(first->settings, "seed") || draw_seed(&out->request.seed, err));
 }
 
 void release_request(parsed_request *parsed)

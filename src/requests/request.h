@@ -38,11 +38,11 @@ bool read_request(const request_context *context, json_t *object, parsed_request
 bool parse_request(const request_context *context, json_t *object, parsed_request *out,
                    isb_error *err);
 
-/* Reads only the prompt of `object`, and borrows the rest from `first`. */
+/* Reads only the prompt of `object`, and borrows the rest from `first`. A seed that nobody gave is
+ * drawn anew: with one seed, similar prompts would get similar samples. */
 bool parse_sibling(const request_context *context, const parsed_request *first, json_t *object,
                    parsed_request *out, isb_error *err);
 
-bool draw_seed(int64_t *seed, isb_error *err);
 void release_request(parsed_request *parsed);
 
 #endif

@@ -129,7 +129,7 @@ static bool check_tools(const json_t *tools, isb_error *err)
         const json_t *tool = json_array_get(tools, i);
         if (!json_is_object(tool))
             return fail(err, "tools[%zu] must be an object", i);
-        if (json_is_true(member(member(tool, "function"), "strict")))
+        if (json_is_true(isb_json_member(isb_json_member(tool, "function"), "strict")))
             return fail(err, "tools[%zu].function.strict is not supported", i);
     }
     return true;
@@ -169,7 +169,7 @@ bool check_setting(const request_key *key, json_t *value, isb_error *err)
     case KEY_INTEGERS:
         return check_ids(key->name, value, err);
     case KEY_MODE:
-        return is_text(value, "raw") || is_text(value, "processed") ||
+        return isb_json_is(value, "raw") || isb_json_is(value, "processed") ||
                fail(err, "%s must be \"raw\" or \"processed\"", key->name);
     case KEY_STRINGS:
         for (size_t i = 0; i < count_strings(value); i++)

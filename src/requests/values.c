@@ -1,34 +1,5 @@
 #include "requests/values.h"
 
-#include <string.h>
-
-bool nests_too_deep(const char *text, size_t n_bytes)
-{
-    int depth = 0;
-    bool in_string = false;
-    for (size_t i = 0; i < n_bytes && depth >= 0 && depth <= MAX_JSON_DEPTH; i++) {
-        if (text[i] == '"')
-            in_string = !in_string;
-        else if (in_string)
-            i += text[i] == '\\';
-        else
-            depth += (text[i] == '[' || text[i] == '{') - (text[i] == ']' || text[i] == '}');
-    }
-    return depth > MAX_JSON_DEPTH;
-}
-
-json_t *member(const json_t *object, const char *key)
-{
-    json_t *value = json_object_get(object, key);
-    return json_is_null(value) ? NULL : value;
-}
-
-bool is_text(const json_t *value, const char *text)
-{
-    return json_is_string(value) && json_string_length(value) == strlen(text) &&
-           strcmp(json_string_value(value), text) == 0;
-}
-
 json_t *push(json_t *list, json_t *item)
 {
     if (json_array_append_new(list, item) == 0)

@@ -15,13 +15,6 @@ static inline bool is_space(char byte)
     return byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n';
 }
 
-/* Whether JSON text, valid or not, opens more than MAX_JSON_DEPTH lists and objects at once. */
-bool nests_too_deep(const char *text, size_t n_bytes);
-
-/* A key that is null counts as absent. */
-json_t *member(const json_t *object, const char *key);
-bool is_text(const json_t *value, const char *text);
-
 /* Both take over `item`, and give the container, or NULL once anything has failed. */
 json_t *push(json_t *list, json_t *item);
 json_t *put(json_t *object, const char *key, json_t *item);

@@ -37,7 +37,6 @@ void *__real_realloc(void *block, size_t n_bytes);
 char *__real_strdup(const char *text);
 char *__real_strndup(const char *text, size_t n_bytes);
 int __real_posix_memalign(void **block, size_t alignment, size_t n_bytes);
-char *__real_json_dumps(const json_t *value, size_t flags);
 void __real_free(void *block);
 void *__real_mmap(void *at, size_t n_bytes, int access, int flags, int file, off_t offset);
 int __real_munmap(void *at, size_t n_bytes);
@@ -74,11 +73,6 @@ int __wrap_posix_memalign(void **block, size_t alignment, size_t n_bytes)
     int error = fails_now() ? ENOMEM : __real_posix_memalign(block, alignment, n_bytes);
     n_blocks += error == 0;
     return error;
-}
-
-char *__wrap_json_dumps(const json_t *value, size_t flags)
-{
-    return fails_now() ? NULL : counted(__real_json_dumps(value, flags));
 }
 
 void __wrap_free(void *block)

@@ -182,6 +182,14 @@ def test_unseeded_copies_of_a_prompt_get_their_own_samples(model, server):
     assert len({row["seed"] for row in rows}) == 8
 
 
+def test_unseeded_prompts_draw_independently(server):
+    """At this temperature the draw alone decides, so a shared seed would give one token."""
+    body = {"prompt": [[i] for i in range(4, 20)], "max_tokens": 1, "temperature": 1e6}
+    choices = server.ask("/v1/completions", body | {"return_token_ids": True})[1]["choices"]
+    assert len({choice["token_ids"][0] for choice in choices}) > 8
+    assert len({choice["seed"] for choice in choices[1:]}) == 15
+
+
 def test_given_params_are_complete_and_none_are_the_models(isobatch, model, llm, tmp_path):
     folder = shutil.copytree(model, tmp_path / "model")
     narrow = dict(top_k=2, top_p=0.8, repetition_penalty=1.2)

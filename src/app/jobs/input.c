@@ -143,7 +143,7 @@ bool foresee_text(input *source)
         isb_error reported_when_taken;
         bool is_first = source->n_requests == 0;
         input_event event = next_request(source, is_first, &line, &reported_when_taken);
-        found = holds_text(line.object) || holds_text(member(line.object, "body"));
+        found = holds_text(line.object) || holds_text(isb_json_member(line.object, "body"));
         json_decref(line.object);
         json_decref(line.id);
         goes_on = event == INPUT_REQUEST ? source->file.start < LOOK_AHEAD_BYTES

@@ -12,10 +12,11 @@ static bool read_envelope(json_t *line, endpoint *to, isb_error *err)
             strcmp(key, "url") != 0 && strcmp(key, "body") != 0)
             return fail(err, "unknown key \"%s\" in a line of an OpenAI batch", key);
     }
-    if (member(line, "method") && !is_text(member(line, "method"), "POST"))
+    if (isb_json_member(line, "method") && !isb_json_is(isb_json_member(line, "method"), "POST"))
         return fail(err, "method must be \"POST\"");
-    *to = is_text(member(line, "url"), "/v1/completions") ? COMPLETIONS : CHAT;
-    return *to == COMPLETIONS || is_text(member(line, "url"), "/v1/chat/completions") ||
+    *to = isb_json_is(isb_json_member(line, "url"), "/v1/completions") ? COMPLETIONS : CHAT;
+    return *to == COMPLETIONS ||
+           isb_json_is(isb_json_member(line, "url"), "/v1/chat/completions") ||
            fail(err, "url must be \"/v1/chat/completions\" or \"/v1/completions\"");
 }
 
@@ -44,7 +45,7 @@ bool parse_any_request(const request_context *context, json_t *object, parsed_re
     plain.chat = false;
     openai_request asked;
     refusal why;
-    bool ok = translate_openai(to, member(object, "body"), &asked, &why);
+    bool ok = translate_openai(to, isb_json_member(object, "body"), &asked, &why);
     if (!ok)
         *err = why.cause;
     ok = ok && check_answerable(&asked, err) &&

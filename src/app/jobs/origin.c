@@ -95,7 +95,7 @@ json_t *describe_origin(const job_options *flags, const input *source, const loa
 
 bool has_older_reading(const json_t *origin)
 {
-    return json_integer_value(member(origin, "reading")) < READING;
+    return json_integer_value(isb_json_member(origin, "reading")) < READING;
 }
 
 typedef struct shown_setting {
@@ -116,7 +116,7 @@ static shown_setting show_setting(const json_t *value)
 
 static bool is_same_at(const char *key, json_t *earlier, json_t *now, isb_error *err)
 {
-    const json_t *values[] = {member(earlier, key), member(now, key)};
+    const json_t *values[] = {isb_json_member(earlier, key), isb_json_member(now, key)};
     if (values[0] == values[1] || json_equal(values[0], values[1]))
         return true;
     if (strcmp(key, "reading") == 0)

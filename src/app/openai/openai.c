@@ -67,7 +67,7 @@ static bool take_setting(const char *name, const char *own_name, json_t *value, 
     key.name = name;
     if (!check_setting(&key, value, &why->cause))
         return refuse_for_cause(why, name);
-    const json_t *earlier = member(settings, own_name);
+    const json_t *earlier = isb_json_member(settings, own_name);
     if (earlier && !json_equal(earlier, value))
         return refuse(why, name, "max_tokens and max_completion_tokens differ");
     return json_object_set(settings, own_name, value) == 0 || refuse_memory(why);
@@ -96,7 +96,7 @@ static bool take_parameter(endpoint to, const char *name, json_t *value, json_t 
 
 static bool read_stream_options(json_t *body, openai_request *out, refusal *why)
 {
-    json_t *options = member(body, "stream_options");
+    json_t *options = isb_json_member(body, "stream_options");
     if (!options)
         return true;
     if (!out->stream || !json_is_object(options))
@@ -148,18 +148,18 @@ static bool add_prompts(openai_request *out, json_t *settings, json_t *prompts, 
 
 static bool choose_tools(const json_t *body, json_t *settings, openai_request *out, refusal *why)
 {
-    const json_t *tools = member(body, "tools");
-    const json_t *choice = member(body, "tool_choice");
-    if (choice && !is_text(choice, "auto") && !is_text(choice, "none"))
+    const json_t *tools = isb_json_member(body, "tools");
+    const json_t *choice = isb_json_member(body, "tool_choice");
+    if (choice && !isb_json_is(choice, "auto") && !isb_json_is(choice, "none"))
         return refuse(why, "tool_choice",
                       "tool_choice is not supported, except as \"auto\" or \"none\"");
     for (size_t i = 0; i < json_array_size(tools); i++) {
         const json_t *tool = json_array_get(tools, i);
-        if (!is_text(member(tool, "type"), "function") ||
-            !json_is_string(member(member(tool, "function"), "name")))
+        if (!isb_json_is(isb_json_member(tool, "type"), "function") ||
+            !json_is_string(isb_json_member(isb_json_member(tool, "function"), "name")))
             return refuse(why, "tools", "tools[%zu] must be a function with a name", i);
     }
-    out->has_tools = json_array_size(tools) > 0 && !is_text(choice, "none");
+    out->has_tools = json_array_size(tools) > 0 && !isb_json_is(choice, "none");
     if (!out->has_tools)
         json_object_del(settings, "tools");
     return true;
@@ -167,9 +167,9 @@ static bool choose_tools(const json_t *body, json_t *settings, openai_request *o
 
 static bool hash_identity(const json_t *body, openai_request *out, refusal *why)
 {
-    json_t *identity =
-        json_pack("[O?O?O?O?]", member(body, "user"), member(body, "safety_identifier"),
-                  member(body, "prompt_cache_key"), member(body, "cache_salt"));
+    json_t *identity = json_pack(
+        "[O?O?O?O?]", isb_json_member(body, "user"), isb_json_member(body, "safety_identifier"),
+        isb_json_member(body, "prompt_cache_key"), isb_json_member(body, "cache_salt"));
     size_t n_bytes = 0;
     char *text = isb_json_write(identity, 0, &n_bytes);
     bool ok = text && EVP_Digest(text, n_bytes, out->identity_hash, NULL, EVP_sha256(), NULL);
@@ -181,16 +181,16 @@ static bool hash_identity(const json_t *body, openai_request *out, refusal *why)
 static bool add_input(endpoint to, json_t *body, json_t *settings, openai_request *out,
                       refusal *why)
 {
-    json_t *messages = member(body, "messages");
-    json_t *prompt = member(body, "prompt");
+    json_t *messages = isb_json_member(body, "messages");
+    json_t *prompt = isb_json_member(body, "prompt");
     if (to == COMPLETIONS)
         return add_prompts(out, settings, prompt, why);
     if (to == TEXT_OF_TOKENS)
-        return json_is_array(member(body, "tokens"))
-                   ? add_prompt(out, settings, member(body, "tokens"), why)
+        return json_is_array(isb_json_member(body, "tokens"))
+                   ? add_prompt(out, settings, isb_json_member(body, "tokens"), why)
                    : refuse(why, "tokens", "tokens must be a list of token ids");
     if (prompt)
-        return json_is_string(prompt) && !messages && !member(body, "tools")
+        return json_is_string(prompt) && !messages && !isb_json_member(body, "tools")
                    ? add_prompt(out, settings, prompt, why)
                    : refuse(why, "prompt", "prompt must be a string, without messages or tools");
     if (!messages)
@@ -201,15 +201,15 @@ static bool add_input(endpoint to, json_t *body, json_t *settings, openai_reques
 
 bool translate_openai(endpoint to, json_t *body, openai_request *out, refusal *why)
 {
-    const json_t *max_tokens = member(body, "max_tokens");
-    const json_t *logprobs = member(body, "logprobs");
+    const json_t *max_tokens = isb_json_member(body, "max_tokens");
+    const json_t *logprobs = isb_json_member(body, "logprobs");
     *out = (openai_request){
         .requests = json_array(),
-        .model = json_incref(member(body, "model")),
-        .stream = json_is_true(member(body, "stream")),
-        .echo = json_is_true(member(body, "echo")),
+        .model = json_incref(isb_json_member(body, "model")),
+        .stream = json_is_true(isb_json_member(body, "stream")),
+        .echo = json_is_true(isb_json_member(body, "echo")),
         .logprobs = logprobs && !json_is_false(logprobs),
-        .return_token_ids = json_is_true(member(body, "return_token_ids")),
+        .return_token_ids = json_is_true(isb_json_member(body, "return_token_ids")),
         .only_scores =
             to == COMPLETIONS && json_is_number(max_tokens) && json_number_value(max_tokens) == 0,
     };
@@ -217,7 +217,8 @@ bool translate_openai(endpoint to, json_t *body, openai_request *out, refusal *w
         return refuse(why, "", "the body must be a JSON object");
     if (out->model && !json_is_string(out->model))
         return refuse(why, "model", "model must be a string");
-    if (json_number_value(member(body, "top_logprobs")) > 0 && to == CHAT && !out->logprobs)
+    if (json_number_value(isb_json_member(body, "top_logprobs")) > 0 && to == CHAT &&
+        !out->logprobs)
         return refuse(why, "top_logprobs", "top_logprobs needs logprobs to be true");
 
     json_t *settings = json_object();
@@ -227,8 +228,8 @@ bool translate_openai(endpoint to, json_t *body, openai_request *out, refusal *w
         const char *name = json_object_iter_key(item);
         bool is_read = (out->only_scores && strcmp(name, "max_tokens") == 0) ||
                        (json_is_false(logprobs) && strcmp(name, "logprobs") == 0);
-        if (member(body, name) && !is_read)
-            ok = take_parameter(to, name, member(body, name), settings, why);
+        if (isb_json_member(body, name) && !is_read)
+            ok = take_parameter(to, name, isb_json_member(body, name), settings, why);
     }
     ok = ok && read_stream_options(body, out, why) && add_input(to, body, settings, out, why) &&
          hash_identity(body, out, why);
@@ -240,7 +241,7 @@ void complete_openai(endpoint to, const openai_request *asked, const isb_model *
                      parsed_request *parsed)
 {
     isb_request *request = &parsed->request;
-    if (to == CHAT && model && !member(parsed->settings, "max_tokens") &&
+    if (to == CHAT && model && !isb_json_member(parsed->settings, "max_tokens") &&
         !isb_model_describe(model)->max_new_tokens)
         request->max_tokens = INT32_MAX;
     if (asked->only_scores) {

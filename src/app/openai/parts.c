@@ -95,16 +95,16 @@ static bool take_call(pass *run, const char *start, const char *end)
     /* Any other key may hold the arguments, which a call with none would lose. */
     bool has_none = json_object_size(call) ==
                     (size_t)1 + !!json_object_get(call, "id") + !!json_object_get(call, "type");
-    bool is_call =
-        json_is_string(member(call, "name")) && (has_none || is_object || json_is_string(given));
+    bool is_call = json_is_string(isb_json_member(call, "name")) &&
+                   (has_none || is_object || json_is_string(given));
     if (is_call) {
         /* As the model wrote them: parsing would respell numbers. */
         isb_string written = given ? isb_json_member_text(text, "arguments") : isb_string_of("{}");
         json_t *arguments = json_is_string(given) ? json_incref(given)
                                                   : json_stringn(written.text, written.n_bytes);
         run->splitter->calls =
-            push(run->splitter->calls,
-                 json_pack("{sOso}", "name", member(call, "name"), "arguments", arguments));
+            push(run->splitter->calls, json_pack("{sOso}", "name", isb_json_member(call, "name"),
+                                                 "arguments", arguments));
         run->failed |= !run->splitter->calls;
     }
     json_decref(call);

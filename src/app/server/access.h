@@ -8,11 +8,6 @@
 #include <openssl/sha.h>
 #include <sys/socket.h>
 
-enum {
-    STATUS_NO_CONTENT = 204,
-    STATUS_FORBIDDEN = 403,
-};
-
 typedef struct access_rules {
     unsigned char (*key_hashes)[SHA256_DIGEST_LENGTH];
     size_t n_keys;

@@ -107,7 +107,7 @@ static json_t *completion_choice(const update *news, json_t *made)
     const choice *one = news->choice;
     const openai_request *asked = &one->call->asked;
     bool echoes = asked->echo && !one->has_begun;
-    json_t *given = member(
+    json_t *given = isb_json_member(
         json_array_get(asked->requests, (size_t)(one->prompt - one->call->prompts)), "prompt");
     json_t *echoed = !echoes ? NULL : given ? json_incref(given) : prompt_text(one, 0);
     made = put(made, "text",

@@ -17,7 +17,7 @@ static bool holds_probed_call(const char *text)
     for (const char *tag = text; !found && (tag = strstr(tag, part_tags[N_THINKING_TAGS])); tag++) {
         part_splitter splitter = start_parts(isb_string_of(""), true);
         found = split_parts(&splitter, isb_string_of(tag), true) &&
-                is_text(member(json_array_get(splitter.calls, 0), "name"), PROBE_NAME);
+                isb_json_is(isb_json_member(json_array_get(splitter.calls, 0), "name"), PROBE_NAME);
         release_parts(&splitter);
     }
     return found;
@@ -62,7 +62,7 @@ served_model describe_served(const char *name, request_context requests)
 
 static bool check_lists(const json_t *request, refusal *why)
 {
-    const json_t *stop = member(request, "stop");
+    const json_t *stop = isb_json_member(request, "stop");
     size_t stop_bytes = json_string_length(stop);
     for (size_t i = 0; i < json_array_size(stop); i++)
         stop_bytes += json_string_length(json_array_get(stop, i));
@@ -71,9 +71,10 @@ static bool check_lists(const json_t *request, refusal *why)
         size_t count, limit;
     } lists[] = {
         {"stop", "bytes", stop_bytes, MAX_STOP_BYTES},
-        {"stop_token_ids", "ids", json_array_size(member(request, "stop_token_ids")),
+        {"stop_token_ids", "ids", json_array_size(isb_json_member(request, "stop_token_ids")),
          MAX_LISTED_TOKENS},
-        {"logit_bias", "ids", json_object_size(member(request, "logit_bias")), MAX_LISTED_TOKENS},
+        {"logit_bias", "ids", json_object_size(isb_json_member(request, "logit_bias")),
+         MAX_LISTED_TOKENS},
     };
     for (size_t i = 0; i < COUNT(lists); i++)
         if (lists[i].count > lists[i].limit)
@@ -102,7 +103,7 @@ static bool translate(call *asked)
     }
     bool ok = translate_openai(asked->endpoint, body, &asked->asked, why);
     json_decref(body);
-    if (ok && asked->asked.model && !is_text(asked->asked.model, model->name))
+    if (ok && asked->asked.model && !isb_json_is(asked->asked.model, model->name))
         return refuse_as(why, STATUS_NOT_FOUND, "model",
                          "the model \"%s\" is not served here: \"%s\" is",
                          json_string_value(asked->asked.model), model->name);
@@ -130,19 +131,6 @@ static void adjust(call *asked, parsed_request *parsed)
     }
 }
 
-static bool repeats_a_prompt(const call *asked, const isb_request *last)
-{
-    for (size_t i = 0; i + 1 < asked->n_prompts; i++) {
-        const isb_request *other = &asked->prompts[i].request;
-        if (other->n_prompt_tokens == last->n_prompt_tokens &&
-            memcmp(other->prompt, last->prompt, last->n_prompt_tokens * sizeof(int32_t)) == 0)
-            return true;
-    }
-    return false;
-}
-
-/* All prompts share a seed, so that one number repeats the call. But where the client gave none,
- * the copies of a prompt must not get one sample. */
 static bool parse_next_prompt(call *asked, const request_context *context)
 {
     isb_error *err = &asked->refusal.cause;
@@ -151,9 +139,7 @@ static bool parse_next_prompt(call *asked, const request_context *context)
     parsed_request *parsed = &asked->prompts[asked->n_prompts++];
     if (parsed == first)
         return parse_request(context, object, parsed, err);
-    return parse_sibling(context, first, object, parsed, err) &&
-           (member(first->settings, "seed") || !repeats_a_prompt(asked, &parsed->request) ||
-            draw_seed(&parsed->request.seed, err));
+    return parse_sibling(context, first, object, parsed, err);
 }
 
 static bool parse_prompts(call *asked)

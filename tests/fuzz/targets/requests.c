@@ -93,12 +93,12 @@ static void split_whole_and_cut(const json_t *text, const char *prompt_end)
 static void take(const request_context *context, json_t *object)
 {
     static const endpoint endpoints[] = {CHAT, COMPLETIONS, TOKENS_OF_TEXT, TEXT_OF_TOKENS};
-    json_t *body = member(object, "body");
+    json_t *body = isb_json_member(object, "body");
     parse(context, object);
     for (size_t i = 0; i < COUNT(endpoints); i++)
         translate(context, endpoints[i], body ? body : object);
-    split_whole_and_cut(member(object, "prompt"), "");
-    split_whole_and_cut(member(object, "prompt"), "<think>\n");
+    split_whole_and_cut(isb_json_member(object, "prompt"), "");
+    split_whole_and_cut(isb_json_member(object, "prompt"), "<think>\n");
 }
 
 int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes)

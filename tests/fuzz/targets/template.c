@@ -19,7 +19,7 @@ int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes)
     char *messages = copy_field(&rest);
     isb_chat chat = {sizeof chat,
                      messages ? messages : "[{\"role\": \"user\", \"content\": \"ab\"}]", variables,
-                     "2031-02-03", false};
+                     .date = "2031-02-03"};
     isb_error err = {ISB_OK, ""};
     int32_t *ids = NULL;
     size_t n_ids = 0;
