@@ -1,13 +1,12 @@
 /* Attention on the CPU: a walk over segments of keys with an online softmax. Its keys and values
  * come from the KV cache (paged_attention.h) or from a caller's buffers (planned_attention.h).
  *
- * Order:   keys come in segments of 256, counted from the sequence's first, and a segment in runs
- * of
- *          32. In a segment, scores are the product of group.h times the scale, then capped;
- * weights are exp(score - the segment's maximum), rounded to bf16 if the keys are; weighted values
- *          are the product of group.h again, a run being a block; and the weights are summed in
- *          lanes, lane i taking keys i, i + 16 and so on, then by vec_sum. Segments are merged in
- *          ascending order.
+ * Order:   keys come in segments of 256, counted from the sequence's first, and a segment in
+ *          runs of 32. In a segment, scores are the product of group.h times the scale, then
+ *          capped; weights are exp(score - the segment's maximum), rounded to bf16 if the keys
+ *          are; weighted values are the product of group.h again, a run being a block; and the
+ *          weights are summed in lanes, lane i taking keys i, i + 16 and so on, then by vec_sum.
+ *          Segments are merged in ascending order.
  * Free:    which queries go together, which thread does which segment, and skipping keys that none
  *          of the queries sees.
  * Padding: a key that a query cannot see gets weight 0 by selection. If its value is finite, that

@@ -2,8 +2,8 @@
  *
  * Order:   that of attention.h.
  * Padding: the values after a span's last token are replaced by zeros. If a value that is not
- * finite could reach one of the span's tokens only because of the others, each goes alone. Test:
- * tests/same/attention.c */
+ *          finite could reach a token only because of the span's others, each token goes alone.
+ * Test:    tests/same/attention.c */
 #ifndef ISB_BACKEND_CPU_KERNELS_PAGED_ATTENTION_H
 #define ISB_BACKEND_CPU_KERNELS_PAGED_ATTENTION_H
 

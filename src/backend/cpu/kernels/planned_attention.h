@@ -2,8 +2,9 @@
  * time.
  *
  * Order:   that of attention.h.
- * Padding: a value that is not finite is replaced by zeros, and the queries that see it are made
- * NaN. Test:    tests/same/planned_attention.c */
+ * Padding: a value that is not finite is replaced by zeros, and the queries that see it are
+ *          made NaN.
+ * Test:    tests/same/planned_attention.c */
 #ifndef ISB_BACKEND_CPU_KERNELS_PLANNED_ATTENTION_H
 #define ISB_BACKEND_CPU_KERNELS_PLANNED_ATTENTION_H
 

@@ -6,7 +6,7 @@
  * Padding: attention gives a later token of the same page the weight 0, and 0 x NaN is NaN. So a
  *          value that is not finite is stored as zeros, and its key as NaN: keys are masked by
  *          selection, and only the rows that may see the token are spoiled.
- * Test:    tests/same/ */
+ * Test:    tests/same/attention.c */
 #ifndef ISB_BACKEND_CUDA_ATTENTION_APPEND_CUH
 #define ISB_BACKEND_CUDA_ATTENTION_APPEND_CUH
 

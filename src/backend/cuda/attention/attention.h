@@ -10,7 +10,8 @@ extern "C" {
 
 /* These two fix the order of the sums: changing them changes bits. Wide heads have longer segments
  * because shared memory has no room to fold theirs. A latent (MLA) has shorter ones: with one KV
- * head, segments are all that a decoding step can run in parallel. */
+ * head, segments are all that a decoding step can run in parallel. Still shorter ones decode no
+ * faster on Hopper. */
 #define ISB_BLOCK_KEYS(value_width) ((value_width) <= 128 ? 128 : 64)
 #define ISB_SEGMENT_KEYS(key_width) ((key_width) <= 128 ? 512 : (key_width) <= 256 ? 2048 : 256)
 

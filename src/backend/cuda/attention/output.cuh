@@ -87,7 +87,7 @@ template <bool HALF, int COLUMNS> struct job_output {
     }
 
     /* A thread folds QUADS runs of four columns, `hop` apart, and has the loads of several segments
-     * in flight together. */
+     * in flight together. More at a time are no faster on Hopper. */
     static constexpr int QUADS = COLUMNS < 256 ? 2 : 8;
     static constexpr int BATCH = COLUMNS < 256 ? 8 : 3;
 

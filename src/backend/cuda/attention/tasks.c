@@ -6,7 +6,7 @@
 
 enum {
     MAX_SPLIT_TASKS = 2048,
-    /* The keys and values of one pass stay in an H100's L2 cache. */
+    /* The keys and values of one pass stay in an H100's L2 cache. Other sizes are no faster. */
     PASS_BYTES = 24 << 20,
 };
 

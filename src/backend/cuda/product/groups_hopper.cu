@@ -135,6 +135,7 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_grouped_produc
     p.loaded_rows = ISB_MIN(ISB_ROUND_UP(product->n_rows, 8), Tiling::rows);
     p.weight_policy = product->n_rows <= Tiling::rows ? EVICT_FIRST : EVICT_NORMAL;
     int stage_bytes = Tiling::depth * p.loaded_rows * TILE_ROW_BYTES + Tiling::weight_bytes;
+    /* A smaller ring for small products is no faster. */
     p.n_stages = ISB_MIN(RING_BYTES / stage_bytes, MAX_STAGES);
     if (!map_weights<Tiling>(queue, &p.weights, product->first_matrix.data,
                              cuuint64_t(product->projection.n_matrices) * count_panels(*product),

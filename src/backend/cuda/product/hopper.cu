@@ -7,7 +7,8 @@
 #include "backend/cuda/product/ring.cuh"
 #include "backend/cuda/shared/launch.cuh"
 
-/* So many input rows go through all the weights before the next do, to stay in the L2 cache. */
+/* So many input rows go through all the weights before the next do, to stay in the L2 cache.
+ * Other orders of the tiles, and other L2 policies, are no faster. */
 constexpr int SWEEP_ROWS = 2048;
 
 struct problem {

@@ -6,7 +6,7 @@
  *
  * Order:   one chain from the bias, oldest input first.
  * Rounds:  the output.
- * Test:    tests/same/ */
+ * Test:    tests/same/test_recurrent.py */
 #include "backend/cuda/shared/batch.cuh"
 #include "backend/cuda/shared/eight.cuh"
 

@@ -3,7 +3,7 @@
  * Order:   thread t of 256 chains the squares of values 8t to 8t + 7, then of those 2,048 further
  *          on, and so on; then a butterfly in each warp; then one over the 8 warps.
  * Rounds:  the output.
- * Test:    tests/same/ */
+ * Test:    tests/same/test_recurrent.py */
 #include "backend/cuda/shared/batch.cuh"
 #include "backend/cuda/shared/eight.cuh"
 

@@ -2,7 +2,7 @@
  *
  * Order:   thread t of 512 chains the squares of values 4t to 4t + 3, then of those 2,048 further
  *          on, and so on; then a butterfly in each warp; then one over the 16 warps.
- * Test:    tests/same/ */
+ * Test:    tests/same/product.c, tests/same/row_kernels.c */
 #ifndef ISB_BACKEND_CUDA_ROWS_NORM_CUH
 #define ISB_BACKEND_CUDA_ROWS_NORM_CUH
 

@@ -2,7 +2,7 @@
  *
  * Order:   the sum of exponentials: thread t of 1,024 chains tokens t, t + 1,024 and so on; then a
  *          butterfly in each warp; then one over the warps. All other sums are of integers.
- * Test:    tests/right/, tests/same/ */
+ * Test:    tests/right/sampler.c, tests/same/sampler.c */
 #include "backend/cuda/shared/launch.cuh"
 #include "backend/cuda/shared/ptx.cuh"
 
