@@ -135,7 +135,7 @@ static int32_t find_padding(const isb_model *model)
         NEOX_TOKENS = 50277,
         NEOX_PADDED = 50432
     };
-    int32_t n_tokens = model->tokenizer ? model->tokenizer->n_own_ids : NEOX_TOKENS;
+    int32_t n_tokens = model->tokenizer ? isb_tokenizer_size(model->tokenizer) : NEOX_TOKENS;
     int32_t vocab_size = model->network.vocab_size;
     bool is_another = n_tokens == NEOX_TOKENS && vocab_size > NEOX_PADDED;
     return is_another || n_tokens >= vocab_size ? 0 : n_tokens;

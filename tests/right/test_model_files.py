@@ -115,9 +115,11 @@ def test_the_tokenizers_end_token_ends_a_completion_too(isobatch, folder):
 
 def test_a_token_that_only_mamba2s_tokenizer_config_adds_is_no_padding(isobatch, tmp_path):
     made_tokenizers.save(write_model(tmp_path, "mamba2"), vocab_size=259)
+    without = json.loads(generate(isobatch, tmp_path).stdout)
     edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder={259: {"content": "<a>"}})
-    done = generate(isobatch, tmp_path, logit_bias={259: 50, 260: 100})
-    assert json.loads(done.stdout)["text"] == "<a>" * 3
+    result = json.loads(generate(isobatch, tmp_path, logit_bias={259: 50, 260: 100}).stdout)
+    assert result["text"] == "<a>" * 3
+    assert result["fingerprint"] != without["fingerprint"]
 
 
 def test_an_adapter_is_refused_by_name_with_or_without_its_base(isobatch, folder):
