@@ -311,6 +311,11 @@ typedef struct isb_string {
     size_t n_bytes;
 } isb_string;
 
+typedef struct isb_token_list {
+    const int32_t *ids;
+    size_t n_ids;
+} isb_token_list;
+
 /* One sequence to continue, to score, or both. Zero is not the default here: start from
  * isb_request_init. */
 typedef struct isb_request {
@@ -320,7 +325,7 @@ typedef struct isb_request {
     const int32_t *prompt;
     size_t n_prompt_tokens;
     /* Report the log-probabilities of the prompt's tokens from this index on. Token 0 has none, so
-     * 1 scores the whole prompt; 0 scores nothing. */
+     * 1 scores the whole prompt, as vLLM's prompt_logprobs does; 0 scores nothing. */
     size_t score_from;
     /* 0 only scores. The end of the model's context also ends a completion, with ISB_LENGTH. */
     int32_t max_tokens;
@@ -371,6 +376,19 @@ typedef struct isb_request {
 
     /* With max_tokens 0: the prompt may pass the context by its last token, which is never run. */
     bool scores_past_context;
+
+    /* The next three ban tokens, as a logit_bias of -INFINITY does. */
+    const int32_t *allowed_token_ids; /* if any are listed, all others are banned */
+    size_t n_allowed_token_ids;
+    /* The last token of each is banned wherever the completion ends in its other tokens. */
+    const isb_token_list *bad_words;
+    size_t n_bad_words;
+    /* The completion's first min_tokens hold no end token or stop token, and no stop string that
+     * ends in them counts. It may not exceed a max_tokens above 0. */
+    int32_t min_tokens;
+
+    bool keep_special_tokens;        /* in the text: vLLM's skip_special_tokens=False */
+    bool include_stop_str_in_output; /* the text keeps the stop string or token that ended it */
 } isb_request;
 
 /* Fills a request whose `size` is set: first from the model's generation_config.json, then with
@@ -383,6 +401,9 @@ typedef struct isb_parsed_request {
     size_t n_prompt_tokens; /* without a completion that is to be scored */
     int32_t n_samples;      /* submit it with each sample_index below this, under one seed */
     const char *date;       /* NULL, or the day that the chat template asked for */
+    /* How many of the likeliest tokens were asked for: the request's top_logprobs is the larger. */
+    int32_t n_completion_top;
+    int32_t n_prompt_top; /* by prompt_logprobs, which also sets score_from; -1 without it */
 } isb_parsed_request;
 
 typedef enum isb_purpose {
@@ -429,10 +450,14 @@ typedef struct isb_result {
     const isb_token_value *top_logprobs;
     int32_t n_top;
 
-    /* The completion, without special tokens or its end token; empty without a tokenizer. It never
-     * ends inside a character, or in what may yet become a stop string. */
+    /* The completion, by default without special tokens or its end token; empty without a
+     * tokenizer. It never ends inside a character, or in what may yet become a stop string. */
     const char *text;
     size_t text_bytes;
+
+    /* vLLM's stop_reason. At most one is not -1, and neither at the tokenizer's own end token. */
+    int32_t stop_index; /* of the request's stop string that ended it */
+    int32_t stop_token; /* that ended it */
 } isb_result;
 
 /* ---- Engines --------------------------------------------------------------------------------- */
@@ -450,6 +475,8 @@ typedef struct isb_engine_options {
     int64_t cache_tokens;    /* room in the cache, rounded up to whole pages */
     bool no_prefix_cache;
     bool poison; /* for checks: fill padding and every page with NaN before it is used */
+    /* Without cache_tokens: the cache takes no more memory than this, though more be free. */
+    int64_t max_cache_bytes;
 } isb_engine_options;
 
 /* The engine keeps `model`, which must outlive it. */
@@ -467,6 +494,11 @@ ISB_API isb_status isb_engine_submit(isb_engine *engine, const isb_request *requ
 
 /* Ends a request. The next step reports it as ISB_CANCELLED. Returns false if it had finished. */
 ISB_API bool isb_engine_cancel(isb_engine *engine, uint64_t id);
+
+/* Forgets every cached prefix. Returns false, and forgets nothing, while a request is in the
+ * engine.
+ */
+ISB_API bool isb_engine_reset_prefix_cache(isb_engine *engine);
 
 /* Whether any request has yet to be reported as finished by a step. */
 ISB_API bool isb_engine_busy(const isb_engine *engine);

@@ -2,27 +2,38 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
+import random
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from isobatch import _padded, _structs
+from isobatch import _keywords, _padded, _structs
 from isobatch._capture import release, release_postponed
-from isobatch._completing import complete
+from isobatch._completing import Call
 from isobatch._engine import Engine, Order
 from isobatch._frameworks import Array, to_int32
-from isobatch._library import call, make
+from isobatch._library import call, fill, integer, make
 from isobatch._model import Model, model_options
 from isobatch._outputs import CompletionOutput, RequestOutput, ScoreOutput
 from isobatch._progress import ProgressBar
-from isobatch._prompts import Conversation, Prompt, encode, list_conversations, list_prompts, named
+from isobatch._prompts import (
+    Conversation,
+    Prompt,
+    encode,
+    list_conversations,
+    list_prompts,
+    named,
+    salt_of,
+    text_of,
+)
 from isobatch._reader import TO_GENERATE, TO_SCORE, TO_TOKENIZE, Parsed
-from isobatch._sampling import Request, SamplingParams, as_keys, samples
+from isobatch._sampling import Reports, Request, SamplingParams, as_keys, as_params, samples
 from isobatch._weights import Update, Weights
 from isobatch._worker import Worker
 
@@ -32,6 +43,24 @@ _TEMPLATE_OPTIONS = {
     *("add_generation_prompt", "continue_final_message", "tools", "chat_template_kwargs"),
     *("date", "parse_special"),
 }
+_NEUTRAL_CHAT_OPTIONS = {
+    "lora_request": (),
+    "chat_template": (),
+    "chat_template_content_format": ("auto", "string"),
+}
+
+
+class _Settings(NamedTuple):
+    request: Any  # an isb_request
+    n_samples: int
+    reports: Reports
+
+
+def _one_for_each(params: Params, n_prompts: int) -> Sequence[SamplingParams | None]:
+    each = params if isinstance(params, Sequence) else [params] * n_prompts
+    if len(each) != n_prompts:
+        raise ValueError(f"there are {n_prompts} prompts and {len(each)} sampling_params")
+    return each
 
 
 class LLM:
@@ -39,6 +68,9 @@ class LLM:
 
     `model` is a folder or a hub id with an optional "@revision". The keywords are the command
     line's engine flags, with `config` as a dict. A limit of 0 is the default.
+
+    The rest, from `seed` on, are vLLM's. `seed` fixes the series of seeds that prompts without one
+    get. Others of vLLM's keywords are accepted where they ask for nothing.
     """
 
     def __init__(
@@ -59,19 +91,53 @@ class LLM:
         cache_tokens: int = 0,
         no_prefix_cache: bool = False,
         use_tqdm: bool | None = None,
+        seed: int | None = None,
+        revision: str | None = None,
+        tokenizer_revision: str | None = None,
+        trust_remote_code: bool = False,
+        hf_overrides: Mapping[str, Any] | None = None,
+        logprobs_mode: str = "raw",
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        enable_prefix_caching: bool | None = None,
+        gpu_memory_utilization: float | None = None,
+        kv_cache_memory_bytes: int | None = None,
+        **vllm_options: Any,
     ) -> None:
-        loading = model_options(device, dtype, random_weights, config or {}, passes)
+        _keywords.check_unused(vllm_options)
+        _keywords.check_memory_share(gpu_memory_utilization)
+        if tokenizer is not None or tokenizer_revision is not None:
+            source = os.fspath(model).partition("@")[0] if tokenizer is None else tokenizer
+            shared = revision if source == model else None
+            tokenizer = _keywords.pin(source, tokenizer_revision or shared)
+        model = _keywords.pin(model, revision)
+        config = _keywords.merge_overrides(config, hf_overrides)
+        random_weights = random_weights or vllm_options.get("load_format") == "dummy"
+        self._seeds = (
+            random.SystemRandom() if seed is None else random.Random(str(integer("seed", seed, 64)))
+        )
+        self._request_ids = itertools.count()
+        self._logprobs_mode = _keywords.read_logprobs_mode(logprobs_mode)
+        self._trusts_remote_code = trust_remote_code
+        self._hf_tokenizer: Any = None
+        loading = model_options(device, dtype, random_weights, config, passes)
         if generation_config not in ("auto", "none", "vllm"):  # the last is vLLM's name for none
             raise ValueError(f'generation_config is "{generation_config}", not auto or none')
         loading.no_sampling_defaults = generation_config != "auto"
+        caches_nothing = None if enable_prefix_caching is None else not enable_prefix_caching
         self._limits = make(
             _structs.EngineOptions,
             threads=threads,
-            max_batch=max_batch,
-            max_step_tokens=max_step_tokens,
+            max_batch=_keywords.either("max_batch", max_batch, "max_num_seqs", max_num_seqs),
+            max_step_tokens=_keywords.either(
+                "max_step_tokens", max_step_tokens, "max_num_batched_tokens", max_num_batched_tokens
+            ),
             pad_to=pad_to,
             cache_tokens=cache_tokens,
-            no_prefix_cache=no_prefix_cache,
+            no_prefix_cache=_keywords.either(
+                "no_prefix_cache", no_prefix_cache, "enable_prefix_caching", caches_nothing
+            ),
         )
         release_postponed()
         self._loaded: Model | None = None
@@ -88,6 +154,11 @@ class LLM:
             self._loaded = worker.run_alone(
                 lambda: Model(model, tokenizer, loading, report, config)
             )
+            self._max_length = _keywords.longest_sequence(self._model, max_model_len)
+            most = kv_cache_memory_bytes or _keywords.cache_bytes(
+                self._model, gpu_memory_utilization
+            )
+            fill(self._limits, max_cache_bytes=most)
             self.wake_up()
         except BaseException:
             self.close()
@@ -131,8 +202,21 @@ class LLM:
     @property
     def max_model_len(self) -> int:
         """The longest sequence, prompt and completion together."""
-        model = self._model
-        return int(model.info.context_tokens)
+        return self._max_length
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer for the model, as in vLLM. isobatch itself does not use it."""
+        if self._hf_tokenizer is None:
+            from transformers import AutoTokenizer
+
+            self._hf_tokenizer = AutoTokenizer.from_pretrained(
+                self._model.tokenizer_folder, trust_remote_code=self._trusts_remote_code
+            )
+        return self._hf_tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without params uses: the model's generation_config.json."""
+        return as_params(self._model.parse_settings({}).settings)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(text, str):
@@ -159,12 +243,15 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool | None = None,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """A result for each prompt, in order. `sampling_params` is one for all, or one for each.
 
         A prompt is a string or token ids. The progress bar is by default shown on a terminal.
         """
-        return self._generate(list_prompts(prompts), sampling_params, use_tqdm)
+        _keywords.refuse_unless("lora_request", lora_request)
+        generation = self._generation(list_prompts(prompts), sampling_params)
+        return generation.run(self._worker, ProgressBar(use_tqdm))
 
     def chat(
         self,
@@ -175,14 +262,8 @@ class LLM:
         **template_options: Any,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list, with the keywords of `tokenize_chat`."""
-        template_options.setdefault("date", time.strftime("%Y-%m-%d"))
-        prompts, dates = [], []
-        for index, conversation in enumerate(list_conversations(messages)):
-            with named(f"conversation {index}"):
-                parsed = self._read_chat(conversation, template_options)
-            prompts.append(parsed.token_ids)
-            dates.append(parsed.date)
-        return self._generate(prompts, sampling_params, use_tqdm, dates)
+        chat = self._chat(messages, sampling_params, template_options)
+        return chat.run(self._worker, ProgressBar(use_tqdm))
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
@@ -210,31 +291,44 @@ class LLM:
         made it, it gets the log-probabilities that sampling reported, processed ones too. Keywords
         such as top_logprobs or temperature set fields of those params.
         """
-        listed = list_prompts(prompts)
-        endings = [[]] * len(listed) if completions is None else list_prompts(completions)
-        if len(endings) != len(listed):
-            raise ValueError(f"there are {len(listed)} prompts and {len(endings)} completions")
-        each = self._read_settings(sampling_params, len(listed), TO_SCORE, settings)
-        requests, n_prompt_tokens = [], []
-        for index, (prompt, ending) in enumerate(zip(listed, endings, strict=True)):
-            with named(f"prompt {index}"):
-                start = encode(self._model, prompt)
-                if len(start) == 0:
-                    raise ValueError("the prompt is empty")
-                text = np.concatenate([start, encode(self._model, ending, bare=True)])
-            first = 1 if completions is None else len(start)
-            requests.append([Request(each[index][0], text, score_from=1, completion_from=first)])
-            n_prompt_tokens.append(len(start))
+        scoring = self._scoring(prompts, completions, sampling_params, settings)
+        return scoring.run(self._worker, ProgressBar(use_tqdm))
 
-        def output(index: int, scored: list[CompletionOutput]) -> ScoreOutput:
-            (one,) = scored
-            tops = None if one.top_logprobs is None else [None, *one.top_logprobs]
-            ids = requests[index][0].prompt.tolist()
-            return ScoreOutput(
-                ids, [None, *one.logprobs], tops, n_prompt_tokens[index], one.fingerprint
-            )
+    async def generate_async(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        """For asyncio, as are the next three. Cancelling the task cancels its requests."""
+        generation = self._generation(list_prompts(prompts), sampling_params)
+        return await generation.run_async(self._worker)
 
-        return self._complete(requests, output, use_tqdm)
+    async def chat_async(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        **template_options: Any,
+    ) -> list[RequestOutput]:
+        return await self._chat(messages, sampling_params, template_options).run_async(self._worker)
+
+    async def score_async(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        completions: Prompt | Iterable[Prompt] | None = None,
+        sampling_params: Params = None,
+        **settings: Any,
+    ) -> list[ScoreOutput]:
+        scoring = self._scoring(prompts, completions, sampling_params, settings)
+        return await scoring.run_async(self._worker)
+
+    async def stream_async(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> AsyncGenerator[CompletionOutput, None]:
+        (requests,) = self._plan([prompt], sampling_params)
+        pieces = self._worker.run_async(Order(requests, streamed=True))
+        async with contextlib.aclosing(pieces):
+            async for _, piece in pieces:
+                if isinstance(piece, BaseException):
+                    raise piece
+                yield piece
 
     def generate_padded(
         self, input_ids: Array, attention_mask: Array = None, **generate_options: Any
@@ -281,6 +375,11 @@ class LLM:
         update = Update(weights, self.device, model.config.get("tie_word_embeddings", True))
         self._worker.run_alone(lambda: update.apply(model))
 
+    def reset_prefix_cache(self) -> bool:
+        """Waits for requests in flight, and forgets every cached prefix."""
+        worker = self._worker
+        return worker.run_alone(lambda: not worker.engine or worker.engine.reset_prefix_cache())
+
     def sleep(self, level: int = 1) -> None:
         """Waits for requests in flight, frees the cache and moves a GPU's weights to the host.
 
@@ -300,12 +399,12 @@ class LLM:
         """Undoes `sleep`. With tags=["weights"] it leaves the cache for a later call."""
         if tags is not None and not set(tags) <= {"weights", "kv_cache"}:
             raise ValueError(f'tags is {tags}, and may hold "weights" and "kv_cache"')
-        model, worker, limits = self._model, self._worker, self._limits
+        model, worker, limits, length = self._model, self._worker, self._limits, self._max_length
 
         def take_back() -> None:
             call("model_wake", model.pointer)
             if not worker.engine and (tags is None or "kv_cache" in tags):
-                worker.engine = Engine(model, limits)
+                worker.engine = Engine(model, limits, length)
 
         worker.run_alone(take_back)
 
@@ -321,43 +420,106 @@ class LLM:
         return self._model.parse({**options, "messages": messages}, purpose)
 
     def _read_settings(
-        self, params: Params, n_prompts: int, purpose: int, changes: Mapping[str, Any]
-    ) -> list[tuple[Any, int]]:
-        """For each prompt, an isb_request and its number of samples."""
-        each = params if isinstance(params, Sequence) else [params] * n_prompts
-        if len(each) != n_prompts:
-            raise ValueError(f"there are {n_prompts} prompts and {len(each)} sampling_params")
-        read = {}
-        for key, one in {id(one): one for one in each}.items():
-            whole = dataclasses.replace(one or SamplingParams(), **changes) if changes else one
-            parsed = self._model.parse_settings(as_keys(whole), purpose)
-            read[key] = parsed.settings, parsed.n_samples
-        return [read[id(one)] for one in each]
+        self, params: Params, prompts: Sequence[Prompt], purpose: int, changes: Mapping[str, Any]
+    ) -> list[_Settings]:
+        """One for each prompt."""
+        read: dict[tuple[int, str | None], _Settings] = {}
+        each = []
+        for one, prompt in zip(_one_for_each(params, len(prompts)), prompts, strict=True):
+            key = id(one), salt_of(prompt)
+            if key not in read:
+                whole = dataclasses.replace(one or SamplingParams(), **changes) if changes else one
+                read[key] = self._parse_settings(whole, salt_of(prompt), purpose)
+            each.append(read[key])
+        return each
+
+    def _parse_settings(
+        self, params: SamplingParams | None, salt: str | None, purpose: int
+    ) -> _Settings:
+        keys = as_keys(params) | ({} if salt is None else {"cache_salt": salt})
+        if keys.get("logprobs_mode") is None and (params or purpose == TO_GENERATE):
+            keys["logprobs_mode"] = self._logprobs_mode
+        parsed = self._model.parse_settings(keys, purpose)
+        as_dicts = params is not None and params.logprobs is not None
+        reports = Reports(parsed.n_completion_top, parsed.n_prompt_top, as_dicts)
+        return _Settings(parsed.settings, parsed.n_samples, reports)
 
     def _plan(self, prompts: Sequence[Prompt], params: Params) -> list[list[Request]]:
         """The requests for each prompt's samples."""
-        each = self._read_settings(params, len(prompts), TO_GENERATE, {})
+        each = self._read_settings(params, prompts, TO_GENERATE, {})
         groups = []
-        for index, (prompt, (settings, n)) in enumerate(zip(prompts, each, strict=True)):
+        for index, (prompt, (settings, n, reports)) in enumerate(zip(prompts, each, strict=True)):
             with named(f"prompt {index}"):
-                groups.append(samples(settings, encode(self._model, prompt), n))
+                ids = encode(self._model, prompt)
+            groups.append(samples(settings, ids, n, reports, self._seeds.getrandbits))
         return groups
 
-    def _generate(
-        self,
-        prompts: Sequence[Prompt],
-        params: Params,
-        use_tqdm: bool | None,
-        dates: Sequence[str | None] = (),
-    ) -> list[RequestOutput]:
+    def _generation(
+        self, prompts: Sequence[Prompt], params: Params, dates: Sequence[str | None] = ()
+    ) -> Call[RequestOutput]:
         groups = self._plan(prompts, params)
+        names = [str(next(self._request_ids)) for _ in groups]
 
         def output(index: int, outputs: list[CompletionOutput]) -> RequestOutput:
-            prompt, ids = prompts[index], groups[index][0].prompt.tolist()
-            date = dates[index] if dates else None
-            return RequestOutput(prompt if isinstance(prompt, str) else None, ids, outputs, date)
+            ids, date = groups[index][0].prompt.tolist(), dates[index] if dates else None
+            return RequestOutput(text_of(prompts[index]), ids, outputs, date, names[index])
 
-        return self._complete(groups, output, use_tqdm)
+        return Call(groups, output)
+
+    def _chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params,
+        template_options: Mapping[str, Any],
+    ) -> Call[RequestOutput]:
+        options = {"date": time.strftime("%Y-%m-%d"), **template_options}
+        for name, neutral in _NEUTRAL_CHAT_OPTIONS.items():
+            _keywords.refuse_unless(name, options.pop(name, None), *neutral)
+        conversations = list_conversations(messages)
+        prompts, dates = [], []
+        for index, one in enumerate(_one_for_each(params, len(conversations))):
+            continues = getattr(one, "continue_final_message", False)
+            own = options | {"continue_final_message": True} if continues else options
+            with named(f"conversation {index}"):
+                parsed = self._read_chat(conversations[index], own)
+            prompts.append(parsed.token_ids)
+            dates.append(parsed.date)
+        return self._generation(prompts, params, dates)
+
+    def _scoring(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        completions: Prompt | Iterable[Prompt] | None,
+        sampling_params: Params,
+        settings: Mapping[str, Any],
+    ) -> Call[ScoreOutput]:
+        listed = list_prompts(prompts)
+        endings = [[]] * len(listed) if completions is None else list_prompts(completions)
+        if len(endings) != len(listed):
+            raise ValueError(f"there are {len(listed)} prompts and {len(endings)} completions")
+        each = self._read_settings(sampling_params, listed, TO_SCORE, settings)
+        requests, n_prompt_tokens = [], []
+        for index, (prompt, ending) in enumerate(zip(listed, endings, strict=True)):
+            with named(f"prompt {index}"):
+                start = encode(self._model, prompt)
+                if len(start) == 0:
+                    raise ValueError("the prompt is empty")
+                text = np.concatenate([start, encode(self._model, ending, bare=True)])
+            first = 1 if completions is None else len(start)
+            requests.append(
+                [Request(each[index].request, text, score_from=1, completion_from=first)]
+            )
+            n_prompt_tokens.append(len(start))
+
+        def output(index: int, scored: list[CompletionOutput]) -> ScoreOutput:
+            (one,) = scored
+            tops = None if one.top_logprobs is None else [None, *one.top_logprobs]
+            ids = requests[index][0].prompt.tolist()
+            return ScoreOutput(
+                ids, [None, *one.logprobs], tops, n_prompt_tokens[index], one.fingerprint
+            )
+
+        return Call(requests, output)
 
     def _complete(
         self,
@@ -365,4 +527,4 @@ class LLM:
         output: Callable[[int, list[CompletionOutput]], _Result],
         use_tqdm: bool | None,
     ) -> list[_Result]:
-        return complete(self._worker, groups, output, ProgressBar(use_tqdm))
+        return Call(groups, output).run(self._worker, ProgressBar(use_tqdm))

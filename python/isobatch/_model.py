@@ -17,7 +17,7 @@ from isobatch._library import c_string, call, create, fill, function, make
 from isobatch._reader import TO_GENERATE, Parsed, to_json
 
 _SKIP_SPECIAL = 1
-_DTYPES = {"bfloat16": "bf16", "float32": "f32"}
+_DTYPES = {"bfloat16": "bf16", "float32": "f32", "float": "f32"}
 
 
 def _free(memory: object) -> None:
@@ -77,7 +77,10 @@ class Model:
         self.notices = notices
         fill(options, tokenizer=tokenizer)  # so that the model's own need not be readable
         self.folder = _take_path(create("model_locate", c_string("model", name), byref(locating)))
-        fill(options, progress=progress, tokenizer=self._locate_tokenizer(tokenizer, locating))
+        borrowed = self._locate_tokenizer(tokenizer, locating)
+        self.tokenizer_folder = borrowed or self.folder
+        self._spellings: dict[int, str] = {}
+        fill(options, progress=progress, tokenizer=borrowed)
         self.pointer = create("model_open", c_string("model", self.folder), byref(options))
         destroy = function("model_destroy", None)
         weakref.finalize(self, release, destroy, self.pointer).atexit = False
@@ -122,7 +125,9 @@ class Model:
         return _special_tokens(config) | self.read_file("generation_config.json")
 
     def parse(self, request: Mapping[str, Any], purpose: int = TO_GENERATE) -> Parsed:
-        if any(request.get(key) for key in ("prompt", "completion", "messages", "stop")):
+        if any(
+            request.get(key) for key in ("prompt", "completion", "messages", "stop", "bad_words")
+        ):
             self._require_tokenizer()
         return Parsed(self.pointer, request, purpose)
 
@@ -160,6 +165,11 @@ class Model:
     ) -> str:
         texts = dict(messages_json=to_json(messages), variables_json=to_json(variables))
         return self._take_text("render_chat", byref(make(_structs.Chat, date=date, **texts)))
+
+    def spell(self, token: int) -> str | None:
+        if self._tokenizer and token not in self._spellings:
+            self._spellings[token] = self.decode(np.array([token], np.int32), skip_special=False)
+        return self._spellings.get(token)
 
     def decode(self, ids: np.ndarray, skip_special: bool) -> str:
         flags = _SKIP_SPECIAL if skip_special else 0

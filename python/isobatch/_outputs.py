@@ -1,8 +1,10 @@
 """What an LLM returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-TopLogprobs = list[tuple[int, float]]
+from isobatch._logprobs import Logprob, TopLogprobs
+
+PromptLogprobs = list[dict[int, Logprob] | None]
 
 
 @dataclass(frozen=True)
@@ -10,13 +12,20 @@ class CompletionOutput:
     """One sample, or in a stream what it has gained."""
 
     index: int
-    text: str  # without special tokens, the end token or a stop string
+    text: str  # by default without special tokens, the end token or a stop string
     token_ids: list[int]  # a final end token included
     logprobs: list[float]  # one for each token
     top_logprobs: list[TopLogprobs] | None  # if asked: for each token, the likeliest first
     finish_reason: str | None  # "stop" or "length"; None in the middle of a stream
     seed: int
     fingerprint: str  # equal fingerprints promise equal results
+    cumulative_logprob: float = 0.0  # of all the sample's tokens so far
+    stop_reason: str | int | None = None  # the stop string or token; None at the usual end token
+    prompt_logprobs: PromptLogprobs | None = None  # if asked, with the first of sample 0
+    num_cached_tokens: int = field(default=0, compare=False)  # of the prompt
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,24 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     date: str | None = None  # the day that the chat template was given, if it asked for one
+    request_id: str = field(default="", compare=False)  # counts the LLM's prompts
+    finished = True
+
+    @property
+    def prompt_logprobs(self) -> PromptLogprobs | None:
+        return self.outputs[0].prompt_logprobs
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return self.outputs[0].num_cached_tokens
+
+    @property
+    def cumulative_logprob(self) -> float:
+        return self.outputs[0].cumulative_logprob
+
+    @property
+    def stop_reason(self) -> str | int | None:
+        return self.outputs[0].stop_reason
 
     @property
     def text(self) -> str:

@@ -3,16 +3,27 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from isobatch._frameworks import to_int32
 from isobatch._model import Model
 
-# Text, token ids, or vLLM's {"prompt": text} or {"prompt_token_ids": ids}.
+# Text, token ids, or vLLM's TextPrompt or TokensPrompt.
 Prompt = str | Sequence[int] | np.ndarray | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
+
+
+class TextPrompt(TypedDict, total=False):
+    prompt: str
+    cache_salt: str
+
+
+class TokensPrompt(TypedDict, total=False):
+    prompt_token_ids: list[int]
+    prompt: str  # only to come back in the result
+    cache_salt: str
 
 
 @contextlib.contextmanager
@@ -43,11 +54,21 @@ def list_conversations(messages: Conversation | Sequence[Conversation]) -> list[
     return [listed] if is_one else listed
 
 
+def text_of(prompt: Prompt) -> str | None:
+    text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+    return text if isinstance(text, str) else None
+
+
+def salt_of(prompt: Prompt) -> str | None:
+    return prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+
+
 def encode(model: Model, prompt: Prompt, bare: bool = False) -> np.ndarray:
     if isinstance(prompt, Mapping):
-        if len(prompt) != 1 or not prompt.keys() <= {"prompt", "prompt_token_ids"}:
+        keys = prompt.keys() - {"cache_salt"}
+        if not keys or not keys <= {"prompt", "prompt_token_ids"}:
             raise ValueError(f'it needs one key, "prompt" or "prompt_token_ids", not {[*prompt]}')
-        (prompt,) = prompt.values()
+        prompt = prompt["prompt_token_ids" if "prompt_token_ids" in keys else "prompt"]
     if not isinstance(prompt, str):
         return to_int32("the prompt", prompt)
     request = {"prompt": prompt, "add_special_tokens": not bare}

@@ -40,6 +40,8 @@ class Parsed:
         parsed = ctypes.cast(pointer, POINTER(_structs.ParsedRequest)).contents
         self._request = parsed.request.contents
         self.n_samples: int = parsed.n_samples
+        self.n_completion_top: int = parsed.n_completion_top
+        self.n_prompt_top: int = parsed.n_prompt_top
         self.date: str | None = parsed.date and parsed.date.decode()
 
     @property

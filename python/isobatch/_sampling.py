@@ -1,9 +1,10 @@
 """How to sample, and the requests that say so to the library."""
 
+import copy
 import math
 import operator
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, SupportsFloat
 
@@ -17,6 +18,11 @@ _TO_THE_CONTEXTS_END = 2**31 - 1
 _NUMBERS = (
     *("n", "temperature", "top_k", "top_p", "min_p", "seed"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("min_tokens", "prompt_logprobs", "best_of"),
+)
+_SWITCHES = (
+    *("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"),
+    "continue_final_message",
 )
 
 
@@ -28,6 +34,7 @@ class SamplingParams:
 
     n: int = 1
     max_tokens: int | None = 256  # None: to the end of the context
+    min_tokens: int = 0
     temperature: float | None = 1.0  # 0 is greedy
     top_k: int | None = 0  # 0 or -1 is off
     top_p: float | None = 1.0
@@ -36,14 +43,35 @@ class SamplingParams:
     presence_penalty: float | None = 0.0
     frequency_penalty: float | None = 0.0
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
     seed: int | None = None  # None or -1: a fresh one for each prompt, which its result reports
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    continue_final_message: bool = False  # for chats
     top_logprobs: int | None = None
-    logprobs: int | None = None  # vLLM's name for top_logprobs
-    logprobs_mode: str = "raw"  # or "processed": the sampler's distribution
+    logprobs: int | None = None  # top_logprobs, and each token's can be read as vLLM's dict
+    prompt_logprobs: int | None = None
+    logprobs_mode: str | None = None  # "raw", "processed" (the sampler's), or else the LLM's
     cache_salt: str | None = None  # the prefix cache is shared only under equal salts
+    # These ask for nothing here.
+    best_of: int | None = None
+    detokenize: bool = True
+    spaces_between_special_tokens: bool = True
+
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
+
+
+class Reports(NamedTuple):
+    """Which log-probabilities a generation gives. The counts are as in isb_parsed_request."""
+
+    n_completion_top: int
+    n_prompt_top: int
+    as_dicts: bool
 
 
 class Request(NamedTuple):
@@ -56,6 +84,7 @@ class Request(NamedTuple):
     score_from: int = 0
     completion_from: int = 0
     logits: np.ndarray | None = None
+    reports: Reports | None = None  # None: all that the engine gives counts as the completion
 
 
 def _number(name: str, value: Any) -> float | None:
@@ -73,6 +102,13 @@ def _number(name: str, value: Any) -> float | None:
     return max(-1e300, min(real, 1e300))
 
 
+def _strings(name: str, given: str | Sequence[str] | None) -> list[str]:
+    strings = [given] if isinstance(given, str) else list(given or ())
+    if not all(isinstance(string, str) for string in strings):
+        raise TypeError(f"{name} must be a string or a list of strings")
+    return strings
+
+
 def as_keys(params: SamplingParams | None) -> dict[str, Any]:
     """The settings of a request, for the library's reader."""
     if params is None:
@@ -82,9 +118,13 @@ def as_keys(params: SamplingParams | None) -> dict[str, Any]:
     keys: dict[str, Any] = {name: _number(name, getattr(params, name)) for name in _NUMBERS}
     if (keys["n"] or 1) > _MAX_SAMPLES:
         raise ValueError(f"n is {params.n}, but must be at most {_MAX_SAMPLES}")
-    stops = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
-    if not all(isinstance(stop, str) for stop in stops):
-        raise TypeError("stop must be a string or a list of strings")
+    if keys["best_of"] == keys["n"]:
+        del keys["best_of"]
+    keys |= {name: bool(getattr(params, name)) for name in _SWITCHES}
+    if not params.continue_final_message:  # so that chat_template_kwargs may say so
+        del keys["continue_final_message"]
+    if params.allowed_token_ids is not None:
+        keys["allowed_token_ids"] = to_int32("allowed_token_ids", params.allowed_token_ids).tolist()
     ends = () if params.stop_token_ids is None else params.stop_token_ids
     max_tokens = _TO_THE_CONTEXTS_END if params.max_tokens is None else params.max_tokens
     n_top = params.logprobs if params.top_logprobs is None else params.top_logprobs
@@ -95,14 +135,35 @@ def as_keys(params: SamplingParams | None) -> dict[str, Any]:
             integer("a key of logit_bias", token): _number("each value of logit_bias", bias)
             for token, bias in (params.logit_bias or {}).items()
         },
-        stop=stops,
+        stop=_strings("stop", params.stop),
+        bad_words=_strings("bad_words", params.bad_words),
         stop_token_ids=to_int32("stop_token_ids", ends).tolist(),
-        ignore_eos=bool(params.ignore_eos),
         logprobs_mode=params.logprobs_mode,
         cache_salt=params.cache_salt,
     )
 
 
-def samples(settings: Any, prompt: np.ndarray, n: int) -> list[Request]:
-    seed = settings.seed if settings.seed >= 0 else secrets.randbits(53)
-    return [Request(settings, prompt, seed, index) for index in range(n)]
+def as_params(settings: Any) -> SamplingParams:
+    """The fields of an isb_request that generation_config.json can set."""
+    reals = ("temperature", "top_p", "min_p", "repetition_penalty")
+    # The shortest decimal that gives the same float32.
+    fields: dict[str, Any] = {
+        name: float(str(np.float32(getattr(settings, name)))) for name in reals
+    }
+    return SamplingParams(max_tokens=settings.max_tokens, top_k=settings.top_k, **fields)
+
+
+def samples(
+    settings: Any,
+    prompt: np.ndarray,
+    n: int,
+    reports: Reports | None = None,
+    draw_bits: Callable[[int], int] = secrets.randbits,
+) -> list[Request]:
+    """Only the first scores the prompt, so that the others can take it from the cache."""
+    seed = settings.seed if settings.seed >= 0 else draw_bits(53)
+    scores = reports is not None and reports.n_prompt_top >= 0
+    return [
+        Request(settings, prompt, seed, index, int(scores and index == 0), reports=reports)
+        for index in range(n)
+    ]

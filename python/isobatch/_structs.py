@@ -67,7 +67,7 @@ NamedTensor = struct(
     fields(c_bool, "on_device"),
 )
 TokenValue = struct("isb_token_value", fields(c_int32, "token"), fields(c_float, "value"))
-String = struct("isb_string", fields(c_char_p, "text"), fields(c_size_t, "n_bytes"))
+String = struct("isb_string", fields(c_void_p, "text"), fields(c_size_t, "n_bytes"))
 Request = struct(
     "isb_request",
     SIZE,
@@ -97,6 +97,12 @@ Request = struct(
     fields(POINTER(c_int32), "shown_token_ids"),
     fields(c_size_t, "n_shown_token_ids"),
     fields(c_bool, "scores_past_context"),
+    fields(POINTER(c_int32), "allowed_token_ids"),
+    fields(c_size_t, "n_allowed_token_ids"),
+    fields(c_void_p, "bad_words"),
+    fields(c_size_t, "n_bad_words"),
+    fields(c_int32, "min_tokens"),
+    fields(c_bool, "keep_special_tokens include_stop_str_in_output"),
 )
 ParsedRequest = struct(
     "isb_parsed_request",
@@ -104,6 +110,7 @@ ParsedRequest = struct(
     fields(c_size_t, "n_prompt_tokens"),
     fields(c_int32, "n_samples"),
     fields(c_char_p, "date"),
+    fields(c_int32, "n_completion_top n_prompt_top"),
 )
 Result = struct(
     "isb_result",
@@ -121,6 +128,7 @@ Result = struct(
     fields(c_int32, "n_top"),
     fields(c_void_p, "text"),
     fields(c_size_t, "text_bytes"),
+    fields(c_int32, "stop_index stop_token"),
 )
 EngineOptions = struct(
     "isb_engine_options",
@@ -128,4 +136,5 @@ EngineOptions = struct(
     fields(c_int32, "threads max_batch max_step_tokens pad_to"),
     fields(c_int64, "cache_tokens"),
     fields(c_bool, "no_prefix_cache poison"),
+    fields(c_int64, "max_cache_bytes"),
 )

@@ -5,10 +5,11 @@ never land between a step and the handing out of its results.
 """
 
 import collections
+import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,6 +38,10 @@ class _Task(NamedTuple):
                 self.future.set_exception(error)
 
 
+def _is_last(outcome: Outcome) -> bool:
+    return isinstance(outcome, BaseException) or outcome.finished()
+
+
 class Worker:
     def __init__(self) -> None:
         self.engine: Engine | None = None  # only for its own thread, and so for tasks
@@ -61,7 +66,31 @@ class Worker:
             while n_left:
                 self._refuse_a_child()
                 index, outcome = order.outbox.get()
-                n_left -= isinstance(outcome, BaseException) or outcome.finish_reason is not None
+                n_left -= _is_last(outcome)
+                yield index, outcome
+        finally:
+            if n_left:
+                self._inbox.put(_Cancel(order))
+
+    async def run_async(self, order: Order) -> AsyncGenerator[tuple[int, Outcome], None]:
+        """`run` for asyncio. Cancelling the task that awaits it cancels the rest."""
+        import asyncio  # slow to import, and whoever calls this has done so
+
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+
+        def notify() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(arrived.set)
+
+        order.notify, n_left = notify, len(order.requests)
+        try:
+            self._send(order)
+            while n_left:
+                while order.outbox.empty():
+                    await arrived.wait()
+                    arrived.clear()
+                index, outcome = order.outbox.get()
+                n_left -= _is_last(outcome)
                 yield index, outcome
         finally:
             if n_left:

@@ -9,7 +9,7 @@ import dataclasses
 import hashlib
 import logging
 import math
-import os
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -36,9 +36,12 @@ _SAMPLING_KEYS = {
     "logit_bias",
     "stop_token_ids",
     "ignore_eos",
+    "min_tokens",
+    "allowed_token_ids",
+    "bad_words",
 }
 # Keywords of that back end that ask for nothing here.
-_WITHOUT_EFFECT = ("trust_remote_code", "use_fast_tokenizer", "logits_cache", "truncation")
+_WITHOUT_EFFECT = ("use_fast_tokenizer", "logits_cache", "truncation")
 
 
 class _Plan(NamedTuple):
@@ -58,11 +61,9 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
         self,
         pretrained: str | LLM,
         *,
-        revision: str | None = None,
         batch_size: int | str = "auto",
         max_batch_size: int | None = None,
         max_length: int | None = None,
-        max_model_len: int | None = None,
         max_gen_toks: int = 256,
         prefix_token_id: int | None = None,
         add_bos_token: bool | None = None,
@@ -76,18 +77,19 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
         if enable_thinking and think_end_token is None:
             raise ValueError("enable_thinking needs think_end_token, to find where answers begin")
         limit = max_batch_size if str(batch_size).startswith("auto") else batch_size
-        options: dict[str, Any] = {"max_batch": int(limit or 0)} | {
+        options = {
             key: value for key, value in engine_options.items() if key not in _WITHOUT_EFFECT
         }
+        if options.get("max_num_seqs") is None:
+            options.setdefault("max_batch", int(limit or 0))
         # The harness's command passes this unless told otherwise, with a GPU or without.
         if str(options.get("device")) == "cuda:0":
             options["device"] = "auto"
         if not isinstance(pretrained, LLM):
-            is_pinned = revision is not None and not os.path.isdir(pretrained)
-            pretrained = LLM(f"{pretrained}@{revision}" if is_pinned else pretrained, **options)
+            pretrained = LLM(pretrained, **options)
         self.llm, self._device = pretrained, pretrained.device
-        length = max_length or max_model_len or self._stated_length()
-        self.max_length = min(int(length), self.llm.max_model_len)
+        length = int(max_length or options.get("max_model_len") or self._stated_length())
+        self.max_length = min(length if length > 0 else sys.maxsize, self.llm.max_model_len)
         self.max_gen_toks, self._seed, self._prefix = max_gen_toks, seed, prefix_token_id
         self._adds_bos = add_bos_token
         self._think_end = self._read_think_end(think_end_token)

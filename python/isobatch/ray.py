@@ -140,6 +140,11 @@ def generate(
     settings = as_keys(sampling_params) | {"date": time.strftime("%Y-%m-%d")}
     if settings.get("n", 1) != 1 or settings.get("top_logprobs"):
         raise NotImplementedError("the stage gives one sample a row, without top_logprobs")
+    if settings.get("prompt_logprobs") is not None:
+        raise NotImplementedError("the stage gives no prompt_logprobs")
+    for keyword in ("seed", "logprobs_mode"):
+        if (engine_kwargs or {}).get(keyword) is not None:
+            raise ValueError(f"give {keyword} in sampling_params, not in engine_kwargs")
     options = {
         "device": "cuda" if num_gpus else "cpu",
         "threads": num_cpus,

@@ -175,6 +175,14 @@ bool isb_engine_cancel(isb_engine *engine, uint64_t id)
     return true;
 }
 
+bool isb_engine_reset_prefix_cache(isb_engine *engine)
+{
+    if (engine->jobs.n_jobs > 0)
+        return false;
+    isb_pages_forget_all(&engine->jobs.pool);
+    return true;
+}
+
 bool isb_engine_busy(const isb_engine *engine)
 {
     return engine->jobs.n_jobs > 0 || !TAILQ_EMPTY(&engine->leaving);

@@ -114,7 +114,8 @@ static isb_status add_row(isb_flight *flight, isb_sequence *sequence, int32_t po
     }
     row.first_adjustment = sampling->n_adjustments;
     if (row.n_adjustments > 0)
-        isb_penalties_write(&sequence->penalties, flight->adjustments + row.first_adjustment);
+        row.n_adjustments =
+            isb_sequence_adjust(sequence, position, flight->adjustments + row.first_adjustment);
     sampling->n_adjustments += row.n_adjustments;
     flight->owners[sampling->n_rows] = (isb_row_owner){sequence, position, 0};
     flight->step_rows[sampling->n_rows] = step_row;

@@ -61,6 +61,24 @@ static isb_status check_lists(const isb_request *request, int32_t vocab_size, is
     return ISB_OK;
 }
 
+static isb_status check_bans(const isb_request *request, int32_t vocab_size, isb_error *err)
+{
+    if ((request->n_allowed_token_ids && !request->allowed_token_ids) ||
+        (request->n_bad_words && !request->bad_words))
+        return isb_fail(err, ISB_INVALID, "allowed_token_ids or bad_words is NULL but counted");
+    for (size_t i = 0; i < request->n_allowed_token_ids; i++)
+        ISB_TRY(
+            check_token(request->allowed_token_ids[i], "allowed_token_ids", i, vocab_size, err));
+    for (size_t i = 0; i < request->n_bad_words; i++) {
+        isb_token_list word = request->bad_words[i];
+        if (word.n_ids == 0 || !word.ids)
+            return isb_fail(err, ISB_INVALID, "bad_words[%zu] is empty", i);
+        for (size_t j = 0; j < word.n_ids; j++)
+            ISB_TRY(check_token(word.ids[j], "bad_words", i, vocab_size, err));
+    }
+    return ISB_OK;
+}
+
 static isb_status check_settings(const isb_request *request, isb_error *err)
 {
     const struct {
@@ -69,6 +87,8 @@ static isb_status check_settings(const isb_request *request, isb_error *err)
         const char *range;
     } settings[] = {
         {"max_tokens", request->max_tokens, 0, INT32_MAX, "0 or more"},
+        {"min_tokens", request->min_tokens, 0,
+         request->max_tokens ? request->max_tokens : INT32_MAX, "from 0 to max_tokens"},
         {"score_from", (double)request->score_from, 0, (double)request->n_prompt_tokens,
          "at most the prompt's length"},
         {"completion_from", (double)request->completion_from, 0, (double)request->n_prompt_tokens,
@@ -96,6 +116,7 @@ isb_status isb_request_check(const isb_request *request, const isb_model *model,
     const isb_model_info *info = isb_model_describe(model);
     ISB_TRY(check_length(request, info->context_tokens, cache_tokens, err));
     ISB_TRY(check_lists(request, info->vocab_size, err));
+    ISB_TRY(check_bans(request, info->vocab_size, err));
     ISB_TRY(check_settings(request, err));
     if (request->prompt_logits && (request->max_tokens || request->score_from))
         return isb_fail(err, ISB_INVALID,

@@ -49,6 +49,14 @@ static isb_status allocate_arrays(isb_sequence *sequence, const isb_request *req
     return ISB_OK;
 }
 
+static int32_t usual_end_token(const isb_model *model)
+{
+    int32_t named =
+        model->tokenizer ? isb_tokenizer_named_token(model->tokenizer, "eos_token") : -1;
+    return named < 0 && model->generation.n_end_tokens > 0 ? model->generation.end_tokens[0]
+                                                           : named;
+}
+
 static isb_status take_stop_rules(isb_sequence *sequence, const isb_request *request,
                                   const isb_model *model, isb_error *err)
 {
@@ -60,12 +68,14 @@ static isb_status take_stop_rules(isb_sequence *sequence, const isb_request *req
         sequence->end_tokens[sequence->n_end_tokens++] = model->generation.end_tokens[i];
     for (size_t i = 0; i < request->n_stop_token_ids; i++)
         sequence->end_tokens[sequence->n_end_tokens++] = request->stop_token_ids[i];
+    sequence->usual_end_token = request->ignore_eos ? -1 : usual_end_token(model);
+    sequence->min_tokens = request->min_tokens;
+    sequence->shows_end_token = request->include_stop_str_in_output;
     if (!model->tokenizer)
         return ISB_OK;
     ISB_TRY(isb_text_stream_create(model->tokenizer, request->stop, request->n_stop,
                                    &sequence->text, err));
-    return isb_text_stream_show(sequence->text, request->shown_token_ids,
-                                request->n_shown_token_ids, err);
+    return isb_text_stream_show(sequence->text, request, err);
 }
 
 static isb_status fill_sequence(isb_sequence *sequence, const isb_request *request,
@@ -93,6 +103,8 @@ static isb_status fill_sequence(isb_sequence *sequence, const isb_request *reque
         .first_reported = request->score_from ? request->score_from : request->n_prompt_tokens,
         .n_top = request->top_logprobs,
         .text = "",
+        .stop_index = -1,
+        .stop_token = -1,
     };
 
     int32_t capacity = ISB_MIN(sequence->max_length, sequence->cache_tokens + 1);
@@ -104,6 +116,8 @@ static isb_status fill_sequence(isb_sequence *sequence, const isb_request *reque
         request->completion_from ? (int32_t)request->completion_from : n_prompt;
     ISB_TRY(isb_penalties_init(&sequence->penalties, request, sequence->completion_from, capacity,
                                n_sampled, network->vocab_size, err));
+    ISB_TRY(isb_bans_init(&sequence->bans, request, model->generation.end_tokens,
+                          model->generation.n_end_tokens, network->vocab_size, err));
     ISB_TRY(take_stop_rules(sequence, request, model, err));
     for (int32_t i = 0; i < n_prompt; i++) {
         sequence->tokens[i] = request->prompt[i];
@@ -138,6 +152,7 @@ void isb_sequence_destroy(isb_sequence *sequence)
         return;
     isb_text_stream_destroy(sequence->text);
     isb_penalties_release(&sequence->penalties);
+    isb_bans_release(&sequence->bans);
     free(sequence->end_tokens);
     free(sequence->top);
     free(sequence->digests);
@@ -161,12 +176,20 @@ isb_sample_row isb_sequence_sample_row(isb_sequence *sequence, int32_t position)
     }
     while (sequence->n_counted <= position)
         isb_penalties_count(&sequence->penalties, sequence->tokens[sequence->n_counted++]);
-    row.n_adjustments = sequence->penalties.n_tallies;
+    row.n_adjustments = isb_bans_room(&sequence->bans, sequence->penalties.n_tallies);
     uint32_t counter[4] = {(uint32_t)sequence->history, (uint32_t)(sequence->history >> 32),
                            (uint32_t)sequence->sample_index, 0};
     isb_philox((uint64_t)sequence->result.seed, counter);
     row.random = (uint64_t)counter[1] << 32 | counter[0];
     return row;
+}
+
+int32_t isb_sequence_adjust(const isb_sequence *sequence, int32_t position, isb_adjustment *out)
+{
+    isb_penalties_write(&sequence->penalties, out);
+    return isb_bans_apply(&sequence->bans, sequence->tokens + sequence->completion_from,
+                          position + 1 - sequence->completion_from, out,
+                          sequence->penalties.n_tallies);
 }
 
 static void show_text(isb_sequence *sequence)
@@ -202,17 +225,31 @@ static bool is_end_token(const isb_sequence *sequence, int32_t token)
     return false;
 }
 
+/* Adds the last token to the text. `*stopped` says that this completed a stop string. */
+static isb_status extend_text(isb_sequence *sequence, int32_t token, bool *stopped)
+{
+    int32_t n_generated = (int32_t)sequence->result.n_tokens - sequence->completion_from;
+    isb_text_stream_allow_stops(sequence->text, n_generated > sequence->min_tokens);
+    ISB_TRY(isb_text_stream_push(sequence->text, token, stopped, &sequence->error));
+    if (*stopped)
+        sequence->result.stop_index = (int32_t)isb_text_stream_stop_index(sequence->text);
+    show_text(sequence);
+    return ISB_OK;
+}
+
 /* Returns how the sequence ends with this token, if it does. */
 static isb_finish append(isb_sequence *sequence, int32_t token)
 {
     sequence->tokens[sequence->result.n_tokens++] = token;
     sequence->has_new_token = true;
-    bool stopped = is_end_token(sequence, token);
-    if (!stopped && sequence->text &&
-        isb_text_stream_push(sequence->text, token, &stopped, &sequence->error) != ISB_OK)
+    bool is_end = is_end_token(sequence, token);
+    bool stopped = false;
+    if (sequence->text && (!is_end || sequence->shows_end_token) &&
+        extend_text(sequence, token, &stopped) != ISB_OK)
         return ISB_FAILED;
-    show_text(sequence);
-    if (stopped)
+    if (is_end && !stopped && token != sequence->usual_end_token)
+        sequence->result.stop_token = token;
+    if (is_end || stopped)
         return ISB_STOP;
     if (sequence->result.n_tokens == (size_t)sequence->max_length)
         return ISB_LENGTH;
@@ -233,10 +270,11 @@ void isb_sequence_accept(isb_sequence *sequence, isb_token_value chosen, const i
     isb_result *result = &sequence->result;
     int32_t position = sequence->job.first_logit++;
     if (chosen.token < 0) {
-        isb_error_set(&sequence->error, ISB_INVALID, "position %d: %s", position,
-                      chosen.token == ISB_LOGITS_NOT_FINITE
-                          ? "the model's logits are not finite"
-                          : "logit_bias and the penalties leave no token with a finite logit");
+        isb_error_set(
+            &sequence->error, ISB_INVALID, "position %d: %s", position,
+            chosen.token == ISB_LOGITS_NOT_FINITE
+                ? "the model's logits are not finite"
+                : "logit_bias, the bans and the penalties leave no token with a finite logit");
         isb_sequence_finish(sequence, ISB_FAILED);
         return;
     }

@@ -2,6 +2,7 @@
 #ifndef ISB_ENGINE_SEQUENCE_H
 #define ISB_ENGINE_SEQUENCE_H
 
+#include "engine/bans.h"
 #include "engine/penalties.h"
 #include "engine/scheduler.h"
 #include "text/stream.h"
@@ -25,6 +26,7 @@ typedef struct isb_sequence {
 
     isb_sample_row sampler;
     isb_penalties penalties;
+    isb_bans bans;
     int32_t completion_from; /* the first token that counts as generated */
     int32_t n_counted;       /* tokens that the penalties know */
     int32_t sample_index;
@@ -32,6 +34,9 @@ typedef struct isb_sequence {
 
     int32_t *end_tokens;
     size_t n_end_tokens;
+    int32_t usual_end_token; /* which is no stop reason; -1 if there is none */
+    int32_t min_tokens;
+    bool shows_end_token;
     isb_text_stream *text; /* NULL without a tokenizer */
 } isb_sequence;
 
@@ -41,9 +46,12 @@ isb_status isb_sequence_create(const isb_request *request, const isb_model *mode
                                const isb_page_pool *pool, isb_sequence **out, isb_error *err);
 void isb_sequence_destroy(isb_sequence *sequence);
 
-/* How to sample or score the token after `position`, which never falls between calls. The caller
- * writes the row's adjustments, from `penalties`, before the next call. */
+/* How to sample or score the token after `position`, which never falls between calls. The row's
+ * n_adjustments is the room that the next function needs. */
 isb_sample_row isb_sequence_sample_row(isb_sequence *sequence, int32_t position);
+
+/* Writes the adjustments of the latest row, and returns how many they are. */
+int32_t isb_sequence_adjust(const isb_sequence *sequence, int32_t position, isb_adjustment *out);
 
 /* Takes the outcome for the position job.first_logit. This may finish the sequence. */
 void isb_sequence_accept(isb_sequence *sequence, isb_token_value chosen, const isb_token_value *top,

@@ -23,6 +23,7 @@ isb_status isb_size_steps(isb_engine_options *options, isb_step_defaults default
     ISB_TRY(isb_check_count("max_step_tokens", options->max_step_tokens, 0, MAX_STEP_TOKENS, err));
     ISB_TRY(isb_check_count("pad_to", options->pad_to, 0, MAX_STEP_TOKENS, err));
     ISB_TRY(isb_check_count("cache_tokens", options->cache_tokens, 0, MAX_CACHE_TOKENS, err));
+    ISB_TRY(isb_check_count("max_cache_bytes", options->max_cache_bytes, 0, INT64_MAX, err));
     if (options->max_batch == 0)
         options->max_batch = defaults.max_batch;
     if (options->max_step_tokens == 0)
@@ -64,6 +65,8 @@ isb_cache_size isb_size_cache(const isb_engine_options *options, const isb_model
     bool is_lazy = isb_forward_describe(forward).commits_lazily;
     /* Main memory is shared with everything else that the user runs. */
     double budget = (is_lazy ? 0.5 : 0.85) * (double)isb_forward_free_bytes(forward);
+    if (options->max_cache_bytes > 0 && options->cache_tokens == 0)
+        budget = ISB_MIN(budget, (double)options->max_cache_bytes);
     isb_cache_size size = {.max_idle_pages = INT32_MAX};
     budget -= size_slots(options, info, is_lazy, budget, &size);
 

@@ -30,8 +30,10 @@ static bool parse(const isb_model *model, isb_string text, isb_purpose purpose, 
         parsed->request.max_tokens = 0;
         parsed->n_samples = 1;
     }
-    out->visible = (isb_parsed_request){&parsed->request, parsed->n_prompt_tokens,
-                                        parsed->n_samples, parsed->date[0] ? parsed->date : NULL};
+    out->visible =
+        (isb_parsed_request){&parsed->request,         parsed->n_prompt_tokens,
+                             parsed->n_samples,        parsed->date[0] ? parsed->date : NULL,
+                             parsed->n_completion_top, parsed->n_prompt_top};
     return ok;
 }
 

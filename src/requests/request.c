@@ -1,5 +1,6 @@
 #include "requests/request.h"
 
+#include "requests/bad_words.h"
 #include "requests/prompt.h"
 
 #include <float.h>
@@ -12,10 +13,10 @@ static const char *const completion_keys[] = {"completion", "completion_token_id
 
 bool holds_text(const json_t *object)
 {
-    const json_t *stop = isb_json_member(object, "stop");
     return isb_json_member(object, "prompt") || isb_json_member(object, "messages") ||
-           isb_json_member(object, "completion") || json_is_string(stop) ||
-           json_array_size(stop) > 0;
+           isb_json_member(object, "completion") ||
+           count_strings(isb_json_member(object, "stop")) > 0 ||
+           count_strings(isb_json_member(object, "bad_words")) > 0;
 }
 
 static bool is_among(const char *name, const char *const *names, size_t n_names)
@@ -82,7 +83,7 @@ static void read_scalars(parsed_request *out)
     read_integer(settings, "n", &out->n_samples);
     read_integer(settings, "max_tokens", &request->max_tokens);
     read_integer(settings, "top_k", &request->top_k);
-    read_integer(settings, "top_logprobs", &request->top_logprobs);
+    read_integer(settings, "min_tokens", &request->min_tokens);
     read_float(settings, "temperature", &request->temperature);
     read_float(settings, "top_p", &request->top_p);
     read_float(settings, "min_p", &request->min_p);
@@ -92,12 +93,32 @@ static void read_scalars(parsed_request *out)
     if (request->top_k < 0) /* vLLM's way to turn it off */
         request->top_k = 0;
     request->ignore_eos = json_is_true(isb_json_member(settings, "ignore_eos"));
+    request->keep_special_tokens = json_is_false(isb_json_member(settings, "skip_special_tokens"));
+    request->include_stop_str_in_output =
+        json_is_true(isb_json_member(settings, "include_stop_str_in_output"));
     request->processed_logprobs =
         isb_json_is(isb_json_member(settings, "logprobs_mode"), "processed");
     request->seed =
         isb_json_member(settings, "seed") ? whole_value(isb_json_member(settings, "seed")) : -1;
     const json_t *salt = isb_json_member(settings, "cache_salt");
     request->cache_salt = (isb_string){json_string_value(salt), json_string_length(salt)};
+}
+
+static void read_reports(parsed_request *out)
+{
+    read_integer(out->settings, "top_logprobs", &out->n_completion_top);
+    read_integer(out->settings, "prompt_logprobs", &out->n_prompt_top);
+    out->request.score_from = out->n_prompt_top >= 0;
+    out->request.top_logprobs =
+        out->n_prompt_top > out->n_completion_top ? out->n_prompt_top : out->n_completion_top;
+}
+
+static bool read_allowed(parsed_request *out, isb_error *err)
+{
+    bool ok = append_listed(&out->allowed_token_ids, &out->request.n_allowed_token_ids,
+                            out->settings, "allowed_token_ids", err);
+    out->request.allowed_token_ids = out->allowed_token_ids;
+    return ok;
 }
 
 static bool read_stops(parsed_request *out, isb_error *err)
@@ -141,7 +162,8 @@ static bool read_logit_bias(parsed_request *out, isb_error *err)
 bool read_request(const request_context *context, json_t *object, parsed_request *out,
                   isb_error *err)
 {
-    *out = (parsed_request){.request.size = sizeof out->request, .n_samples = 1};
+    *out =
+        (parsed_request){.request.size = sizeof out->request, .n_samples = 1, .n_prompt_top = -1};
     if (!json_is_object(object) || isb_json_verbatim_text(object).text)
         return fail(err, "a request must be a JSON object, one on each line");
     if (context->model)
@@ -156,7 +178,9 @@ bool read_request(const request_context *context, json_t *object, parsed_request
         return fail(err,
                     "the model has no tokenizer: name one with --tokenizer, or give token ids");
     read_scalars(out);
-    return read_stops(out, err) && read_logit_bias(out, err) &&
+    read_reports(out);
+    return read_stops(out, err) && read_logit_bias(out, err) && read_allowed(out, err) &&
+           read_bad_words(context->tokenizer, out, err) &&
            read_prompt_tokens(context, object, out, err);
 }
 
@@ -186,6 +210,8 @@ bool parse_sibling(const request_context *context, const parsed_request *first, 
     *out = (parsed_request){
         .request = first->request,
         .n_samples = first->n_samples,
+        .n_completion_top = first->n_completion_top,
+        .n_prompt_top = first->n_prompt_top,
         .settings = json_incref(first->settings),
     };
     if (!context->tokenizer && holds_text(object))
@@ -199,6 +225,8 @@ void release_request(parsed_request *parsed)
     json_decref(parsed->settings);
     free(parsed->token_ids);
     free(parsed->stop_token_ids);
+    free(parsed->allowed_token_ids);
+    release_bad_words(parsed);
     free(parsed->stop);
     free(parsed->logit_bias);
     *parsed = (parsed_request){0};

@@ -21,11 +21,13 @@ typedef struct parsed_request {
     isb_request request; /* its prompt includes any completion */
     size_t n_prompt_tokens;
     int32_t n_samples;
+    int32_t n_completion_top, n_prompt_top; /* as in isb_parsed_request */
     char date[ISB_DATE_BYTES]; /* the day that the chat template was given, if it asked */
 
     /* What `request` points to. */
     json_t *settings;
-    int32_t *token_ids, *stop_token_ids;
+    int32_t *token_ids, *stop_token_ids, *allowed_token_ids;
+    isb_token_list *bad_words;
     isb_string *stop;
     isb_token_value *logit_bias;
 } parsed_request;

@@ -6,6 +6,7 @@
 
 const request_key request_keys[] = {
     {"max_tokens", KEY_INTEGER, 1, INT32_MAX, "the most tokens to generate"},
+    {"min_tokens", KEY_INTEGER, 0, INT32_MAX, "generate this many before any stop counts"},
     {"temperature", KEY_NUMBER, 0, FLT_MAX, "0 is greedy"},
     {"top_p", KEY_NUMBER, 0, 1, "keep the likeliest tokens that add up to this"},
     {"top_k", KEY_INTEGER, -1, INT32_MAX, "keep this many tokens; 0 keeps all"},
@@ -20,29 +21,31 @@ const request_key request_keys[] = {
     {"stop_token_ids", KEY_INTEGERS, 0, 0, "end at these tokens"},
     {"ignore_eos", KEY_BOOLEAN, 0, 0, "go on past the model's end tokens"},
     {"logit_bias", KEY_OBJECT, 0, 0, "such as {\"42\": -5}"},
+    {"allowed_token_ids", KEY_INTEGERS, 1, 0, "choose only among these tokens"},
+    {"bad_words", KEY_STRINGS, 0, 0, "never generate this word; may be repeated"},
+    {"skip_special_tokens", KEY_BOOLEAN, 0, 0, "the default; --no-skip-special-tokens shows them"},
+    {"include_stop_str_in_output", KEY_BOOLEAN, 0, 0, "keep the stop string or token in the text"},
     {"top_logprobs", KEY_INTEGER, 0, ISB_MAX_TOP_LOGPROBS, "report this many likeliest tokens"},
+    {"prompt_logprobs", KEY_INTEGER, 0, ISB_MAX_TOP_LOGPROBS,
+     "score the prompt too, with this many likeliest tokens"},
     {"logprobs_mode", KEY_MODE, 0, 0, "raw (the model's) or processed (the sampler's)"},
     {"chat_template_kwargs", KEY_OBJECT, 0, 0, "variables for the chat template"},
     {"parse_special", KEY_BOOLEAN, 0, 0, "turn special-token text in messages into tokens"},
+    {"continue_final_message", KEY_BOOLEAN, 0, 0, "go on inside a chat's last message"},
+    {"cache_salt", KEY_TEXT, 0, 0, "share cached prefixes only under an equal salt"},
     {NULL, KEY_INTEGER, 0, 0, NULL},
 };
 
 static const request_key keys_without_flags[] = {
     {"tools", KEY_TOOLS, 0, 0, NULL},
     {"add_generation_prompt", KEY_BOOLEAN, 0, 0, NULL},
-    {"continue_final_message", KEY_BOOLEAN, 0, 0, NULL},
     {"add_special_tokens", KEY_BOOLEAN, 0, 0, NULL},
     {"date", KEY_TEXT, 0, 0, NULL},
-    {"cache_salt", KEY_TEXT, 0, 0, NULL},
-    {"min_tokens", KEY_NEUTRAL, 0, 0, "0"},
     {"best_of", KEY_NEUTRAL, 0, 0, "1"},
     {"use_beam_search", KEY_NEUTRAL, 0, 0, "false"},
     {"length_penalty", KEY_NEUTRAL, 0, 0, "1"},
-    {"bad_words", KEY_NEUTRAL, 0, 0, "[]"},
     {"priority", KEY_NEUTRAL, 0, 0, "0"},
-    {"skip_special_tokens", KEY_NEUTRAL, 0, 0, "true"},
-    {"spaces_between_special_tokens", KEY_NEUTRAL, 0, 0, "true"},
-    {"include_stop_str_in_output", KEY_NEUTRAL, 0, 0, "false"},
+    {"spaces_between_special_tokens", KEY_BOOLEAN, 0, 0, NULL}, /* none are ever added */
     {"response_format", KEY_NEUTRAL, 0, 0, "{\"type\": \"text\"}"},
     {NULL, KEY_INTEGER, 0, 0, NULL},
 };
@@ -167,7 +170,8 @@ bool check_setting(const request_key *key, json_t *value, isb_error *err)
             return fail(err, "%s must be a JSON object", key->name);
         return strcmp(key->name, "logit_bias") != 0 || check_biases(value, err);
     case KEY_INTEGERS:
-        return check_ids(key->name, value, err);
+        return check_ids(key->name, value, err) && ((double)json_array_size(value) >= key->least ||
+                                                    fail(err, "%s is empty", key->name));
     case KEY_MODE:
         return isb_json_is(value, "raw") || isb_json_is(value, "processed") ||
                fail(err, "%s must be \"raw\" or \"processed\"", key->name);

@@ -9,7 +9,7 @@ typedef enum key_kind {
     KEY_NUMBER,
     KEY_BOOLEAN,
     KEY_STRINGS,  /* one, or a list */
-    KEY_INTEGERS, /* a list */
+    KEY_INTEGERS, /* a list, of `least` items or more */
     KEY_MODE,
     KEY_OBJECT,
     KEY_TEXT,

@@ -21,7 +21,9 @@ struct isb_text_stream {
     isb_buffer shown;
     int32_t *shown_ids;
     size_t n_shown_ids;
-    bool stopped;
+    bool shows_special, shows_stop, ignores_stops, stopped;
+    size_t n_ignored_bytes; /* a stop string that ends within this much of `held` does not count */
+    size_t stop_index;
     size_t n_stop;
     /* As given; then each once more, with marks, or empty while it spells no token that came. */
     isb_buffer stop[];
@@ -60,12 +62,24 @@ isb_status isb_text_stream_create(const isb_tokenizer *tokenizer, const isb_stri
     return ISB_OK;
 }
 
-isb_status isb_text_stream_show(isb_text_stream *stream, const int32_t *ids, size_t n_ids,
-                                isb_error *err)
+isb_status isb_text_stream_show(isb_text_stream *stream, const isb_request *request, isb_error *err)
 {
-    stream->shown_ids = isb_duplicate(ids, n_ids * sizeof *ids);
+    size_t n_ids = request->n_shown_token_ids;
+    stream->shows_special = request->keep_special_tokens;
+    stream->shows_stop = request->include_stop_str_in_output;
+    stream->shown_ids = isb_duplicate(request->shown_token_ids, n_ids * sizeof(int32_t));
     stream->n_shown_ids = stream->shown_ids ? n_ids : 0;
     return stream->shown_ids ? ISB_OK : isb_fail_memory(err);
+}
+
+void isb_text_stream_allow_stops(isb_text_stream *stream, bool allowed)
+{
+    stream->ignores_stops = !allowed;
+}
+
+size_t isb_text_stream_stop_index(const isb_text_stream *stream)
+{
+    return stream->stop_index;
 }
 
 void isb_text_stream_destroy(isb_text_stream *stream)
@@ -83,16 +97,20 @@ void isb_text_stream_destroy(isb_text_stream *stream)
 
 /* Where the first stop string starts in the held text, or with `partial` the first start of one
  * that runs to the text's end. The text's length if there is none. */
-static size_t find_stop(const isb_text_stream *stream, bool partial)
+static size_t find_stop(const isb_text_stream *stream, bool partial, size_t *which)
 {
     const isb_buffer *held = &stream->held;
     for (size_t at = 0; at < held->n_bytes; at++) {
         for (size_t i = 0; i < 2 * stream->n_stop; i++) {
             const isb_buffer *stop = &stream->stop[i];
             size_t n_compared = ISB_MIN(stop->n_bytes, held->n_bytes - at);
-            if (n_compared > 0 && (partial || n_compared == stop->n_bytes) &&
-                memcmp(held->bytes + at, stop->bytes, n_compared) == 0)
+            bool counts =
+                n_compared < stop->n_bytes ? partial : at + n_compared > stream->n_ignored_bytes;
+            if (n_compared > 0 && counts &&
+                memcmp(held->bytes + at, stop->bytes, n_compared) == 0) {
+                *which = i;
                 return at;
+            }
         }
     }
     return held->n_bytes;
@@ -104,10 +122,18 @@ static isb_status release(isb_text_stream *stream, bool is_last, isb_error *err)
     isb_buffer *held = &stream->held;
     if (held->failed)
         return isb_fail_memory(err);
-    size_t n_safe = find_stop(stream, false);
+    if (stream->ignores_stops)
+        stream->n_ignored_bytes = held->n_bytes;
+    size_t which = 0;
+    size_t n_safe = find_stop(stream, false, &which);
     stream->stopped = n_safe < held->n_bytes;
-    if (!stream->stopped && !is_last)
-        n_safe = find_stop(stream, true);
+    if (stream->stopped) {
+        stream->stop_index = which < stream->n_stop ? which : which - stream->n_stop;
+        n_safe += stream->shows_stop ? stream->stop[which].n_bytes : 0;
+    } else if (!is_last) {
+        n_safe = find_stop(stream, true, &which);
+    }
+    stream->n_ignored_bytes -= ISB_MIN(stream->n_ignored_bytes, n_safe);
     for (size_t i = 0; i < n_safe; i++)
         isb_buffer_append(&stream->shown, held->bytes + i,
                           (uint8_t)held->bytes[i] < FIRST_MARK_BYTE);
@@ -178,7 +204,8 @@ isb_status isb_text_stream_push(isb_text_stream *stream, int32_t token, bool *st
 {
     const isb_vocabulary *vocabulary = &stream->tokenizer->bpe.vocabulary;
     isb_string bytes = isb_vocabulary_bytes(vocabulary, token, false);
-    bool is_hidden = isb_vocabulary_bytes(vocabulary, token, true).n_bytes < bytes.n_bytes;
+    bool is_hidden = !stream->shows_special &&
+                     isb_vocabulary_bytes(vocabulary, token, true).n_bytes < bytes.n_bytes;
     for (size_t i = 0; i < stream->n_shown_ids; i++)
         is_hidden &= stream->shown_ids[i] != token;
     isb_status status = is_hidden && !stream->stopped ? push_special(stream, token, bytes, err)

@@ -11,15 +11,22 @@ isb_status isb_text_stream_create(const isb_tokenizer *tokenizer, const isb_stri
                                   size_t n_stop, isb_text_stream **out, isb_error *err);
 void isb_text_stream_destroy(isb_text_stream *stream);
 
-/* Makes these special tokens count as text. Call it once at most. */
-isb_status isb_text_stream_show(isb_text_stream *stream, const int32_t *ids, size_t n_ids,
+/* Takes from `request` which special tokens count as text, and whether the text keeps its stop
+ * string. Call it once at most. */
+isb_status isb_text_stream_show(isb_text_stream *stream, const isb_request *request,
                                 isb_error *err);
+
+/* Whether a stop string counts if it ends in what is pushed from now on. At first it does. */
+void isb_text_stream_allow_stops(isb_text_stream *stream, bool allowed);
 
 /* Appends a token. Unknown ones add nothing; nor do special ones, though a stop string may spell
  * them. `*stopped` says that a stop string has appeared: the text then ends before it, and nothing
  * more may be pushed. */
 isb_status isb_text_stream_push(isb_text_stream *stream, int32_t token, bool *stopped,
                                 isb_error *err);
+
+/* Which stop string has appeared, once one has. */
+size_t isb_text_stream_stop_index(const isb_text_stream *stream);
 
 /* Releases what was held back. An unfinished character becomes U+FFFD. */
 isb_status isb_text_stream_finish(isb_text_stream *stream, isb_error *err);

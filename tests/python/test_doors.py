@@ -77,6 +77,12 @@ SETTINGS = dict(
     ignore_eos=[True],
     logprobs_mode=["processed"],
     cache_salt=["s"],
+    min_tokens=[3, 10],
+    allowed_token_ids=[[5, 7, 9, 64, 65, 68, 257, 258], list(range(0, 259, 2))],
+    bad_words=[["a", "bb"], ["e", " ab"]],
+    skip_special_tokens=[False],
+    include_stop_str_in_output=[True],
+    prompt_logprobs=[0, 2],
 )
 
 
@@ -112,7 +118,7 @@ def make_request(seed):
     draw = random.Random(seed)
     given, seen = zip(*draw.choices(MESSAGES, k=draw.randint(1, 4)), strict=True)
     chat = {"messages": list(given)} | ({"tools": TOOLS} if draw.random() < 0.4 else {})
-    keys = {key: draw.choice(SETTINGS[key]) for key in draw.sample(sorted(SETTINGS), 4)}
+    keys = {key: draw.choice(SETTINGS[key]) for key in draw.sample(sorted(SETTINGS), 6)}
     return chat, keys | {"seed": seed, "max_tokens": 10}, list(seen)
 
 
@@ -140,6 +146,10 @@ def test_seeded_chats_get_one_answer_at_every_door(isobatch, model, llm, server)
         assert choice["prompt_token_ids"] == prompt
         logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
         assert (choice["token_ids"], logprobs) == expected[:2]
+        assert (choice["message"]["content"], choice["stop_reason"]) == (
+            result.text,
+            result.stop_reason,
+        )
 
         as_text = {key: json.dumps(value) for key, value in chat.items()}
         (row,) = run_stage(model, [as_text], SamplingParams(**keys))

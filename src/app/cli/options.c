@@ -205,10 +205,10 @@ static bool set_flag(options *out, const flag *found, cursor *at, isb_error *err
 /* NULL if the text is not of the key's kind. */
 static json_t *setting_json(const request_key *key, const char *text)
 {
-    if (key->kind == KEY_BOOLEAN)
-        return json_true();
-    if (key->kind == KEY_STRINGS || key->kind == KEY_MODE)
-        return key->kind == KEY_MODE ? json_string(text) : json_pack("[s]", text);
+    if (key->kind == KEY_STRINGS)
+        return json_pack("[s]", text);
+    if (key->kind == KEY_MODE || key->kind == KEY_TEXT)
+        return json_string(text);
     if (key->kind == KEY_NUMBER) { /* JSON would refuse ".5" */
         char *end = NULL;
         double number = strtod(text, &end);
@@ -222,12 +222,19 @@ static json_t *setting_json(const request_key *key, const char *text)
     return value;
 }
 
+/* --no-KEY sets a boolean key to false. */
+static const char *negated_name(const request_key *key, const cursor *at)
+{
+    return key->kind == KEY_BOOLEAN && strncmp(at->name, "no-", 3) == 0 ? at->name + 3 : NULL;
+}
+
 static bool set_default(options *out, const request_key *key, cursor *at, isb_error *err)
 {
     const char *text = NULL;
     if (!take_value(at, key->kind == KEY_BOOLEAN, &text, err))
         return false;
-    json_t *value = setting_json(key, text);
+    json_t *value =
+        key->kind == KEY_BOOLEAN ? json_boolean(!negated_name(key, at)) : setting_json(key, text);
     json_t *earlier = json_object_get(out->job.defaults, key->name);
     bool ok =
         value ? check_setting(key, value, err) : fail(err, "--%s cannot be \"%s\"", at->name, text);
@@ -251,9 +258,10 @@ static bool read_flag(options *out, cursor *at, isb_error *err)
     for (const request_key *key = request_keys; key->name; key++) {
         char name[64];
         spell_as_flag(name, key->name, strlen(key->name));
-        if (strcmp(name, at->name) == 0)
+        const char *negated = negated_name(key, at);
+        if (strcmp(name, negated ? negated : at->name) == 0)
             return out->job.command == BENCH
-                       ? fail(err, "--%s does not apply to this command", name)
+                       ? fail(err, "--%s does not apply to this command", at->name)
                        : set_default(out, key, at, err);
     }
     return fail(err, "unknown flag --%s", at->name);
@@ -430,7 +438,7 @@ void print_help(command chosen)
     static const char *const value_names[] = {
         [KEY_INTEGER] = "N",    [KEY_NUMBER] = "X",        [KEY_BOOLEAN] = "",
         [KEY_STRINGS] = "TEXT", [KEY_INTEGERS] = "N,N...", [KEY_MODE] = "MODE",
-        [KEY_OBJECT] = "JSON",
+        [KEY_OBJECT] = "JSON",  [KEY_TEXT] = "TEXT",
     };
     unsigned shown = chosen ? chosen : EVERY_COMMAND;
     puts("Inference in which every sequence gets the bits it would get alone.\n\n"

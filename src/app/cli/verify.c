@@ -137,7 +137,9 @@ static probe *add_probe(verifier *job, json_t *object, const char *name, isb_err
     added->request = added->parsed.request;
     added->request.processed_logprobs = false; /* scoring must be able to give the same */
     if (!json_object_get(added->parsed.settings, "max_tokens"))
-        added->request.max_tokens = USER_NEW_TOKENS;
+        added->request.max_tokens = added->request.min_tokens > USER_NEW_TOKENS
+                                        ? added->request.min_tokens
+                                        : USER_NEW_TOKENS;
     if (!json_object_get(added->parsed.settings, "seed"))
         added->request.seed = (int64_t)job->n_probes;
     return added;
@@ -150,6 +152,19 @@ static void name_probe(probe *subject, const char *name)
              subject->request.temperature == 0 ? "greedy" : "seeded");
 }
 
+/* Among so few tokens, each of these rules soon changes a choice. */
+static void add_bans(isb_request *request)
+{
+    static const int32_t ids[] = {0, 1, 2, 3, 3};
+    static const isb_token_list words[] = {{ids + 1, 2}, {ids + 3, 2}};
+    request->allowed_token_ids = request->stop_token_ids = ids;
+    request->n_allowed_token_ids = COUNT(ids);
+    request->n_stop_token_ids = 1;
+    request->min_tokens = request->max_tokens;
+    request->bad_words = words;
+    request->n_bad_words = COUNT(words);
+}
+
 static bool add_built_in(verifier *job, size_t n_tokens, bool is_greedy, isb_error *err)
 {
     int32_t context = job->loaded.info->context_tokens;
@@ -158,9 +173,10 @@ static bool add_built_in(verifier *job, size_t n_tokens, bool is_greedy, isb_err
     json_t *ids = json_array();
     for (size_t i = 0; i < n_tokens; i++)
         json_array_append_new(ids, json_integer(0));
-    json_t *object = json_pack("{sosisbs[]s[]sfsfsi}", "prompt_token_ids", ids, "max_tokens",
-                               NEW_TOKENS, "ignore_eos", true, "stop", "stop_token_ids",
-                               "temperature", is_greedy ? 0.0 : 0.9, "top_p", 0.95, "top_k", 0);
+    json_t *object =
+        json_pack("{sosisbs[]s[]sfsfsisi}", "prompt_token_ids", ids, "max_tokens", NEW_TOKENS,
+                  "ignore_eos", true, "stop", "stop_token_ids", "temperature",
+                  is_greedy ? 0.0 : 0.9, "top_p", 0.95, "top_k", 0, "min_tokens", 0);
     if (!object)
         return fail_memory(err);
     probe *added = add_probe(job, object, "built-in prompt", err);
@@ -216,6 +232,7 @@ static bool gather_probes(verifier *job, input *source, isb_error *err)
     for (size_t i = 0; i < (has_own ? 3 : COUNT(lengths)); i++)
         if (!add_built_in(job, lengths[i], i % 2, err))
             return false;
+    add_bans(&job->probes[2].request);
     if (!add_from_input(job, source, err))
         return false;
 
@@ -294,6 +311,8 @@ static void enter_probe(verifier *job, const variation *chosen, size_t index, ui
     if (chosen->plan == BRIEF && entry->request.max_tokens > BRIEF_NEW_TOKENS) {
         entry->role = SHORTENED;
         entry->request.max_tokens = BRIEF_NEW_TOKENS;
+        if (entry->request.min_tokens > BRIEF_NEW_TOKENS)
+            entry->request.min_tokens = BRIEF_NEW_TOKENS;
     }
     if (chosen->plan == SCORED) {
         entry->request.prompt = subject->token_ids;

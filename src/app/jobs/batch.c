@@ -23,6 +23,7 @@ typedef struct answer {
     json_t *id; /* until it is finished */
     char place[32];
     char date[sizeof "YYYY-MM-DD"];
+    int32_t n_completion_top, n_prompt_top;
     size_t n_prompt_tokens;
     size_t n_streamed_bytes;
     journal_entry entry;
@@ -66,6 +67,8 @@ static answer *open_answer(batch *job, const earlier_line *earlier)
     answer *slot = &job->window[job->n_opened++ % WINDOW];
     *slot = (answer){.id = json_incref(current->given.id),
                      .n_prompt_tokens = current->parsed.n_prompt_tokens,
+                     .n_completion_top = current->parsed.n_completion_top,
+                     .n_prompt_top = current->parsed.n_prompt_top,
                      .entry = {.request_hash = current->hashes.as_encoded, .verdict = ANSWERED},
                      .earlier = {.fate = earlier->fate, .entry = earlier->entry}};
     memcpy(slot->place, current->given.place, sizeof slot->place);
@@ -314,7 +317,8 @@ static bool take_result(batch *job, const isb_result *result, isb_error *err)
     const char *fingerprint = job->loaded.info->fingerprint;
     json_t *object = job->flags->command == SCORE
                          ? score_json(slot->id, result, slot->n_prompt_tokens, fingerprint)
-                         : generation_json(slot->id, result, fingerprint);
+                         : generation_json(slot->id, result, slot->n_completion_top,
+                                           slot->n_prompt_top, fingerprint);
     return finish_with_result(job, slot, object, err);
 }
 

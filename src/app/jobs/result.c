@@ -31,37 +31,58 @@ static json_t *digest_json(const uint64_t *digests, size_t n_digests)
     return json_sprintf("%016" PRIx64, state);
 }
 
-/* The tokens from `first` on, with what was reported of each. */
-static json_t *put_tokens(json_t *object, const isb_result *result, size_t first)
+/* Some of a result's tokens, and the keys that they are written under. */
+typedef struct span {
+    size_t first, end;
+    int32_t n_top;
+    const char *ids_key, *logprobs_key, *top_key;
+} span;
+
+static json_t *put_span(json_t *object, const isb_result *result, span part)
 {
     json_t *logprobs = json_array();
     json_t *tops = json_array();
-    for (size_t position = first; position < result->n_tokens; position++) {
+    for (size_t position = part.first; position < part.end; position++) {
         bool is_reported = position >= result->first_reported;
         size_t index = position - result->first_reported;
         logprobs = push(logprobs, is_reported ? float_json(result->logprobs[index]) : json_null());
-        if (result->n_top)
+        if (part.n_top)
             tops = push(tops, is_reported
                                   ? top_json(result->top_logprobs + index * (size_t)result->n_top,
-                                             result->n_top)
+                                             part.n_top)
                                   : json_null());
     }
     object =
-        put(object, "token_ids", ids_json(result->token_ids + first, result->n_tokens - first));
-    object = put(object, "logprobs", logprobs);
-    if (result->n_top)
-        object = put(object, "top_logprobs", tops);
-    else
-        json_decref(tops);
-    if (result->digests)
-        object = put(object, "digest", digest_json(result->digests, result->n_reported));
+        put(object, part.ids_key, ids_json(result->token_ids + part.first, part.end - part.first));
+    object = put(object, part.logprobs_key, logprobs);
+    if (part.n_top)
+        return put(object, part.top_key, tops);
+    json_decref(tops);
     return object;
 }
 
-json_t *generation_json(json_t *id, const isb_result *result, const char *fingerprint)
+/* The tokens from `first` on, with what was reported of each. */
+static json_t *put_tokens(json_t *object, const isb_result *result, size_t first, int32_t n_top)
+{
+    object =
+        put_span(object, result,
+                 (span){first, result->n_tokens, n_top, "token_ids", "logprobs", "top_logprobs"});
+    if (!result->digests)
+        return object;
+    size_t n_before = first > result->first_reported ? first - result->first_reported : 0;
+    return put(object, "digest",
+               digest_json(result->digests + n_before, result->n_reported - n_before));
+}
+
+json_t *generation_json(json_t *id, const isb_result *result, int32_t n_completion_top,
+                        int32_t n_prompt_top, const char *fingerprint)
 {
     json_t *object = json_pack("{sOss%}", "id", id, "text", result->text, result->text_bytes);
-    object = put_tokens(object, result, result->n_prompt_tokens);
+    object = put_tokens(object, result, result->n_prompt_tokens, n_completion_top);
+    if (n_prompt_top >= 0)
+        object = put_span(object, result,
+                          (span){0, result->n_prompt_tokens, n_prompt_top, "prompt_token_ids",
+                                 "prompt_logprobs", "prompt_top_logprobs"});
     object = put(object, "prompt_tokens", json_integer((json_int_t)result->n_prompt_tokens));
     object =
         put(object, "finish_reason", json_string(result->finish == ISB_STOP ? "stop" : "length"));
@@ -72,7 +93,7 @@ json_t *generation_json(json_t *id, const isb_result *result, const char *finger
 json_t *score_json(json_t *id, const isb_result *result, size_t n_prompt_tokens,
                    const char *fingerprint)
 {
-    json_t *object = put_tokens(json_pack("{sO}", "id", id), result, 0);
+    json_t *object = put_tokens(json_pack("{sO}", "id", id), result, 0, result->n_top);
     object = put(object, "prompt_tokens", json_integer((json_int_t)n_prompt_tokens));
     return put(object, "fingerprint", json_string(fingerprint));
 }

@@ -6,7 +6,9 @@
 
 #include <jansson.h>
 
-json_t *generation_json(json_t *id, const isb_result *result, const char *fingerprint);
+/* The two counts are as in isb_parsed_request. */
+json_t *generation_json(json_t *id, const isb_result *result, int32_t n_completion_top,
+                        int32_t n_prompt_top, const char *fingerprint);
 
 /* `n_prompt_tokens` leaves out the completion. */
 json_t *score_json(json_t *id, const isb_result *result, size_t n_prompt_tokens,

@@ -220,6 +220,8 @@ bool translate_openai(endpoint to, json_t *body, openai_request *out, refusal *w
     if (json_number_value(isb_json_member(body, "top_logprobs")) > 0 && to == CHAT &&
         !out->logprobs)
         return refuse(why, "top_logprobs", "top_logprobs needs logprobs to be true");
+    if (out->stream && isb_json_member(body, "prompt_logprobs"))
+        return refuse(why, "prompt_logprobs", "prompt_logprobs cannot be streamed");
 
     json_t *settings = json_object();
     bool ok = settings || refuse_memory(why);

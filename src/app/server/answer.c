@@ -128,6 +128,14 @@ static json_t *finish_json(const update *news)
                                                   : "stop");
 }
 
+static json_t *stop_reason_json(const update *news)
+{
+    if (news->stop_index < 0)
+        return news->stop_token < 0 ? json_null() : json_integer(news->stop_token);
+    isb_string stop = news->choice->prompt->request.stop[news->stop_index];
+    return json_stringn(stop.text, stop.n_bytes);
+}
+
 json_t *choice_json(const update *news)
 {
     choice *one = news->choice;
@@ -141,6 +149,9 @@ json_t *choice_json(const update *news)
     json_t *made = json_pack("{sI}", "index", (json_int_t)index_of(one));
     made = asked->endpoint == CHAT ? chat_choice(news, made) : completion_choice(news, made);
     made = put(made, "finish_reason", finish_json(news));
+    made = put(made, "stop_reason", stop_reason_json(news));
+    if (one->prompt->n_prompt_top >= 0 && (asked->endpoint != CHAT || index_of(one) == 0))
+        made = put(made, "prompt_logprobs", prompt_logprobs_json(news));
     if (request->seed != asked->prompts[0].request.seed)
         made = put(made, "seed", json_integer(request->seed));
     if (asked->asked.return_token_ids) {
@@ -162,6 +173,17 @@ size_t count_prompt_tokens(const call *asked)
     return n_tokens;
 }
 
+/* vLLM gives a chat's beside the choices, and a completion's in each. */
+static json_t *lift_prompt_logprobs(json_t *answer)
+{
+    json_t *first = json_array_get(json_object_get(answer, "choices"), 0);
+    json_t *scores = json_incref(json_object_get(first, "prompt_logprobs"));
+    if (!scores)
+        return answer;
+    json_object_del(first, "prompt_logprobs");
+    return put(answer, "prompt_logprobs", scores);
+}
+
 json_t *answer_json(const call *asked, json_t *choices, bool with_usage)
 {
     const char *kind = asked->endpoint == COMPLETIONS ? "text_completion"
@@ -172,6 +194,8 @@ json_t *answer_json(const call *asked, json_t *choices, bool with_usage)
                   (json_int_t)asked->created, "model", message_json(asked->model->name),
                   "system_fingerprint", asked->model->info->fingerprint, "seed",
                   (json_int_t)asked->prompts[0].request.seed, "choices", choices);
+    if (asked->endpoint == CHAT)
+        answer = lift_prompt_logprobs(answer);
     if (asked->prompts[0].date[0])
         answer = put(answer, "date", json_string(asked->prompts[0].date));
     if (!with_usage)

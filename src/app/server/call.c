@@ -8,6 +8,7 @@
 /* Each choice gets a copy of these lists, and every step reads them. */
 enum {
     MAX_STOP_BYTES = 4096,
+    MAX_BAD_WORD_BYTES = 8192,
     MAX_LISTED_TOKENS = 16384,
 };
 
@@ -60,17 +61,25 @@ served_model describe_served(const char *name, request_context requests)
                           .takes_tools = can_parse_calls(requests.tokenizer)};
 }
 
+static size_t count_bytes(const json_t *strings)
+{
+    size_t n_bytes = 0;
+    for (size_t i = 0; i < count_strings(strings); i++)
+        n_bytes += json_string_length(string_at(strings, i));
+    return n_bytes;
+}
+
 static bool check_lists(const json_t *request, refusal *why)
 {
-    const json_t *stop = isb_json_member(request, "stop");
-    size_t stop_bytes = json_string_length(stop);
-    for (size_t i = 0; i < json_array_size(stop); i++)
-        stop_bytes += json_string_length(json_array_get(stop, i));
     const struct {
         const char *name, *unit;
         size_t count, limit;
     } lists[] = {
-        {"stop", "bytes", stop_bytes, MAX_STOP_BYTES},
+        {"stop", "bytes", count_bytes(isb_json_member(request, "stop")), MAX_STOP_BYTES},
+        {"bad_words", "bytes", count_bytes(isb_json_member(request, "bad_words")),
+         MAX_BAD_WORD_BYTES},
+        {"allowed_token_ids", "ids", json_array_size(isb_json_member(request, "allowed_token_ids")),
+         MAX_LISTED_TOKENS},
         {"stop_token_ids", "ids", json_array_size(isb_json_member(request, "stop_token_ids")),
          MAX_LISTED_TOKENS},
         {"logit_bias", "ids", json_object_size(isb_json_member(request, "logit_bias")),
@@ -120,9 +129,14 @@ static void adjust(call *asked, parsed_request *parsed)
 {
     isb_request *request = &parsed->request;
     complete_openai(asked->endpoint, &asked->asked, asked->model->requests.model, parsed);
+    if (asked->asked.stream) /* a stream's own is refused, so this came from a flag */
+        parsed->n_prompt_top = -1;
     if (!asked->asked.logprobs)
-        request->top_logprobs = 0;
-    request->score_from = asked->asked.echo && asked->asked.logprobs;
+        parsed->n_completion_top = 0;
+    request->top_logprobs = parsed->n_prompt_top > parsed->n_completion_top
+                                ? parsed->n_prompt_top
+                                : parsed->n_completion_top;
+    request->score_from = (asked->asked.echo && asked->asked.logprobs) || parsed->n_prompt_top >= 0;
     if (asked->endpoint == CHAT) {
         for (size_t i = 0; i < N_PART_TAGS; i++)
             asked->asked.tag_ids[i] = single_token(asked->model->requests.tokenizer, part_tags[i]);
@@ -177,7 +191,8 @@ static void make_choices(call *asked)
                         "prompts times n is %zu, and the limit is %d", n_choices, MAX_CHOICES);
     } else if (n_scored * n_samples > MAX_LOGPROBS) {
         (void)refuse_as(&asked->refusal, STATUS_TOO_LARGE, "logprobs",
-                        "echo asks for %zu logprobs, and the limit is %d", n_scored * n_samples,
+                        "%s asks for %zu logprobs, and the limit is %d",
+                        asked->asked.echo ? "echo" : "prompt_logprobs", n_scored * n_samples,
                         MAX_LOGPROBS);
     } else {
         asked->choices = calloc(n_choices + 1, sizeof *asked->choices);

@@ -85,6 +85,7 @@ typedef struct update {
     size_t n_cached_tokens;
     size_t n_tokens, n_scored; /* the first n_scored tokens are the prompt's, from its second */
     int32_t n_top;
+    int32_t stop_index, stop_token;
     int32_t *token_ids;
     float *logprobs;
     isb_token_value *top;

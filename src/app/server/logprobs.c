@@ -61,10 +61,10 @@ static json_t *chat_entry(const update *news, isb_token_value entry)
     return object;
 }
 
-static int32_t count_top(const update *news, size_t index)
+static int32_t count_top(const update *news, size_t index, int32_t most)
 {
     int32_t n = 0;
-    while (n < news->n_top && news->top[index * (size_t)news->n_top + (size_t)n].token >= 0)
+    while (n < most && news->top[index * (size_t)news->n_top + (size_t)n].token >= 0)
         n++;
     return n;
 }
@@ -77,14 +77,43 @@ static isb_token_value top_at(const update *news, size_t index, int32_t rank)
 json_t *chat_logprobs_json(const update *news)
 {
     json_t *content = json_array();
-    for (size_t i = 0; i < news->n_tokens; i++) {
+    int32_t n_top = news->choice->prompt->n_completion_top;
+    for (size_t i = news->n_scored; i < news->n_tokens; i++) {
         json_t *top = json_array();
-        for (int32_t rank = 0, n = count_top(news, i); rank < n; rank++)
+        for (int32_t rank = 0, n = count_top(news, i, n_top); rank < n; rank++)
             top = push(top, chat_entry(news, top_at(news, i, rank)));
         isb_token_value chosen = {news->token_ids[i], news->logprobs[i]};
         content = push(content, put(chat_entry(news, chosen), "top_logprobs", top));
     }
     return json_pack("{sosn}", "content", content, "refusal");
+}
+
+/* A rank of 0 is not known. */
+static json_t *put_by_id(const update *news, json_t *top, isb_token_value entry, int32_t rank)
+{
+    char id[16];
+    snprintf(id, sizeof id, "%d", entry.token);
+    token_bytes token = bytes_of(news, entry.token, 0);
+    top = put(top, id,
+              json_pack("{sososo}", "logprob", logprob_json(entry.value), "rank",
+                        rank ? json_integer(rank) : json_null(), "decoded_token",
+                        name_json(entry.token, token)));
+    isb_free(token.data);
+    return top;
+}
+
+json_t *prompt_logprobs_json(const update *news)
+{
+    json_t *list = push(json_array(), json_null());
+    int32_t n_top = news->choice->prompt->n_prompt_top;
+    for (size_t i = 0; i < news->n_scored; i++) {
+        isb_token_value given = {news->token_ids[i], news->logprobs[i]};
+        json_t *top = put_by_id(news, json_object(), given, 0);
+        for (int32_t rank = 0, n = count_top(news, i, n_top); rank < n; rank++)
+            top = put_by_id(news, top, top_at(news, i, rank), rank + 1);
+        list = push(list, top);
+    }
+    return list;
 }
 
 static json_t *put_by_name(const update *news, json_t *top, isb_token_value entry)
@@ -101,7 +130,8 @@ static json_t *put_by_name(const update *news, json_t *top, isb_token_value entr
 static json_t *completion_top(const update *news, size_t index)
 {
     json_t *top = json_object();
-    for (int32_t rank = 0, n = count_top(news, index); rank < n; rank++)
+    int32_t n_top = news->choice->prompt->n_completion_top;
+    for (int32_t rank = 0, n = count_top(news, index, n_top); rank < n; rank++)
         top = put_by_name(news, top, top_at(news, index, rank));
     return put_by_name(news, top, (isb_token_value){news->token_ids[index], news->logprobs[index]});
 }
@@ -165,7 +195,7 @@ json_t *completion_logprobs_json(const update *news, const json_t *echoed)
         table.logprobs = push(table.logprobs, json_null());
         table.tops = push(table.tops, json_null());
     }
-    for (size_t i = 0; i < news->n_tokens; i++) {
+    for (size_t i = echoed ? 0 : news->n_scored; i < news->n_tokens; i++) {
         if (echoed && i == news->n_scored) { /* a normalizer may have changed the prompt's length */
             news->choice->n_characters = count_characters(prompt.text, prompt.n_bytes);
             news->choice->n_unfinished_bytes = table.unread.n_bytes = 0;

@@ -143,7 +143,8 @@ static size_t cost_of(const update *news)
     size_t n_tokens = news->n_tokens;
     if (asked->echo || asked->return_token_ids)
         n_tokens += news->choice->prompt->request.n_prompt_tokens;
-    size_t n_logprobs = asked->logprobs ? news->n_tokens * (size_t)(news->n_top + 1) : 0;
+    size_t n_logprobs =
+        (asked->logprobs ? news->n_tokens : news->n_scored) * (size_t)(news->n_top + 1);
     return news->text.n_bytes + n_tokens * TOKEN_COST + n_logprobs * LOGPROB_COST;
 }
 

@@ -78,7 +78,9 @@ static update *make_update(choice *one, const isb_result *result)
                      .n_cached_tokens = result->n_cached_tokens,
                      .n_tokens = n_tokens,
                      .n_scored = first ? 0 : result->n_prompt_tokens - result->first_reported,
-                     .n_top = result->n_top};
+                     .n_top = result->n_top,
+                     .stop_index = result->stop_index,
+                     .stop_token = result->stop_token};
     char *room = (char *)(news + 1);
     if (n_tokens > 0) {
         news->token_ids = copy_to(&room, result->token_ids + result->first_reported + first,
