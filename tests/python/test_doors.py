@@ -253,6 +253,8 @@ def test_offsets_count_the_character_that_a_token_begins_in(llm, server):
 
     assert offsets(prompt=ids, echo=True, max_tokens=0) == [0, 1, 1, 2, 2, 2, 3]
     assert offsets(prompt="x", **scripted(ids)) == [0, 1, 1, 2, 2, 2, 3]
+    special = llm.tokenize("a<|start|>b", add_special_tokens=False)
+    assert offsets(prompt="x", skip_special_tokens=False, **scripted(special)) == [0, 1, 10]
     # A stray byte, then a character that is cut short: one U+FFFD each.
     assert offsets(prompt="x", **scripted([ids[2], ids[3], ids[4], ids[6]])) == [0, 1, 1, 2]
 

@@ -25,8 +25,10 @@ static bool submit(lanes *all, const lane *own, call *asked, size_t index)
     request.user = one;
     request.sample_index = (int32_t)(index % (size_t)one->prompt->n_samples);
     request.group = own->group;
-    if (asked->endpoint == CHAT && index > 0) /* its answer has the prompt's scores once */
+    if (asked->endpoint == CHAT && index > 0) { /* its answer has the prompt's scores once */
         request.score_from = 0;
+        request.top_logprobs = one->prompt->n_completion_top;
+    }
     request.cache_salt = (isb_string){(const char *)&asked->salt, sizeof asked->salt};
     if (isb_engine_submit(all->engine, &request, &one->id, &asked->refusal.cause) != ISB_OK) {
         asked->n_unsubmitted = 0;

@@ -166,11 +166,12 @@ typedef struct columns {
     isb_string unread; /* of the echoed text */
 } columns;
 
-/* A special token has a place in the text only where the echoed prompt spells it out. */
-static void add_token(const update *news, columns *table, int32_t id)
+/* A skipped special token has a place in the text only where the echoed prompt spells it out. */
+static void add_token(const update *news, columns *table, int32_t id, bool is_generated)
 {
+    bool keeps_special = is_generated && news->choice->prompt->request.keep_special_tokens;
     token_bytes token = bytes_of(news, id, 0);
-    token_bytes shown = bytes_of(news, id, ISB_DECODE_SKIP_SPECIAL);
+    token_bytes shown = bytes_of(news, id, keeps_special ? 0 : ISB_DECODE_SKIP_SPECIAL);
     bool is_echoed = token.n > 0 && token.n <= table->unread.n_bytes &&
                      memcmp(token.data, table->unread.text, token.n) == 0;
     table->tokens = push(table->tokens, name_json(id, token));
@@ -191,7 +192,7 @@ json_t *completion_logprobs_json(const update *news, const json_t *echoed)
     isb_string prompt = {json_string_value(echoed), json_string_length(echoed)};
     columns table = {json_array(), json_array(), json_array(), json_array(), prompt};
     if (echoed) {
-        add_token(news, &table, news->choice->prompt->request.prompt[0]);
+        add_token(news, &table, news->choice->prompt->request.prompt[0], false);
         table.logprobs = push(table.logprobs, json_null());
         table.tops = push(table.tops, json_null());
     }
@@ -200,7 +201,7 @@ json_t *completion_logprobs_json(const update *news, const json_t *echoed)
             news->choice->n_characters = count_characters(prompt.text, prompt.n_bytes);
             news->choice->n_unfinished_bytes = table.unread.n_bytes = 0;
         }
-        add_token(news, &table, news->token_ids[i]);
+        add_token(news, &table, news->token_ids[i], i >= news->n_scored);
         table.logprobs = push(table.logprobs, logprob_json(news->logprobs[i]));
         table.tops = push(table.tops, completion_top(news, i));
     }
