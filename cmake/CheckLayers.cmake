@@ -1,20 +1,21 @@
 # Run by every build: fails if a file includes a folder that its own may not depend on.
 # Each rule is a folder under src/, then what it may include besides itself. The first that fits a
 # file is its rule, and an entry may be a single header.
+set(interface "backend/[a-z0-9_]+[.]h") # the back ends' shared headers, but not their folders
 set(rules
     "base"
     "json base"
     "formats base json"
     "text base json formats"
     "hub base json formats"
-    "backend/cpu base backend/[^/]+"
-    "backend/cuda base backend/[^/]+"
+    "backend/cpu base ${interface}"
+    "backend/cuda base ${interface}"
     "backend base"
-    "ops base backend/[^/]+"
-    "model/weights base json formats backend/[^/]+ model/config.h"
-    "model/layers base json backend/[^/]+ model/(weights|builder.h)"
+    "ops base ${interface}"
+    "model/weights base json formats ${interface} model/config.h"
+    "model/layers base json ${interface} model/(weights|builder.h)"
     "model/families base json model/(layers|builder.h)"
-    "model base json formats text hub backend/[^/]+"
+    "model base json formats text hub ${interface}"
     "engine base text/stream.h backend/(sampling|step).h model/(forward|cache|model).h"
     "requests json"
     "app/base json requests"
@@ -35,9 +36,13 @@ foreach(file ${files})
     if(NOT allowed)
         message(SEND_ERROR "src/${file} lies in a folder that has no rule")
     endif()
-    file(STRINGS ${SOURCES}/${file} lines REGEX "^#include \"")
+    file(STRINGS ${SOURCES}/${file} lines REGEX "^#include [\"<]")
     foreach(line ${lines})
-        if(allowed AND NOT line MATCHES "^#include \"(${allowed})(/[a-z0-9_/]+\\.(h|cuh))?\"")
+        string(REGEX REPLACE "^#include .([^\">]*).*" "\\1" header "${line}")
+        if(line MATCHES "^#include <" AND NOT EXISTS ${SOURCES}/${header})
+            continue()
+        endif()
+        if(allowed AND NOT header MATCHES "^(${allowed})(/[a-z0-9_/]+\\.(h|cuh))?$")
             message(SEND_ERROR "src/${file} may not have: ${line}")
         endif()
     endforeach()
