@@ -130,8 +130,8 @@ typedef struct isb_places {
 typedef struct isb_grouped_projection {
     isb_places input, output;
     int32_t n_places;
-    /* Filled by `route` in this step: a place's matrix is its expert's. NULL: place i has matrix i.
-     */
+    /* What `route` filled in this step, which picks each place's matrix. NULL: place i has matrix
+     * i. */
     const void *routes;
     const isb_matrix *first_matrix; /* the others follow it, `matrix_bytes` apart */
     int32_t n_matrices;             /* up to ISB_MAX_STACKED */

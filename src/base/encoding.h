@@ -7,8 +7,7 @@
 
 #include "base/floats.h"
 
-/* A number and not a pointer: kernels read it, and the CUDA library has its own copy of the table.
- */
+/* Not a pointer into the table: kernels read it, and the CUDA library has its own table. */
 typedef enum isb_encoding {
     ISB_NO_ENCODING, /* of a tensor that cannot be a weight */
     /* The plain encodings, whose block is one isb_element. */

@@ -1,5 +1,5 @@
-/* What families and layers put a network together with. Like isb_config, it keeps the first fault,
- * and until then callers need check nothing. */
+/* What families and layers put a network together with. The config keeps the first error, so
+ * callers need not check each call. */
 #ifndef ISB_MODEL_BUILDER_H
 #define ISB_MODEL_BUILDER_H
 
@@ -22,7 +22,7 @@ bool isb_build_finds(const isb_builder *build, const char *tensor);
 void *isb_build_layer(isb_builder *build, const isb_layer_kind *kind, size_t n_bytes,
                       isb_norm_weights norm);
 
-/* Reads the config's RoPE settings for heads of which `width` values turn. Gives their index. */
+/* Adds the config's RoPE, over `width` values of a head, to the network. Returns its index. */
 int32_t isb_build_rotary(isb_builder *build, const isb_config *config, int32_t width);
 
 /* Weights lie in memory, and enter the fingerprint, in the order in which these declare them. They

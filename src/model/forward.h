@@ -7,7 +7,7 @@
 
 struct isb_cache;
 
-/* What suits the place where a model lies. */
+/* The default limits of a step on the model's device. */
 typedef struct isb_step_defaults {
     int32_t max_batch;
     int32_t max_step_tokens;
@@ -44,8 +44,7 @@ isb_status isb_forward_create_cache(isb_forward *forward, int32_t n_pages, int32
 
 /* The calls below take effect in order, and may return before their work is done. */
 
-/* Runs every layer over the step. With `poison` it first fills with NaN all that must not be read.
- */
+/* Runs every layer over the step. `poison` first fills with NaN what must not be read. */
 isb_status isb_forward_launch(isb_forward *forward, const isb_step *step, bool poison,
                               isb_error *err);
 
@@ -55,8 +54,7 @@ void isb_forward_logits(isb_forward *forward, const int32_t *rows, int32_t n_row
 /* Waits, and copies one row of those logits to the host. */
 isb_status isb_forward_read_logits(isb_forward *forward, int32_t row, float *out, isb_error *err);
 
-/* Samples from those logits. `sampling` must last until it is collected; its `logits` is set here.
- */
+/* Samples from those logits, and sets sampling->logits. Keep `sampling` until it is collected. */
 void isb_forward_sample(isb_forward *forward, isb_sampling *sampling);
 
 /* Waits for all work, and fills in the outcomes of `sampling` unless that is NULL. */

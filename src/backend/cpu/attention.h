@@ -45,8 +45,7 @@ static inline size_t isb_partial_bytes(int32_t width)
     return sizeof(isb_partial) + (size_t)isb_count_blocks(width) * ISB_BLOCK * sizeof(float);
 }
 
-/* What a partial's weighted values, and those of the next segment, are multiplied by to be added.
- */
+/* The factors of a partial's weighted values and of the next segment's, when they are added. */
 typedef struct isb_merge_scales {
     float old, next;
 } isb_merge_scales;

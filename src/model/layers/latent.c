@@ -14,7 +14,7 @@ typedef struct latent_layer {
     isb_layer base;
     isb_latent_spec spec;
     float scale;
-    isb_linear in; /* gives the key, after the queries if they have no rank */
+    isb_linear in; /* gives the key; with query_rank 0, the queries and then the key */
     isb_linear query_down, query_up, out;
     isb_norm_weights query_norm, latent_norm;
     const isb_weight *first_absorb, *first_expand; /* of stacks, by head */
@@ -76,7 +76,7 @@ static isb_status measure(const isb_layer *base, const isb_device *device, isb_n
     isb_needs_groups(needs, spec->n_heads, spec->n_heads,
                      ISB_MAX(spec->latent_width, spec->plain_width));
     ISB_TRY(isb_needs_view(needs, device, (isb_view){heads_of(spec), 0}, err));
-    /* Each head fills so many of o_proj's columns. */
+    /* Each head's share of o_proj's columns must itself be a size that the device takes. */
     isb_matrix_shape share = layer->out.matrix->matrix.shape;
     share.n_inputs = spec->value_width;
     return isb_measure_matrix(device, "v_head_dim", &share, err);

@@ -42,8 +42,8 @@ float *isb_take_floats(isb_arena *scratch, size_t n_values);
 /* One of this size for the whole step. */
 void *isb_take_bytes(isb_arena *scratch, size_t n_bytes);
 
-/* What one layer needs. It fills in what is not 0, and raises the limits, which all layers share.
- */
+/* What one layer needs. `measure` sets the fields that apply to it, and raises `limits`, which all
+ * layers share. */
 typedef struct isb_needs {
     isb_runner_limits *limits;
     isb_arena scratch;
@@ -53,7 +53,7 @@ typedef struct isb_needs {
     uint64_t unread_weight_bytes; /* that a step of one token does not read */
 } isb_needs;
 
-/* Refuses a view that the device cannot run. Else it is in the limits, and page_bytes is set. */
+/* Adds a view to the limits and sets page_bytes, or refuses one that the device cannot run. */
 isb_status isb_needs_view(isb_needs *needs, const isb_device *device, isb_view view,
                           isb_error *err);
 
@@ -110,7 +110,7 @@ void isb_pass_read(isb_pass *pass, const isb_layer *layer, isb_linear linear, is
 void *isb_pass_read_normed(isb_pass *pass, const isb_layer *layer);
 
 /* It ends with one of these two. The first adds linear(input) to the residual, and the second the
- * weighted sum of the pass's terms. */
+ * weighted sum of the pass's terms. Only the first applies the layer's output_norm. */
 void isb_pass_add(isb_pass *pass, const isb_layer *layer, const void *input, isb_linear linear);
 void isb_pass_add_terms(isb_pass *pass, int32_t n_terms);
 

@@ -12,7 +12,7 @@
 
 typedef struct isb_attention_spec {
     isb_heads heads;
-    int32_t window; /* 0: none. Else a token sees so many, itself included */
+    int32_t window; /* how many tokens a token sees, itself included; 0: all */
     float soft_cap; /* of the scores; 0: none */
     int32_t rotary; /* an index into the network's rotaries, or ISB_NO_ROTARY */
     bool qkv_bias, output_bias, qk_norm;

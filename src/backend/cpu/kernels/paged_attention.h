@@ -17,7 +17,7 @@ typedef struct page_source {
     int32_t kv_head;
     int32_t last_page;
     size_t key_bytes, value_bytes; /* of a head in a page */
-    /* Every seen page's keys, then every one's values, then what the next segment reads first. */
+    /* The keys of each seen page, then their values, then what the next segment reads first. */
     const char *reads[2 * ISB_SEGMENT_PAGES + 1];
 } page_source;
 
@@ -166,8 +166,9 @@ static void walk_pages(page_source *from, const query_set *set, key_range keys)
     walk_segments(set, keys, (key_source){score_pages, sum_pages}, from);
 }
 
-/* Declines a span whose tokens could get NaN as 0 * a value that they would not read alone: in its
- * last page, or in the page where its first token's window begins. */
+/* Returns false, with nothing written, if a span of several tokens has a value that is not finite
+ * in its last page, or in the page where its window begins. Some tokens may not see that value,
+ * and a weight of 0 times it would give them NaN. */
 static bool attend_span(const isb_attention_job *job, isb_query_span span, int32_t kv_head,
                         int32_t thread)
 {

@@ -19,9 +19,8 @@ typedef struct buffer_source {
     const isb_attention_buffers *buffers;
     const isb_planned_sequence *sequence;
     int32_t kv_head;
-    /* Every seen run's keys, then every one's values. A key that no query sees has another's
-     * address.
-     */
+    /* The keys of each seen run, then their values. A key that no query sees is not read: its
+     * entry points at a seen key of the same run. */
     const char *heads[2 * ISB_SEGMENT_PAGES][ISB_BLOCK];
 } buffer_source;
 
