@@ -121,6 +121,10 @@ static isb_status submit(const isb_model *model, isb_engine *engine, isb_error *
     request.stop_token_ids = &(int32_t){1};
     request.logit_bias = &(isb_token_value){1, -100};
     request.n_stop = request.n_stop_token_ids = request.n_logit_bias = 1;
+    request.allowed_token_ids = (const int32_t[]){3, 4, 5};
+    request.n_allowed_token_ids = 3;
+    request.bad_words = &(isb_token_list){request.allowed_token_ids, 2};
+    request.n_bad_words = 1;
     for (; status == ISB_OK && request.sample_index < 2; request.sample_index++)
         status = isb_engine_submit(engine, &request, NULL, err);
     isb_free(ids);

@@ -160,7 +160,9 @@ def test_a_stop_string_ends_both_forms(server):
 
 def test_the_reported_seed_repeats_an_answer(server):
     first = complete(server, prompt=["a", "b"], seed=None)
-    assert complete(server, prompt=["a", "b"], seed=first.seed).choices == first.choices
+    assert complete(server, prompt="a", seed=first.seed).choices[0] == first.choices[0]
+    second = first.choices[1]
+    assert complete(server, prompt="b", seed=second.seed).choices[0].text == second.text
     assert complete(server, prompt="a", seed=None).seed != first.seed
 
 

@@ -77,6 +77,7 @@ def requests():
     chat = {"messages": MESSAGES, "tools": TOOLS, "tool_choice": "auto", "logprobs": True}
     objects = [
         {"id": [1], "prompt": answer, "stop": ["a"], "seed": 1, "logit_bias": {"1": -5}},
+        {"prompt": answer, "bad_words": [" a"], "allowed_token_ids": [1], "prompt_logprobs": 1},
         {"prompt_token_ids": [1, 2.0], "completion": "ab", "logprobs_mode": "raw", "n": 2},
         {"messages": MESSAGES, "chat_template_kwargs": {"a": 1}, "stop_token_ids": [3]},
         chat | {"stream": True, "stream_options": {"include_usage": True}, "top_logprobs": 2},
