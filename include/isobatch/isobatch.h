@@ -293,9 +293,14 @@ ISB_API isb_status isb_model_update(isb_model *model, const isb_named_tensor *co
 
 /* Moves a GPU's weights to the host until isb_model_wake. The model's engines take no request from
  * then on: destroy them, which frees their caches, and create others after waking. Either call does
- * nothing if it is repeated or if it fails. */
+ * nothing if it is repeated or if it fails. The host's memory is pinned and kept for the next
+ * sleep, until the model is discarded or destroyed. */
 ISB_API isb_status isb_model_sleep(isb_model *model, isb_error *err);
 ISB_API isb_status isb_model_wake(isb_model *model, isb_error *err);
+
+/* Sleeps without keeping the weights, on any device, and changes the fingerprint. After waking,
+ * requests are refused until updates have given every weight again. */
+ISB_API void isb_model_discard(isb_model *model);
 
 /* ---- Requests -------------------------------------------------------------------------------- */
 

@@ -18,7 +18,7 @@ from isobatch._capture import release, release_postponed
 from isobatch._completing import Call
 from isobatch._engine import Engine, Order
 from isobatch._frameworks import Array, to_int32
-from isobatch._library import call, fill, integer, make
+from isobatch._library import call, fill, function, integer, make
 from isobatch._model import Model, model_options
 from isobatch._outputs import CompletionOutput, RequestOutput, ScoreOutput
 from isobatch._progress import ProgressBar
@@ -383,7 +383,7 @@ class LLM:
     def sleep(self, level: int = 1) -> None:
         """Waits for requests in flight, frees the cache and moves a GPU's weights to the host.
 
-        vLLM's two levels are accepted, and both keep the weights.
+        Level 2 discards the weights instead: after waking, `update_weights` must give them all.
         """
         if level not in (1, 2):
             raise ValueError(f"level is {level}, not 1 or 2")
@@ -391,7 +391,10 @@ class LLM:
 
         def lend() -> None:
             worker.drop_engine()
-            call("model_sleep", model.pointer)
+            if level == 1:
+                call("model_sleep", model.pointer)
+            else:
+                function("model_discard", None)(model.pointer)
 
         worker.run_alone(lend)
 

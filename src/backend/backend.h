@@ -37,7 +37,7 @@ typedef struct isb_device {
     int32_t activation_bytes;
     bool on_host; /* its memory is the host's, and rows may be of any element type and alignment */
     int32_t page_tokens;
-    int32_t n_matrix_writers; /* threads that may call matrix_write and upload at once; 0 is 1 */
+    int32_t n_matrix_writers; /* threads that may move weights at once; 0 is 1 */
 
     /* Defaults that suit the device. */
     int32_t max_batch;
@@ -83,6 +83,21 @@ static inline int32_t isb_find_view(const isb_runner_limits *limits, isb_view vi
     return index;
 }
 
+enum {
+    ISB_HASH_BLOCK_BYTES = 1024,
+    ISB_HASH_LANES = 8,
+};
+
+/* The first blocks of XXH3 over a short prefix and then device memory. */
+typedef struct isb_hash_job {
+    uint64_t prefix;
+    int32_t prefix_bytes; /* fewer than 8 */
+    const void *data;     /* it goes on for at least 16 bytes after the blocks */
+    uint64_t n_blocks;
+    uint64_t secret[24];
+    uint64_t accumulators[ISB_HASH_LANES]; /* before the blocks, and after */
+} isb_hash_job;
+
 /* Issues the same operations on the same buffers whenever one runner calls it with the same
  * `context`, so that a back end may record it once and replay it, as a CUDA graph. */
 typedef void (*isb_forward_fn)(void *context);
@@ -106,6 +121,15 @@ struct isb_backend {
     /* The other way. Unlike `download`, it waits for no runner. */
     isb_status (*fetch)(const isb_device *device, void *to, const void *from, size_t n_bytes,
                         isb_error *err);
+
+    /* These four only where the device's memory is not the host's. Pinned memory is the host's, and
+     * is copied at full speed; NULL if there is too little. */
+    void *(*allocate_pinned)(const isb_device *device, size_t n_bytes);
+    void (*release_pinned)(const isb_device *device, void *memory);
+    isb_status (*hash)(const isb_device *device, isb_hash_job *job, isb_error *err);
+    /* matrix_write for rows that are on the device. */
+    isb_status (*matrix_pack)(const isb_device *device, const isb_matrix *matrix, int32_t first_row,
+                              isb_encoded_rows rows, isb_error *err);
 
     size_t (*matrix_bytes)(const isb_device *device, const isb_matrix_shape *shape);
     /* Packs any run of rows, given on the host. They have the shape's encoding, unless that is F32

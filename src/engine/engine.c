@@ -145,6 +145,7 @@ isb_status isb_engine_submit(isb_engine *engine, const isb_request *request, uin
         *id = 0;
     if (engine->n_sleeps != engine->model->n_sleeps)
         return isb_fail(err, ISB_INVALID, "the model has slept since this engine was created");
+    ISB_TRY(isb_model_check_whole(engine->model, err));
     follow_model(engine);
     isb_request whole = engine->model->generation.defaults;
     ISB_TRY(isb_read_sized(&whole, sizeof whole, request, "isb_request", err));

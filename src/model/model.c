@@ -274,13 +274,36 @@ isb_status isb_model_check_awake(const isb_model *model, isb_error *err)
                          : ISB_OK;
 }
 
-isb_status isb_model_sleep(isb_model *model, isb_error *err)
+isb_status isb_model_check_whole(const isb_model *model, isb_error *err)
 {
-    ISB_TRY(isb_weights_park(&model->network.weights, err));
+    const isb_weights *weights = &model->network.weights;
+    if (weights->n_missing == 0)
+        return ISB_OK;
+    return isb_fail(err, ISB_INVALID,
+                    "the weights were discarded in sleep, and no update has yet given %d of them, "
+                    "such as %s",
+                    weights->n_missing, weights->first_missing);
+}
+
+static void fall_asleep(isb_model *model)
+{
     model->asleep = true;
     model->n_changes++;
     model->n_sleeps++;
+}
+
+isb_status isb_model_sleep(isb_model *model, isb_error *err)
+{
+    ISB_TRY(isb_weights_park(&model->network.weights, err));
+    fall_asleep(model);
     return ISB_OK;
+}
+
+void isb_model_discard(isb_model *model)
+{
+    isb_weights_discard(&model->network.weights);
+    isb_model_take_fingerprint(model);
+    fall_asleep(model);
 }
 
 isb_status isb_model_wake(isb_model *model, isb_error *err)

@@ -201,16 +201,18 @@ static isb_status check_all(update *job, const isb_named_tensor *const *tensors,
     return check_apart(job, err);
 }
 
+static isb_source find_source(const void *job, const isb_weight *weight, int32_t part)
+{
+    const given_tensor *given = find_given(job, weight, part);
+    return given ? source_of(given) : (isb_source){0};
+}
+
 static isb_status write_all(update *job, isb_error *err)
 {
-    for (isb_weight *weight = job->network->weights.first; weight; weight = weight->next) {
-        for (int32_t part = 0; part < weight->n_parts; part++) {
-            const given_tensor *given = find_given(job, weight, part);
-            if (given)
-                ISB_TRY(isb_loader_write(&job->loader, weight, part, source_of(given), err));
-        }
-    }
-    return ISB_OK;
+    isb_sources sources = {find_source, job, 0};
+    for (size_t i = 0; i < job->n_given; i++)
+        sources.n_bytes += job->given[i].used ? job->given[i].tensor.n_bytes : 0;
+    return isb_weights_write(&job->network->weights, sources, (isb_progress){0}, err);
 }
 
 isb_status isb_model_update(isb_model *model, const isb_named_tensor *const *tensors,
@@ -232,10 +234,10 @@ isb_status isb_model_update(isb_model *model, const isb_named_tensor *const *ten
         /* Even if the device fails half way, these are no longer the old weights. */
         status = write_all(&job, err);
         model->n_changes++;
-        isb_weights_rehash(&model->network.weights);
+        isb_weights_take_stock(&model->network.weights);
         isb_model_take_fingerprint(model);
     }
-    free(job.loader.piece);
+    isb_host_buffer_release(&job.loader.piece, model->device);
     free(job.given);
     return status;
 }

@@ -206,6 +206,62 @@ def test_sleeping_changes_no_result(family_model, variant):
     assert llm.generate(PROMPT, PARAMS) == before
 
 
+@pytest.mark.parametrize("variant", ["qwen3", "nemotron-h", "deepseek-v3"])
+def test_after_level_2_requests_are_refused_until_every_weight_is_back(family_model, variant):
+    llm = open_llm(family_model(variant))
+    weights = load_reference(family_model(variant), torch.bfloat16).to(DEVICE).state_dict()
+    llm.update_weights(weights)
+    before, fingerprint = llm.generate(PROMPT, PARAMS), llm.fingerprint
+    for levels in ([2], [1, 2, 1]):
+        for level in levels:
+            llm.sleep(level)
+        assert llm.fingerprint != fingerprint
+        llm.wake_up()
+        with pytest.raises(ValueError, match="discarded in sleep"):
+            llm.generate(PROMPT, PARAMS)
+        last = next(name for name in weights if "layers.1." in name and "norm" in name)
+        llm.update_weights({name: tensor for name, tensor in weights.items() if name != last})
+        llm.sleep()
+        llm.wake_up()
+        assert llm.fingerprint != fingerprint
+        with pytest.raises(ValueError, match=f"1 of them, such as .*{last.partition('.')[2]}"):
+            llm.score([PROMPT])
+        llm.update_weights({last: weights[last]})
+        assert llm.fingerprint == fingerprint
+        assert llm.generate(PROMPT, PARAMS) == before
+
+
+def test_each_sleep_keeps_the_weights_of_its_time(family_model):
+    sizes = dict(intermediate_size=4096)  # enough to be pinned
+    llm = open_llm(family_model("qwen3"), random_weights=True, config=sizes)
+    for _ in range(2):
+        llm.update_weights({NORMS[0]: torch.randn(192)})
+        before = llm.generate(PROMPT, PARAMS)
+        llm.sleep()
+        llm.wake_up()
+        assert llm.generate(PROMPT, PARAMS) == before
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_an_update_is_the_same_from_any_device_and_address_in_one_call_or_many(family_model, dtype):
+    sizes = dict(intermediate_size=16384)  # enough for several threads
+    one, many = (open_llm(family_model("qwen3"), random_weights=True, config=sizes) for _ in "ab")
+    shapes = dict(gate=(16384, 192), up=(16384, 192), down=(192, 16384))
+    weights = {
+        f"model.layers.{layer}.mlp.{name}_proj.weight": (torch.randn(shape) / 20).to(dtype)
+        for layer in range(2)
+        for name, shape in shapes.items()
+    } | {"model.embed_tokens.weight": torch.randn(1001, 192).to(dtype)}
+    shifted = {}
+    for offset, (name, weight) in enumerate(weights.items()):
+        many.update_weights({name: weight})
+        buffer = torch.empty(offset + weight.numel(), dtype=dtype, device=DEVICE)
+        shifted[name] = buffer[offset:].view_as(weight).copy_(weight)
+    one.update_weights(shifted)
+    assert one.fingerprint == many.fingerprint
+    assert one.generate(PROMPT, PARAMS) == many.generate(PROMPT, PARAMS)
+
+
 @needs_gpu
 def test_sleeping_gives_back_the_gpus_memory(family_model):
     def free_bytes():

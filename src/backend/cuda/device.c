@@ -99,27 +99,72 @@ static size_t matrix_bytes(const isb_device *device, const isb_matrix_shape *sha
            isb_encoded_bytes(ISB_ENCODING_BF16, (size_t)shape->n_inputs);
 }
 
+static void *allocate_pinned(const isb_device *device, size_t n_bytes)
+{
+    void *memory = NULL;
+    isb_cuda_enter(device);
+    cudaError_t error = cudaHostAlloc(&memory, n_bytes, cudaHostAllocDefault);
+    return isb_cuda_leave(device, error, NULL) == ISB_OK ? memory : NULL;
+}
+
+static void release_pinned(const isb_device *device, void *memory)
+{
+    isb_cuda_enter(device);
+    (void)isb_cuda_leave(device, cudaFreeHost(memory), NULL);
+}
+
+static cudaError_t take_staging(const isb_cuda_device *gpu, size_t n_bytes, void **staging)
+{
+    return gpu->staging_pool
+               ? cudaMallocFromPoolAsync(staging, n_bytes, gpu->staging_pool, gpu->queue.stream)
+               : cudaMalloc(staging, n_bytes);
+}
+
+static isb_status return_staging_and_leave(const isb_cuda_device *gpu, void *staging,
+                                           cudaError_t error, isb_error *err)
+{
+    if (staging && gpu->staging_pool)
+        (void)cudaFreeAsync(staging, gpu->queue.stream);
+    isb_status status = wait_and_leave(gpu, error, err);
+    if (!gpu->staging_pool)
+        release(&gpu->base, staging, 0);
+    return status;
+}
+
+static isb_status hash(const isb_device *device, isb_hash_job *job, isb_error *err)
+{
+    const isb_cuda_device *gpu = isb_cuda_enter(device);
+    void *staging = NULL;
+    cudaError_t error = take_staging(gpu, sizeof job->accumulators, &staging);
+    ISB_CUDA_THEN(error, isb_launch_hash(&gpu->queue, job, staging));
+    /* A copy to pageable memory would wait for the kernel too, but hold other threads up. */
+    ISB_CUDA_THEN(error, cudaStreamSynchronize(gpu->queue.stream));
+    ISB_CUDA_THEN(error, cudaMemcpyAsync(job->accumulators, staging, sizeof job->accumulators,
+                                         cudaMemcpyDeviceToHost, gpu->queue.stream));
+    return return_staging_and_leave(gpu, staging, error, err);
+}
+
+static isb_status matrix_pack(const isb_device *device, const isb_matrix *matrix, int32_t first_row,
+                              isb_encoded_rows rows, isb_error *err)
+{
+    const isb_cuda_device *gpu = isb_cuda_enter(device);
+    isb_pack_job packing = {*matrix, first_row, rows, 0, 0};
+    return wait_and_leave(gpu, isb_launch_pack(&gpu->queue, &packing), err);
+}
+
 static isb_status matrix_write(const isb_device *device, const isb_matrix *matrix,
                                int32_t first_row, isb_encoded_rows rows, isb_error *err)
 {
     const isb_cuda_device *gpu = isb_cuda_enter(device);
-    cudaStream_t stream = gpu->queue.stream;
     size_t n_bytes =
         (size_t)rows.n_rows * isb_encoded_bytes(rows.encoding, (size_t)matrix->shape.n_inputs);
     void *staging = NULL;
-    cudaError_t error = gpu->staging_pool
-                            ? cudaMallocFromPoolAsync(&staging, n_bytes, gpu->staging_pool, stream)
-                            : cudaMalloc(&staging, n_bytes);
-    ISB_CUDA_THEN(error,
-                  cudaMemcpyAsync(staging, rows.data, n_bytes, cudaMemcpyHostToDevice, stream));
+    cudaError_t error = take_staging(gpu, n_bytes, &staging);
+    ISB_CUDA_THEN(error, cudaMemcpyAsync(staging, rows.data, n_bytes, cudaMemcpyHostToDevice,
+                                         gpu->queue.stream));
     isb_pack_job packing = {*matrix, first_row, {rows.encoding, rows.n_rows, staging}, 0, 0};
     ISB_CUDA_THEN(error, isb_launch_pack(&gpu->queue, &packing));
-    if (staging && gpu->staging_pool)
-        (void)cudaFreeAsync(staging, stream);
-    isb_status status = wait_and_leave(gpu, error, err);
-    if (!gpu->staging_pool)
-        release(device, staging, n_bytes);
-    return status;
+    return return_staging_and_leave(gpu, staging, error, err);
 }
 
 static isb_status matrix_randomize(const isb_device *device, const isb_matrix *matrix,
@@ -164,6 +209,10 @@ const isb_backend isb_cuda_operations = {
     .release = release,
     .upload = upload,
     .fetch = fetch,
+    .allocate_pinned = allocate_pinned,
+    .release_pinned = release_pinned,
+    .hash = hash,
+    .matrix_pack = matrix_pack,
     .matrix_bytes = matrix_bytes,
     .matrix_write = matrix_write,
     .matrix_randomize = matrix_randomize,

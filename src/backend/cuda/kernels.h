@@ -79,6 +79,8 @@ typedef struct isb_pack_job {
     float bound;
 } isb_pack_job;
 cudaError_t isb_launch_pack(const isb_queue *queue, const isb_pack_job *packing);
+cudaError_t isb_launch_hash(const isb_queue *queue, const isb_hash_job *job,
+                            uint64_t *accumulators);
 
 /* Loads one kernel, compiling its PTX if need be, and gives the architecture that it was written
  * for, such as 80. */

@@ -5,12 +5,14 @@
 #include "base/memory.h"
 
 #include <dlfcn.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 enum {
     MIN_COMPUTE_CAPABILITY = 80,
-    HOPPER = 90
+    HOPPER = 90,
+    MAX_WRITERS = 16, /* enough to fill the bus from the page cache */
 };
 
 /* The arguments for "%d.%d". */
@@ -138,6 +140,13 @@ static isb_status describe_gpu(isb_cuda_device *gpu, int32_t index, isb_error *e
     return ISB_OK;
 }
 
+static int32_t count_writers(void)
+{
+    cpu_set_t cores;
+    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? ISB_MIN(CPU_COUNT(&cores), MAX_WRITERS)
+                                                           : MAX_WRITERS;
+}
+
 isb_status isb_cuda_library_open(const char *version, int32_t index, isb_device **out,
                                  isb_error *err)
 {
@@ -154,6 +163,7 @@ isb_status isb_cuda_library_open(const char *version, int32_t index, isb_device 
         .dtype = ISB_BF16,
         .activation_bytes = sizeof(uint16_t),
         .page_tokens = ISB_PAGE_TOKENS,
+        .n_matrix_writers = count_writers(),
         .max_batch = 256,
         .max_step_tokens = 8192,
         .max_logit_rows = 256,

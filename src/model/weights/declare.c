@@ -175,7 +175,7 @@ void isb_weights_release(isb_weights *weights)
 {
     if (weights->device)
         weights->device->ops->release(weights->device, weights->memory, weights->n_bytes);
-    free(weights->parked);
+    isb_host_buffer_release(&weights->parked, weights->device);
     while (weights->first) {
         isb_weight *weight = weights->first;
         weights->first = weight->next;

@@ -13,7 +13,11 @@
 #include <xxhash.h>
 
 enum {
-    PIECE_ROW_MULTIPLE = 64
+    PIECE_ROW_MULTIPLE = 64,
+    /* On the CPU a piece stays in the cache from being read to being packed. For a GPU each piece
+     * costs calls to the driver, which its threads make in turn. */
+    CPU_PIECE_BYTES = 1 << 20,
+    GPU_PIECE_BYTES = 4 << 20,
 };
 
 /* One tensor on its way to the device. */
@@ -38,20 +42,59 @@ static void take_hash(const XXH3_state_t *state, uint64_t hash[2])
     hash[1] = digest.high64;
 }
 
+static size_t piece_bytes(const isb_loader *loader)
+{
+    return loader->device->on_host ? CPU_PIECE_BYTES : GPU_PIECE_BYTES;
+}
+
 static isb_status read_piece(reading *read, uint64_t first_byte, size_t n_bytes, isb_error *err)
 {
-    isb_loader *loader = read->loader;
+    const isb_device *device = read->loader->device;
     const isb_source *from = &read->from;
-    if (!ISB_GROW(loader->piece, loader->piece_capacity, n_bytes))
-        return isb_fail_memory(err);
+    ISB_TRY(isb_host_buffer_reserve(&read->loader->piece, device, n_bytes, err));
+    char *piece = read->loader->piece.data;
     if (!from->memory)
-        ISB_TRY(isb_tensor_read(from->tensor, first_byte, loader->piece, n_bytes, err));
+        ISB_TRY(isb_tensor_read(from->tensor, first_byte, piece, n_bytes, err));
     else if (from->on_device)
-        ISB_TRY(loader->device->ops->fetch(loader->device, loader->piece, from->memory + first_byte,
-                                           n_bytes, err));
+        ISB_TRY(device->ops->fetch(device, piece, from->memory + first_byte, n_bytes, err));
     else
-        memcpy(loader->piece, from->memory + first_byte, n_bytes);
-    XXH3_128bits_update(&read->hash, loader->piece, n_bytes);
+        memcpy(piece, from->memory + first_byte, n_bytes);
+    XXH3_128bits_update(&read->hash, piece, n_bytes);
+    return ISB_OK;
+}
+
+static bool is_on_gpu(const reading *read)
+{
+    return read->from.on_device && !read->loader->device->on_host;
+}
+
+/* The GPU hashes all but the last block or two, and leaves the state as xxHash would after those
+ * blocks. So far it holds only the encoding's name, in its buffer. */
+static isb_status hash_on_gpu(reading *read, uint64_t *n_hashed, isb_error *err)
+{
+    XXH3_state_t *state = &read->hash;
+    isb_hash_job job = {.prefix_bytes = (int32_t)state->bufferedSize,
+                        .data = read->from.memory,
+                        .n_blocks = read->from.tensor->n_bytes / ISB_HASH_BLOCK_BYTES - 1};
+    memcpy(&job.prefix, state->buffer, state->bufferedSize);
+    memcpy(job.secret, XXH3_kSecret, sizeof job.secret);
+    memcpy(job.accumulators, state->acc, sizeof job.accumulators);
+    ISB_TRY(read->loader->device->ops->hash(read->loader->device, &job, err));
+    memcpy(state->acc, job.accumulators, sizeof job.accumulators);
+    state->totalLen = job.n_blocks * ISB_HASH_BLOCK_BYTES;
+    *n_hashed = state->totalLen - state->bufferedSize;
+    state->bufferedSize = 0;
+    return ISB_OK;
+}
+
+static isb_status hash_tensor(reading *read, isb_error *err)
+{
+    uint64_t at = 0;
+    uint64_t n_bytes = read->from.tensor->n_bytes;
+    if (is_on_gpu(read) && n_bytes / ISB_HASH_BLOCK_BYTES >= 2)
+        ISB_TRY(hash_on_gpu(read, &at, err));
+    for (size_t step = piece_bytes(read->loader); at < n_bytes; at += step)
+        ISB_TRY(read_piece(read, at, ISB_MIN(n_bytes - at, step), err));
     return ISB_OK;
 }
 
@@ -59,10 +102,19 @@ isb_status isb_loader_hash(isb_loader *loader, isb_source from, uint64_t hash[2]
 {
     reading read;
     begin_reading(&read, loader, from);
-    for (uint64_t at = 0; at < from.tensor->n_bytes; at += ISB_PIECE_BYTES)
-        ISB_TRY(read_piece(&read, at, ISB_MIN(from.tensor->n_bytes - at, ISB_PIECE_BYTES), err));
+    ISB_TRY(hash_tensor(&read, err));
     take_hash(&read.hash, hash);
     return ISB_OK;
+}
+
+/* The part is the whole tensor. */
+static isb_status pack_on_gpu(reading *read, const isb_weight *weight, int32_t first_row,
+                              int32_t n_rows, isb_error *err)
+{
+    const isb_device *device = read->loader->device;
+    isb_encoded_rows rows = {read->from.tensor->encoding, n_rows, read->from.memory};
+    ISB_TRY(hash_tensor(read, err));
+    return device->ops->matrix_pack(device, &weight->matrix, first_row, rows, err);
 }
 
 /* Drops from the piece's rows the columns that are not the matrix's. */
@@ -83,13 +135,14 @@ static isb_status write_rows(reading *read, const isb_weight *weight, int32_t fi
     isb_loader *loader = read->loader;
     const isb_tensor *tensor = read->from.tensor;
     size_t row_bytes = isb_encoded_bytes(tensor->encoding, (size_t)tensor->dims[1]);
-    int32_t piece_rows = (int32_t)ISB_ROUND_UP(ISB_PIECE_BYTES / row_bytes + 1, PIECE_ROW_MULTIPLE);
+    int32_t piece_rows =
+        (int32_t)ISB_ROUND_UP(piece_bytes(loader) / row_bytes + 1, PIECE_ROW_MULTIPLE);
     for (int32_t row = 0; row < n_rows; row += piece_rows) {
         int32_t n_read = ISB_MIN(piece_rows, n_rows - row);
         ISB_TRY(
             read_piece(read, (weight->cut.first_row + row) * row_bytes, n_read * row_bytes, err));
-        keep_columns(loader->piece, weight, tensor, (size_t)n_read);
-        isb_encoded_rows rows = {tensor->encoding, n_read, loader->piece};
+        keep_columns(loader->piece.data, weight, tensor, (size_t)n_read);
+        isb_encoded_rows rows = {tensor->encoding, n_read, loader->piece.data};
         ISB_TRY(loader->device->ops->matrix_write(loader->device, &weight->matrix, first_row + row,
                                                   rows, err));
     }
@@ -105,14 +158,13 @@ static isb_status write_transposed(reading *read, const isb_weight *weight, isb_
     size_t n_inputs = (size_t)weight->matrix.shape.n_inputs;
     size_t value_bytes = isb_encoded_bytes(encoding, 1);
     size_t n_bytes = n_rows * n_inputs * value_bytes;
-    if (!ISB_GROW(loader->piece, loader->piece_capacity, 2 * n_bytes))
-        return isb_fail_memory(err);
+    ISB_TRY(isb_host_buffer_reserve(&loader->piece, loader->device, 2 * n_bytes, err));
     ISB_TRY(read_piece(read, weight->cut.first_row * n_rows * value_bytes, n_bytes, err));
-    char *turned = loader->piece + n_bytes;
+    char *turned = loader->piece.data + n_bytes;
     for (size_t row = 0; row < n_rows; row++)
         for (size_t input = 0; input < n_inputs; input++)
             memcpy(turned + (row * n_inputs + input) * value_bytes,
-                   loader->piece + (input * n_rows + row) * value_bytes, value_bytes);
+                   loader->piece.data + (input * n_rows + row) * value_bytes, value_bytes);
     return loader->device->ops->matrix_write(loader->device, &weight->matrix, 0,
                                              (isb_encoded_rows){encoding, (int32_t)n_rows, turned},
                                              err);
@@ -140,7 +192,7 @@ static isb_status write_vector(reading *read, const isb_weight *weight, int32_t 
     if (!values)
         return isb_fail_memory(err);
     for (size_t i = 0; i < n_values; i++)
-        values[i] = isb_decode_value(tensor->encoding, read->loader->piece, i);
+        values[i] = isb_decode_value(tensor->encoding, read->loader->piece.data, i);
     size_t first = (size_t)first_row * (size_t)weight->matrix.shape.n_inputs;
     return upload_values(read->loader->device, weight, first, values, n_values, err);
 }
@@ -158,19 +210,27 @@ isb_status isb_loader_write(isb_loader *loader, isb_weight *weight, int32_t part
         status = write_vector(&read, weight, first_row, weight->parts[part].n_rows, err);
     else if (weight->cut.transposed)
         status = write_transposed(&read, weight, err);
+    else if (is_on_gpu(&read) && weight->cut.n_rows == 0)
+        status = pack_on_gpu(&read, weight, first_row, weight->parts[part].n_rows, err);
     else
         status = write_rows(&read, weight, first_row, weight->parts[part].n_rows, err);
     take_hash(&read.hash, weight->parts[part].hash);
+    weight->parts[part].is_missing &= status != ISB_OK;
     return status;
 }
 
-void isb_weights_rehash(isb_weights *weights)
+void isb_weights_take_stock(isb_weights *weights)
 {
     XXH3_state_t state = {0};
     XXH3_128bits_reset(&state);
-    for (const isb_weight *weight = weights->first; weight; weight = weight->next)
-        for (int32_t part = 0; part < weight->n_parts; part++)
+    weights->n_missing = 0;
+    for (const isb_weight *weight = weights->first; weight; weight = weight->next) {
+        for (int32_t part = 0; part < weight->n_parts; part++) {
             XXH3_128bits_update(&state, weight->parts[part].hash, sizeof weight->parts->hash);
+            if (weight->parts[part].is_missing && weights->n_missing++ == 0)
+                weights->first_missing = weight->parts[part].name;
+        }
+    }
     take_hash(&state, weights->hash);
 }
 
@@ -230,7 +290,7 @@ static isb_status make_weights(const isb_weights *weights, isb_progress progress
     return ISB_OK;
 }
 
-static isb_status allocate_weights(isb_weights *weights, isb_error *err)
+isb_status isb_weights_allocate(isb_weights *weights, isb_error *err)
 {
     const isb_device *device = weights->device;
     ISB_TRY(device->ops->allocate(device, weights->n_bytes, &weights->memory, err));
@@ -242,15 +302,21 @@ static isb_status allocate_weights(isb_weights *weights, isb_error *err)
     return ISB_OK;
 }
 
+static isb_source find_in_files(const void *checkpoint, const isb_weight *weight, int32_t part)
+{
+    return (isb_source){.tensor = isb_checkpoint_find(checkpoint, weight->parts[part].name)};
+}
+
 isb_status isb_weights_load(isb_weights *weights, const isb_device *device,
                             const isb_checkpoint *checkpoint, isb_progress progress, isb_error *err)
 {
     weights->device = device;
     weights->n_bytes = isb_weights_bytes(weights, device);
-    ISB_TRY(allocate_weights(weights, err));
-    ISB_TRY(checkpoint ? isb_weights_read(weights, checkpoint, progress, err)
+    ISB_TRY(isb_weights_allocate(weights, err));
+    isb_sources files = {find_in_files, checkpoint, weights->n_bytes};
+    ISB_TRY(checkpoint ? isb_weights_write(weights, files, progress, err)
                        : make_weights(weights, progress, err));
-    isb_weights_rehash(weights);
+    isb_weights_take_stock(weights);
     return ISB_OK;
 }
 
@@ -303,43 +369,5 @@ isb_status isb_weights_widen(isb_weights *weights, isb_error *err)
         weights->memory = memory;
         weights->n_bytes = n_bytes;
     }
-    return status;
-}
-
-/* Of the two copies, keeps the device's or the host's. */
-static void keep_one_copy(isb_weights *weights, bool on_device)
-{
-    if (on_device) {
-        free(weights->parked);
-        weights->parked = NULL;
-    } else {
-        weights->device->ops->release(weights->device, weights->memory, weights->n_bytes);
-        weights->memory = NULL;
-    }
-}
-
-isb_status isb_weights_park(isb_weights *weights, isb_error *err)
-{
-    const isb_device *device = weights->device;
-    if (device->on_host || weights->parked)
-        return ISB_OK;
-    weights->parked = malloc(weights->n_bytes);
-    if (!weights->parked)
-        return isb_fail_memory(err);
-    isb_status status =
-        device->ops->fetch(device, weights->parked, weights->memory, weights->n_bytes, err);
-    keep_one_copy(weights, status != ISB_OK);
-    return status;
-}
-
-isb_status isb_weights_unpark(isb_weights *weights, isb_error *err)
-{
-    const isb_device *device = weights->device;
-    if (!weights->parked)
-        return ISB_OK;
-    ISB_TRY(allocate_weights(weights, err));
-    isb_status status =
-        device->ops->upload(device, weights->memory, weights->parked, weights->n_bytes, err);
-    keep_one_copy(weights, status == ISB_OK);
     return status;
 }

@@ -4,9 +4,6 @@
 
 #include "model/weights/weights.h"
 
-/* A piece stays in the processor's cache from being read to being packed. */
-#define ISB_PIECE_BYTES (1 << 20)
-
 /* A tensor in its file, or in a caller's memory. */
 typedef struct isb_source {
     const isb_tensor *tensor;
@@ -16,8 +13,7 @@ typedef struct isb_source {
 
 typedef struct isb_loader {
     const isb_device *device;
-    char *piece; /* its user frees it */
-    size_t piece_capacity;
+    isb_host_buffer piece; /* its user releases it */
 } isb_loader;
 
 /* Hashes the tensor's encoding and values. */
@@ -27,15 +23,25 @@ isb_status isb_loader_hash(isb_loader *loader, isb_source from, uint64_t hash[2]
 isb_status isb_loader_write(isb_loader *loader, isb_weight *weight, int32_t part, isb_source from,
                             isb_error *err);
 
-/* Writes every part of every weight, which have their memory. */
-isb_status isb_weights_read(isb_weights *weights, const isb_checkpoint *checkpoint,
-                            isb_progress progress, isb_error *err);
+typedef struct isb_sources {
+    /* Any thread may call it. With no tensor, the part stays as it is. */
+    isb_source (*find)(const void *context, const isb_weight *weight, int32_t part);
+    const void *context;
+    uint64_t n_bytes; /* of them all, roughly */
+} isb_sources;
+
+/* Writes the parts that have a source. */
+isb_status isb_weights_write(isb_weights *weights, isb_sources sources, isb_progress progress,
+                             isb_error *err);
+
+/* Gives the weights zeroed memory. */
+isb_status isb_weights_allocate(isb_weights *weights, isb_error *err);
 
 /* Fails if the caller wants to stop. */
 isb_status isb_weights_report(const isb_weights *weights, isb_progress progress, uint64_t n_done,
                               isb_error *err);
 
-/* Makes the weights' hash from those of their parts. */
-void isb_weights_rehash(isb_weights *weights);
+/* Makes the weights' hash from those of their parts, and counts the parts that are missing. */
+void isb_weights_take_stock(isb_weights *weights);
 
 #endif

@@ -5,6 +5,7 @@
 #include "backend/backend.h"
 #include "formats/checkpoint.h"
 #include "model/config.h"
+#include "model/weights/host_buffer.h"
 
 #define ISB_MAX_PARTS 3
 
@@ -48,6 +49,7 @@ typedef struct isb_weight {
         char name[96];
         int32_t n_rows;
         uint64_t hash[2]; /* of the tensor that it was last read from */
+        bool is_missing;  /* discarded, and not given since */
     } parts[ISB_MAX_PARTS];
 } isb_weight;
 
@@ -57,8 +59,10 @@ typedef struct isb_weights {
     uint64_t n_parameters;
     char skipped[32];         /* the start of the names of tensors that inference has no use for */
     const isb_device *device; /* the rest is set by loading */
-    void *memory;
-    void *parked; /* while a GPU's weights sleep, their copy on the host */
+    void *memory;             /* NULL while they are parked or discarded */
+    isb_host_buffer parked;   /* their copy on the host, which is stale while there is `memory` */
+    int32_t n_missing;        /* parts */
+    const char *first_missing;
     uint64_t n_bytes;
     uint64_t hash[2];
 } isb_weights;
@@ -107,6 +111,8 @@ isb_status isb_weights_widen(isb_weights *weights, isb_error *err);
 
 /* Moves loaded weights from a GPU to the host, and back to a new address. */
 isb_status isb_weights_park(isb_weights *weights, isb_error *err);
+/* Frees them on any device. Unparking then gives them memory, with every part missing. */
+void isb_weights_discard(isb_weights *weights);
 isb_status isb_weights_unpark(isb_weights *weights, isb_error *err);
 
 void isb_weights_release(isb_weights *weights);
