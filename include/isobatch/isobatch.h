@@ -113,17 +113,28 @@ typedef struct isb_locate_options {
 
 /* Turns `name`, a folder or a Hugging Face id with an optional "@revision", into a folder, which
  * the caller frees. An id is downloaded into the hub's standard cache, unless it is there already.
- * Honours the variables of huggingface_hub, such as HF_TOKEN, HF_HOME and HF_HUB_OFFLINE. Only this
- * function and the next use the network. */
+ * Honours the variables of huggingface_hub, such as HF_TOKEN, HF_HOME and HF_HUB_OFFLINE. If it is
+ * an adapter, its base model is downloaded too. Only the three _locate functions use the network.
+ */
 ISB_API isb_status isb_model_locate(const char *name, const isb_locate_options *options,
                                     char **folder, isb_error *err);
 
 /* Gives the folder for isb_model_options.tokenizer, which the caller frees. `name` is a folder or
  * an id, of which only the tokenizer's files are downloaded. If it is NULL, a Mamba2 model with no
- * tokenizer borrows that of EleutherAI/gpt-neox-20b, and any other model gives NULL: its own. */
+ * tokenizer borrows that of EleutherAI/gpt-neox-20b, and an adapter with none takes its base's. Any
+ * other model gives NULL: its own. */
 ISB_API isb_status isb_tokenizer_locate(const char *model_folder, const char *name,
                                         const isb_locate_options *options, char **folder,
                                         isb_error *err);
+
+/* Gives the folder for isb_model_options.adapter, which the caller frees. `name` is a folder or an
+ * id, of which only the adapter's files are downloaded. */
+ISB_API isb_status isb_adapter_locate(const char *name, const isb_locate_options *options,
+                                      char **folder, isb_error *err);
+
+/* If `folder` holds only an adapter, gives the folder from which isb_model_open will take the
+ * config and the base weights, which the caller frees. Otherwise it gives NULL. */
+ISB_API isb_status isb_model_find_base(const char *folder, char **base, isb_error *err);
 
 /* ---- Text ------------------------------------------------------------------------------------ */
 
@@ -223,6 +234,10 @@ typedef struct isb_model_options {
 
     /* Nonzero: requests take no sampling defaults from generation_config.json. End tokens stay. */
     int64_t no_sampling_defaults;
+
+    /* The folder of a PEFT LoRA adapter, which is merged into the weights as they load, and so is
+     * in the fingerprint. Default: the model's own folder, if that holds one. */
+    const char *adapter;
 } isb_model_options;
 
 /* The instruction sets that this CPU can run, from index 0, "scalar", until NULL. */

@@ -78,6 +78,7 @@ class LLM:
         model: str | os.PathLike[str],
         *,
         tokenizer: str | os.PathLike[str] | None = None,
+        adapter: str | os.PathLike[str] | None = None,
         device: object = "auto",
         dtype: object = "auto",
         random_weights: bool = False,
@@ -152,7 +153,7 @@ class LLM:
 
         try:
             self._loaded = worker.run_alone(
-                lambda: Model(model, tokenizer, loading, report, config)
+                lambda: Model(model, tokenizer, loading, report, config, adapter)
             )
             self._max_length = _keywords.longest_sequence(self._model, max_model_len)
             most = kv_cache_memory_bytes or _keywords.cache_bytes(

@@ -60,6 +60,7 @@ class Model:
         options: Any,
         report: Callable[[str, int, int], bool],
         overrides: Mapping[str, Any] | None = None,
+        adapter: str | os.PathLike[str] | None = None,
     ) -> None:
         progress = _structs.ProgressFunction(
             lambda _, what, done, total: report(what.decode(errors="replace"), done, total)
@@ -76,7 +77,12 @@ class Model:
         )
         self.notices = notices
         fill(options, tokenizer=tokenizer)  # so that the model's own need not be readable
+        if adapter is not None:
+            found = create("adapter_locate", c_string("adapter", adapter), byref(locating))
+            fill(options, adapter=_take_path(found))
         self.folder = _take_path(create("model_locate", c_string("model", name), byref(locating)))
+        base = _take_path(create("model_find_base", c_string("model", self.folder)))
+        self._config_folder = base or self.folder or ""
         borrowed = self._locate_tokenizer(tokenizer, locating)
         self.tokenizer_folder = borrowed or self.folder
         self._spellings: dict[int, str] = {}
@@ -111,7 +117,7 @@ class Model:
 
     def read_file(self, name: str) -> dict[str, Any]:
         """The keys of one of the model's JSON files, but for those that are null."""
-        path = Path(self.folder or "", name)
+        path = Path(self._config_folder, name)
         keys = json.loads(path.read_text("utf-8-sig")) if path.exists() else {}
         return {key: value for key, value in keys.items() if value is not None}
 
@@ -120,7 +126,7 @@ class Model:
         config = dict(self.config)
         if "model_type" not in config:  # Mamba's own format names no end token
             config.setdefault("eos_token_id", 0)
-        if not Path(self.folder or "", "generation_config.json").exists():
+        if not Path(self._config_folder, "generation_config.json").exists():
             return config
         return _special_tokens(config) | self.read_file("generation_config.json")
 

@@ -49,6 +49,7 @@ ModelOptions = struct(
     _PROGRESS,
     fields(c_char_p, "tokenizer"),
     fields(c_int64, "passes no_sampling_defaults"),
+    fields(c_char_p, "adapter"),
 )
 ModelInfo = struct(
     "isb_model_info",

@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "formats/fp8.h"
 #include "formats/json.h"
+#include "formats/merge.h"
 #include "formats/pytorch.h"
 #include "formats/safetensors.h"
 
@@ -15,6 +16,12 @@ const isb_checkpoint_layout isb_checkpoint_layouts[] = {
     {"model.safetensors.index.json", true, isb_safetensors_list},
     {"pytorch_model.bin", false, isb_pytorch_list},
     {"pytorch_model.bin.index.json", true, isb_pytorch_list},
+    {NULL, false, NULL},
+};
+
+const isb_checkpoint_layout isb_adapter_layouts[] = {
+    {"adapter_model.safetensors", false, isb_safetensors_list},
+    {"adapter_model.bin", false, isb_pytorch_list},
     {NULL, false, NULL},
 };
 
@@ -130,6 +137,22 @@ static isb_status sort_tensors(isb_checkpoint *checkpoint, isb_error *err)
     return ISB_OK;
 }
 
+static isb_status open_layout(const char *folder, const isb_checkpoint_layout *layout,
+                              isb_checkpoint **out, isb_error *err)
+{
+    isb_checkpoint *checkpoint = calloc(1, sizeof *checkpoint);
+    if (!checkpoint)
+        return isb_fail_memory(err);
+    isb_status status = add_files(checkpoint, folder, layout, err);
+    if (status == ISB_OK)
+        status = sort_tensors(checkpoint, err);
+    if (status == ISB_OK)
+        *out = checkpoint;
+    else
+        isb_checkpoint_destroy(checkpoint);
+    return status;
+}
+
 isb_status isb_checkpoint_open(const char *folder, isb_checkpoint **out, isb_error *err)
 {
     return isb_checkpoint_open_named(folder, NULL, out, err);
@@ -141,26 +164,27 @@ isb_status isb_checkpoint_open_named(const char *folder, const char *named, isb_
     *out = NULL;
     isb_checkpoint_layout layout;
     ISB_TRY(choose_layout(folder, named, &layout, err));
-    isb_checkpoint *checkpoint = calloc(1, sizeof *checkpoint);
-    if (!checkpoint)
-        return isb_fail_memory(err);
-    isb_status status = add_files(checkpoint, folder, &layout, err);
-    if (status == ISB_OK)
-        status = sort_tensors(checkpoint, err);
-    if (status == ISB_OK)
-        *out = checkpoint;
-    else
-        isb_checkpoint_destroy(checkpoint);
-    return status;
+    return open_layout(folder, &layout, out, err);
 }
 
-void isb_checkpoint_destroy(isb_checkpoint *checkpoint)
+isb_status isb_checkpoint_open_adapter(const char *folder, isb_checkpoint **out, isb_error *err)
+{
+    *out = NULL;
+    for (const isb_checkpoint_layout *layout = isb_adapter_layouts; layout->name; layout++)
+        if (isb_folder_has(folder, layout->name))
+            return open_layout(folder, layout, out, err);
+    return isb_fail(err, ISB_NOT_FOUND,
+                    "%s: neither adapter_model.safetensors nor adapter_model.bin is there", folder);
+}
+
+static void destroy_one(isb_checkpoint *checkpoint)
 {
     if (!checkpoint)
         return;
     for (size_t i = 0; i < checkpoint->n_tensors; i++) {
         free(checkpoint->tensors[i].name);
         free(checkpoint->tensors[i].scales);
+        free(checkpoint->tensors[i].merge);
     }
     for (size_t i = 0; i < checkpoint->n_files; i++) {
         if (checkpoint->files[i].descriptor >= 0)
@@ -173,14 +197,34 @@ void isb_checkpoint_destroy(isb_checkpoint *checkpoint)
     free(checkpoint);
 }
 
+void isb_checkpoint_destroy(isb_checkpoint *checkpoint)
+{
+    destroy_one(checkpoint ? checkpoint->adapter : NULL);
+    destroy_one(checkpoint);
+}
+
+isb_status isb_checkpoint_alias(isb_checkpoint *checkpoint, const isb_tensor *tensor,
+                                const char *name, isb_error *err)
+{
+    isb_tensor source = *tensor;
+    if (!ISB_GROW(checkpoint->tensors, checkpoint->tensor_capacity, checkpoint->n_tensors + 1))
+        return isb_fail_memory(err);
+    isb_tensor *alias = &checkpoint->tensors[checkpoint->n_tensors++];
+    *alias = (isb_tensor){.name = strdup(name), .encoding = source.encoding};
+    if (!alias->name)
+        return isb_fail_memory(err);
+    ISB_TRY(isb_merge_attach(alias, &source, 0, err));
+    return sort_tensors(checkpoint, err);
+}
+
 const isb_tensor *isb_checkpoint_find(const isb_checkpoint *checkpoint, const char *name)
 {
     isb_tensor key = {.name = (char *)name};
     return bsearch(&key, checkpoint->tensors, checkpoint->n_tensors, sizeof key, compare_names);
 }
 
-isb_status isb_tensor_read(const isb_tensor *tensor, uint64_t first_byte, void *data,
-                           size_t n_bytes, isb_error *err)
+isb_status isb_tensor_read_stored(const isb_tensor *tensor, uint64_t first_byte, void *data,
+                                  size_t n_bytes, isb_error *err)
 {
     if (tensor->scales)
         return isb_fp8_read(tensor, first_byte / sizeof(uint16_t), data, n_bytes / sizeof(uint16_t),
@@ -189,12 +233,21 @@ isb_status isb_tensor_read(const isb_tensor *tensor, uint64_t first_byte, void *
                             tensor->offset + first_byte, data, n_bytes, err);
 }
 
+isb_status isb_tensor_read(const isb_tensor *tensor, uint64_t first_byte, void *data,
+                           size_t n_bytes, isb_error *err)
+{
+    if (!tensor->merge)
+        return isb_tensor_read_stored(tensor, first_byte, data, n_bytes, err);
+    size_t value_bytes = isb_encoded_bytes(tensor->encoding, 1);
+    return isb_merge_read(tensor, first_byte / value_bytes, data, n_bytes / value_bytes, err);
+}
+
 isb_status isb_tensor_equal(const isb_tensor *a, const isb_tensor *b, bool *equal, isb_error *err)
 {
     char from_a[16384];
     char from_b[sizeof from_a];
     *equal = a->n_bytes == b->n_bytes;
-    if (a->file == b->file && a->offset == b->offset)
+    if (a->file == b->file && a->offset == b->offset && !a->merge && !b->merge)
         return ISB_OK;
     for (uint64_t at = 0; *equal && at < a->n_bytes; at += sizeof from_a) {
         size_t n_bytes = ISB_MIN(sizeof from_a, a->n_bytes - at);

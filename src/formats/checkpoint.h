@@ -24,6 +24,7 @@ typedef struct isb_tensor {
         type_name[16]; /* as safetensors spells it; for messages, and types that have no encoding */
     isb_encoding encoding;
     struct isb_block_scales *scales; /* if not NULL, the file holds FP8: see fp8.h */
+    struct isb_merge *merge;         /* if not NULL, an adapter changes it: see merge.h */
 } isb_tensor;
 
 typedef struct isb_checkpoint {
@@ -32,6 +33,7 @@ typedef struct isb_checkpoint {
     size_t n_files;
     isb_tensor *tensors; /* sorted by name */
     size_t n_tensors, tensor_capacity;
+    struct isb_checkpoint *adapter; /* NULL, or the one whose files merged tensors read */
 } isb_checkpoint;
 
 /* A way to store weights in a folder. */
@@ -49,23 +51,31 @@ extern const isb_checkpoint_layout isb_checkpoint_layouts[];
 isb_status isb_checkpoint_name_layout(const char *name, isb_checkpoint_layout *out, isb_error *err);
 
 #define ISB_ADAPTER_FILE "adapter_config.json"
-#define ISB_ADAPTER_REFUSAL \
-    ISB_ADAPTER_FILE        \
-    ": adapters are not supported: merge it into its base model with PEFT's merge_and_unload"
+extern const isb_checkpoint_layout isb_adapter_layouts[];
 
 /* Reads and checks the headers alone. */
 isb_status isb_checkpoint_open(const char *folder, isb_checkpoint **out, isb_error *err);
 /* `named` is the value of ISB_WEIGHTS_KEY, or NULL. */
 isb_status isb_checkpoint_open_named(const char *folder, const char *named, isb_checkpoint **out,
                                      isb_error *err);
+isb_status isb_checkpoint_open_adapter(const char *folder, isb_checkpoint **out, isb_error *err);
 void isb_checkpoint_destroy(isb_checkpoint *checkpoint);
 
 /* NULL if there is none. */
 const isb_tensor *isb_checkpoint_find(const isb_checkpoint *checkpoint, const char *name);
 
+/* Adds a tensor under a new name that reads as one which no adapter has changed. All tensors move.
+ */
+isb_status isb_checkpoint_alias(isb_checkpoint *checkpoint, const isb_tensor *tensor,
+                                const char *name, isb_error *err);
+
 /* Reads whole values. */
 isb_status isb_tensor_read(const isb_tensor *tensor, uint64_t first_byte, void *data,
                            size_t n_bytes, isb_error *err);
+
+/* The same for a tensor that has no merge. */
+isb_status isb_tensor_read_stored(const isb_tensor *tensor, uint64_t first_byte, void *data,
+                                  size_t n_bytes, isb_error *err);
 
 /* Whether two tensors hold the same bytes. */
 isb_status isb_tensor_equal(const isb_tensor *a, const isb_tensor *b, bool *equal, isb_error *err);

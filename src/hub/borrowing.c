@@ -4,10 +4,11 @@
 #include "formats/json.h"
 #include "hub/hub.h"
 
+#include <stdlib.h>
+
 static const char mamba2_tokenizer[] = "EleutherAI/gpt-neox-20b";
 
-/* One that we cannot read counts too: another's ids would be wrong for its model. */
-static bool has_tokenizer(const char *folder)
+bool isb_has_tokenizer(const char *folder)
 {
     static const char *const names[] = {"tokenizer.json", "tokenizer_config.json",
                                         "tokenizer.model", "tiktoken.model", "vocab.json"};
@@ -38,7 +39,16 @@ isb_status isb_tokenizer_locate(const char *model_folder, const char *name,
         return isb_hub_locate_tokenizer(name, options, folder, err);
     if (!model_folder)
         return isb_fail(err, ISB_INVALID, "no model folder was given");
-    if (has_tokenizer(model_folder) || !is_mamba2(model_folder))
+    if (isb_has_tokenizer(model_folder))
+        return ISB_OK;
+    isb_locate_options cached = {.size = sizeof cached, .skip_weights = true, .offline = true};
+    ISB_TRY(isb_hub_locate_base(model_folder, &cached, NULL, folder, err));
+    if (*folder && isb_has_tokenizer(*folder))
+        return ISB_OK;
+    bool borrows = is_mamba2(*folder ? *folder : model_folder);
+    free(*folder);
+    *folder = NULL;
+    if (!borrows)
         return ISB_OK;
     isb_status status = isb_hub_locate_tokenizer(mamba2_tokenizer, options, folder, err);
     if (status != ISB_OK)

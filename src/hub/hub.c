@@ -24,9 +24,15 @@ typedef enum doubt {
     IGNORE,  /* it would not be read */
 } doubt;
 
+typedef enum wish {
+    MODEL,
+    TOKENIZER,
+    ADAPTER,
+} wish;
+
 typedef struct locator {
     isb_locate_options options;
-    bool only_tokenizer;
+    wish wanted;
     isb_hub_check_fn *check; /* NULL once it has passed */
     isb_path id;
     const char *revision;
@@ -241,7 +247,7 @@ static isb_status fetch_tokenizer(locator *job, doubt usual, isb_error *err)
 {
     bool by_rank = !is_available(job, "tokenizer.json") && is_available(job, "tiktoken.model");
     const char *vocabulary = by_rank ? "tiktoken.model" : "tokenizer.json";
-    if (job->only_tokenizer)
+    if (job->wanted == TOKENIZER)
         ISB_TRY(fetch(job, vocabulary, err));
     ISB_TRY(fetch_optional(job, "tokenizer.json", by_rank ? MENTION : usual, err));
     if (!is_available(job, "tokenizer.json"))
@@ -260,8 +266,40 @@ static isb_status fetch_tokenizer(locator *job, doubt usual, isb_error *err)
     return fetch_optional(job, "additional_chat_templates/tool_use.jinja", rare, err);
 }
 
+static isb_status fetch_adapter(locator *job, isb_error *err)
+{
+    ISB_TRY(fetch(job, ISB_ADAPTER_FILE, err));
+    /* Beside a config.json, only its weights show that the folder is an adapter's. */
+    if (job->options.skip_weights && !is_available(job, "config.json"))
+        return ISB_OK;
+    const isb_checkpoint_layout *layout = isb_adapter_layouts;
+    while (layout->name && !is_available(job, layout->name))
+        layout++;
+    return fetch(job, layout->name ? layout->name : isb_adapter_layouts->name, err);
+}
+
+static bool has_file(const void *job, const char *name)
+{
+    return is_available(job, name);
+}
+
+/* A cache may hold only the adapter of a repository that has a model too. */
+static isb_status fetch_only_adapter(locator *job, isb_error *err)
+{
+    ISB_TRY(fetch_optional(job, "config.json", MENTION, err));
+    doubt of_weights = is_available(job, "config.json") ? REFUSE : IGNORE;
+    for (const isb_checkpoint_layout *layout = isb_checkpoint_layouts; layout->name; layout++)
+        if (!is_available(job, layout->name))
+            ISB_TRY(fetch_optional(job, layout->name, of_weights, err));
+    ISB_TRY(fetch_tokenizer(job, MENTION, err));
+    return fetch_adapter(job, err);
+}
+
 static isb_status fetch_model(locator *job, const json_t *config, isb_error *err)
 {
+    if (isb_is_only_adapter(has_file, job, config))
+        return fetch_only_adapter(job, err);
+    ISB_TRY(fetch(job, "config.json", err));
     /* Mamba's own repositories hold only a config and weights. */
     bool is_bare = json_object_get(config, "d_model") && !json_object_get(config, "model_type");
     ISB_TRY(fetch_tokenizer(job, is_bare ? IGNORE : REFUSE, err));
@@ -269,7 +307,9 @@ static isb_status fetch_model(locator *job, const json_t *config, isb_error *err
     if (job->options.skip_weights)
         return ISB_OK;
     ISB_TRY(fetch_optional(job, ISB_ADAPTER_FILE, is_bare ? IGNORE : MENTION, err));
-    return fetch_weights(job, config, err);
+    ISB_TRY(fetch_weights(job, config, err));
+    /* Last, so that a broken download is not taken for an adapter without a model. */
+    return is_available(job, ISB_ADAPTER_FILE) ? fetch_adapter(job, err) : ISB_OK;
 }
 
 /* Without a listing, this only checks that the snapshot is whole. */
@@ -278,14 +318,14 @@ static isb_status fill_snapshot(locator *job, isb_error *err)
     job->doubted.text[0] = '\0';
     ISB_TRY(isb_path_format(&job->snapshot, err, "%s/snapshots/%s", job->cache.folder.text,
                             job->commit));
-    if (job->only_tokenizer) {
+    if (job->wanted == TOKENIZER) {
         ISB_TRY(fetch_tokenizer(job, REFUSE, err));
         /* It may say which class of tokenizer this is. */
         return fetch_optional(job, "config.json", MENTION, err);
     }
-    if (!is_available(job, "config.json") && is_available(job, ISB_ADAPTER_FILE))
-        return isb_fail(err, ISB_UNSUPPORTED, ISB_ADAPTER_REFUSAL);
-    ISB_TRY(fetch(job, "config.json", err));
+    ISB_TRY(fetch_optional(job, "config.json", IGNORE, err));
+    if (job->wanted == ADAPTER)
+        return fetch_adapter(job, err);
     json_t *config = NULL;
     ISB_TRY(peek(job, "config.json", &config, err));
     isb_status status = fetch_model(job, config, err);
@@ -308,7 +348,7 @@ static void mention_doubts(const locator *job)
 {
     /* A tokenizer that is borrowed from the cache never asks the hub, so nothing would settle it.
      */
-    if (job->doubted.text[0] && !(job->only_tokenizer && job->options.offline))
+    if (job->doubted.text[0] && !(job->wanted == TOKENIZER && job->options.offline))
         isb_hub_notice(&job->client,
                        "%s: the cache does not say whether these exist, so they are taken to be "
                        "absent until a run reaches the hub: %s",
@@ -339,7 +379,7 @@ static isb_status download(locator *job, isb_error *err)
     /* Last, and never over a snapshot that may have weights with one that has none, so that the
      * revision stays at the last whole download. */
     char known[sizeof job->commit];
-    if ((job->options.skip_weights || job->only_tokenizer) &&
+    if ((job->options.skip_weights || job->wanted == TOKENIZER) &&
         isb_hub_cache_read_ref(&job->cache, job->revision, known))
         return ISB_OK;
     return isb_hub_cache_write_ref(&job->cache, job->revision, job->commit, err);
@@ -382,27 +422,28 @@ static isb_status hand_over(const char *path, char **folder, isb_error *err)
     return *folder ? ISB_OK : isb_fail_memory(err);
 }
 
-static isb_status find_folder(const char *name, bool only_tokenizer, isb_hub_check_fn *check,
+static isb_status find_folder(const char *name, wish wanted, isb_hub_check_fn *check,
                               const isb_locate_options *options, char **folder, isb_error *err)
 {
+    static const char *const nouns[] = {"model", "tokenizer", "adapter"};
+    static const char *const files[] = {"config.json", "tokenizer.json", ISB_ADAPTER_FILE};
     *folder = NULL;
     isb_locate_options ours = {0};
     ISB_TRY(isb_read_sized(&ours, sizeof ours, options, "isb_locate_options", err));
     if (!name || !*name)
-        return isb_fail(err, ISB_INVALID, "no %s was named",
-                        only_tokenizer ? "tokenizer" : "model");
+        return isb_fail(err, ISB_INVALID, "no %s was named", nouns[wanted]);
     struct stat found;
     if (stat(name, &found) == 0)
         return S_ISDIR(found.st_mode)
                    ? hand_over(name, folder, err)
                    : isb_fail(err, ISB_INVALID, "%s: a file: give the folder with %s", name,
-                              only_tokenizer ? "tokenizer.json" : "config.json");
+                              files[wanted]);
 
     locator *job = calloc(1, sizeof *job);
     if (!job)
         return isb_fail_memory(err);
     job->options = ours;
-    job->only_tokenizer = only_tokenizer;
+    job->wanted = wanted;
     job->check = check;
     job->client.progress = ours.progress;
     job->client.notice = ours.notice;
@@ -419,11 +460,17 @@ static isb_status find_folder(const char *name, bool only_tokenizer, isb_hub_che
 isb_status isb_hub_locate_model(const char *name, const isb_locate_options *options,
                                 isb_hub_check_fn *check, char **folder, isb_error *err)
 {
-    return find_folder(name, false, check, options, folder, err);
+    return find_folder(name, MODEL, check, options, folder, err);
 }
 
 isb_status isb_hub_locate_tokenizer(const char *name, const isb_locate_options *options,
                                     char **folder, isb_error *err)
 {
-    return find_folder(name, true, NULL, options, folder, err);
+    return find_folder(name, TOKENIZER, NULL, options, folder, err);
+}
+
+isb_status isb_hub_locate_adapter(const char *name, const isb_locate_options *options,
+                                  char **folder, isb_error *err)
+{
+    return find_folder(name, ADAPTER, NULL, options, folder, err);
 }

@@ -3,6 +3,8 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "formats/fp8.h"
+#include "hub/hub.h"
+#include "model/adapter/adapter.h"
 #include "model/families/families.h"
 #include "text/tokenizer.h"
 
@@ -21,13 +23,37 @@ typedef struct opening {
     bool config_only, asks_device;
     isb_config config;
     isb_checkpoint *checkpoint; /* NULL with random weights */
+    const char *named_folder;
+    char *base_folder;          /* if the named one holds only an adapter */
+    const char *adapter_folder; /* this and the next are NULL without an adapter */
+    isb_lora_settings *adapter_settings;
 } opening;
+
+static isb_status find_adapter(opening *from, isb_error *err)
+{
+    ISB_TRY(isb_model_find_base(from->named_folder, &from->base_folder, err));
+    if (from->base_folder)
+        from->config.folder = from->base_folder;
+    const char *adapter = from->options.adapter;
+    if (from->options.random_weights)
+        return adapter ? isb_fail(err, ISB_INVALID, "random weights take no adapter") : ISB_OK;
+    const char *folders[] = {from->named_folder, from->base_folder};
+    for (size_t i = 0; i < ISB_COUNT(folders); i++) {
+        if (!folders[i] || !isb_folder_has(folders[i], ISB_ADAPTER_FILE))
+            continue;
+        if (adapter && strcmp(adapter, folders[i]) != 0)
+            return isb_fail(err, ISB_UNSUPPORTED,
+                            "%s has an adapter of its own, so %s cannot be merged into it",
+                            folders[i], adapter);
+        adapter = folders[i];
+    }
+    from->adapter_folder = adapter;
+    return adapter ? isb_lora_settings_read(adapter, &from->adapter_settings, err) : ISB_OK;
+}
 
 static isb_status read_config(opening *from, isb_error *err)
 {
     isb_config *config = &from->config;
-    if (!from->options.random_weights && isb_folder_has(config->folder, ISB_ADAPTER_FILE))
-        return isb_fail(err, ISB_UNSUPPORTED, "%s/" ISB_ADAPTER_REFUSAL, config->folder);
     ISB_TRY(isb_json_read(config->folder, config->file, &config->json, err));
     config->unread = json_object();
     if (!config->unread)
@@ -63,6 +89,25 @@ static bool read_quantization(const isb_config *config, int64_t block[2])
     return true;
 }
 
+static isb_status apply_adapter(opening *from, isb_error *err)
+{
+    /* Only the family knows whether the base model's embeddings are tied. */
+    isb_network base = {0};
+    isb_family_describe(&base, &from->config, from->checkpoint);
+    isb_status status = ISB_OK;
+    if (!isb_config_failed(&from->config)) {
+        isb_adapter adapter = {
+            .folder = from->adapter_folder,
+            .settings = from->adapter_settings,
+            .tied = base.head == base.embeddings ? base.embeddings->parts[0].name : NULL,
+            .keeps_fp32 = from->options.dtype && strcmp(from->options.dtype, "f32") == 0,
+        };
+        status = isb_adapter_apply(&adapter, from->checkpoint, err);
+    }
+    isb_network_release(&base);
+    return status;
+}
+
 static void open_checkpoint(opening *from, isb_error *fault)
 {
     int64_t block[2];
@@ -74,7 +119,9 @@ static void open_checkpoint(opening *from, isb_error *fault)
     if (from->options.random_weights || from->config_only || isb_config_failed(&from->config) ||
         isb_checkpoint_open_named(from->config.folder, named, &from->checkpoint, fault) != ISB_OK)
         return;
-    if (is_fp8 && isb_checkpoint_widen_fp8(from->checkpoint, block[0], block[1], fault) != ISB_OK) {
+    if ((is_fp8 &&
+         isb_checkpoint_widen_fp8(from->checkpoint, block[0], block[1], fault) != ISB_OK) ||
+        (from->adapter_folder && apply_adapter(from, fault) != ISB_OK)) {
         isb_checkpoint_destroy(from->checkpoint);
         from->checkpoint = NULL;
     }
@@ -124,8 +171,9 @@ static isb_status describe_network(isb_model *model, opening *from, isb_error *e
 static isb_status open_tokenizer(isb_model *model, const opening *from, isb_error *err)
 {
     const char *named = from->options.tokenizer;
-    isb_status status =
-        isb_tokenizer_open(named ? named : from->config.folder, &model->tokenizer, err);
+    const char *own =
+        isb_has_tokenizer(from->named_folder) ? from->named_folder : from->config.folder;
+    isb_status status = isb_tokenizer_open(named ? named : own, &model->tokenizer, err);
     return status == ISB_NOT_FOUND && !named ? ISB_OK : status;
 }
 
@@ -195,6 +243,7 @@ isb_status isb_model_fill_info(isb_model *model, isb_error *err)
 static isb_status fill_model(isb_model *model, opening *from, isb_error *err)
 {
     const isb_model_options *options = &from->options;
+    ISB_TRY(find_adapter(from, err));
     ISB_TRY(read_config(from, err));
     ISB_TRY(describe_network(model, from, err));
     if (from->asks_device)
@@ -222,6 +271,7 @@ static isb_status open_model(const char *folder, const isb_model_options *option
         return isb_fail(err, ISB_INVALID, "no model folder was given");
     isb_error config_fault = {ISB_OK, ""};
     opening from = {.config_only = config_only,
+                    .named_folder = folder,
                     .asks_device = options || !config_only,
                     .config = {NULL, folder, "config.json", &config_fault, NULL}};
     ISB_TRY(isb_read_sized(&from.options, sizeof from.options, options, "isb_model_options", err));
@@ -233,6 +283,8 @@ static isb_status open_model(const char *folder, const isb_model_options *option
     json_decref(from.config.json);
     json_decref(from.config.unread);
     isb_checkpoint_destroy(from.checkpoint);
+    isb_lora_settings_destroy(from.adapter_settings);
+    free(from.base_folder);
     if (status == ISB_OK)
         *out = model;
     else

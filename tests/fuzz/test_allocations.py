@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from support import made_tiktoken, made_tokenizers, pytorch_files, tiny_models
+from support.adapters import write_adapter
 
 pytestmark = pytest.mark.heavy  # the program counts leaks itself
 
@@ -25,6 +26,14 @@ def test_each_family(build_folder, tmp_path, variant):
     tiny_models.write_model(tmp_path, variant, vocab_size=320, max_shard_size="200KB")
     made_tokenizers.save(tmp_path, "qwen", TEMPLATE, vocab_size=280)
     assert_errors_and_no_leaks(build_folder, tmp_path)
+
+
+def test_an_adapter(build_folder, tmp_path):
+    base = tiny_models.write_model(tmp_path / "base", "qwen3", vocab_size=320, num_hidden_layers=1)
+    made_tokenizers.save(base, "qwen", TEMPLATE, vocab_size=280)
+    targets = dict(target_modules=["q_proj", "embed_tokens"], rank_pattern={"q_proj": 2})
+    write_adapter(base, tmp_path / "adapter", **targets)
+    assert_errors_and_no_leaks(build_folder, tmp_path / "adapter")
 
 
 def test_pytorch_weights_and_a_tiktoken_vocabulary(build_folder, tmp_path):

@@ -304,7 +304,7 @@ def test_the_hubs_own_cause_is_given(hub, generate):
         ("config.json", dict(model_type="gemma", quantization_config={}), 'model_type "gemma"'),
         ("config.json", dict(quantization_config={"bits": 4}), "quantization_config is not"),
         ("tokenizer.json", dict(normalizer={"type": "NFKC"}), "normalizer NFKC"),
-        ("adapter_config.json", {}, "adapters are not supported"),
+        ("adapter_config.json", dict(peft_type="IA3"), 'peft_type "IA3" is not supported'),
     ],
 )
 def test_an_unsupported_model_is_refused_before_its_weights_come(

@@ -122,13 +122,6 @@ def test_a_token_that_only_mamba2s_tokenizer_config_adds_is_no_padding(isobatch,
     assert result["fingerprint"] != without["fingerprint"]
 
 
-def test_an_adapter_is_refused_by_name_with_or_without_its_base(isobatch, folder):
-    edit_json(folder / "adapter_config.json", peft_type="LORA")
-    assert "adapter_config.json: adapters are not" in generate(isobatch, folder, status=1).stderr
-    (folder / "config.json").unlink()
-    assert "adapter_config.json: adapters are not" in generate(isobatch, folder, status=1).stderr
-
-
 def test_one_notice_names_the_settings_that_are_not_applied(isobatch, folder):
     path = folder / "generation_config.json"
     edit_json(path, num_beams=1, suppress_tokens=[], typical_p=1.0, max_length=1024)

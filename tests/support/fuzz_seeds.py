@@ -35,6 +35,40 @@ def safetensors():
         yield from (file, file[8:end] + b"\0" + file[end:])
 
 
+def header(shapes):
+    """Of bf16 tensors, which must fit in 1,024 bytes."""
+    entries, start = {}, 0
+    for name, (n_rows, n_columns) in shapes.items():
+        end = start + 2 * n_rows * n_columns
+        entries[name] = dict(dtype="BF16", shape=[n_rows, n_columns], data_offsets=[start, end])
+        start = end
+    return entries
+
+
+def adapter():
+    config = dict(
+        peft_type="LORA",
+        r=2,
+        rank_pattern={"q.*": 1},
+        alpha_pattern={"^embed": 0.5},
+        target_parameters=["gate_up_proj"],
+    )
+    experts = {
+        f"m.experts.{i}.{x}_proj.weight": (3, 4) for i in "01" for x in ("gate", "up", "down")
+    }
+    model = header({"embed.weight": (5, 4), "q.weight": (3, 40), **experts})
+    changes = {
+        "embed.base_layer.weight": (6, 4),
+        "embed.lora_embedding_A": (2, 6),
+        "embed.lora_embedding_B": (4, 2),
+        "q.lora_A.weight": (1, 40),
+        "q.lora_B.weight": (3, 1),
+        "m.experts.lora_A.weight": (4, 4),
+        "m.experts.lora_B.weight": (6, 4),
+    }
+    yield fields(config, model, header(changes))
+
+
 def pytorch():
     state = torch.nn.Linear(4, 3).state_dict()
     state["row"] = torch.nn.Parameter(state["weight"][1])
@@ -109,5 +143,6 @@ def head():
 
 
 SEEDS = {"json": json_texts, "head": head} | {
-    make.__name__: make for make in (pytorch, requests, safetensors, template, tiktoken, tokenizer)
+    make.__name__: make
+    for make in (adapter, pytorch, requests, safetensors, template, tiktoken, tokenizer)
 }

@@ -71,6 +71,8 @@ static const flag flags[] = {
     {"Engine flags that change results", "", HEADING, WITH_WEIGHTS, 0, ""},
     {"device", "auto|cpu|cuda[:N]", WORD, WITH_WEIGHTS, AT(job.loading.device), ""},
     {"dtype", "auto|bf16|f32", CHOICE, WITH_WEIGHTS, AT(job.loading.dtype), ""},
+    {"adapter", "A", WORD, WITH_WEIGHTS, AT(job.adapter),
+     "a folder or hub id of a LoRA adapter to merge"},
     {"random-weights", "", SWITCH, WITH_WEIGHTS, AT(job.loading.random_weights),
      "seeded weights: only config.json is needed"},
     {"config", "KEY=VALUE", WORDS, WITH_WEIGHTS, AT(config), "override a key of config.json"},

@@ -18,6 +18,7 @@ bool reload_model(loaded_model *loaded, const job_options *flags, const char *is
     isb_model_options loading = flags->loading;
     loading.isa = isa;
     loading.tokenizer = loaded->tokenizer_folder;
+    loading.adapter = loaded->adapter_folder;
     loading.progress = show_bytes;
     loading.progress_user = "loading";
     isb_model_destroy(loaded->model);
@@ -77,6 +78,11 @@ static bool samples(const job_options *flags)
            (flags->command == SCORE && isb_json_is(mode, "processed"));
 }
 
+const char *config_folder(const loaded_model *loaded)
+{
+    return loaded->base_folder ? loaded->base_folder : loaded->folder;
+}
+
 static void mention_defaults(const loaded_model *loaded, const job_options *flags)
 {
     isb_request request = {.size = sizeof request};
@@ -101,7 +107,7 @@ static void mention_defaults(const loaded_model *loaded, const job_options *flag
                      settings[i].value);
     }
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/generation_config.json", loaded->folder);
+    snprintf(path, sizeof path, "%s/generation_config.json", config_folder(loaded));
     if (taken[0])
         report("sampling defaults from %sconfig.json: %s",
                access(path, F_OK) == 0 ? "generation_" : "", taken + 2);
@@ -127,9 +133,13 @@ bool load_model(loaded_model *loaded, const job_options *flags, input *source, i
     isb_locate_options locating = {sizeof locating,     only_text || flags->loading.random_weights,
                                    show_bytes,          "downloading",
                                    .opening = &opening, .notice = show_notice};
-    bool ok = isb_model_locate(flags->model, &locating, &loaded->folder, err) == ISB_OK &&
-              locate_tokenizer(loaded, flags, source, err) &&
-              (only_text ? open_tokenizer(loaded, err) : reload_model(loaded, flags, NULL, err));
+    bool ok = !flags->adapter || only_text ||
+              isb_adapter_locate(flags->adapter, &locating, &loaded->adapter_folder, err) == ISB_OK;
+    opening.adapter = loaded->adapter_folder;
+    ok = ok && isb_model_locate(flags->model, &locating, &loaded->folder, err) == ISB_OK &&
+         isb_model_find_base(loaded->folder, &loaded->base_folder, err) == ISB_OK &&
+         locate_tokenizer(loaded, flags, source, err) &&
+         (only_text ? open_tokenizer(loaded, err) : reload_model(loaded, flags, NULL, err));
     clear_progress();
     if (ok && samples(flags))
         mention_defaults(loaded, flags);
@@ -141,6 +151,8 @@ void unload_model(loaded_model *loaded)
     isb_model_destroy(loaded->model);
     isb_tokenizer_destroy(loaded->tokenizer);
     isb_free(loaded->folder);
+    isb_free(loaded->base_folder);
+    isb_free(loaded->adapter_folder);
     isb_free(loaded->tokenizer_folder);
 }
 

@@ -6,6 +6,8 @@
 
 typedef struct loaded_model {
     char *folder;
+    char *base_folder;        /* NULL unless `folder` holds only an adapter */
+    char *adapter_folder;     /* of --adapter */
     char *tokenizer_folder;   /* NULL unless it is another */
     isb_model *model;         /* NULL for tokenize */
     isb_tokenizer *tokenizer; /* only for tokenize */
@@ -22,6 +24,9 @@ bool load_model(loaded_model *loaded, const job_options *flags, input *source, i
 /* Loads the model anew, for an instruction set. */
 bool reload_model(loaded_model *loaded, const job_options *flags, const char *isa, isb_error *err);
 void unload_model(loaded_model *loaded);
+
+/* Where the model's config and generation settings are. */
+const char *config_folder(const loaded_model *loaded);
 
 /* One line that says what runs where. */
 void print_model(const loaded_model *loaded, const job_options *flags);

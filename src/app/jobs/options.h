@@ -21,7 +21,7 @@ typedef struct word_list {
 /* It borrows all that it points to. */
 typedef struct job_options {
     command command;
-    const char *model, *tokenizer, *input, *output, *date;
+    const char *model, *tokenizer, *adapter, *input, *output, *date;
     word_list prompts;
     bool chat, json, digest, overwrite, resume;
     isb_model_options loading;

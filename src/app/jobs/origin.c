@@ -80,7 +80,7 @@ json_t *describe_origin(const job_options *flags, const input *source, const loa
                   "fingerprint", loaded->info->fingerprint, "date", loaded->requests.date, "chat",
                   flags->chat, "digest", flags->digest);
     origin = put(origin, "reading", json_integer(READING));
-    origin = put(origin, "generation_config", hash_generation_config(loaded->folder, err));
+    origin = put(origin, "generation_config", hash_generation_config(config_folder(loaded), err));
     if (flags->loading.no_sampling_defaults)
         origin = put(origin, "--generation-config", json_string("none"));
     if (flags->command == GENERATE)

@@ -24,7 +24,7 @@ isb_string take_field(isb_string *rest)
     return field;
 }
 
-static const char *scratch_folder(void)
+const char *scratch_folder(void)
 {
     static isb_path folder;
     if (!folder.text[0]) {
@@ -63,7 +63,7 @@ bool accepted(isb_status status, const isb_error *err)
     return status == ISB_OK;
 }
 
-static void read_tensors(const isb_checkpoint *checkpoint)
+void read_tensors(const isb_checkpoint *checkpoint)
 {
     for (size_t i = 0; i < checkpoint->n_tensors; i++) {
         const isb_tensor *tensor = &checkpoint->tensors[i];

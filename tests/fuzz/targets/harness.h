@@ -13,7 +13,10 @@ _Noreturn void give_up(const char *condition, const char *file, int line);
 /* Takes from `rest` what comes before its first NUL. */
 isb_string take_field(isb_string *rest);
 
-/* Into a folder made under $TMPDIR. Gives the path, which lasts until the next call. */
+/* Made under $TMPDIR. */
+const char *scratch_folder(void);
+
+/* Into that folder. Gives the path, which lasts until the next call. */
 const char *write_file(const char *name, isb_string content);
 isb_string string_of(const char *text);
 
@@ -21,6 +24,8 @@ isb_string string_of(const char *text);
 bool accepted(isb_status status, const isb_error *err);
 
 /* Every tensor of a checkpoint that opens must be readable to its end. */
+struct isb_checkpoint;
+void read_tensors(const struct isb_checkpoint *checkpoint);
 void exercise_checkpoint(void);
 
 /* Opens the folder's tokenizer, then encodes `text` and decodes it. */
