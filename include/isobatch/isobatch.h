@@ -49,7 +49,7 @@
  * - Arguments are read during the call and not kept, unless their comment says otherwise.
  * - Every _destroy function accepts NULL.
  * - Text is UTF-8. Where it comes with a length it may hold NUL; text handed out also ends in one.
- * - Any number of threads may share a tokenizer or a model, except during the three calls under
+ * - Any number of threads may share a tokenizer or a model, except during the calls under
  *   "Training". An engine takes one call at a time. */
 #ifndef ISOBATCH_ISOBATCH_H
 #define ISOBATCH_ISOBATCH_H
@@ -305,6 +305,13 @@ typedef struct isb_named_tensor {
  * stored, until an update brings another type: from then on they take twice the memory. */
 ISB_API isb_status isb_model_update(isb_model *model, const isb_named_tensor *const *tensors,
                                     size_t n_tensors, isb_error *err);
+
+/* Updates every weight from a folder's files, which are first read whole into the host's memory.
+ * Nothing changes if a tensor is missing, unreadable or does not fit, or if the folder has a
+ * config.json that is not the model's. `options` are those that the model was opened with, for
+ * their overrides of that config. The tokenizer and the sampling defaults stay. */
+ISB_API isb_status isb_model_update_from(isb_model *model, const char *folder,
+                                         const isb_model_options *options, isb_error *err);
 
 /* Moves a GPU's weights to the host until isb_model_wake. The model's engines take no request from
  * then on: destroy them, which frees their caches, and create others after waking. Either call does

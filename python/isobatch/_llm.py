@@ -366,13 +366,17 @@ class LLM:
                 row[~real] = 0
         return batch.as_given(logits)
 
-    def update_weights(self, weights: Weights) -> None:
-        """Replaces any of the weights, given as (name, tensor) pairs or a state_dict.
+    def update_weights(self, weights: Weights | str | os.PathLike[str]) -> None:
+        """Replaces any of the weights, given as (name, tensor) pairs, a state_dict or a folder.
 
         It waits for requests in flight, and changes nothing unless every pair fits. The tensors
         must stay as they are until it returns.
         """
         model = self._model
+        if isinstance(weights, str | os.PathLike):
+            folder = weights
+            self._worker.run_alone(lambda: model.update_from(folder))
+            return
         update = Update(weights, self.device, model.config.get("tie_word_embeddings", True))
         self._worker.run_alone(lambda: update.apply(model))
 

@@ -87,6 +87,7 @@ class Model:
         self.tokenizer_folder = borrowed or self.folder
         self._spellings: dict[int, str] = {}
         fill(options, progress=progress, tokenizer=borrowed)
+        self._options = options
         self.pointer = create("model_open", c_string("model", self.folder), byref(options))
         destroy = function("model_destroy", None)
         weakref.finalize(self, release, destroy, self.pointer).atexit = False
@@ -114,6 +115,9 @@ class Model:
                 cause = str(error)
         self.notices.append(f"running without a tokenizer: {cause}")
         return None
+
+    def update_from(self, folder: str | os.PathLike[str]) -> None:
+        call("model_update_from", self.pointer, c_string("weights", folder), byref(self._options))
 
     def read_file(self, name: str) -> dict[str, Any]:
         """The keys of one of the model's JSON files, but for those that are null."""

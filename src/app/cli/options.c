@@ -105,6 +105,8 @@ static const flag flags[] = {
     {"port", "N", PORT, SERVE, AT(serving.port), "default 8000; 0 takes a free one"},
     {"api-key", "KEY", WORDS, SERVE, AT(serving.api_keys),
      "may be repeated; default: the lines of $ISOBATCH_API_KEY"},
+    {"trainer-routes", "", SWITCH, SERVE, AT(serving.serves_trainer),
+     "let the first key pause, sleep and update the weights"},
     {"allow-origin", "ORIGIN", WORDS, SERVE, AT(serving.origins),
      "of a web page that may ask, or *; may be repeated"},
     {"allow-host", "NAME", WORDS, SERVE, AT(serving.hosts),

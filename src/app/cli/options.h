@@ -7,6 +7,7 @@
 typedef struct serving_options {
     const char *host, *name;
     word_list api_keys, origins, hosts;
+    bool serves_trainer;
     uint16_t port;
     int32_t max_connections, max_queue, max_body_bytes, idle_seconds;
     int64_t max_held_bytes;

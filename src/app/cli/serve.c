@@ -17,7 +17,6 @@ static const int stopping_signals[] = {SIGTERM, SIGINT};
 typedef struct running {
     server server;
     loaded_model loaded;
-    isb_engine *engine;
     struct event *mail, *signals[COUNT(stopping_signals)];
 } running;
 
@@ -40,6 +39,7 @@ static void on_signal(evutil_socket_t number, short events, void *argument)
         (void)signal(stopping_signals[i], SIG_DFL);
     }
     report("finishing the requests in flight; another signal ends them");
+    announce_stop(&run->server.team);
     drain_connections(&run->server.clients);
 }
 
@@ -79,6 +79,7 @@ static bool set_up(running *run, const options *flags, isb_error *err)
     const serving_options *serving = &flags->serving;
     server *own = &run->server;
     own->is_quiet = flags->quiet;
+    own->serves_trainer = serving->serves_trainer;
     own->start_time = time(NULL);
     own->access = (access_rules){
         .origins = serving->origins.items,
@@ -93,16 +94,19 @@ static bool set_up(running *run, const options *flags, isb_error *err)
         .on_gone = abandon_call,
         .user = own,
     };
-    if (!read_keys(&own->access, &serving->api_keys, err) ||
-        !listen_on(&own->clients, serving->host, serving->port, err) ||
-        !load_model(&run->loaded, &flags->job, NULL, err) ||
-        isb_engine_create(run->loaded.model, &flags->job.engine, &run->engine, err) != ISB_OK)
+    if (!read_keys(&own->access, &serving->api_keys, err))
+        return false;
+    if (own->serves_trainer && own->access.n_keys == 0)
+        return fail(err, "--trainer-routes needs --api-key or ISOBATCH_API_KEY");
+    if (!listen_on(&own->clients, serving->host, serving->port, err) ||
+        !load_model(&run->loaded, &flags->job, NULL, err))
         return false;
     own->access.is_local = own->clients.is_local;
     request_context requests = run->loaded.requests;
     requests.date = flags->job.date;
     own->model = describe_served(serving->name ? serving->name : flags->job.model, requests);
-    return start_workers(&own->team, run->engine, (uint64_t)serving->max_queue, err) &&
+    engine_source source = {run->loaded.model, &flags->job.loading, &flags->job.engine};
+    return start_workers(&own->team, source, (uint64_t)serving->max_queue, err) &&
            watch_events(run, err);
 }
 
@@ -114,13 +118,12 @@ static void take_down(running *run)
     if (run->mail)
         event_free(run->mail);
     release_connections(&run->server.clients);
-    if (run->server.team.engine) {
+    if (run->server.team.source.model) {
         stop_workers(&run->server.team);
         while (deliver_mail(&run->server)) {
         }
     }
     release_access(&run->server.access);
-    isb_engine_destroy(run->engine);
     unload_model(&run->loaded);
     free(run);
 }
@@ -140,7 +143,7 @@ bool run_server(const options *flags, isb_error *err)
         const server *own = &run->server;
         if (own->access.n_keys == 0 && !own->clients.is_local)
             report("there is no --api-key: anyone who can reach this machine can use the model");
-        report("serving %s on %s at %s", own->model.name, own->model.info->device,
+        report("serving %s on %s at %s", own->model.name, run->loaded.info->device,
                own->clients.url);
         ok = event_base_dispatch(own->clients.base) == 0 || fail(err, "the event loop failed");
     }

@@ -243,7 +243,8 @@ void complete_openai(endpoint to, const openai_request *asked, const isb_model *
                      parsed_request *parsed)
 {
     isb_request *request = &parsed->request;
-    if (to == CHAT && model && !isb_json_member(parsed->settings, "max_tokens") &&
+    if ((to == CHAT || to == TOKENS_OF_TOKENS) && model &&
+        !isb_json_member(parsed->settings, "max_tokens") &&
         !isb_model_describe(model)->max_new_tokens)
         request->max_tokens = INT32_MAX;
     if (asked->only_scores) {
@@ -256,5 +257,6 @@ void release_openai(openai_request *translated)
 {
     json_decref(translated->requests);
     json_decref(translated->model);
+    json_decref(translated->request_id);
     *translated = (openai_request){0};
 }

@@ -119,13 +119,20 @@ static json_t *completion_choice(const update *news, json_t *made)
     return made;
 }
 
+static json_t *tokens_choice(const update *news, json_t *made)
+{
+    return put(made, "logprobs",
+               news->choice->call->asked.logprobs ? chat_logprobs_json(news) : json_null());
+}
+
 static json_t *finish_json(const update *news)
 {
     if (news->finish == ISB_UNFINISHED)
         return json_null();
-    return json_string(news->finish == ISB_LENGTH ? "length"
-                       : news->choice->n_calls    ? "tool_calls"
-                                                  : "stop");
+    return json_string(news->finish == ISB_LENGTH      ? "length"
+                       : news->finish == ISB_CANCELLED ? "abort"
+                       : news->choice->n_calls         ? "tool_calls"
+                                                       : "stop");
 }
 
 static json_t *stop_reason_json(const update *news)
@@ -147,20 +154,20 @@ json_t *choice_json(const update *news)
         asked->n_cached_tokens += news->n_cached_tokens;
 
     json_t *made = json_pack("{sI}", "index", (json_int_t)index_of(one));
-    made = asked->endpoint == CHAT ? chat_choice(news, made) : completion_choice(news, made);
+    made = asked->endpoint == CHAT               ? chat_choice(news, made)
+           : asked->endpoint == TOKENS_OF_TOKENS ? tokens_choice(news, made)
+                                                 : completion_choice(news, made);
     made = put(made, "finish_reason", finish_json(news));
     made = put(made, "stop_reason", stop_reason_json(news));
-    if (one->prompt->n_prompt_top >= 0 && (asked->endpoint != CHAT || index_of(one) == 0))
+    if (one->prompt->n_prompt_top >= 0 && (!scores_prompt_once(asked) || index_of(one) == 0))
         made = put(made, "prompt_logprobs", prompt_logprobs_json(news));
     if (request->seed != asked->prompts[0].request.seed)
         made = put(made, "seed", json_integer(request->seed));
-    if (asked->asked.return_token_ids) {
+    if (asked->asked.return_token_ids || asked->endpoint == TOKENS_OF_TOKENS)
         made = put(made, "token_ids",
                    ids_json(n_new ? news->token_ids + news->n_scored : NULL, n_new));
-        if (!one->has_begun)
-            made =
-                put(made, "prompt_token_ids", ids_json(request->prompt, request->n_prompt_tokens));
-    }
+    if (asked->asked.return_token_ids && !one->has_begun)
+        made = put(made, "prompt_token_ids", ids_json(request->prompt, request->n_prompt_tokens));
     one->has_begun = true;
     return made;
 }
@@ -186,15 +193,18 @@ static json_t *lift_prompt_logprobs(json_t *answer)
 
 json_t *answer_json(const call *asked, json_t *choices, bool with_usage)
 {
-    const char *kind = asked->endpoint == COMPLETIONS ? "text_completion"
-                       : asked->asked.stream          ? "chat.completion.chunk"
-                                                      : "chat.completion";
-    json_t *answer =
-        json_pack("{sssssIsosssIso}", "id", asked->id, "object", kind, "created",
-                  (json_int_t)asked->created, "model", message_json(asked->model->name),
-                  "system_fingerprint", asked->model->info->fingerprint, "seed",
-                  (json_int_t)asked->prompts[0].request.seed, "choices", choices);
-    if (asked->endpoint == CHAT)
+    const char *kind = asked->endpoint != CHAT ? "text_completion"
+                       : asked->asked.stream   ? "chat.completion.chunk"
+                                               : "chat.completion";
+    json_t *answer = json_pack(
+        "{sssssIsosssIso}", "id", asked->id, "object", kind, "created", (json_int_t)asked->created,
+        "model", message_json(asked->model->name), "system_fingerprint", asked->fingerprint, "seed",
+        (json_int_t)asked->prompts[0].request.seed, "choices", choices);
+    if (asked->endpoint == TOKENS_OF_TOKENS)
+        answer = put(answer, "request_id",
+                     asked->asked.request_id ? json_incref(asked->asked.request_id)
+                                             : json_string(asked->id));
+    if (scores_prompt_once(asked))
         answer = lift_prompt_logprobs(answer);
     if (asked->prompts[0].date[0])
         answer = put(answer, "date", json_string(asked->prompts[0].date));

@@ -57,7 +57,8 @@ static int32_t single_token(const isb_tokenizer *tokenizer, const char *text)
 
 served_model describe_served(const char *name, request_context requests)
 {
-    return (served_model){name, isb_model_describe(requests.model), requests,
+    const isb_model_info *info = isb_model_describe(requests.model);
+    return (served_model){name, info->vocab_size, info->context_tokens, requests,
                           .takes_tools = can_parse_calls(requests.tokenizer)};
 }
 
@@ -93,16 +94,14 @@ static bool check_lists(const json_t *request, refusal *why)
     return true;
 }
 
-static bool translate(call *asked)
+static bool load_body(call *asked, json_t **body)
 {
     refusal *why = &asked->refusal;
-    const served_model *model = asked->model;
-    json_t *body = NULL;
     isb_error cause;
     isb_json_rules rules = {.max_depth = MAX_JSON_DEPTH, .unique_keys = true, .from_user = true};
-    switch (isb_json_load((isb_string){asked->body, asked->body_bytes}, rules, &body, &cause)) {
+    switch (isb_json_load((isb_string){asked->body, asked->body_bytes}, rules, body, &cause)) {
     case ISB_OK:
-        break;
+        return true;
     case ISB_NO_MEMORY:
         return refuse_memory(why);
     case ISB_UNSUPPORTED:
@@ -110,7 +109,18 @@ static bool translate(call *asked)
     default:
         return refuse(why, "", "the body is no JSON request: %s", cause.message);
     }
-    bool ok = translate_openai(asked->endpoint, body, &asked->asked, why);
+}
+
+static bool translate(call *asked)
+{
+    refusal *why = &asked->refusal;
+    const served_model *model = asked->model;
+    json_t *body = NULL;
+    if (!load_body(asked, &body))
+        return false;
+    bool ok = asked->endpoint == TOKENS_OF_TOKENS
+                  ? translate_token_request(body, &asked->asked, why)
+                  : translate_openai(asked->endpoint, body, &asked->asked, why);
     json_decref(body);
     if (ok && asked->asked.model && !isb_json_is(asked->asked.model, model->name))
         return refuse_as(why, STATUS_NOT_FOUND, "model",
@@ -212,7 +222,7 @@ static bool reply_without_engine(call *asked)
     size_t n_bytes = 0;
     if (asked->endpoint == TOKENS_OF_TEXT)
         asked->reply = json_pack("{sIsiso}", "count", (json_int_t)request->n_prompt_tokens,
-                                 "max_model_len", asked->model->info->context_tokens, "tokens",
+                                 "max_model_len", asked->model->context_tokens, "tokens",
                                  ids_json(request->prompt, request->n_prompt_tokens));
     else if (isb_tokenizer_decode(asked->model->requests.tokenizer, request->prompt,
                                   request->n_prompt_tokens, 0, &text, &n_bytes, &why->cause))
@@ -227,10 +237,17 @@ static bool reply_without_engine(call *asked)
 
 void read_call(call *asked)
 {
+    if (asked->order.kind) {
+        json_t *body = NULL;
+        if (asked->body_bytes == 0 || load_body(asked, &body))
+            (void)read_order(&asked->order, asked->query, body, &asked->refusal);
+        json_decref(body);
+        return;
+    }
     bool ok = translate(asked) && parse_prompts(asked);
     free(asked->body);
     asked->body = NULL;
-    if (ok && (asked->endpoint == CHAT || asked->endpoint == COMPLETIONS))
+    if (ok && (asked->endpoint & (CHAT | COMPLETIONS | TOKENS_OF_TOKENS)))
         make_choices(asked);
     else if (ok)
         (void)reply_without_engine(asked);
@@ -247,6 +264,8 @@ void destroy_call(call *done)
     json_decref(done->finished_choices);
     free(done->prompts);
     free(done->choices);
+    json_decref(done->order.folder);
     free(done->body);
+    free(done->query);
     free(done);
 }

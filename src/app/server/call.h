@@ -8,6 +8,7 @@
 #include "app/openai/parts.h"
 #include "app/server/budget.h"
 #include "app/server/mailbox.h"
+#include "app/server/order.h"
 #include "requests/request.h"
 
 #include <stdatomic.h>
@@ -15,12 +16,13 @@
 enum {
     /* Log-probabilities, with those of the likeliest tokens, in one piece of an answer. */
     MAX_LOGPROBS = 500000,
+    FINGERPRINT_BYTES = 64,
 };
 
 /* What all calls share, and none changes. */
 typedef struct served_model {
     const char *name;
-    const isb_model_info *info;
+    int32_t vocab_size, context_tokens; /* copies, since an update rewrites the model's info */
     request_context requests;
     bool takes_tools;
 } served_model;
@@ -32,6 +34,7 @@ typedef struct choice {
     /* The stepper's. */
     uint64_t id; /* 0 when it is not in the engine */
     size_t n_sent_tokens, n_sent_bytes, n_logprobs;
+    bool has_ended; /* its last update has been mailed */
 
     /* The network's thread's. */
     bool has_begun;
@@ -44,7 +47,7 @@ typedef struct choice {
 typedef struct call {
     letter letter;
     const served_model *model;
-    endpoint endpoint;
+    endpoint endpoint; /* 0 for an order */
     atomic_bool abandoned;
     refusal refusal; /* not the network's thread's until the call is back */
 
@@ -54,9 +57,10 @@ typedef struct call {
     } salt;
 
     /* Set by the reader. */
-    char *body;
+    char *body, *query; /* only an order has a query */
     size_t body_bytes;
     openai_request asked;
+    order order;
     parsed_request *prompts;
     choice *choices;
     size_t n_prompts, n_choices;
@@ -65,6 +69,8 @@ typedef struct call {
     /* The stepper's. */
     struct call *next_in_lane;
     size_t first_choice, n_unsubmitted, n_in_engine, n_logprobs;
+    bool has_mailed;
+    char fingerprint[FINGERPRINT_BYTES]; /* of the weights behind its updates */
 
     /* The network's thread's. */
     struct connection *connection; /* NULL once abandoned */
@@ -81,6 +87,7 @@ typedef struct call {
 typedef struct update {
     letter letter;
     choice *choice;
+    bool starts_over; /* it holds nothing, and voids the earlier updates of all the choices */
     isb_finish finish;
     size_t n_cached_tokens;
     size_t n_tokens, n_scored; /* the first n_scored tokens are the prompt's, from its second */
@@ -94,8 +101,15 @@ typedef struct update {
 
 served_model describe_served(const char *name, request_context requests);
 
-/* Turns the body into choices, a reply or a refusal. */
+/* Turns the body into choices, an order, a reply or a refusal. */
 void read_call(call *asked);
+
+/* Whether its answer has the prompt's scores once, beside the choices. */
+static inline bool scores_prompt_once(const call *asked)
+{
+    return asked->endpoint == CHAT || asked->endpoint == TOKENS_OF_TOKENS;
+}
+
 void destroy_call(call *done);
 
 #endif

@@ -25,7 +25,7 @@ static bool submit(lanes *all, const lane *own, call *asked, size_t index)
     request.user = one;
     request.sample_index = (int32_t)(index % (size_t)one->prompt->n_samples);
     request.group = own->group;
-    if (asked->endpoint == CHAT && index > 0) { /* its answer has the prompt's scores once */
+    if (scores_prompt_once(asked) && index > 0) {
         request.score_from = 0;
         request.top_logprobs = one->prompt->n_completion_top;
     }
@@ -55,7 +55,7 @@ static size_t most_doubtful_choice(const call *asked)
     size_t longest = 0;
     for (size_t i = 0; i < asked->n_prompts; i++) {
         const isb_request *request = &asked->prompts[i].request;
-        if (!has_valid_tokens(request, asked->model->info->vocab_size))
+        if (!has_valid_tokens(request, asked->model->vocab_size))
             return i * n_samples;
         if (request->n_prompt_tokens > asked->prompts[longest].request.n_prompt_tokens)
             longest = i;
@@ -142,6 +142,7 @@ bool enter_lane(lanes *all, call *asked)
     while (*end)
         end = &(*end)->next_in_lane;
     *end = asked;
+    asked->next_in_lane = NULL;
     asked->n_unsubmitted = asked->n_choices;
     asked->first_choice = most_doubtful_choice(asked);
     (void)submit(all, own, asked, asked->first_choice);
@@ -187,6 +188,13 @@ static void cancel_call(lanes *all, call *asked)
     for (size_t i = 0; i < asked->n_choices; i++)
         if (asked->choices[i].id)
             isb_engine_cancel(all->engine, asked->choices[i].id);
+}
+
+void cancel_lanes(lanes *all)
+{
+    for (const lane *one = all->first; one; one = one->next)
+        for (call *asked = one->calls; asked; asked = asked->next_in_lane)
+            cancel_call(all, asked);
 }
 
 static void sweep_lane(lanes *all, lane *own, letters *done)

@@ -11,7 +11,7 @@
 #include "app/server/call.h"
 
 typedef struct lanes {
-    isb_engine *engine;
+    isb_engine *engine; /* NULL during a sleep, when there are no lanes */
     uint64_t max_queue;
     struct lane *first;
     uint64_t last_group;
@@ -25,6 +25,9 @@ void feed_engine(lanes *all);
 
 /* Cancels what nobody waits for, and moves the calls that have left the engine to `done`. */
 void sweep_lanes(lanes *all, letters *done);
+
+/* Cancels every call. They leave the engine in its next step. */
+void cancel_lanes(lanes *all);
 
 size_t count_unsubmitted(const lanes *all);
 

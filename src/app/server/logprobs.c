@@ -55,8 +55,10 @@ static json_t *chat_entry(const update *news, isb_token_value entry)
     json_t *values = json_array();
     for (size_t i = 0; i < token.n; i++)
         values = push(values, json_integer((unsigned char)token.data[i]));
-    json_t *object = json_pack("{sososo}", "token", name_json(entry.token, token), "logprob",
-                               logprob_json(entry.value), "bytes", values);
+    bool names_by_id = news->choice->call->endpoint == TOKENS_OF_TOKENS;
+    json_t *name = name_json(entry.token, names_by_id ? (token_bytes){0} : token);
+    json_t *object =
+        json_pack("{sososo}", "token", name, "logprob", logprob_json(entry.value), "bytes", values);
     isb_free(token.data);
     return object;
 }

@@ -15,6 +15,16 @@ void add_letter(letters *list, letter *item)
     join(list, (letters){item, item, 1});
 }
 
+letter *pop_letter(letters *list)
+{
+    letter *first = list->first;
+    if (first) {
+        list->first = first->next;
+        list->count--;
+    }
+    return first;
+}
+
 void post_all(mailbox *box, letters list)
 {
     if (!list.first)
@@ -57,10 +67,8 @@ letter *take_letter(mailbox *box, bool waits)
     pthread_mutex_lock(&box->lock);
     while (waits && !box->waiting.first && !box->closed)
         pthread_cond_wait(&box->arrival, &box->lock);
-    letter *first = box->waiting.first;
+    letter *first = pop_letter(&box->waiting);
     if (first) {
-        box->waiting.first = first->next;
-        box->waiting.count--;
         box->round = first->round + 1;
         pthread_cond_signal(&box->departure);
     }

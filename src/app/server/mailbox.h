@@ -19,6 +19,8 @@ typedef struct letters {
 } letters;
 
 void add_letter(letters *list, letter *item);
+/* The first, or NULL. */
+letter *pop_letter(letters *list);
 
 typedef struct mailbox {
     pthread_mutex_t lock;

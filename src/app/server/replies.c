@@ -180,12 +180,29 @@ static bool keeps_up(const connection *client)
            (n_bytes < MAX_UNREAD_BYTES && can_hold(&client->all->memory, client->who.tenant, 0));
 }
 
+static void forget_answer(server *own, call *asked)
+{
+    hold(&own->clients.memory, &asked->held, asked->connection->who.tenant,
+         asked->held.n_bytes - asked->answer_bytes);
+    json_decref(asked->finished_choices);
+    asked->finished_choices = NULL;
+    asked->answer_bytes = asked->n_completion_tokens = asked->n_cached_tokens = 0;
+    for (choice *one = asked->choices; one < asked->choices + asked->n_choices; one++) {
+        release_parts(&one->parts);
+        one->parts = (part_splitter){0};
+        one->has_begun = false;
+        one->n_calls = one->n_characters = one->n_unfinished_bytes = 0;
+    }
+}
+
 static void deliver_update(server *own, const update *news)
 {
     call *asked = news->choice->call;
     if (!asked->connection)
         return;
-    if (!asked->asked.stream)
+    if (news->starts_over)
+        forget_answer(own, asked);
+    else if (!asked->asked.stream)
         gather(own, asked, news);
     else if (!keeps_up(asked->connection) ||
              !send_event(asked, answer_json(asked, push(json_array(), choice_json(news)), false)))

@@ -31,12 +31,13 @@ static void send_metrics(server *own, connection *client)
     send_body(own, client, STATUS_OK, "text/plain; version=0.0.4");
 }
 
-static json_t *model_json(const server *own)
+static json_t *model_json(server *own)
 {
+    engine_report engine = read_report(&own->team);
     return json_pack("{sosssIsssiss}", "id", message_json(own->model.name), "object", "model",
                      "created", (json_int_t)own->start_time, "owned_by", "isobatch",
-                     "max_model_len", own->model.info->context_tokens, "system_fingerprint",
-                     own->model.info->fingerprint);
+                     "max_model_len", own->model.context_tokens, "system_fingerprint",
+                     engine.fingerprint);
 }
 
 static void send_models(server *own, connection *client)
@@ -65,10 +66,28 @@ static void send_model(server *own, connection *client)
     free(name);
 }
 
+static void send_is_paused(server *own, connection *client)
+{
+    send_json(own, client, STATUS_OK,
+              json_pack("{sb}", "is_paused", read_report(&own->team).is_paused));
+}
+
+static void send_is_sleeping(server *own, connection *client)
+{
+    send_json(own, client, STATUS_OK,
+              json_pack("{sb}", "is_sleeping", read_report(&own->team).is_sleeping));
+}
+
+static void send_world_size(server *own, connection *client)
+{
+    send_json(own, client, STATUS_OK, json_pack("{si}", "world_size", 1));
+}
+
 typedef struct route {
     const char *path;
     void (*get)(server *own, connection *client);
     endpoint post;
+    order_kind order;
 } route;
 
 static const route routes[] = {
@@ -78,8 +97,25 @@ static const route routes[] = {
     {"/health", .get = send_health},        {"/metrics", .get = send_metrics},
 };
 
-static const route *find_route(const char *path)
+static const route trainer_routes[] = {
+    {"/inference/v1/generate", .post = TOKENS_OF_TOKENS},
+    {"/pause", .order = PAUSE},
+    {"/resume", .order = RESUME},
+    {"/sleep", .order = SLEEP},
+    {"/wake_up", .order = WAKE},
+    {"/reset_prefix_cache", .order = RESET_CACHE},
+    {"/update_weights", .order = UPDATE_WEIGHTS},
+    {"/collective_rpc", .order = CALL_METHOD},
+    {"/is_paused", .get = send_is_paused},
+    {"/is_sleeping", .get = send_is_sleeping},
+    {"/get_world_size", .get = send_world_size},
+};
+
+static const route *find_route(const server *own, const char *path)
 {
+    for (size_t i = 0; own->serves_trainer && i < COUNT(trainer_routes); i++)
+        if (strcmp(path, trainer_routes[i].path) == 0)
+            return &trainer_routes[i];
     for (const route *one = routes; one < routes + COUNT(routes); one++)
         if (strncmp(path, one->path, strlen(one->path) + (one->path != one_model_path)) == 0)
             return one;
@@ -117,7 +153,9 @@ bool judge_head(void *user, connection *client, const request_head *head)
         return refuse_as(why, STATUS_TOO_LARGE, "",
                          "the body has %" PRIu64 " bytes, and the limit is %" PRIu64, n_bytes,
                          most);
-    if (!check_seat(client, why))
+    bool may_be_order =
+        own->serves_trainer && client->who.key == 0 && !head->is_chunked && n_bytes <= SMALL_BYTES;
+    if (!may_be_order && !check_seat(client, why))
         return false;
     if (n_bytes > SMALL_BYTES && !can_hold(memory, client->who.tenant, BODY_COST * n_bytes))
         return refuse_for_room(why);
@@ -131,12 +169,14 @@ static bool admit(const server *own, connection *client, const route *found, ref
         *why = client->refusal;
         return false;
     }
+    /* An order needs no seat: the requests that a pause holds may have taken them all. */
+    bool is_order = found && found->order;
     if (!(found && found->get == send_health) &&
-        !(check_key(client, why) && check_seat(client, why)))
+        !(check_key(client, why) && (is_order || check_seat(client, why))))
         return false;
     /* Counts of tokens, read often, give away the lengths of others' prompts and answers. */
-    if (found && found->get == send_metrics && client->who.key > 0)
-        return refuse_as(why, STATUS_FORBIDDEN, "", "only the first API key opens /metrics");
+    if (found && (is_order || found->get == send_metrics) && client->who.key > 0)
+        return refuse_as(why, STATUS_FORBIDDEN, "", "only the first API key opens %s", found->path);
     if (!own->clients.listener)
         return refuse_as(why, STATUS_UNAVAILABLE, "", "the server is shutting down");
     if (!found)
@@ -150,20 +190,26 @@ static bool admit(const server *own, connection *client, const route *found, ref
     return refuse_as(why, STATUS_WRONG_METHOD, "", "%s takes only %s", found->path, allowed);
 }
 
-static bool start_call(server *own, connection *client, endpoint to, refusal *why)
+static bool start_call(server *own, connection *client, const route *found, refusal *why)
 {
+    endpoint to = found->post;
+    const char *query = evhttp_uri_get_query(evhttp_request_get_evhttp_uri(client->request));
     struct evbuffer *body = evhttp_request_get_input_buffer(client->request);
     uint32_t id[3];
     if (getrandom(id, sizeof id, 0) != sizeof id)
         return refuse_as(why, STATUS_INTERNAL, "", "the system gives no random numbers");
     call *asked = calloc(1, sizeof *asked);
     char *copy = asked ? malloc(evbuffer_get_length(body) + 1) : NULL;
-    if (!copy) {
+    if (copy && found->order)
+        asked->query = strdup(query ? query : "");
+    if (!copy || (found->order && !asked->query)) {
+        free(copy);
         free(asked);
         return refuse_memory(why);
     }
     asked->model = &own->model;
     asked->endpoint = to;
+    asked->order.kind = found->order;
     asked->body = copy;
     asked->body_bytes = evbuffer_get_length(body);
     evbuffer_remove(body, copy, asked->body_bytes);
@@ -182,7 +228,7 @@ static bool start_call(server *own, connection *client, endpoint to, refusal *wh
 void route_request(void *user, connection *client)
 {
     server *own = user;
-    const route *found = find_route(path_of(client));
+    const route *found = find_route(own, path_of(client));
     client->route = found ? found->path : "(unknown path)";
     client->start_time = seconds_now();
     refusal why;
@@ -192,7 +238,7 @@ void route_request(void *user, connection *client)
     if (is_welcome && is_preflight)
         send_body(own, client, STATUS_NO_CONTENT, NULL);
     else if (!is_welcome || !admit(own, client, found, &why) ||
-             (!found->get && !start_call(own, client, found->post, &why)))
+             (!found->get && !start_call(own, client, found, &why)))
         send_refusal(own, client, &why);
     else if (found->get)
         found->get(own, client);

@@ -12,7 +12,7 @@ typedef struct server {
     workers team;
     metrics counts;
     access_rules access;
-    bool is_quiet;
+    bool is_quiet, serves_trainer;
     int64_t start_time;
 } server;
 

@@ -1,5 +1,6 @@
 #include "app/server/workers.h"
 
+#include "app/server/control.h"
 #include "json/json.h"
 
 #include <errno.h>
@@ -34,12 +35,16 @@ static void write_reply(call *asked)
 static void *read_calls(workers *team, mailbox *box)
 {
     for (call *asked; (asked = (call *)take_letter(box, true));) {
-        if (!atomic_load(&asked->abandoned))
+        bool is_wanted = !atomic_load(&asked->abandoned);
+        pthread_rwlock_rdlock(&team->model_lock);
+        if (is_wanted)
             read_call(asked);
+        pthread_rwlock_unlock(&team->model_lock);
         if (asked->reply)
             write_reply(asked);
         memcpy(asked->salt.identity, asked->asked.identity_hash, sizeof asked->salt.identity);
-        post(asked->n_choices ? &team->to_stepper : &team->to_network, &asked->letter);
+        bool is_order = is_wanted && asked->order.kind && !asked->refusal.status;
+        post(asked->n_choices || is_order ? &team->to_stepper : &team->to_network, &asked->letter);
     }
     return NULL;
 }
@@ -99,8 +104,13 @@ static update *make_update(choice *one, const isb_result *result)
 /* A sequence that has outgrown the cache would do so again, so its client must not retry. */
 static int failure_status(const workers *team, const isb_result *result)
 {
-    int64_t cache_tokens = isb_engine_describe(team->engine)->cache_tokens;
+    int64_t cache_tokens = isb_engine_describe(team->calls.engine)->cache_tokens;
     return (int64_t)result->n_tokens > cache_tokens ? STATUS_BAD_REQUEST : status_of(result->error);
+}
+
+static bool has_generated(const isb_result *result)
+{
+    return result->n_tokens > result->n_prompt_tokens;
 }
 
 static bool take_result(const workers *team, const isb_result *result, letters *outgoing)
@@ -112,7 +122,7 @@ static bool take_result(const workers *team, const isb_result *result, letters *
         one->id = 0;
         asked->n_in_engine--;
     }
-    if (why->status || result->finish == ISB_CANCELLED)
+    if (why->status || !outgoing || (result->finish == ISB_CANCELLED && !has_generated(result)))
         return true;
     if (result->finish == ISB_FAILED)
         return refuse_as(why, failure_status(team, result), "", "%s", result->error->message);
@@ -126,57 +136,104 @@ static bool take_result(const workers *team, const isb_result *result, letters *
     if (!asked->asked.stream && result->finish == ISB_UNFINISHED)
         return true;
     update *news = make_update(one, result);
+    one->has_ended = result->finish != ISB_UNFINISHED;
+    asked->has_mailed = true;
     if (news)
         add_letter(outgoing, &news->letter);
     return news || refuse_memory(why);
 }
 
-static void publish_report(workers *team, bool device_failed)
+void step_engine(workers *team, letters *outgoing)
 {
-    engine_report report = {*isb_engine_describe(team->engine), device_failed};
+    team->device_failed = isb_engine_step(team->calls.engine, NULL) != ISB_OK;
+    for (const isb_result *result; (result = isb_engine_next_result(team->calls.engine));)
+        (void)take_result(team, result, outgoing);
+}
+
+static void publish_report(workers *team)
+{
+    engine_report report = {.stats = team->report.stats,
+                            .device_failed = team->device_failed,
+                            .is_paused = team->is_paused,
+                            .is_sleeping = !team->calls.engine};
+    if (team->calls.engine)
+        report.stats = *isb_engine_describe(team->calls.engine);
+    else
+        report.stats.n_waiting = report.stats.n_running = report.stats.cache_tokens_held = 0;
     report.stats.n_waiting += count_unsubmitted(&team->calls);
+    for (const letter *one = team->held.first; one; one = one->next)
+        report.stats.n_waiting += ((const call *)one)->n_choices;
+    snprintf(report.fingerprint, sizeof report.fingerprint, "%s",
+             isb_model_describe(team->source.model)->fingerprint);
     pthread_mutex_lock(&team->report_lock);
     team->report = report;
     pthread_mutex_unlock(&team->report_lock);
+}
+
+static void begin_stopping(workers *team)
+{
+    team->is_stopping = true;
+    team->is_paused = false;
+}
+
+/* Waits if there is nothing else to do. Gives false if no letter will ever come. */
+static bool take_mail(workers *team)
+{
+    bool waits = !team->orders.first && (!team->calls.first || team->is_paused);
+    for (letter *next; (next = take_letter(&team->to_stepper, waits)); waits = false) {
+        if (next == &team->last_call)
+            begin_stopping(team);
+        else
+            add_letter(((call *)next)->order.kind ? &team->orders : &team->held, next);
+    }
+    if (waits)
+        begin_stopping(team);
+    return !waits;
 }
 
 static void *run_stepper(void *argument)
 {
     workers *team = argument;
     lanes *calls = &team->calls;
-    bool device_failed = false;
-    for (;;) {
-        for (call *asked; (asked = (call *)take_letter(&team->to_stepper, !calls->first));)
-            if (!enter_lane(calls, asked))
-                post(&team->to_network, &asked->letter);
-        if (!calls->first)
-            return NULL;
+    for (bool is_open = true; is_open || calls->first;) {
+        is_open = take_mail(team);
         letters outgoing = {0};
-        feed_engine(calls);
-        if (isb_engine_busy(team->engine)) {
-            device_failed = isb_engine_step(team->engine, NULL) != ISB_OK;
-            for (const isb_result *result; (result = isb_engine_next_result(team->engine));)
-                (void)take_result(team, result, &outgoing);
+        follow_orders(team, &outgoing);
+        admit_held(team, &outgoing);
+        if (calls->first && !team->is_paused) {
+            feed_engine(calls);
+            if (isb_engine_busy(calls->engine))
+                step_engine(team, &outgoing);
         }
         sweep_lanes(calls, &outgoing);
-        publish_report(team, device_failed);
+        publish_report(team);
         await_room(&team->to_network, MAX_UNWRITTEN_LETTERS);
         post_all(&team->to_network, outgoing);
     }
+    return NULL;
 }
 
-bool start_workers(workers *team, isb_engine *engine, uint64_t max_queue, isb_error *err)
+void announce_stop(workers *team)
+{
+    post(&team->to_stepper, &team->last_call);
+}
+
+bool start_workers(workers *team, engine_source source, uint64_t max_queue, isb_error *err)
 {
     *team = (workers){
-        .engine = engine,
-        .calls = {.engine = engine, .max_queue = max_queue},
+        .source = source,
+        .model_lock = PTHREAD_RWLOCK_INITIALIZER,
+        .calls.max_queue = max_queue,
         .small_bodies = NEW_MAILBOX(-1),
         .large_bodies = NEW_MAILBOX(-1),
         .to_stepper = NEW_MAILBOX(-1),
-        .to_network = NEW_MAILBOX(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)),
+        .to_network = NEW_MAILBOX(-1),
         .report_lock = PTHREAD_MUTEX_INITIALIZER,
-        .report.stats = *isb_engine_describe(engine),
     };
+    if (isb_engine_create(source.model, source.limits, &team->calls.engine, err) != ISB_OK)
+        return false;
+    publish_report(team);
+    team->to_network.bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     int error =
         team->to_network.bell < 0 ? errno : pthread_create(&team->stepper, NULL, run_stepper, team);
     team->has_stepper = error == 0;
@@ -200,6 +257,7 @@ void stop_workers(workers *team)
         pthread_join(team->stepper, NULL);
     if (team->to_network.bell >= 0)
         close(team->to_network.bell);
+    isb_engine_destroy(team->calls.engine);
 }
 
 engine_report read_report(workers *team)

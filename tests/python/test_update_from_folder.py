@@ -1,0 +1,32 @@
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from isobatch import LLM, SamplingParams
+from support import tiny_models
+
+FAMILIES = {model_type: name for name, (model_type, *_) in tiny_models.VARIANTS.items()}
+
+
+def outcome(llm):
+    sample = llm.generate([[3, 4, 5]], SamplingParams(seed=1, max_tokens=4))[0]
+    return llm.fingerprint, sample.token_ids, sample.logprobs
+
+
+@pytest.mark.filterwarnings("ignore:running without a tokenizer", "ignore:the override of")
+@pytest.mark.parametrize("variant", FAMILIES.values())
+def test_a_folder_gives_the_bits_of_a_fresh_load(variant, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # Mamba2 would borrow a tokenizer
+    old, new = tmp_path / "old", tmp_path / "new"
+    tiny_models.write_model(old, variant, max_shard_size="100KB")
+    for file in shutil.copytree(old, new).glob("*.safetensors"):
+        save_file({name: tensor * 1.25 for name, tensor in load_file(file).items()}, file)
+    options = dict(device="cpu", threads=1, config={"max_position_embeddings": 512})
+    with LLM(old, **options) as llm, LLM(new, **options) as fresh:
+        before = outcome(llm)
+        with pytest.raises(FileNotFoundError):
+            llm.update_weights(str(tmp_path))
+        assert outcome(llm) == before
+        llm.update_weights(new)
+        assert outcome(llm) == outcome(fresh) != before
