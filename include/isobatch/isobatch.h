@@ -569,6 +569,10 @@ typedef struct isb_engine_stats {
     /* Models with recurrent layers only. */
     int32_t state_slots;        /* for running sequences and snapshots together */
     uint64_t n_snapshots_taken; /* of a state, for the prefix cache */
+
+    /* Cached tokens that a layer did not read again, because the sequences that share them attended
+     * together. Since the engine was created. */
+    uint64_t n_shared_keys;
 } isb_engine_stats;
 
 /* Lives as long as the engine, and is brought up to date by each call of this function. */

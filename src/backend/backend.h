@@ -50,6 +50,7 @@ typedef struct isb_runner {
     const isb_device *device;
     int32_t threads;
     uint64_t n_graph_replays;
+    uint64_t n_shared_keys; /* as in isb_engine_stats: in each step, of the view with the most */
 } isb_runner;
 
 /* The most that a runner will be asked for, so that it can allocate once. What is never used may be

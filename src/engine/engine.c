@@ -303,5 +303,6 @@ const isb_engine_stats *isb_engine_describe(isb_engine *engine)
     engine->stats.cache_tokens_held =
         (uint64_t)(pool->n_held + pool->n_idle) * (uint64_t)pool->page_tokens;
     engine->stats.n_graph_replays = isb_forward_describe(engine->forward).n_graph_replays;
+    engine->stats.n_shared_keys = isb_forward_describe(engine->forward).n_shared_keys;
     return &engine->stats;
 }

@@ -136,6 +136,7 @@ isb_forward_info isb_forward_describe(const isb_forward *forward)
         .max_adjustments = forward->needs.limits.max_adjustments,
         .commits_lazily = forward->device->commits_lazily,
         .n_graph_replays = forward->runner->n_graph_replays,
+        .n_shared_keys = forward->runner->n_shared_keys,
     };
 }
 

@@ -30,6 +30,7 @@ typedef struct isb_forward_info {
     int32_t max_adjustments; /* in one call of isb_forward_sample */
     bool commits_lazily;     /* the cache costs no memory until it is written */
     uint64_t n_graph_replays;
+    uint64_t n_shared_keys;
 } isb_forward_info;
 
 isb_forward_info isb_forward_describe(const isb_forward *forward);

@@ -20,7 +20,7 @@ def test_verify_needs_only_a_config(isobatch, chat_model, tmp_path):
 def test_verify_runs_the_users_requests_greedy_and_seeded(isobatch, chat_model):
     lines = '{"prompt": "Hi", "stop": "e"}\n{"prompt": "%s", "top_k": 5}' % ("long " * 30)
     table = isobatch.run("verify", "--model", chat_model, "--input", "-", stdin=lines).stdout
-    assert "7 requests ran alone" in table
+    assert "8 requests ran alone" in table
     done = isobatch.run("verify", "--model", chat_model, "--input", "-", stdin="\n{}", status=1)
     assert "line 2: " in done.stderr
 
@@ -37,6 +37,17 @@ def test_verify_resumes_a_preempted_sequence_from_the_prefix_cache(
     # The copy also hits when it first starts, which must not count.
     row = rf"^preempted, with prefix cache .* {n_shared} tokens resumed +same$"
     assert re.search(row, table, re.MULTILINE)
+
+
+@pytest.mark.parametrize("variant", ["llama3", "nemotron-h"])
+def test_verify_has_sequences_attend_to_their_prompt_together(isobatch, tmp_path, variant):
+    arguments = ["--model", tiny_models.write_model(tmp_path, variant), "--input", "-"]
+    request = '{"prompt_token_ids": [1], "max_tokens": 1}'
+    context = ["--config", "max_position_embeddings=2048"]
+    table = isobatch.run("verify", *arguments, *context, stdin=request).stdout
+    assert re.search(
+        r"^prompts read once for all .* [1-9]\d* shared keys +same$", table, re.MULTILINE
+    )
 
 
 def test_verify_catches_sums_that_depend_on_the_batch(build_folder, chat_model):

@@ -17,6 +17,10 @@ enum {
     BRIEF_PROMPT_TOKENS = 8,
     GPU_LONG_PROMPT_TOKENS = 2500,
     CPU_LONG_PROMPT_TOKENS = 150,
+    /* These end inside a block of keys, after a whole segment or two. */
+    GPU_SHARED_PROMPT_TOKENS = 1275,
+    CPU_SHARED_PROMPT_TOKENS = 265,
+    SHARING_SAMPLES = 8,
     SNAPSHOT_TOKENS = 64, /* the shortest prefix whose state the engine keeps */
     RECURRENT_BATCH = 8,  /* each sequence holds a state, which can be 190 MB */
 };
@@ -33,6 +37,7 @@ typedef enum schedule {
     TWICE,      /* on one engine, the second time in reverse */
     PAIRED,     /* each is followed by its copy, which one snapshot is enough to serve */
     GROUPED,    /* in groups that take turns at two places, each request under two salts */
+    SHARING,    /* copies of the last request, each a step behind the one before */
     SHORT_ONLY, /* for a step per token */
     BRIEF,      /* for the scalar kernels */
 } schedule;
@@ -54,6 +59,7 @@ typedef enum evidence {
     SLOT_REUSES,
     CHUNK_CROSSINGS,
     OVERTAKINGS,
+    SHARED_KEYS,
 } evidence;
 
 typedef struct variation {
@@ -233,7 +239,12 @@ static bool gather_probes(verifier *job, input *source, isb_error *err)
         if (!add_built_in(job, lengths[i], i % 2, err))
             return false;
     add_bans(&job->probes[2].request);
-    if (!add_from_input(job, source, err))
+    /* The last serves one variation only. */
+    size_t shared = job->on_gpu ? GPU_SHARED_PROMPT_TOKENS : CPU_SHARED_PROMPT_TOKENS;
+    if (shared + 2 * page > (size_t)job->limits.cache_tokens)
+        shared = lengths[1];
+    if (!add_from_input(job, source, err) ||
+        !add_built_in(job, job->loaded.info->cache_bytes_per_token ? shared : 1, false, err))
         return false;
 
     for (size_t i = 0; i < job->n_probes; i++) {
@@ -243,11 +254,12 @@ static bool gather_probes(verifier *job, input *source, isb_error *err)
             n_tokens = (size_t)job->loaded.info->context_tokens;
         n_tokens = (n_tokens + page - 1) / page * page;
         job->total_tokens += n_tokens;
-        if (n_tokens > job->longest_tokens)
+        if (n_tokens > job->longest_tokens && i + 1 < job->n_probes)
             job->longest_tokens = n_tokens;
     }
     job->filler_ids = calloc(job->longest_tokens + 1, sizeof *job->filler_ids);
-    job->entrants = calloc(2 * job->n_probes + job->longest_tokens / page + 2, sizeof(entrant));
+    job->entrants =
+        calloc(2 * job->n_probes + job->longest_tokens / page + SHARING_SAMPLES, sizeof(entrant));
     return (job->filler_ids && job->entrants) || fail_memory(err);
 }
 
@@ -290,7 +302,8 @@ static void enter_probe(verifier *job, const variation *chosen, size_t index, ui
 {
     const probe *subject = &job->probes[index];
     size_t n_prompt_tokens = subject->request.n_prompt_tokens;
-    if ((chosen->plan == BRIEF && n_prompt_tokens > BRIEF_PROMPT_TOKENS) ||
+    if ((chosen->plan == SHARING) != (index + 1 == job->n_probes) ||
+        (chosen->plan == BRIEF && n_prompt_tokens > BRIEF_PROMPT_TOKENS) ||
         (chosen->plan == CROWDED && subject->n_tokens > crowded_tokens(job)) ||
         (chosen->plan == OUSTED && subject->n_tokens > ousting_tokens(job)) ||
         (chosen->plan == SHORT_ONLY && n_prompt_tokens > 2 * (size_t)job->limits.page_tokens))
@@ -304,6 +317,8 @@ static void enter_probe(verifier *job, const variation *chosen, size_t index, ui
     if (chosen->plan == WITH_FAILING && index == 2)
         enter_failing(job);
     entrant *entry = enter(job, index, COMPARED, chosen->reports_prompt);
+    for (uint64_t step = 1; chosen->plan == SHARING && step < SHARING_SAMPLES; step++)
+        enter(job, index, COMPARED, false)->arrival_step = step;
     if (chosen->plan == GROUPED)
         entry->request.group = 1 + index % 2;
     if (chosen->plan == STAGGERED)
@@ -360,9 +375,13 @@ static void print_row(verifier *job, const variation *chosen, const trial_outcom
         [SLOT_REUSES] = {"slots reused", n_reuses},
         [CHUNK_CROSSINGS] = {"chunk crossings", outcome->n_chunk_crossings},
         [OVERTAKINGS] = {"overtakings", outcome->n_overtakings},
+        [SHARED_KEYS] = {"shared keys", stats->n_shared_keys},
     };
-    const char *unit = proofs[chosen->proof].unit;
-    uint64_t count = outcome->n_positions ? proofs[chosen->proof].count : 0;
+    /* Some shapes never attend together, such as those with very many heads to a KV head. */
+    evidence proof =
+        chosen->proof == SHARED_KEYS && stats->n_shared_keys == 0 ? PREFIX_HITS : chosen->proof;
+    const char *unit = proofs[proof].unit;
+    uint64_t count = outcome->n_positions ? proofs[proof].count : 0;
     clear_progress();
     printf("%-30s %9" PRIu64 " %9" PRIu64 " %6" PRIu64 " %-15s %s\n", chosen->title,
            outcome->n_sequences, outcome->n_positions, count, unit,
@@ -399,7 +418,7 @@ static bool run_variation(verifier *job, variation chosen, isb_error *err)
     /* Elsewhere the prefix cache would only hide work, or fill memory with snapshots. */
     if (chosen.engine.size == 0 || job->is_recurrent)
         chosen.engine.no_prefix_cache = chosen.proof != PREFIX_HITS &&
-                                        chosen.proof != RESUMPTIONS &&
+                                        chosen.proof != RESUMPTIONS && chosen.plan != SHARING &&
                                         (chosen.plan != GROUPED || job->is_recurrent);
     if (chosen.proof == PREFIX_HITS && job->is_recurrent)
         chosen.plan = PAIRED;
@@ -471,6 +490,11 @@ static bool vary_all(verifier *job, isb_error *err)
     for (size_t i = 0; job->is_recurrent && i < COUNT(recurrent_variations); i++)
         if (!run_variation(job, recurrent_variations[i], err))
             return false;
+    /* More threads would rather have a sequence each. */
+    variation sharing = {
+        "prompts read once for all", SHARING, SHARED_KEYS, false, {.threads = 1, .poison = true}};
+    if (job->loaded.info->cache_bytes_per_token && !run_variation(job, sharing, err))
+        return false;
     variation graphs = {"CUDA graphs", TWICE, GRAPH_REPLAYS, false, {.poison = true}};
     if (job->on_gpu ? !run_variation(job, graphs, err) : !vary_cpu(job, err))
         return false;

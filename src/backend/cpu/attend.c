@@ -7,6 +7,7 @@
 enum {
     SPAN_QUERIES = 128,   /* so that a span's scores for a segment stay in L2 */
     TASKS_PER_THREAD = 8, /* a token with more than such a task's share of the work is split */
+    JOINT_TASKS_PER_THREAD = 3, /* at least, however many sequences share their pages */
 };
 
 /* A power of two, so that spans tile a page. */
@@ -53,11 +54,105 @@ static int32_t cut_spans(isb_cpu_runner *runner, int32_t max_tokens)
             int32_t position = runner->positions[row];
             int32_t n_tokens = ISB_MIN(end - row, max_tokens - position % max_tokens);
             runner->spans[n_spans++] =
-                (isb_query_span){step->page_tables[seq], row, position, n_tokens, -1};
+                (isb_query_span){step->page_tables[seq], row, position, n_tokens, -1, 1, 0};
             row += n_tokens;
         }
     }
     return n_spans;
+}
+
+/* The whole segments before a single token, if it sees them all. */
+static int32_t count_sharable(const isb_query_span *span, int32_t window)
+{
+    bool sees_all = window == 0 || span->first_position < window;
+    return span->n_tokens == 1 && sees_all ? span->first_position / ISB_SEGMENT_TOKENS : 0;
+}
+
+static int compare_segments(const isb_query_span *a, const isb_query_span *b, ptrdiff_t first,
+                            size_t n_segments)
+{
+    ptrdiff_t page = first * ISB_SEGMENT_PAGES;
+    return memcmp(a->page_table + page, b->page_table + page,
+                  n_segments * ISB_SEGMENT_PAGES * sizeof *a->page_table);
+}
+
+/* Spans with nothing to share stay in their order, at the end. */
+static bool goes_before(const isb_query_span *a, const isb_query_span *b)
+{
+    int32_t n_a = a->n_shared_segments;
+    int32_t n_b = b->n_shared_segments;
+    int order = compare_segments(a, b, 0, (size_t)ISB_MIN(n_a, n_b));
+    return order ? order < 0 : n_a > n_b;
+}
+
+/* By insertion, since qsort allocates. */
+static void sort_spans(isb_query_span *spans, int32_t n_spans)
+{
+    for (int32_t i = 1; i < n_spans; i++) {
+        isb_query_span span = spans[i];
+        int32_t place = 0;
+        for (int32_t end = i; place < end;) {
+            int32_t middle = (place + end) / 2;
+            if (goes_before(&span, &spans[middle]))
+                end = middle;
+            else
+                place = middle + 1;
+        }
+        memmove(spans + place + 1, spans + place, (size_t)(i - place) * sizeof span);
+        spans[place] = span;
+    }
+}
+
+/* With the span before it; 0 at the end. */
+static int32_t count_common(const isb_query_span *span, const isb_query_span *end)
+{
+    int32_t most = span < end ? ISB_MIN(span->n_shared_segments, span[-1].n_shared_segments) : 0;
+    int32_t n_common = 0;
+    while (n_common < most && compare_segments(span - 1, span, n_common, 1) == 0)
+        n_common++;
+    return n_common;
+}
+
+/* A span joins if that saves reading, unless it has much more in common with the next. */
+static void gather_members(isb_query_span *first, const isb_query_span *end, int32_t max_members)
+{
+    int32_t n_shared = 0;
+    int32_t n = 1;
+    for (int32_t n_common = count_common(first + 1, end); n < max_members && n_common > 0; n++) {
+        int32_t n_with_it = n == 1 ? n_common : ISB_MIN(n_common, n_shared);
+        int32_t n_next = count_common(first + n + 1, end);
+        if (n * n_with_it <= (n - 1) * n_shared || n_next > 2 * n_common)
+            break;
+        first[n].n_members = 0;
+        n_shared = n_with_it;
+        n_common = n_next;
+    }
+    first->n_members = n;
+    first->n_shared_segments = n_shared;
+}
+
+/* Returns how many keys need not be read again. */
+static uint64_t join_spans(isb_cpu_runner *runner, int32_t n_spans, const isb_attention *attention)
+{
+    isb_query_span *spans = runner->spans;
+    int64_t n_sharable = 0;
+    for (int32_t i = 0; i < n_spans; i++) {
+        spans[i].n_shared_segments = count_sharable(&spans[i], attention->window);
+        n_sharable += spans[i].n_shared_segments > 0;
+    }
+    if (n_sharable < 2)
+        return 0;
+    sort_spans(spans, n_spans);
+
+    int64_t n_each =
+        n_sharable * attention->heads.n_kv / runner->base.threads / JOINT_TASKS_PER_THREAD;
+    int32_t max_members = (int32_t)ISB_MIN(n_each, span_tokens(&attention->heads));
+    uint64_t n_segments = 0;
+    for (isb_query_span *span = spans; span < spans + n_spans; span += span->n_members) {
+        gather_members(span, spans + n_spans, max_members);
+        n_segments += (uint64_t)(span->n_members - 1) * (uint64_t)span->n_shared_segments;
+    }
+    return n_segments * ISB_SEGMENT_TOKENS;
 }
 
 static int64_t span_work(const isb_query_span *span, int32_t window)
@@ -81,7 +176,8 @@ static int32_t split_long_spans(isb_cpu_runner *runner, int32_t n_spans,
     for (int32_t i = 0; i < n_spans; i++) {
         isb_query_span *span = &runner->spans[i];
         int32_t n_segments = isb_span_segments(span, attention->window);
-        if (span->n_tokens == 1 && n_segments > 1 && span_work(span, attention->window) > share &&
+        if (span->n_tokens == 1 && span->n_members == 1 && n_segments > 1 &&
+            span_work(span, attention->window) > share &&
             n_partials + n_segments <= runner->max_partials) {
             span->first_partial = n_partials;
             n_partials += n_segments;
@@ -97,7 +193,8 @@ static int32_t list_visits(isb_cpu_runner *runner, int32_t n_spans, int32_t wind
     int32_t n_visits = 0;
     for (int32_t i = n_spans - 1; i >= 0; i--) {
         const isb_query_span *span = &runner->spans[i];
-        int32_t n_apart = span->first_partial < 0 ? 1 : isb_span_segments(span, window);
+        int32_t n_apart =
+            span->first_partial < 0 ? span->n_members > 0 : isb_span_segments(span, window);
         for (int32_t segment = 0; segment < n_apart; segment++)
             runner->visits[n_visits++] = (isb_visit){i, segment};
     }
@@ -124,6 +221,11 @@ static void attend(isb_runner *base, const isb_attention *attention,
     assert(job.offsets.end <= job.scratch.bytes_each);
 
     int32_t n_spans = cut_spans(runner, span_tokens(heads));
+    uint64_t n_shared = join_spans(runner, n_spans, attention);
+    if (n_shared > runner->n_step_shared_keys) {
+        base->n_shared_keys += n_shared - runner->n_step_shared_keys;
+        runner->n_step_shared_keys = n_shared;
+    }
     int32_t n_split = split_long_spans(runner, n_spans, attention);
     int32_t n_visits = list_visits(runner, n_spans, attention->window);
     isb_pool_run(runner->pool, kernels->append, &job, n_spans * heads->n_kv);

@@ -18,6 +18,10 @@ typedef struct isb_query_span {
     /* -1, or the span is one token whose segments are attended to apart. Then this is where their
      * results start in `partials`. */
     int32_t first_partial;
+    /* Single tokens whose first segments are the same pages attend to those together. The first of
+     * them has their number here, and those that follow it have 0. Any other span has 1. */
+    int32_t n_members;
+    int32_t n_shared_segments;
 } isb_query_span;
 
 /* How many segments its first token sees. */

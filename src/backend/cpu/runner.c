@@ -123,6 +123,7 @@ isb_status isb_cpu_run_step(isb_runner *base, const isb_step *step, isb_forward_
     isb_cpu_runner *runner = (isb_cpu_runner *)base;
     assert(step->cu_seqlens[step->n_seqs] <= runner->limits.max_rows);
     begin_step(runner, *step);
+    runner->n_step_shared_keys = 0;
     for (int32_t seq = 0; seq < step->n_seqs; seq++) {
         int32_t first = step->cu_seqlens[seq];
         int32_t end = step->cu_seqlens[seq + 1];

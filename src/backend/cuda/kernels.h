@@ -66,6 +66,7 @@ typedef struct isb_cuda_batch {
     /* The arrays, and the slots that they name, were complete before the step's first kernel. */
     bool is_step;
     bool decodes; /* see isb_bucket */
+    bool shares;  /* likewise */
 } isb_cuda_batch;
 
 /* ---- Launchers ------------------------------------------------------------------------------- */

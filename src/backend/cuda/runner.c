@@ -155,7 +155,8 @@ static void capture(cuda_runner *runner, cudaGraphExec_t *out, isb_forward_fn fo
 
 static bool is_same_bucket(isb_bucket a, isb_bucket b)
 {
-    return a.n_rows == b.n_rows && a.n_seqs == b.n_seqs && a.decodes == b.decodes;
+    return a.n_rows == b.n_rows && a.n_seqs == b.n_seqs && a.decodes == b.decodes &&
+           a.shares == b.shares;
 }
 
 static void replay(cuda_runner *runner, isb_bucket bucket, isb_forward_fn forward, void *context)
@@ -188,11 +189,13 @@ isb_status isb_cuda_run_step(isb_runner *base, const isb_step *step, isb_forward
         synchronize(runner);
     runner->step_in_use = true;
     isb_bucket bucket = isb_cuda_bucket_of(step, &runner->limits, &runner->queue);
-    runner->batch = isb_cuda_step_batch(runner->step, bucket);
-    size_t n_bytes =
+    isb_written_step written =
         isb_cuda_step_write(runner->staged_step, step, bucket, &runner->limits, &runner->queue);
-    THEN(runner, cudaMemcpyAsync(runner->step, runner->staged_step, n_bytes, cudaMemcpyHostToDevice,
-                                 runner->queue.stream));
+    bucket.shares = written.n_shared_keys > 0;
+    runner->batch = isb_cuda_step_batch(runner->step, bucket);
+    base->n_shared_keys += written.n_shared_keys;
+    THEN(runner, cudaMemcpyAsync(runner->step, runner->staged_step, written.n_bytes,
+                                 cudaMemcpyHostToDevice, runner->queue.stream));
     if (bucket.n_rows > ISB_MOST_RECORDED_ROWS)
         forward(context);
     else
@@ -317,7 +320,10 @@ static isb_attention_problem describe_attention(const cuda_runner *runner,
 {
     int32_t view = isb_find_view(&runner->limits, (isb_view){attention->heads, attention->window});
     assert(view < runner->limits.n_views);
-    return isb_step_attention(&runner->step->attention[view], attention, &runner->attention);
+    isb_attention_problem problem =
+        isb_step_attention(&runner->step->attention[view], attention, &runner->attention);
+    problem.shares = runner->batch.shares;
+    return problem;
 }
 
 void isb_cuda_attend(isb_runner *base, const isb_attention *attention)

@@ -1,6 +1,6 @@
 #include "backend/cuda/step.h"
 
-#include "backend/cuda/attention/tasks.h"
+#include "backend/cuda/attention/sharing.h"
 #include "base/memory.h"
 
 /* Steps are padded to 1, 8, 16, 32 or a multiple of 64 rows, and where they have recurrent state to
@@ -22,8 +22,11 @@ size_t isb_cuda_step_capacity(const isb_runner_limits *limits)
         isb_attention_shape shape = isb_attention_shape_of(&limits->views[view].heads);
         n_tasks += (size_t)isb_max_tasks(&shape, limits->max_rows, limits->max_seqs);
     }
-    return sizeof(isb_cuda_step) + n_rows * sizeof(isb_cuda_row) + n_words * sizeof(int32_t) +
-           n_tasks * sizeof(isb_attention_task);
+    size_t n_bytes =
+        sizeof(isb_cuda_step) + n_rows * sizeof(isb_cuda_row) + n_words * sizeof(int32_t) +
+        n_tasks * sizeof(isb_attention_task) +
+        (size_t)limits->n_views * isb_joint_task_bytes(limits->max_seqs, (int64_t)n_pages);
+    return ISB_ROUND_UP(n_bytes, _Alignof(isb_reader)) + n_seqs * sizeof(isb_reader);
 }
 
 isb_cuda_batch isb_cuda_step_batch(const isb_cuda_step *step, isb_bucket bucket)
@@ -31,7 +34,8 @@ isb_cuda_batch isb_cuda_step_batch(const isb_cuda_step *step, isb_bucket bucket)
     isb_cuda_batch batch = {.n_rows = bucket.n_rows,
                             .n_seqs = bucket.n_seqs,
                             .is_step = true,
-                            .decodes = bucket.decodes};
+                            .decodes = bucket.decodes,
+                            .shares = bucket.shares};
     batch.starts = (const int32_t *)((const isb_cuda_row *)(step + 1) + bucket.n_rows);
     batch.ends = batch.starts + 1;
     batch.slots = batch.ends + batch.n_seqs;
@@ -90,7 +94,7 @@ isb_bucket isb_cuda_bucket_of(const isb_step *step, const isb_runner_limits *lim
                               const isb_queue *queue)
 {
     if (step->n_rows > ISB_MOST_RECORDED_ROWS)
-        return (isb_bucket){step->n_rows, step->n_seqs, false};
+        return (isb_bucket){step->n_rows, step->n_seqs, false, false};
     int32_t unit = step->n_rows == 1 ? 1 : FEW_ROWS;
     while (unit < step->n_rows && unit < ROW_STEP)
         unit *= 2;
@@ -98,7 +102,8 @@ isb_bucket isb_cuda_bucket_of(const isb_step *step, const isb_runner_limits *lim
     int32_t n_seqs = step->slots ? 1 : n_rows;
     while (n_seqs < step->n_seqs)
         n_seqs *= 2;
-    return (isb_bucket){n_rows, ISB_MIN(n_seqs, limits->max_seqs), decodes(step, limits, queue)};
+    return (isb_bucket){n_rows, ISB_MIN(n_seqs, limits->max_seqs), decodes(step, limits, queue),
+                        false};
 }
 
 static void write_rows(isb_cuda_row *rows, const isb_cuda_batch *batch, const isb_step *step,
@@ -131,40 +136,42 @@ static void write_sequences(const isb_cuda_batch *batch, const isb_step *step)
     }
 }
 
-/* The sequences' page tables lie one after another, from `page_tables` on. */
-static void write_tasks(isb_task_writer *writer, isb_task_list *list, const isb_step *step,
-                        const int32_t *page_tables, int32_t window)
+/* The host's own notes lie at the end of the step's memory, and are not copied. */
+static isb_reader *locate_readers(isb_cuda_step *out, const isb_runner_limits *limits)
 {
-    for (int32_t seq = 0; seq < step->n_seqs; seq++) {
-        isb_attending_seq attending = {
-            .first_query = step->cu_seqlens[seq],
-            .n_queries = step->cu_seqlens[seq + 1] - step->cu_seqlens[seq],
-            .n_keys = end_position(step, seq),
-            .keys = (int32_t)(page_tables - (const int32_t *)list),
-            .causal = true,
-            .window = window,
-        };
-        isb_tasks_add(writer, &attending);
-        page_tables += count_pages(step, seq);
-    }
-    isb_tasks_finish(writer, list);
+    return (isb_reader *)((char *)out + isb_cuda_step_capacity(limits)) - limits->max_seqs;
 }
 
-size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, isb_bucket bucket,
-                           const isb_runner_limits *limits, const isb_queue *queue)
+/* The page tables go one after another, from `to` on. Returns their end. */
+static int32_t *write_page_tables(int32_t *to, isb_reader *readers, const isb_step *step)
+{
+    for (int32_t seq = 0; seq < step->n_seqs; seq++) {
+        readers[seq] = (isb_reader){.pages = to,
+                                    .first_query = step->cu_seqlens[seq],
+                                    .n_queries = step->cu_seqlens[seq + 1] - step->cu_seqlens[seq],
+                                    .n_keys = end_position(step, seq)};
+        memcpy(to, step->page_tables[seq], (size_t)count_pages(step, seq) * sizeof *to);
+        to += count_pages(step, seq);
+    }
+    return to;
+}
+
+isb_written_step isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, isb_bucket bucket,
+                                     const isb_runner_limits *limits, const isb_queue *queue)
 {
     isb_cuda_batch batch = isb_cuda_step_batch(out, bucket);
     write_rows((isb_cuda_row *)(out + 1), &batch, step, limits->n_views > 0);
     write_sequences(&batch, step);
 
     int32_t *words = (int32_t *)out;
-    int32_t *page_tables = (int32_t *)batch.seq_idx + batch.n_rows;
-    int32_t *end = page_tables;
-    for (int32_t seq = 0; limits->n_views > 0 && seq < step->n_seqs; seq++) {
-        memcpy(end, step->page_tables[seq], (size_t)count_pages(step, seq) * sizeof *end);
-        end += count_pages(step, seq);
+    int32_t *end = (int32_t *)batch.seq_idx + batch.n_rows;
+    isb_reader *readers = locate_readers(out, limits);
+    if (limits->n_views > 0) {
+        end = write_page_tables(end, readers, step);
+        isb_readers_sort(readers, step->n_seqs);
     }
 
+    isb_written_step written = {0};
     isb_attention_task *tasks = (isb_attention_task *)(words + ISB_ROUND_UP(end - words, 2));
     for (int32_t i = 0; i < limits->n_views; i++) {
         const isb_view *view = &limits->views[i];
@@ -172,8 +179,12 @@ size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, isb_bucket 
                                   .shape = isb_attention_shape_of(&view->heads),
                                   .tasks = tasks,
                                   .splits_all = bucket.decodes && view->window == 0};
-        write_tasks(&writer, &out->attention[i], step, page_tables, view->window);
-        tasks += writer.n_tasks;
+        int64_t n_shared =
+            isb_tasks_add_readers(&writer, &out->attention[i], readers, step->n_seqs, view->window);
+        isb_tasks_finish(&writer, &out->attention[i]);
+        written.n_shared_keys = ISB_MAX(written.n_shared_keys, (uint64_t)n_shared);
+        tasks = writer.tasks + writer.n_tasks;
     }
-    return (size_t)((char *)tasks - (char *)out);
+    written.n_bytes = (size_t)((char *)tasks - (char *)out);
+    return written;
 }

@@ -17,6 +17,7 @@ typedef struct isb_bucket {
     /* Each sequence has one token. Also, in every view without a window, none reads a page that
      * another fills, and there is a multiprocessor for each KV head of each segment. */
     bool decodes;
+    bool shares; /* it has joint tasks, which is known once it is written */
 } isb_bucket;
 
 isb_bucket isb_cuda_bucket_of(const isb_step *step, const isb_runner_limits *limits,
@@ -25,8 +26,12 @@ isb_bucket isb_cuda_bucket_of(const isb_step *step, const isb_runner_limits *lim
 /* The sequences of the step that lies at `step`. */
 isb_cuda_batch isb_cuda_step_batch(const isb_cuda_step *step, isb_bucket bucket);
 
-/* Returns how many bytes it wrote. */
-size_t isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, isb_bucket bucket,
-                           const isb_runner_limits *limits, const isb_queue *queue);
+typedef struct isb_written_step {
+    size_t n_bytes;         /* that the device needs */
+    uint64_t n_shared_keys; /* see isb_runner */
+} isb_written_step;
+
+isb_written_step isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, isb_bucket bucket,
+                                     const isb_runner_limits *limits, const isb_queue *queue);
 
 #endif

@@ -249,13 +249,17 @@ typedef struct key_source {
     void (*sum)(void *source, const query_set *set, const seen_runs *runs);
 } key_source;
 
-/* Leaves in each query's partial its softmax over the segments that hold these keys. */
-KERNEL_INLINE void walk_segments(const query_set *set, key_range keys, key_source from,
-                                 void *source)
+KERNEL_INLINE void clear_partials(const query_set *set)
 {
     memset(set->partials, 0, (size_t)set->n_queries * set->partial_bytes);
     for (int32_t query = 0; query < set->n_queries; query++)
         partial_of(set, query)->maximum = -FLT_MAX;
+}
+
+/* Merges into each query's partial its softmax over the segments that hold these keys. */
+KERNEL_INLINE void walk_segments(const query_set *set, key_range keys, key_source from,
+                                 void *source)
+{
     for (int64_t first = keys.first - keys.first % ISB_SEGMENT_TOKENS; first < keys.end;
          first += ISB_SEGMENT_TOKENS) {
         seen_runs runs = find_seen_runs(set, first);

@@ -3,7 +3,7 @@
  * Order:   that of attention.h.
  * Padding: the values after a span's last token are replaced by zeros. If a value that is not
  *          finite could reach a token only because of the span's others, each token goes alone.
- * Test:    tests/same/attention.c */
+ * Test:    tests/same/attention.c, tests/same/sharing.c */
 #ifndef ISB_BACKEND_CPU_KERNELS_PAGED_ATTENTION_H
 #define ISB_BACKEND_CPU_KERNELS_PAGED_ATTENTION_H
 
@@ -137,15 +137,18 @@ static page_source open_pages(const isb_attention_job *job, isb_query_span span,
     };
 }
 
-static query_set gather_queries(const page_source *from, int32_t thread)
+/* Of one span, or of several single tokens. Those count as the tokens from the first's position on,
+ * which is as good for the keys that they all see. */
+static query_set gather_queries(const isb_attention_job *job, const isb_query_span *spans,
+                                int32_t n_spans, int32_t kv_head, int32_t thread)
 {
-    const isb_attention_job *job = from->job;
     const isb_attention *attention = job->attention;
     const isb_heads *heads = &attention->heads;
     int32_t n_sharing = heads->n_query / heads->n_kv;
     query_set set = {
-        .sees = {from->span.first_position, .window = attention->window, .causal = true},
-        .n_queries = from->span.n_tokens * n_sharing,
+        .sees = {spans->first_position, .window = n_spans > 1 ? 0 : attention->window,
+                 .causal = true},
+        .n_queries = n_spans * spans->n_tokens * n_sharing,
         .n_sharing = n_sharing,
         .n_strips = isb_count_blocks(isb_value_width(heads)),
         .scale = attention->scale,
@@ -154,8 +157,9 @@ static query_set gather_queries(const page_source *from, int32_t thread)
     lend_memory(&set, isb_scratch_piece(&job->scratch, thread), &job->offsets, heads->width,
                 job->packing != ISB_PACK_F32);
     for (int32_t query = 0; query < set.n_queries; query++) {
-        const float *x = locate_head(attention, from->span.first_row + query / n_sharing,
-                                     from->kv_head * n_sharing + query % n_sharing);
+        int32_t token = query / n_sharing;
+        int32_t row = n_spans > 1 ? spans[token].first_row : spans->first_row + token;
+        const float *x = locate_head(attention, row, kv_head * n_sharing + query % n_sharing);
         pack_row(set.queries, query, x, heads->width, (isb_norm){NULL, 0});
     }
     return set;
@@ -166,6 +170,15 @@ static void walk_pages(page_source *from, const query_set *set, key_range keys)
     walk_segments(set, keys, (key_source){score_pages, sum_pages}, from);
 }
 
+static void finish_span(page_source *from, const query_set *set, key_range keys)
+{
+    walk_pages(from, set, keys);
+    for (int32_t query = 0; query < set->n_queries; query++)
+        write_output(from->job->attention, from->span.first_row + query / set->n_sharing,
+                     from->kv_head * set->n_sharing + query % set->n_sharing,
+                     partial_of(set, query));
+}
+
 /* Returns false, with nothing written, if a span of several tokens has a value that is not finite
  * in its last page, or in the page where its window begins. Some tokens may not see that value,
  * and a weight of 0 times it would give them NaN. */
@@ -173,7 +186,7 @@ static bool attend_span(const isb_attention_job *job, isb_query_span span, int32
                         int32_t thread)
 {
     page_source from = open_pages(job, span, kv_head);
-    query_set set = gather_queries(&from, thread);
+    query_set set = gather_queries(job, &span, 1, kv_head, thread);
     key_range keys = range_of_set(&set);
     int64_t first_page = keys.first / ISB_PAGE_TOKENS;
     copy_last_values(&from, set.packed);
@@ -182,11 +195,27 @@ static bool attend_span(const isb_attention_job *job, isb_query_span span, int32
     if (span.n_tokens > 1 && set.sees.window && first_page < from.last_page &&
         !are_finite(&from, keys_of_page(&from, first_page) + from.key_bytes))
         return false;
-    walk_pages(&from, &set, keys);
-    for (int32_t query = 0; query < set.n_queries; query++)
-        write_output(job->attention, span.first_row + query / set.n_sharing,
-                     kv_head * set.n_sharing + query % set.n_sharing, partial_of(&set, query));
+    clear_partials(&set);
+    finish_span(&from, &set, keys);
     return true;
+}
+
+/* All the members meet the shared segments, and then each goes on to its own. */
+static void attend_jointly(const isb_attention_job *job, const isb_query_span *members,
+                           int32_t kv_head, int32_t thread)
+{
+    int64_t n_shared = (int64_t)members->n_shared_segments * ISB_SEGMENT_TOKENS;
+    page_source from = open_pages(job, *members, kv_head);
+    query_set all = gather_queries(job, members, members->n_members, kv_head, thread);
+    clear_partials(&all);
+    walk_pages(&from, &all, (key_range){0, n_shared});
+    for (ptrdiff_t i = 0; i < members->n_members; i++) {
+        from = open_pages(job, members[i], kv_head);
+        query_set own = gather_queries(job, &members[i], 1, kv_head, thread);
+        own.partials = (char *)partial_of(&all, i * all.n_sharing);
+        copy_last_values(&from, own.packed);
+        finish_span(&from, &own, (key_range){n_shared, range_of_set(&own).end});
+    }
 }
 
 /* `index` counts from the first segment that the span sees. */
@@ -208,17 +237,20 @@ static void attend_task(const void *context, int32_t task, int32_t thread)
     begin_products();
     if (span.first_partial >= 0) {
         page_source from = open_pages(job, span, kv_head);
-        query_set set = gather_queries(&from, thread);
+        query_set set = gather_queries(job, &span, 1, kv_head, thread);
         set.partials = (char *)locate_shared_partial(job, &span, visit.segment,
                                                      (ptrdiff_t)kv_head * set.n_sharing);
         if (visit.segment + 1 == isb_span_segments(&span, set.sees.window))
             copy_last_values(&from, set.packed);
         int64_t key = range_of_set(&set).first + (int64_t)visit.segment * ISB_SEGMENT_TOKENS;
+        clear_partials(&set);
         walk_pages(&from, &set, (key_range){key, key + 1});
+    } else if (span.n_members > 1) {
+        attend_jointly(job, &job->spans[visit.span], kv_head, thread);
     } else if (!attend_span(job, span, kv_head, thread)) {
         for (int32_t i = 0; i < span.n_tokens; i++) {
-            isb_query_span token = {span.page_table, span.first_row + i, span.first_position + i, 1,
-                                    -1};
+            isb_query_span token = {
+                span.page_table, span.first_row + i, span.first_position + i, 1, -1, 1, 0};
             attend_span(job, token, kv_head, thread);
         }
     }

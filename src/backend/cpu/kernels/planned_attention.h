@@ -206,6 +206,7 @@ static void attend_tile_task(const void *context, int32_t task, int32_t thread)
                    options->head_dim_qk);
     }
     begin_products();
+    clear_partials(&set);
     walk_segments(&set, range_of_set(&set), (key_source){score_buffers, sum_buffers}, &from);
     end_products();
     for (int32_t query = 0; query < set.n_queries; query++)

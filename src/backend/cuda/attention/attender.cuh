@@ -6,7 +6,7 @@
 #include "backend/cuda/attention/rings.cuh"
 
 /* One team's part in one job. */
-template <typename Tiling, bool HALF> struct attender {
+template <typename Tiling, bool HALF, bool JOINT> struct attender {
     static constexpr int KEYS = Tiling::keys;
 
     const arguments &args;
@@ -151,6 +151,14 @@ template <typename Tiling, bool HALF> struct attender {
         end<SHORT_KEYS>();
     }
 
+    __device__ void meet_latent_values()
+    {
+        start_values(from.keys.tile(use) +
+                     team * Tiling::columns / SLAB_COLUMNS * Tiling::slab_bytes);
+        warpgroup_wait<0>(sums.values);
+        from.keys.release(use);
+    }
+
     /* The keys serve as values, so holding two blocks would leave no stage to load. */
     __device__ void run_latent()
     {
@@ -163,10 +171,95 @@ template <typename Tiling, bool HALF> struct attender {
             weigh(scores, block, view.read_mask(block));
             sums.rescale(opens_segment(block));
             round_weights<HALF>(weights, scores);
-            start_values(from.keys.tile(use) +
-                         team * Tiling::columns / SLAB_COLUMNS * Tiling::slab_bytes);
-            warpgroup_wait<0>(sums.values);
+            meet_latent_values();
+        }
+    }
+
+    template <typename Ring>
+    __device__ void wait_for_visit(const Ring &ring, isb_block_visit visit, uint32_t at) const
+    {
+        ring.wait_until_filled(at);
+        if (uniform(!args.maps_keys || visit.end_key - visit.first_key < KEYS))
+            publish_copies();
+    }
+
+    __device__ void weigh_visit(float (&scores)[KEYS / 2], const joint_sight<KEYS> &own,
+                                isb_block_visit visit, bool is_last, bool opens)
+    {
+        if (is_last)
+            from.queries.release(job_use);
+        float factor = cap_scores(scores, args.p.scale, args.p.soft_cap);
+        own.hide(scores, visit);
+        sums.weigh(scores, factor, opens);
+        pin(scores);
+    }
+
+    __device__ static bool opens_segment(isb_block_visit before, isb_block_visit visit)
+    {
+        return uniform(!lie_in_one_segment(before, visit, Tiling::segment_blocks * KEYS));
+    }
+
+    /* A joint task's visits overlap as blocks do in `advance`. */
+    __device__ void run_joint()
+    {
+        joint_sight<KEYS> own(args.p, work);
+        isb_block_visit visit = work.visit(args.p, first);
+        bool opens = false;
+        float scores[KEYS / 2];
+        wait_for_visit(from.keys, visit, use);
+        start_scores(scores);
+        warpgroup_wait<0>(scores);
+        from.keys.release(use);
+        wait_for_stores(); /* as in `begin` */
+        weigh_visit(scores, own, visit, first == last, opens);
+        round_weights<HALF>(weights, scores);
+        isb_block_visit next = work.visit(args.p, min(first + 1, last));
+        if (first < last)
+            wait_for_visit(from.keys, next, use + 1);
+#pragma unroll 1
+        for (int index = first + 1; index <= last; index++) {
+            use++;
+            start_scores(scores);
+            sums.rescale(opens);
+            wait_for_visit(from.values, visit, use - 1);
+            start_values(from.values.tile(use - 1));
+            opens = opens_segment(visit, next);
+            visit = next;
+            next = work.visit(args.p, min(index + 1, last));
+            warpgroup_wait<1>(scores);
             from.keys.release(use);
+            weigh_visit(scores, own, visit, index == last, opens);
+            if (index < last)
+                wait_for_visit(from.keys, next, use + 1);
+            warpgroup_wait<0>(sums.values);
+            pin(weights);
+            from.values.release(use - 1);
+            round_weights<HALF>(weights, scores);
+        }
+        sums.rescale(opens);
+        wait_for_visit(from.values, visit, use);
+        start_values(from.values.tile(use));
+        warpgroup_wait<0>(sums.values);
+        from.values.release(use);
+    }
+
+    __device__ void run_joint_latent()
+    {
+        joint_sight<KEYS> own(args.p, work);
+        isb_block_visit before = work.visit(args.p, first);
+#pragma unroll 1
+        for (int index = first; index <= last; index++, use++) {
+            float scores[KEYS / 2];
+            isb_block_visit visit = work.visit(args.p, index);
+            bool opens = opens_segment(before, visit);
+            wait_for_visit(from.keys, visit, use);
+            start_scores(scores);
+            warpgroup_wait<0>(scores);
+            weigh_visit(scores, own, visit, index == last, opens);
+            sums.rescale(opens);
+            round_weights<HALF>(weights, scores);
+            meet_latent_values();
+            before = visit;
         }
     }
 
@@ -184,7 +277,7 @@ template <typename Tiling, bool HALF> struct attender {
     }
 
     /* Through the warp's own stash, so that it need not wait for the memory. */
-    __device__ void box_output(const job_output<HALF, Tiling::columns> &output)
+    __device__ void box_output(const job_output<HALF, Tiling::columns, JOINT> &output)
     {
         constexpr int BOX_BYTES = WARP_ROWS * SLAB_ROW_BYTES;
         int lane = threadIdx.x % WARP;
@@ -216,25 +309,30 @@ template <typename Tiling, bool HALF> struct attender {
         }
     }
 
-    __device__ void run()
+    __device__ void run(uint32_t &n_blocks)
     {
-        if constexpr (Tiling::latent)
-            run_latent();
-        else if (first_row < n_rows)
-            run_overlapped();
-        else
+        n_blocks += last + 1 - first;
+        if (!Tiling::latent && first_row >= n_rows)
             return stand_by();
+        if constexpr (JOINT && Tiling::latent)
+            run_joint_latent();
+        else if constexpr (JOINT)
+            run_joint();
+        else if constexpr (Tiling::latent)
+            run_latent();
+        else
+            run_overlapped();
         int first_column = Tiling::latent ? team * Tiling::columns : 0;
-        job_output<HALF, Tiling::columns> output = {
+        job_output<HALF, Tiling::columns, JOINT> output = {
             args.p, work, first_row, first_column, Tiling::columns, OUTPUT_BARRIER + team};
-        if (Tiling::stashes_in_shared && has_boxed_queries<Tiling>(args, n_rows))
+        if (!JOINT && Tiling::stashes_in_shared && has_boxed_queries<Tiling>(args, n_rows))
             box_output(output);
         else
             output.store(sums);
     }
 };
 
-template <typename Tiling, bool HALF>
+template <typename Tiling, bool HALF, bool SHARES>
 __device__ static void run_attender(const arguments &args, const rings<Tiling> &from, char *tiles)
 {
     int team = uniform(threadIdx.x / TEAM - 1);
@@ -251,12 +349,18 @@ __device__ static void run_attender(const arguments &args, const rings<Tiling> &
         int n_rows = uniform(work.task.n_rows);
         if (n_rows == 0)
             break;
-        if (!has_boxed_queries<Tiling>(args, n_rows))
+        if (SHARES && uniform(work.task.members)) {
             publish_copies();
-        attender<Tiling, HALF> part = {args,   from,   work,     team,
-                                       n_rows, n_jobs, n_blocks, {own_stash}};
-        n_blocks += part.last + 1 - part.first;
-        part.run();
+            attender<Tiling, HALF, true>{args,   from,   work,     team,
+                                         n_rows, n_jobs, n_blocks, {own_stash}}
+                .run(n_blocks);
+        } else {
+            if (!has_boxed_queries<Tiling>(args, n_rows))
+                publish_copies();
+            attender<Tiling, HALF, false>{args,   from,   work,     team,
+                                          n_rows, n_jobs, n_blocks, {own_stash}}
+                .run(n_blocks);
+        }
         __syncwarp();
     }
     wait_for_stores();

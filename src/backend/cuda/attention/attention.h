@@ -53,7 +53,23 @@ typedef struct isb_attention_task {
     /* Rows may have one task for each of n_segments segments, which leave partials. Else 0. */
     int32_t n_segments, segment;
     int32_t first_partial;
+    /* 0, or the place of a joint task's members: one token from each of several sequences that
+     * share pages. Then `keys` is the place of a list of visits, and first_key and end_key count a
+     * block's keys for each visit in that list. */
+    int32_t members;
 } isb_attention_task;
+
+typedef struct isb_task_member {
+    int32_t query;
+    int32_t first_key; /* of its window */
+} isb_task_member;
+
+/* Keys of one block, and the members of a joint task whose keys they are. */
+typedef struct isb_block_visit {
+    int32_t keys; /* the place of a page table */
+    int32_t first_key, end_key;
+    int16_t first_member, end_member;
+} isb_block_visit;
 
 typedef struct isb_attention_scratch {
     float *partials;
@@ -70,6 +86,7 @@ typedef struct isb_attention_problem {
     int32_t n_keys;      /* rows of k and v, or their pages, or more */
     int32_t page_tokens; /* 0: ragged */
     bool causal;
+    bool shares; /* some tasks may be joint ones; only in a step */
     int32_t window;
     float scale, soft_cap;
     isb_attention_scratch scratch;

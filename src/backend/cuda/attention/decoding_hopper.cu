@@ -188,7 +188,7 @@ template <int WIDTH> struct decoder {
     {
         int row = lane / 4, column = warp * COLUMNS + lane % 4 * 2;
         if (work.task.n_segments == 0) {
-            bf16 *to = work.row_at(p, p.out, row);
+            bf16 *to = work.row_at<false>(p, p.out, row);
             float scale = normalizer(whole);
 #pragma unroll
             for (int tile = 0; to && tile < COLUMNS / 8; tile++)
@@ -196,7 +196,7 @@ template <int WIDTH> struct decoder {
                     normalize<false>(values[tile][0], values[tile][1], scale);
             return;
         }
-        job_output<false, WIDTH> output = {p, work, 0, 0, WIDTH, OUTPUT_BARRIER};
+        job_output<false, WIDTH, false> output = {p, work, 0, 0, WIDTH, OUTPUT_BARRIER};
         if (row < work.task.n_rows) {
             float *to = output.partial(work.task.segment, row);
 #pragma unroll

@@ -7,7 +7,8 @@
 #include "backend/cuda/attention/loader.cuh"
 #include "backend/cuda/shared/tensor_map.cuh"
 
-template <typename Tiling, bool HALF>
+/* Only with SHARES can it run joint tasks. Their code costs the other tasks registers. */
+template <typename Tiling, bool HALF, bool SHARES>
 static __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ arguments args)
 {
     extern __shared__ char memory[];
@@ -27,10 +28,11 @@ static __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constan
 
     if (uniform(threadIdx.x / TEAM) == 0) {
         shrink_registers<Tiling::loader_registers>();
-        loader<Tiling>{args, shared}.run(n_jobs);
+        loader<Tiling, SHARES>{args, shared}.run(n_jobs);
     } else {
         grow_registers<Tiling::attender_registers>();
-        run_attender<Tiling, HALF>(args, shared, memory + (shared.base - shared_address(memory)));
+        run_attender<Tiling, HALF, SHARES>(args, shared,
+                                           memory + (shared.base - shared_address(memory)));
     }
 }
 
@@ -69,8 +71,9 @@ static cudaError_t launch_widths(const isb_queue *queue, const problem &p)
                         map_rows(queue, &args.output_map, p, p.out, VALUE_WIDTH, WARP_ROWS);
     args.maps_keys = map_keys(queue, &args.key_map, p, p.k, KEY_WIDTH) &&
                      map_keys(queue, &args.value_map, p, p.v, VALUE_WIDTH);
-    auto kernel =
-        args.p.element == ISB_F16 ? attend<Tiling, !Tiling::latent> : attend<Tiling, false>;
+    auto kernel = p.shares               ? attend<Tiling, false, Tiling::serves_steps>
+                  : p.element == ISB_F16 ? attend<Tiling, !Tiling::latent, false>
+                                         : attend<Tiling, false, false>;
     cudaError_t error = allow_shared_bytes(kernel, Tiling::shared_bytes);
     if (error != cudaSuccess)
         return error;

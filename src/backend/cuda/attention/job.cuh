@@ -57,11 +57,19 @@ struct job {
     {
         return (kv_head - token(p, row)) * p.shape.group + task.first_head + row;
     }
+    __device__ isb_task_member member(const problem &p, int row) const
+    {
+        return placed_at<isb_task_member>(p, task.members)[token(p, row)];
+    }
+    template <bool JOINT> __device__ int query(const problem &p, int row) const
+    {
+        return JOINT ? member(p, row).query : task.first_query + token(p, row);
+    }
     /* Of q or out; null if the task has no such row. */
+    template <bool JOINT>
     __device__ uint16_t *row_at(const problem &p, const isb_head_rows &rows, int row) const
     {
-        return row < task.n_rows ? head_at(rows, 0, task.first_query + token(p, row), head(p, row))
-                                 : nullptr;
+        return row < task.n_rows ? head_at(rows, 0, query<JOINT>(p, row), head(p, row)) : nullptr;
     }
 
     /* A task without keys runs one block, all hidden. */
@@ -72,6 +80,22 @@ struct job {
     template <int KEYS> __device__ int last_block() const
     {
         return unsigned(max(task.end_key - 1, 0)) / KEYS;
+    }
+
+    /* A joint task's blocks are its visits. */
+    __device__ isb_block_visit visit(const problem &p, int index) const
+    {
+        return placed_at<isb_block_visit>(p, task.keys)[index];
+    }
+    /* A job of one block, to load a visit's keys with. */
+    __device__ job narrowed_to(isb_block_visit visit) const
+    {
+        job one = *this;
+        one.task.seen = -1;
+        one.task.keys = visit.keys;
+        one.task.first_key = visit.first_key;
+        one.task.end_key = visit.end_key;
+        return one;
     }
 
     __device__ key_place place_of(const problem &p, unsigned key) const
@@ -125,6 +149,15 @@ __device__ inline int own_row(int lower)
 struct visibility {
     uint32_t bits[2];
 };
+
+template <int N> __device__ inline void hide_unseen(float (&scores)[N], int lower, uint32_t bits)
+{
+#pragma unroll
+    for (int i = 0; i < N / 2; i++) {
+        float &score = scores[i / 2 * 4 + 2 * lower + i % 2];
+        score = bits & 1U << i ? score : -INFINITY;
+    }
+}
 
 template <int KEYS> struct sight {
     const problem &p;
@@ -180,13 +213,47 @@ template <int KEYS> struct sight {
             if (!has_mask)
                 bits = bits_before(end_key(tokens[lower]) - block * KEYS) &
                        ~bits_before(first_key(tokens[lower]) - block * KEYS);
-#pragma unroll
-            for (int i = 0; i < N / 2; i++) {
-                float &score = scores[i / 2 * 4 + 2 * lower + i % 2];
-                score = bits & 1U << i ? score : -INFINITY;
-            }
+            hide_unseen(scores, lower, bits);
         }
     }
 };
+
+/* In a joint task, a row sees only its own member's visits. The others leave its sums as they
+ * were, since every value in the KV cache is finite (see append.cuh). */
+template <int KEYS> struct joint_sight {
+    int members[2], first_keys[2];
+
+    __device__ joint_sight(const problem &p, const job &work)
+    {
+#pragma unroll
+        for (int lower = 0; lower < 2; lower++) {
+            int row = min(own_row(lower), work.task.n_rows - 1);
+            members[lower] = work.token(p, row);
+            first_keys[lower] = work.member(p, row).first_key;
+        }
+    }
+
+    __device__ void hide(float (&scores)[KEYS / 2], isb_block_visit visit) const
+    {
+        int start = unsigned(visit.first_key) / KEYS * KEYS;
+        uint32_t seen[2];
+#pragma unroll
+        for (int lower = 0; lower < 2; lower++) {
+            bool is_own = members[lower] >= visit.first_member && members[lower] < visit.end_member;
+            uint32_t bits = sight<KEYS>::bits_before(visit.end_key - start) &
+                            ~sight<KEYS>::bits_before(first_keys[lower] - start);
+            seen[lower] = is_own ? bits : 0;
+        }
+        if (__all_sync(ALL_LANES, (seen[0] & seen[1]) == sight<KEYS>::bits_before(KEYS)))
+            return;
+        hide_unseen(scores, 0, seen[0]);
+        hide_unseen(scores, 1, seen[1]);
+    }
+};
+
+__device__ inline bool lie_in_one_segment(isb_block_visit a, isb_block_visit b, unsigned n_keys)
+{
+    return a.first_key / n_keys == b.first_key / n_keys;
+}
 
 #endif

@@ -4,7 +4,9 @@
 
 #include "backend/cuda/attention/rings.cuh"
 
-template <typename Tiling> struct loader {
+static __shared__ uint32_t claims[2];
+
+template <typename Tiling, bool SHARES> struct loader {
     static constexpr int KEYS = Tiling::keys;
 
     const arguments &args;
@@ -14,8 +16,9 @@ template <typename Tiling> struct loader {
     int warp = uniform(threadIdx.x / WARP);
 
     template <int SLABS, typename Ring>
-    __device__ void load_block(const Ring &ring, const isb_head_rows &rows, const CUtensorMap &map,
-                               boxed_blocks<KEYS> boxed, int block, uint32_t use) const
+    __device__ void load_block(const job &work, const Ring &ring, const isb_head_rows &rows,
+                               const CUtensorMap &map, boxed_blocks<KEYS> boxed, int block,
+                               uint32_t use) const
     {
         if (!boxed.has(block)) {
             const uint16_t *own = work.key_at(args.p, rows, block * KEYS + loaded_row<KEYS>());
@@ -41,6 +44,19 @@ template <typename Tiling> struct loader {
         __syncwarp();
     }
 
+    template <bool JOINT, int SLABS, typename Ring>
+    __device__ void load(const Ring &ring, const isb_head_rows &rows, const CUtensorMap &map,
+                         boxed_blocks<KEYS> boxed, int block, uint32_t use) const
+    {
+        if constexpr (JOINT) {
+            job one = work.narrowed_to(work.visit(args.p, block));
+            load_block<SLABS>(one, ring, rows, map, {args, one.task},
+                              uniform(one.first_block<KEYS>()), use);
+        } else {
+            load_block<SLABS>(work, ring, rows, map, boxed, block, use);
+        }
+    }
+
     __device__ void box_queries() const
     {
         barrier_expect(to.queries.filled(0), Tiling::keys_offset);
@@ -50,13 +66,13 @@ template <typename Tiling> struct loader {
                      EVICT_FIRST, slab * SLAB_COLUMNS);
     }
 
-    __device__ void hand_over()
+    template <bool JOINT> __device__ void hand_over()
     {
-        const uint16_t *own = work.row_at(args.p, args.p.q, loaded_row<Tiling::rows>());
+        const uint16_t *own = work.row_at<JOINT>(args.p, args.p.q, loaded_row<Tiling::rows>());
         to.queries.wait_until_empty(n_jobs);
         if (threadIdx.x == 0)
             jobs[n_jobs % 2] = work;
-        if (has_boxed_queries<Tiling>(args, work.task.n_rows)) {
+        if (!JOINT && has_boxed_queries<Tiling>(args, work.task.n_rows)) {
             if (threadIdx.x == 0)
                 box_queries();
         } else if (work.task.n_rows > 0)
@@ -66,9 +82,8 @@ template <typename Tiling> struct loader {
 
     /* Keys run one block ahead of values, as they are used. Returns the next job's index, which it
      * claims near the end. With one claim for each job, the counter ends where it began. */
-    __device__ uint32_t load_job(uint32_t n_all)
+    template <bool JOINT> __device__ uint32_t load_job(uint32_t n_all)
     {
-        __shared__ uint32_t claims[2];
         uint32_t claim = 0;
         boxed_blocks<KEYS> boxed(args, work.task);
         int first = uniform(work.first_block<KEYS>()), last = uniform(work.last_block<KEYS>());
@@ -77,13 +92,13 @@ template <typename Tiling> struct loader {
             if (block == max(last - 1, first) && threadIdx.x == 0)
                 claim = atomicInc(args.p.scratch.counters, n_all - 1);
             if (block <= last)
-                load_block<Tiling::key_slabs>(to.keys, args.p.k, args.key_map, boxed, block,
-                                              n_blocks);
+                load<JOINT, Tiling::key_slabs>(to.keys, args.p.k, args.key_map, boxed, block,
+                                               n_blocks);
             if (block == first)
-                hand_over();
+                hand_over<JOINT>();
             else if (!Tiling::latent)
-                load_block<Tiling::value_slabs>(to.values, args.p.v, args.value_map, boxed,
-                                                block - 1, n_blocks - 1);
+                load<JOINT, Tiling::value_slabs>(to.values, args.p.v, args.value_map, boxed,
+                                                 block - 1, n_blocks - 1);
             n_blocks += block <= last;
         }
         if (threadIdx.x == 0)
@@ -97,7 +112,8 @@ template <typename Tiling> struct loader {
     __device__ void prefetch(int n_keys) const
     {
         int key = work.task.first_key / BOX_KEYS * BOX_KEYS + threadIdx.x * BOX_KEYS;
-        if (!args.maps_keys || threadIdx.x * BOX_KEYS >= n_keys || key >= work.task.end_key)
+        if (!args.maps_keys || (SHARES && work.task.members) || threadIdx.x * BOX_KEYS >= n_keys ||
+            key >= work.task.end_key)
             return;
         key_place at = work.place_of(args.p, key);
 #pragma unroll 1
@@ -114,13 +130,14 @@ template <typename Tiling> struct loader {
         prefetch(2 * n_all <= gridDim.x ? 512 : 128);
         wait_for_earlier_kernels();
         for (;;) {
-            uint32_t index = load_job(n_all);
+            uint32_t index = SHARES && uniform(work.task.members) ? load_job<true>(n_all)
+                                                                  : load_job<false>(n_all);
             if (index >= n_all)
                 break;
             work = job::find(args.p, index);
         }
         work.task.n_rows = 0;
-        hand_over();
+        hand_over<false>();
         commit_copies();
         wait_for_copies<0>();
     }

@@ -17,7 +17,7 @@ template <bool HALF> __device__ inline uint32_t normalize(float low, float high,
 }
 
 /* A team's rows and columns of a job. */
-template <bool HALF, int COLUMNS> struct job_output {
+template <bool HALF, int COLUMNS, bool JOINT> struct job_output {
     const problem &p;
     const job &work;
     int first_row, first_column, n_columns;
@@ -25,7 +25,7 @@ template <bool HALF, int COLUMNS> struct job_output {
 
     __device__ void store_lse(int row, softmax whole) const
     {
-        int64_t query = work.task.first_query + work.token(p, row);
+        int64_t query = work.query<JOINT>(p, row);
         if (p.lse && first_column == 0)
             p.lse[query * p.shape.n_kv * p.shape.group + work.head(p, row)] =
                 whole.peak + binary_log(whole.total);
@@ -34,7 +34,7 @@ template <bool HALF, int COLUMNS> struct job_output {
     __device__ void store_row(const tally<COLUMNS> &sums, int lower) const
     {
         int row = first_row + own_row(lower);
-        uint16_t *to = work.row_at(p, p.out, row);
+        uint16_t *to = work.row_at<JOINT>(p, p.out, row);
         float scale = normalizer(sums.whole[lower]);
         bool odd = threadIdx.x % 2;
         if (to && threadIdx.x % 4 == 0)
@@ -120,7 +120,7 @@ template <bool HALF, int COLUMNS> struct job_output {
             }
         }
         float scale = normalizer(whole);
-        uint16_t *to = work.row_at(p, p.out, row) + column;
+        uint16_t *to = work.row_at<JOINT>(p, p.out, row) + column;
 #pragma unroll
         for (int j = 0; j < QUADS; j++)
             *reinterpret_cast<uint2 *>(to +

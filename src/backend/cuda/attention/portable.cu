@@ -7,7 +7,7 @@ constexpr int COLUMNS = ISB_PART_COLUMNS;
 constexpr int BLOCKS_PER_MULTIPROCESSOR = 2;
 constexpr int MAX_SHARED_BYTES = 88 << 10;
 
-template <bool HALF, int KEYS> struct worker {
+template <bool HALF, int KEYS, bool JOINT> struct worker {
     static constexpr int SLAB_BYTES = KEYS * SLAB_ROW_BYTES;
 
     const problem &p;
@@ -20,7 +20,9 @@ template <bool HALF, int KEYS> struct worker {
     __device__ void load(uint32_t tile, const isb_head_rows &rows, int block, int first,
                          int width) const
     {
-        const uint16_t *own = work.key_at(p, rows, block * KEYS + loaded_row<KEYS>());
+        job source = JOINT ? work.narrowed_to(work.visit(p, block)) : work;
+        int start = (JOINT ? source.first_block<KEYS>() : block) * KEYS;
+        const uint16_t *own = source.key_at(p, rows, start + loaded_row<KEYS>());
         load_tile<KEYS>(tile, own ? own + first : nullptr, width / SLAB_COLUMNS);
         commit_copies();
     }
@@ -71,14 +73,22 @@ template <bool HALF, int KEYS> struct worker {
         }
     }
 
+    /* For any block but the job's first. */
+    __device__ bool opens_segment(int block) const
+    {
+        int n_keys = ISB_SEGMENT_KEYS(p.shape.key_width);
+        return JOINT ? !lie_in_one_segment(work.visit(p, block - 1), work.visit(p, block), n_keys)
+                     : block * KEYS % n_keys == 0;
+    }
+
     __device__ void run() const
     {
         int first = work.first_block<KEYS>(), last = work.last_block<KEYS>();
         int last_row = work.task.n_rows - 1;
         bool warp_has_rows = int(threadIdx.x) / WARP * 16 <= last_row;
         load(key_tile, p.k, first, 0, p.shape.key_width);
-        const uint16_t *const queries[] = {work.row_at(p, p.q, min(own_row(0), last_row)),
-                                           work.row_at(p, p.q, min(own_row(1), last_row))};
+        const uint16_t *const queries[] = {work.row_at<JOINT>(p, p.q, min(own_row(0), last_row)),
+                                           work.row_at<JOINT>(p, p.q, min(own_row(1), last_row))};
         sight<KEYS> view(p, work, 0);
         auto *stashes = reinterpret_cast<float4 *>(p.scratch.stashes);
         tally<COLUMNS> sums = {stashes + stash_index<COLUMNS>(blockIdx.x * TEAM + threadIdx.x)};
@@ -98,20 +108,24 @@ template <bool HALF, int KEYS> struct worker {
             if (!warp_has_rows)
                 continue;
 
-            bool opens = block > first && block * KEYS % ISB_SEGMENT_KEYS(p.shape.key_width) == 0;
+            bool opens = block > first && opens_segment(block);
             float factor = cap_scores(scores, p.scale, p.soft_cap);
-            view.hide(scores, block, mask);
+            if constexpr (JOINT)
+                joint_sight<KEYS>(p, work).hide(scores, work.visit(p, block));
+            else
+                view.hide(scores, block, mask);
             sums.weigh(scores, factor, opens);
             sums.rescale(opens);
             uint32_t weights[KEYS / 4];
             round_weights<HALF>(weights, scores);
             gather(sums.values, weights);
         }
-        job_output<HALF, COLUMNS>{p, work, 0, first_column, n_columns, 1}.store(sums);
+        job_output<HALF, COLUMNS, JOINT>{p, work, 0, first_column, n_columns, 1}.store(sums);
     }
 };
 
-template <bool HALF, int KEYS>
+/* Only with SHARES can it run joint tasks. */
+template <bool HALF, int KEYS, bool SHARES>
 static __global__ void __launch_bounds__(TEAM, BLOCKS_PER_MULTIPROCESSOR)
     attend(const __grid_constant__ problem p)
 {
@@ -126,18 +140,26 @@ static __global__ void __launch_bounds__(TEAM, BLOCKS_PER_MULTIPROCESSOR)
         int64_t turn = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
         if (turn >= n_turns)
             return;
-        worker<HALF, KEYS>{p, job::find(p, int(turn / n_parts)), int(turn % n_parts) * COLUMNS,
-                           shared_address(tiles)}
-            .run();
+        job work = job::find(p, int(turn / n_parts));
+        int first_column = int(turn % n_parts) * COLUMNS;
+        if (SHARES && work.task.members)
+            worker<HALF, KEYS, true>{p, work, first_column, shared_address(tiles)}.run();
+        else
+            worker<HALF, KEYS, false>{p, work, first_column, shared_address(tiles)}.run();
     }
+}
+
+template <int KEYS> static auto choose_kernel(const problem &p)
+{
+    return p.shares               ? attend<false, KEYS, true>
+           : p.element == ISB_F16 ? attend<true, KEYS, false>
+                                  : attend<false, KEYS, false>;
 }
 
 extern "C" cudaError_t isb_launch_portable_attention(const isb_queue *queue, const problem *p)
 {
     int keys = ISB_BLOCK_KEYS(p->shape.value_width);
-    auto kernel = p->element == ISB_F16 ? keys == 64 ? attend<true, 64> : attend<true, 128>
-                  : keys == 64 ? attend<false, 64>
-                                        : attend<false, 128>;
+    auto kernel = keys == 64 ? choose_kernel<64>(*p) : choose_kernel<128>(*p);
     cudaError_t error = allow_shared_bytes(kernel, MAX_SHARED_BYTES);
     if (error != cudaSuccess)
         return error;

@@ -25,6 +25,7 @@ template <int KEY_WIDTH, int VALUE_WIDTH> struct tiling {
     static constexpr int columns = latent ? VALUE_WIDTH / 2 : VALUE_WIDTH; /* of a team */
     static constexpr int stages = KEY_WIDTH == 64 ? MAX_STAGES : 2;
     static constexpr bool stashes_in_shared = KEY_WIDTH <= 128;
+    static constexpr bool serves_steps = KEY_WIDTH <= 128 || latent;
     /* The three teams share what they start with, 168 each. */
     static constexpr int loader_registers = KEY_WIDTH == 256 ? 40 : 56;
     static constexpr int attender_registers = (3 * 168 - loader_registers) / 2;
@@ -123,6 +124,7 @@ template <int KEYS> struct boxed_blocks {
     }
 };
 
+/* Not for a joint task, whose queries lie apart. */
 template <typename Tiling> __device__ bool has_boxed_queries(const arguments &args, int n_rows)
 {
     return args.maps_queries && n_rows == Tiling::rows;

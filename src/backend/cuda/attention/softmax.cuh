@@ -9,7 +9,8 @@
  *          one job or in many, and whether blocks that it cannot see are run.
  * Rounds:  the weights before they meet the values, and the output.
  * Padding: scores are hidden by selection, and a key that no row sees is loaded as zeros.
- * Test:    tests/same/attention.c, tests/same/planned_attention.c, tests/same/views.c */
+ * Test:    tests/same/attention.c, tests/same/planned_attention.c, tests/same/views.c,
+ *          tests/same/sharing.c */
 #ifndef ISB_BACKEND_CUDA_ATTENTION_SOFTMAX_CUH
 #define ISB_BACKEND_CUDA_ATTENTION_SOFTMAX_CUH
 

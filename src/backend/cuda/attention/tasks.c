@@ -8,6 +8,7 @@ enum {
     MAX_SPLIT_TASKS = 2048,
     /* The keys and values of one pass stay in an H100's L2 cache. Other sizes are no faster. */
     PASS_BYTES = 24 << 20,
+    SHORT_JOINT_VISITS = 56, /* on an H200, with heads of 128 */
 };
 
 int32_t isb_mask_words(int32_t n_keys)
@@ -90,29 +91,69 @@ static int32_t count_keys(const isb_attention_task *task)
     return task->end_key - task->first_key;
 }
 
+/* Where the segment of a task's `key` ends, or else the task. */
+static int32_t end_segment(const isb_task_writer *writer, const isb_attention_task *task,
+                           int32_t key)
+{
+    int32_t segment_keys = ISB_SEGMENT_KEYS(writer->shape.key_width);
+    int32_t block_keys = ISB_BLOCK_KEYS(writer->shape.value_width);
+    if (!task->members)
+        return (int32_t)ISB_MIN(((int64_t)key / segment_keys + 1) * segment_keys, task->end_key);
+    const isb_block_visit *visit = &writer->visits[key / block_keys];
+    int64_t end = ((int64_t)visit->first_key / segment_keys + 1) * segment_keys;
+    for (; key < task->end_key && visit->first_key < end; visit++)
+        key += block_keys;
+    return key;
+}
+
+/* Segments are folded in order, so only the first piece can hold several. That saves a joint task,
+ * whose rows are many, most of its partials. */
+static int32_t end_first_piece(const isb_task_writer *writer, const isb_attention_task *task,
+                               int64_t most_keys)
+{
+    int32_t end = end_segment(writer, task, task->first_key);
+    while (task->members && end < task->end_key) {
+        int32_t next = end_segment(writer, task, end);
+        if (next - task->first_key > most_keys)
+            break;
+        end = next;
+    }
+    return end;
+}
+
+/* A joint task has many rows to fold, so a short one stays whole even if it is somewhat over. */
+static bool is_worth_splitting(const isb_task_writer *writer, const isb_attention_task *task,
+                               int64_t most_keys)
+{
+    int32_t n_keys = count_keys(task);
+    bool is_short = n_keys <= SHORT_JOINT_VISITS * ISB_BLOCK_KEYS(writer->shape.value_width);
+    return n_keys > (task->members && is_short ? 3 * most_keys : most_keys);
+}
+
 /* Splits by segment the tasks of few rows that have more than `most_keys`. */
 static void split_tasks(isb_task_writer *writer, int64_t most_keys)
 {
     const isb_attention_shape *shape = &writer->shape;
-    int32_t segment_keys = ISB_SEGMENT_KEYS(shape->key_width);
     int64_t max_partials =
         ISB_PARTIAL_FLOATS / (shape->value_width + ISB_PARTIAL_EXTRA) / shape->n_kv;
     int32_t n_whole = writer->n_tasks;
     int32_t n_partials = 0;
     for (int32_t i = 0; i < n_whole; i++) {
         isb_attention_task whole = writer->tasks[i];
-        int32_t first_segment = whole.first_key / segment_keys;
-        int32_t n_segments = (whole.end_key - 1) / segment_keys + 1 - first_segment;
-        if (whole.n_rows > ISB_TEAM_ROWS || count_keys(&whole) <= most_keys || n_segments == 1 ||
-            n_partials + (int64_t)n_segments * whole.n_rows > max_partials ||
+        if (whole.n_rows > ISB_TEAM_ROWS || !is_worth_splitting(writer, &whole, most_keys))
+            continue;
+        int32_t first_end = end_first_piece(writer, &whole, most_keys);
+        int32_t n_segments = 1;
+        for (int32_t key = first_end; key < whole.end_key; key = end_segment(writer, &whole, key))
+            n_segments++;
+        if (n_segments == 1 || n_partials + (int64_t)n_segments * whole.n_rows > max_partials ||
             writer->n_tasks - n_whole + n_segments > MAX_SPLIT_TASKS)
             continue;
-        for (int32_t segment = 0; segment < n_segments; segment++) {
+        for (int32_t segment = 0, key = whole.first_key; segment < n_segments; segment++) {
             isb_attention_task *task = &writer->tasks[segment == 0 ? i : writer->n_tasks++];
-            int64_t start = (int64_t)(first_segment + segment) * segment_keys;
             *task = whole;
-            task->first_key = (int32_t)ISB_MAX(start, whole.first_key);
-            task->end_key = (int32_t)ISB_MIN(start + segment_keys, whole.end_key);
+            task->first_key = key;
+            task->end_key = key = segment == 0 ? first_end : end_segment(writer, &whole, key);
             task->n_segments = n_segments;
             task->segment = segment;
             task->first_partial = n_partials;

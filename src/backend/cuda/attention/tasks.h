@@ -23,6 +23,7 @@ typedef struct isb_task_writer {
     const isb_queue *queue;
     isb_attention_shape shape;
     isb_attention_task *tasks;
+    const isb_block_visit *visits; /* of the joint tasks */
     int32_t n_tasks;
     int64_t n_keys;
     bool splits_all; /* so that no task has more than one segment */
