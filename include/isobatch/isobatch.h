@@ -269,6 +269,12 @@ typedef struct isb_model_info {
     uint64_t cache_bytes_per_token;    /* of the attention cache */
     uint64_t state_bytes_per_sequence; /* of recurrent layers, whatever the length */
     int64_t max_new_tokens;            /* from generation_config.json; 0 if it has none */
+
+    /* For isb_layer_record. */
+    int32_t hidden_size;
+    int32_t n_layers;        /* that a token runs through. A transformer block is two */
+    int32_t n_token_experts; /* that a token takes in a layer, shared ones included; or 0 */
+    int32_t n_sampled_ids;   /* ids from here on only pad the vocabulary */
 } isb_model_info;
 
 /* Both live as long as the model. The tokenizer is NULL if the folder has none. */
@@ -324,6 +330,13 @@ ISB_API isb_status isb_model_wake(isb_model *model, isb_error *err);
 /* Sleeps without keeping the weights, on any device, and changes the fingerprint. After waking,
  * requests are refused until updates have given every weight again. */
 ISB_API void isb_model_discard(isb_model *model);
+
+/* Where the engine leaves what a layer saw, so that a trainer can differentiate the layer at
+ * exactly those values. Both are memory of the model's device, or NULL if they are not wanted. */
+typedef struct isb_layer_record {
+    float *inputs;    /* [rows][hidden_size]: the residual stream before the layer */
+    int32_t *experts; /* [rows][n_token_experts], ascending. A layer with none writes nothing */
+} isb_layer_record;
 
 /* ---- Requests -------------------------------------------------------------------------------- */
 
@@ -417,6 +430,12 @@ typedef struct isb_request {
 
     bool keep_special_tokens;        /* in the text: vLLM's skip_special_tokens=False */
     bool include_stop_str_in_output; /* the text keeps the stop string or token that ended it */
+
+    /* NULL, or n_layers + 1 records, of which the last gets the input of the final norm. They are
+     * kept until the request ends, and many requests may share them. Each token but the prompt's
+     * last fills a row, from first_record_row on. max_tokens must be 0, and score_from 1. */
+    const isb_layer_record *records;
+    size_t first_record_row;
 } isb_request;
 
 /* Fills a request whose `size` is set: first from the model's generation_config.json, then with

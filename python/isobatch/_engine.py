@@ -126,6 +126,7 @@ class Engine:
             whole.score_from, whole.final_only = request.score_from, not order.streamed
             whole.completion_from, whole.group = request.completion_from, group
             whole.prompt_logits = None if request.logits is None else request.logits.ctypes.data
+            whole.records, whole.first_record_row = request.records, request.first_record_row
             try:
                 if self._max_length:
                     _keep_within(whole, self._max_length)

@@ -352,6 +352,7 @@ class LLM:
         self, input_ids: Array, attention_mask: Array = None, *, token_type_ids: Array = None
     ) -> Array:
         """[batch, length, vocabulary] of float32, in the batch's type. Padding gets zeros."""
+        self._before_running()
         model, batch = self._model, _padded.PaddedBatch(input_ids, attention_mask, None)
         logits = np.zeros((*batch.ids.shape, model.info.vocab_size), np.float32)
         settings = model.parse_settings({}, TO_SCORE).settings
@@ -420,6 +421,9 @@ class LLM:
     def is_sleeping(self) -> bool:
         return self._worker.engine is None
 
+    def _before_running(self) -> None:
+        """Each call that runs the model begins with this."""
+
     def _read_chat(
         self, messages: Conversation, options: Mapping[str, Any], purpose: int = TO_GENERATE
     ) -> Parsed:
@@ -431,6 +435,7 @@ class LLM:
         self, params: Params, prompts: Sequence[Prompt], purpose: int, changes: Mapping[str, Any]
     ) -> list[_Settings]:
         """One for each prompt."""
+        self._before_running()
         read: dict[tuple[int, str | None], _Settings] = {}
         each = []
         for one, prompt in zip(_one_for_each(params, len(prompts)), prompts, strict=True):

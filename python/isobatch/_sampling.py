@@ -85,6 +85,8 @@ class Request(NamedTuple):
     completion_from: int = 0
     logits: np.ndarray | None = None
     reports: Reports | None = None  # None: all that the engine gives counts as the completion
+    records: Any = None  # an array of isb_layer_record, which keeps its memory alive
+    first_record_row: int = 0
 
 
 def _number(name: str, value: Any) -> float | None:

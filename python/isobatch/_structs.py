@@ -57,6 +57,8 @@ ModelInfo = struct(
     fields(c_int32, "vocab_size context_tokens"),
     fields(c_uint64, "n_parameters weight_bytes step_weight_bytes"),
     fields(c_uint64, "cache_bytes_per_token state_bytes_per_sequence"),
+    fields(c_int64, "max_new_tokens"),
+    fields(c_int32, "hidden_size n_layers n_token_experts n_sampled_ids"),
 )
 NamedTensor = struct(
     "isb_named_tensor",
@@ -67,6 +69,7 @@ NamedTensor = struct(
     fields(POINTER(c_int64), "dims"),
     fields(c_bool, "on_device"),
 )
+LayerRecord = struct("isb_layer_record", fields(c_void_p, "inputs experts"))
 TokenValue = struct("isb_token_value", fields(c_int32, "token"), fields(c_float, "value"))
 String = struct("isb_string", fields(c_void_p, "text"), fields(c_size_t, "n_bytes"))
 Request = struct(
@@ -104,6 +107,8 @@ Request = struct(
     fields(c_size_t, "n_bad_words"),
     fields(c_int32, "min_tokens"),
     fields(c_bool, "keep_special_tokens include_stop_str_in_output"),
+    fields(POINTER(LayerRecord), "records"),
+    fields(c_size_t, "first_record_row"),
 )
 ParsedRequest = struct(
     "isb_parsed_request",

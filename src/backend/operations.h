@@ -116,6 +116,7 @@ typedef struct isb_routing {
     const float *bias;   /* device; added to scores for choosing, not for weighing. May be NULL */
     float *weights;      /* fp32, one a place */
     void *routes;        /* device, of `routes_bytes`: the experts, in the back end's own form */
+    int32_t *experts;    /* device, one a place: the same for anyone to read. May be NULL */
 } isb_routing;
 
 /* Activations for each place of each row. Strides are in values. */

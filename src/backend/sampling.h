@@ -42,10 +42,16 @@ typedef struct isb_sample_row {
     int32_t n_top;
     bool processed; /* which log-probabilities to report, and to rank `top` by */
     /* With a forced token and `processed`: all steps apply, and it is reported in place of the one
-     * chosen. If it is not kept, its log-probability is minus infinity. */
+     * chosen. If a filter is on and it is not kept, its log-probability is minus infinity. */
     bool scores_as_sampled;
     uint64_t random;
 } isb_sample_row;
+
+/* Without these, a scored token that is too unlikely to have any mass still gets its true value. */
+ISB_INLINE bool isb_row_filters(const isb_sample_row *row)
+{
+    return row->top_k > 0 || row->top_p < 1 || row->min_p > 0;
+}
 
 /* Outcomes' tokens when none can be chosen. */
 enum {

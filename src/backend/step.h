@@ -2,9 +2,16 @@
 #ifndef ISB_BACKEND_STEP_H
 #define ISB_BACKEND_STEP_H
 
-#include <stdint.h>
+#include <isobatch/isobatch.h>
 
 #define ISB_MAX_THREADS 1024
+
+/* A run of a step's rows whose activations a trainer keeps. */
+typedef struct isb_kept_rows {
+    const isb_layer_record *records;
+    size_t first_record_row;
+    int32_t first_row, n_rows;
+} isb_kept_rows;
 
 /* One flat run of tokens. All of it is host memory, and lasts until the runner's next step. */
 typedef struct isb_step {
@@ -17,6 +24,9 @@ typedef struct isb_step {
     const int32_t *const *page_tables;
     /* [n_seqs], or NULL if no operation has a state. A sequence at position 0 starts afresh. */
     const int32_t *slots;
+    /* The model copies these out, to other places in each step: such a step cannot be replayed. */
+    const isb_kept_rows *kept;
+    int32_t n_kept;
 } isb_step;
 
 #endif

@@ -27,6 +27,7 @@ isb_status isb_flight_init(isb_flight *flight, isb_forward *forward, const isb_c
     flight->cu_seqlens = allocate(&failed, n_seqs + 1, sizeof(int32_t));
     flight->start_positions = allocate(&failed, n_seqs, sizeof(int32_t));
     flight->slots = allocate(&failed, n_seqs, sizeof(int32_t));
+    flight->kept = allocate(&failed, n_seqs, sizeof(isb_kept_rows));
     flight->page_tables = allocate(&failed, n_seqs, sizeof(int32_t *));
     flight->sample_rows = allocate(&failed, n_rows, sizeof(isb_sample_row));
     flight->adjustments = allocate(&failed, (size_t)limits.max_adjustments, sizeof(isb_adjustment));
@@ -39,6 +40,7 @@ isb_status isb_flight_init(isb_flight *flight, isb_forward *forward, const isb_c
         .start_positions = flight->start_positions,
         .page_tables = flight->page_tables,
         .slots = cache->n_slots > 0 ? flight->slots : NULL,
+        .kept = flight->kept,
     };
     flight->sampling =
         (isb_sampling){.rows = flight->sample_rows, .adjustments = flight->adjustments};
@@ -54,18 +56,36 @@ void isb_flight_release(isb_flight *flight)
                      flight->start_positions, flight->slots,       (void *)flight->page_tables,
                      flight->sample_rows,     flight->adjustments, flight->owners,
                      flight->step_rows,       flight->host_logits, flight->sampling.chosen,
-                     flight->sampling.top};
+                     flight->sampling.top,    flight->kept};
     for (size_t i = 0; i < ISB_COUNT(owned); i++)
         free(owned[i]);
+}
+
+/* Pieces that follow each other in their records too become one run, and so one copy. */
+static void keep_piece(isb_flight *flight, const isb_piece *piece, int32_t first_row)
+{
+    const isb_sequence *sequence = (const isb_sequence *)piece->job;
+    if (!sequence->records)
+        return;
+    isb_kept_rows kept = {sequence->records, sequence->first_record_row + (size_t)piece->start,
+                          first_row, piece->n_tokens};
+    isb_kept_rows *last = flight->step.n_kept ? &flight->kept[flight->step.n_kept - 1] : NULL;
+    if (last && last->records == kept.records && last->first_row + last->n_rows == first_row &&
+        last->first_record_row + (size_t)last->n_rows == kept.first_record_row)
+        last->n_rows += kept.n_rows;
+    else
+        flight->kept[flight->step.n_kept++] = kept;
 }
 
 static void pack_step(isb_flight *flight)
 {
     int32_t n_tokens = 0;
+    flight->step.n_kept = 0;
     for (int32_t i = 0; i < flight->n_pieces; i++) {
         const isb_piece *piece = &flight->pieces[i];
         memcpy(flight->tokens + n_tokens, piece->job->tokens + piece->start,
                (size_t)piece->n_tokens * sizeof *flight->tokens);
+        keep_piece(flight, piece, n_tokens);
         n_tokens += piece->n_tokens;
         flight->cu_seqlens[i + 1] = n_tokens;
         flight->start_positions[i] = piece->start;

@@ -23,7 +23,8 @@ typedef struct isb_flight {
     isb_piece *pieces;
     int32_t n_pieces;
 
-    isb_step step; /* points at the next five */
+    isb_step step; /* points at the next six */
+    isb_kept_rows *kept;
     int32_t *tokens, *cu_seqlens, *start_positions, *slots;
     const int32_t **page_tables;
 

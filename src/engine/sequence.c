@@ -110,14 +110,12 @@ static isb_status fill_sequence(isb_sequence *sequence, const isb_request *reque
     int32_t capacity = ISB_MIN(sequence->max_length, sequence->cache_tokens + 1);
     ISB_TRY(allocate_arrays(sequence, request, (size_t)capacity, pool->page_tokens, err));
     ISB_TRY(choose_seed(request->seed, &sequence->result.seed, err));
-    const isb_network *network = &model->network;
-    int32_t n_sampled = network->first_padding_id ? network->first_padding_id : network->vocab_size;
     sequence->completion_from = sequence->n_counted =
         request->completion_from ? (int32_t)request->completion_from : n_prompt;
     ISB_TRY(isb_penalties_init(&sequence->penalties, request, sequence->completion_from, capacity,
-                               n_sampled, network->vocab_size, err));
+                               model->info.n_sampled_ids, model->info.vocab_size, err));
     ISB_TRY(isb_bans_init(&sequence->bans, request, model->generation.end_tokens,
-                          model->generation.n_end_tokens, network->vocab_size, err));
+                          model->generation.n_end_tokens, model->info.vocab_size, err));
     ISB_TRY(take_stop_rules(sequence, request, model, err));
     for (int32_t i = 0; i < n_prompt; i++) {
         sequence->tokens[i] = request->prompt[i];
@@ -125,6 +123,8 @@ static isb_status fill_sequence(isb_sequence *sequence, const isb_request *reque
     }
     sequence->final_only = request->final_only;
     sequence->prompt_logits = request->prompt_logits;
+    sequence->records = request->records;
+    sequence->first_record_row = request->first_record_row;
     bool runs_all = request->prompt_logits != NULL;
     sequence->job.n_tokens = runs_all ? n_prompt : ISB_MIN(n_prompt, sequence->max_length - 1);
     sequence->job.first_logit = runs_all ? 0 : (int32_t)sequence->result.first_reported - 1;

@@ -22,7 +22,9 @@ typedef struct isb_sequence {
     float *logprobs;
     uint64_t *digests;
     isb_token_value *top;
-    float *prompt_logits; /* the caller's, or NULL. With it nothing else is reported */
+    float *prompt_logits;            /* the caller's, or NULL. With it nothing else is reported */
+    const isb_layer_record *records; /* the caller's, or NULL */
+    size_t first_record_row;
 
     isb_sample_row sampler;
     isb_penalties penalties;

@@ -190,14 +190,16 @@ static void run_network(void *context)
     }
     pass.ops->embed(pass.runner, &network->embeddings->matrix, pass.residual);
 
-    size_t n_run = 0;
     for (int32_t index = 0; index < network->n_passes; index++) {
         for (const isb_layer *layer = network->first_layer; layer; layer = layer->next) {
             pass.scratch.n_bytes = 0;
-            isb_cache_lend(&forward->cache, n_run++, &pass);
+            isb_cache_lend(&forward->cache, pass.index, &pass);
             layer->kind->run(&pass, layer);
+            pass.index++;
         }
         isb_pass_settle(&pass);
+        if (index == network->n_passes - 1)
+            isb_pass_keep_inputs(&pass);
         end_pass(forward, index);
     }
 }
@@ -206,6 +208,7 @@ isb_status isb_forward_launch(isb_forward *forward, const isb_step *step, bool p
                               isb_error *err)
 {
     const isb_backend *ops = forward->device->ops;
+    forward->pass.step = step;
     if (poison) {
         char *buffers = (char *)forward->pass.residual;
         ops->poison(forward->runner, buffers, (size_t)((char *)forward->logits - buffers));

@@ -236,6 +236,11 @@ isb_status isb_model_fill_info(isb_model *model, isb_error *err)
         .step_weight_bytes = needs.step_weight_bytes,
         .cache_bytes_per_token = needs.page_bytes / (uint64_t)device->page_tokens,
         .state_bytes_per_sequence = needs.slot_bytes,
+        .hidden_size = network->hidden_size,
+        .n_layers = network->n_layers * network->n_passes,
+        .n_token_experts = needs.n_token_experts,
+        .n_sampled_ids =
+            network->first_padding_id ? network->first_padding_id : network->vocab_size,
     };
     return ISB_OK;
 }

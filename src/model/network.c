@@ -47,6 +47,7 @@ isb_status isb_network_measure(const isb_network *network, const isb_device *dev
         ISB_TRY(layer->kind->measure(layer, device, &needs, err));
         out->scratch_bytes = ISB_MAX(out->scratch_bytes, needs.scratch.n_bytes);
         out->n_terms = ISB_MAX(out->n_terms, needs.n_terms);
+        out->n_token_experts = ISB_MAX(out->n_token_experts, needs.n_token_experts);
         out->page_bytes += n_passes * needs.page_bytes;
         out->slot_bytes += n_passes * needs.slot_bytes;
         layer_bytes -= needs.unread_weight_bytes;

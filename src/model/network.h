@@ -40,7 +40,7 @@ void isb_network_release(isb_network *network);
 typedef struct isb_network_needs {
     isb_runner_limits limits; /* as far as the network and max_rows decide them */
     size_t scratch_bytes;     /* of the neediest layer */
-    int32_t n_terms;
+    int32_t n_terms, n_token_experts;
     uint64_t page_bytes, slot_bytes;
     uint64_t step_weight_bytes; /* what a step of one token must read */
 } isb_network_needs;

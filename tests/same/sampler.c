@@ -73,6 +73,11 @@ static void scoring_as_sampled_gives_the_processed_bits(void **state)
             expected = sampled[i].top[rank].token == 17 ? sampled[i].top[rank].value : expected;
         if (sampled[i].chosen.token < 0 || sampled[i].top[ISB_MAX_TOP_LOGPROBS - 1].token >= 0)
             continue;
+        if (isinf(expected) && !isb_row_filters(&c.rows[i])) {
+            assert_true(scored[i].chosen.value <
+                        -27.7F); /* its mass is below 2^-40 of the first's */
+            continue;
+        }
         assert_memory_equal(&scored[i].chosen.value, &expected, sizeof expected);
         n_dropped += isinf(expected) != 0;
     }

@@ -106,7 +106,7 @@ static void run_sequences(isb_forward *forward, uint64_t seed)
         int32_t positions[N_SEQS];
         int32_t first_tokens[N_SEQS];
         const int32_t *tables[N_SEQS];
-        isb_step step = {0, 0, tokens, cu_seqlens, positions, tables, NULL};
+        isb_step step = {0, 0, tokens, cu_seqlens, positions, .page_tables = tables};
         bool decodes = random_below(&seed, 2);
         for (int32_t seq = 0; seq < N_SEQS; seq++) {
             int32_t wanted = decodes ? 1 : 1 + random_below(&seed, seq ? 20 : 150);

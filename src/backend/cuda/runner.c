@@ -196,7 +196,7 @@ isb_status isb_cuda_run_step(isb_runner *base, const isb_step *step, isb_forward
     base->n_shared_keys += written.n_shared_keys;
     THEN(runner, cudaMemcpyAsync(runner->step, runner->staged_step, written.n_bytes,
                                  cudaMemcpyHostToDevice, runner->queue.stream));
-    if (bucket.n_rows > ISB_MOST_RECORDED_ROWS)
+    if (bucket.n_rows > ISB_MOST_RECORDED_ROWS || step->n_kept > 0)
         forward(context);
     else
         replay(runner, bucket, forward, context);

@@ -17,6 +17,7 @@ typedef struct experts_layer {
 
 typedef struct buffers {
     float *logits;
+    int32_t *experts;
     void *routes, *inner;
 } buffers;
 
@@ -25,6 +26,8 @@ static buffers take_buffers(isb_arena *scratch, const isb_device *device,
 {
     buffers taken;
     taken.logits = isb_take_floats(scratch, (size_t)spec->router.n_experts);
+    taken.experts = isb_take_bytes(
+        scratch, scratch->n_rows * (size_t)isb_count_places(&spec->router) * sizeof(int32_t));
     taken.routes = isb_take_bytes(
         scratch, device->ops->routes_bytes(device, &spec->router, (int32_t)scratch->n_rows));
     taken.inner = isb_take_activations(scratch, (size_t)isb_count_places(&spec->router) *
@@ -39,7 +42,7 @@ static isb_status measure(const isb_layer *base, const isb_device *device, isb_n
     const experts_layer *layer = (const experts_layer *)base;
     const isb_router *router = &layer->spec.router;
     take_buffers(&needs->scratch, device, &layer->spec);
-    needs->n_terms = isb_count_places(router);
+    needs->n_terms = needs->n_token_experts = isb_count_places(router);
     isb_needs_groups(needs, isb_count_places(router), isb_count_experts(router),
                      ISB_MAX(layer->hidden_size, layer->spec.width));
     needs->unread_weight_bytes =
@@ -55,8 +58,12 @@ static void run(isb_pass *pass, const isb_layer *base)
     buffers own = take_buffers(&pass->scratch, pass->runner->device, &layer->spec);
     void *normed = isb_pass_read_normed(pass, base);
     isb_pass_project(pass, normed, ISB_NO_NORM, layer->router, ISB_TO_F32, own.logits);
-    isb_routing routing = {*router, own.logits, isb_weight_vector(layer->score_bias),
-                           pass->term_weights, own.routes};
+    isb_routing routing = {*router,
+                           own.logits,
+                           isb_weight_vector(layer->score_bias),
+                           pass->term_weights,
+                           own.routes,
+                           pass->step->n_kept ? own.experts : NULL};
     pass->ops->route(pass->runner, &routing);
 
     int32_t n_places = isb_count_places(router);
@@ -75,6 +82,7 @@ static void run(isb_pass *pass, const isb_layer *base)
     projection.first_matrix = &layer->first_down->matrix;
     projection.activation = ISB_IDENTITY;
     pass->ops->project_groups(pass->runner, &projection);
+    isb_pass_keep_experts(pass, own.experts, n_places);
     isb_pass_add_terms(pass, n_places);
 }
 

@@ -48,6 +48,7 @@ typedef struct isb_needs {
     isb_runner_limits *limits;
     isb_arena scratch;
     int32_t n_terms;              /* that it passes to isb_pass_add_terms */
+    int32_t n_token_experts;      /* that it passes to isb_pass_keep_experts */
     size_t page_bytes;            /* of the KV cache, for one page of tokens */
     size_t slot_bytes;            /* of recurrent state, for one sequence */
     uint64_t unread_weight_bytes; /* that a step of one token does not read */
@@ -65,8 +66,10 @@ typedef struct isb_pass {
     const isb_backend *ops;
     isb_runner *runner;
     float *const *rotary_tables;
+    const isb_step *step; /* only for the rows that it keeps */
 
     /* The running layer's own. */
+    size_t index; /* counting through all passes */
     isb_arena scratch;
     void *pages;
     isb_state state;
@@ -116,6 +119,10 @@ void isb_pass_add_terms(isb_pass *pass, int32_t n_terms);
 
 /* Brings the residual up to date after the last layer. */
 void isb_pass_settle(isb_pass *pass);
+
+/* These copy the step's kept rows to the running layer's record. Reading does the first. */
+void isb_pass_keep_inputs(const isb_pass *pass);
+void isb_pass_keep_experts(const isb_pass *pass, const int32_t *experts, int32_t n_places);
 
 static inline isb_places isb_dense_places(void *data, int64_t n_places, int64_t width)
 {

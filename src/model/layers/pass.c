@@ -61,6 +61,33 @@ void isb_pass_project(const isb_pass *pass, const void *input, isb_norm_weights 
     pass->ops->project(pass->runner, &projection);
 }
 
+static void keep_rows(const isb_pass *pass, const isb_kept_rows *kept, void *record,
+                      const void *rows, size_t row_bytes)
+{
+    if (record)
+        pass->ops->copy(pass->runner, (char *)record + kept->first_record_row * row_bytes,
+                        (const char *)rows + (size_t)kept->first_row * row_bytes,
+                        (size_t)kept->n_rows * row_bytes);
+}
+
+void isb_pass_keep_inputs(const isb_pass *pass)
+{
+    for (int32_t i = 0; i < pass->step->n_kept; i++) {
+        const isb_kept_rows *kept = &pass->step->kept[i];
+        keep_rows(pass, kept, kept->records[pass->index].inputs, pass->residual,
+                  (size_t)pass->hidden_size * sizeof(float));
+    }
+}
+
+void isb_pass_keep_experts(const isb_pass *pass, const int32_t *experts, int32_t n_places)
+{
+    for (int32_t i = 0; i < pass->step->n_kept; i++) {
+        const isb_kept_rows *kept = &pass->step->kept[i];
+        keep_rows(pass, kept, kept->records[pass->index].experts, experts,
+                  (size_t)n_places * sizeof *experts);
+    }
+}
+
 static void join_pending(isb_pass *pass, isb_norm_weights norm)
 {
     isb_join join = pass->pending;
@@ -76,17 +103,20 @@ static void join_pending(isb_pass *pass, isb_norm_weights norm)
 void *isb_pass_read_normed(isb_pass *pass, const isb_layer *layer)
 {
     join_pending(pass, layer->norm);
+    isb_pass_keep_inputs(pass);
     return pass->normed;
 }
 
 void isb_pass_read(isb_pass *pass, const isb_layer *layer, isb_linear linear, isb_epilogue epilogue,
                    void *output)
 {
-    if (pass->pending.n_terms == 0)
-        isb_pass_project(pass, pass->residual, layer->norm, linear, epilogue, output);
-    else
+    if (pass->pending.n_terms > 0) {
         isb_pass_project(pass, isb_pass_read_normed(pass, layer), ISB_NO_NORM, linear, epilogue,
                          output);
+        return;
+    }
+    isb_pass_keep_inputs(pass);
+    isb_pass_project(pass, pass->residual, layer->norm, linear, epilogue, output);
 }
 
 void isb_pass_add(isb_pass *pass, const isb_layer *layer, const void *input, isb_linear linear)

@@ -102,6 +102,8 @@ static void route_task(const void *context, int32_t row, int32_t thread)
         experts[router->n_chosen + i] = router->n_experts + i;
         weights[router->n_chosen + i] = 1;
     }
+    if (routing->experts)
+        memcpy(routing->experts + row * n_places, experts, (size_t)n_places * sizeof *experts);
 }
 
 #endif

@@ -175,7 +175,8 @@ static isb_token_value choose(const isb_sample_row *row, shortlist *list, float 
     } else {
         uint64_t mass = list_kept(&processed, row, list);
         token = token_at_point(list, isb_mass_point(row->random, mass));
-        is_kept = !row->scores_as_sampled || is_listed(list, row->forced_token);
+        is_kept =
+            !row->scores_as_sampled || !isb_row_filters(row) || is_listed(list, row->forced_token);
         processed.log_total = isb_log_mass(mass);
         if (row->processed && row->n_top > 0)
             report_top(&processed, list, row->n_top, top);

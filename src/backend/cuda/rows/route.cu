@@ -143,7 +143,10 @@ __device__ void route_row(const isb_routing &routing, const isb_routes &routes, 
     float divisor = router.normalizes ? sum_lanes(total) + 1e-20F : 1;
 
     auto record = [&](int expert, int turn, int place, float weight) {
-        routing.weights[int64_t(row) * (router.n_chosen + router.n_shared) + place] = weight;
+        int64_t index = int64_t(row) * (router.n_chosen + router.n_shared) + place;
+        routing.weights[index] = weight;
+        if (routing.experts)
+            routing.experts[index] = expert;
         routes.members[int64_t(expert) * routes.max_rows + turn] = row * ISB_MAX_STACKED + place;
     };
     int first_place = 0;

@@ -364,7 +364,7 @@ static __global__ void __launch_bounds__(THREADS)
         processed.write_top(top, row.n_top);
     if (row.scores_as_sampled) {
         token = row.forced_token;
-        bool is_kept = processed.keeps(token);
+        bool is_kept = !isb_row_filters(&row) || processed.keeps(token);
         if (is_first)
             conclude(token, is_kept ? processed.logprob(raw.logits[token]) : -INFINITY);
         return;
