@@ -54,8 +54,8 @@ static isb_status fill_engine(isb_engine *engine, isb_error *err)
         .cache_tokens = (int64_t)size.n_pages * limits.page_tokens,
         .state_slots = size.n_slots,
     };
-    return isb_flight_init(&engine->flight, engine->forward, cache, options, model->info.vocab_size,
-                           err);
+    return isb_flight_init(&engine->flight, engine->forward, cache, &engine->jobs.pool, options,
+                           model->info.vocab_size, err);
 }
 
 isb_status isb_engine_create(const isb_model *model, const isb_engine_options *options,

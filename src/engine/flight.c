@@ -15,13 +15,14 @@ static void *allocate(bool *failed, size_t n_items, size_t item_bytes)
 }
 
 isb_status isb_flight_init(isb_flight *flight, isb_forward *forward, const isb_cache *cache,
-                           const isb_engine_options *options, int32_t vocab_size, isb_error *err)
+                           const isb_page_pool *pool, const isb_engine_options *options,
+                           int32_t vocab_size, isb_error *err)
 {
     isb_forward_info limits = isb_forward_describe(forward);
     size_t n_seqs = (size_t)options->max_batch;
     size_t n_rows = (size_t)limits.max_logit_rows;
     bool failed = false;
-    *flight = (isb_flight){forward, cache, options, vocab_size, .n_pieces = 0};
+    *flight = (isb_flight){forward, cache, pool, options, vocab_size, .n_pieces = 0};
     flight->pieces = allocate(&failed, n_seqs, sizeof(isb_piece));
     flight->tokens = allocate(&failed, (size_t)options->max_step_tokens, sizeof(int32_t));
     flight->cu_seqlens = allocate(&failed, n_seqs + 1, sizeof(int32_t));
@@ -172,14 +173,25 @@ isb_status isb_flight_collect(isb_flight *flight, isb_error *err)
                                err);
 }
 
+static void deliver(const isb_flight *flight, isb_sequence *sequence, int32_t position,
+                    isb_outcome outcome)
+{
+    isb_scores_keep(flight->pool, &sequence->job, position, outcome);
+    if (sequence->result.finish == ISB_UNFINISHED)
+        isb_sequence_accept(sequence, outcome);
+}
+
 void isb_flight_commit(isb_flight *flight)
 {
     isb_sampling *sampling = &flight->sampling;
     for (int32_t row = 0; row < sampling->n_rows; row++) {
         const isb_row_owner *owner = &flight->owners[row];
-        if (owner->sequence->result.finish == ISB_UNFINISHED)
-            isb_sequence_accept(owner->sequence, sampling->chosen[row],
-                                sampling->top + (size_t)row * ISB_MAX_TOP_LOGPROBS, owner->digest);
+        isb_job *job = &owner->sequence->job;
+        for (isb_outcome inherited; isb_scores_inherit(flight->pool, job, &inherited);)
+            deliver(flight, owner->sequence, job->scoring.next_inherited - 1, inherited);
+        const isb_token_value *top = sampling->top + (size_t)row * ISB_MAX_TOP_LOGPROBS;
+        deliver(flight, owner->sequence, owner->position,
+                (isb_outcome){sampling->chosen[row], top, owner->digest});
     }
     sampling->n_rows = sampling->n_adjustments = 0;
 }

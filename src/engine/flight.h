@@ -16,6 +16,7 @@ typedef struct isb_row_owner {
 typedef struct isb_flight {
     isb_forward *forward;
     const struct isb_cache *cache;
+    const isb_page_pool *pool;
     const isb_engine_options *options;
     int32_t vocab_size;
 
@@ -36,9 +37,10 @@ typedef struct isb_flight {
     float *host_logits; /* one row, to hash */
 } isb_flight;
 
-/* Keeps all three pointers. Release it whether or not this succeeds. */
+/* Keeps all four pointers. Release it whether or not this succeeds. */
 isb_status isb_flight_init(isb_flight *flight, isb_forward *forward, const struct isb_cache *cache,
-                           const isb_engine_options *options, int32_t vocab_size, isb_error *err);
+                           const isb_page_pool *pool, const isb_engine_options *options,
+                           int32_t vocab_size, isb_error *err);
 void isb_flight_release(isb_flight *flight);
 
 /* Starts the step and its sampling. Logits are made a few rows at a time, so that scoring a long

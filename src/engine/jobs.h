@@ -6,12 +6,25 @@
 
 #include <sys/queue.h>
 
+/* How a job shares scores with others: see scores.h. */
+typedef struct isb_job_scoring {
+    /* The owner's. From first_logit up to raw_end, positions only score the next token, raw. */
+    int32_t raw_end;
+    int32_t n_top;
+    bool wants_digests;
+
+    int32_t next_inherited, inherited_end;   /* positions */
+    int32_t first_kept_page, kept_pages_end; /* among the job's pages */
+} isb_job_scoring;
+
 typedef struct isb_job {
     /* Kept up to date by the owner, between steps. */
     const int32_t *tokens;
     int32_t n_tokens;    /* to be run through the model; at most what the whole cache holds */
     int32_t first_logit; /* the first position whose logits are still wanted; below n_tokens */
     int32_t *pages;      /* room for all its tokens */
+
+    isb_job_scoring scoring;
 
     /* The scheduler's. */
     TAILQ_ENTRY(isb_job) link;

@@ -7,22 +7,40 @@
 
 struct isb_page {
     isb_salt *salt; /* NULL: not remembered */
+    isb_page_notes *notes;
     isb_prefix before, through;
     int32_t n_holders;
     int32_t next_in_bucket;
     int32_t older, newer; /* among idle pages; `older` also links the free, and the moved */
 };
 
-static void drop_salts(isb_page_pool *pool)
+isb_page_notes *isb_pages_notes(const isb_page_pool *pool, int32_t page)
 {
-    for (int32_t page = 0; page < pool->n_touched; page++)
+    return pool->pages[page].notes;
+}
+
+void isb_pages_set_notes(isb_page_pool *pool, int32_t page, isb_page_notes *notes)
+{
+    isb_page_notes *earlier = pool->pages[page].notes;
+    pool->pages[page].notes = notes;
+    if (notes)
+        notes->n_pages++;
+    if (earlier && --earlier->n_pages == 0)
+        free(earlier);
+}
+
+static void drop_salts_and_notes(isb_page_pool *pool)
+{
+    for (int32_t page = 0; page < pool->n_touched; page++) {
         isb_salts_drop(&pool->salts, pool->pages[page].salt);
+        isb_pages_set_notes(pool, page, NULL);
+    }
 }
 
 void isb_pages_forget_all(isb_page_pool *pool)
 {
     assert(pool->n_held == 0);
-    drop_salts(pool);
+    drop_salts_and_notes(pool);
     memset(pool->buckets, 0xFF, ((size_t)pool->bucket_mask + 1) * sizeof *pool->buckets);
     pool->n_idle = 0;
     pool->first_free = pool->oldest_idle = pool->newest_idle = ISB_NO_PAGE;
@@ -57,7 +75,7 @@ isb_status isb_pages_init(isb_page_pool *pool, int32_t n_pages, int32_t page_tok
 
 void isb_pages_release(isb_page_pool *pool)
 {
-    drop_salts(pool);
+    drop_salts_and_notes(pool);
     free(pool->pages);
     free(pool->tokens);
     free(pool->buckets);
@@ -103,6 +121,7 @@ static int32_t evict_oldest(isb_page_pool *pool)
     *link_to(pool, page) = pool->pages[page].next_in_bucket;
     isb_salts_drop(&pool->salts, pool->pages[page].salt);
     pool->pages[page].salt = NULL;
+    isb_pages_set_notes(pool, page, NULL);
     return page;
 }
 
@@ -143,6 +162,7 @@ void isb_pages_drop(isb_page_pool *pool, int32_t page)
         return;
     pool->n_held--;
     if (!entry->salt) {
+        isb_pages_set_notes(pool, page, NULL);
         entry->older = pool->first_free;
         pool->first_free = page;
         return;
@@ -152,6 +172,11 @@ void isb_pages_drop(isb_page_pool *pool, int32_t page)
     *(entry->older == ISB_NO_PAGE ? &pool->oldest_idle : &pool->pages[entry->older].newer) = page;
     pool->newest_idle = page;
     pool->n_idle++;
+}
+
+bool isb_pages_is_held(const isb_page_pool *pool, int32_t page)
+{
+    return pool->pages[page].n_holders > 0;
 }
 
 int32_t isb_pages_suppose(isb_page_pool *pool, const int32_t *pages, int32_t n_pages,
@@ -177,11 +202,12 @@ int32_t isb_pages_find(const isb_page_pool *pool, isb_prefix *prefix, const int3
     return page;
 }
 
-void isb_pages_remember(isb_page_pool *pool, int32_t page, isb_salt *salt, isb_prefix *prefix,
-                        const int32_t *tokens)
+int32_t isb_pages_remember(isb_page_pool *pool, int32_t page, isb_salt *salt, isb_prefix *prefix,
+                           const int32_t *tokens)
 {
-    if (isb_pages_find(pool, prefix, tokens) != ISB_NO_PAGE)
-        return;
+    int32_t known = isb_pages_find(pool, prefix, tokens);
+    if (known != ISB_NO_PAGE)
+        return known;
     isb_page *entry = &pool->pages[page];
     int32_t *bucket = bucket_of(pool, *prefix, tokens);
     memcpy(tokens_of(pool, page), tokens, token_bytes(pool));
@@ -191,6 +217,7 @@ void isb_pages_remember(isb_page_pool *pool, int32_t page, isb_salt *salt, isb_p
     entry->through = *prefix = ++pool->salts.last_prefix;
     entry->next_in_bucket = *bucket;
     *bucket = page;
+    return page;
 }
 
 static bool is_in_use(const isb_page_pool *pool, int32_t page)

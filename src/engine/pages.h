@@ -12,6 +12,11 @@
 
 typedef struct isb_page isb_page;
 
+/* The start of a block from malloc that goes with one or more pages, and is freed with the last. */
+typedef struct isb_page_notes {
+    int32_t n_pages;
+} isb_page_notes;
+
 typedef struct isb_page_pool {
     int32_t n_pages;
     int32_t page_tokens;
@@ -50,6 +55,12 @@ int32_t isb_pages_take(isb_page_pool *pool);
 void isb_pages_hold(isb_page_pool *pool, int32_t page);
 void isb_pages_drop(isb_page_pool *pool, int32_t page);
 
+bool isb_pages_is_held(const isb_page_pool *pool, int32_t page);
+
+/* A page that has just been taken has none. */
+isb_page_notes *isb_pages_notes(const isb_page_pool *pool, int32_t page);
+void isb_pages_set_notes(isb_page_pool *pool, int32_t page, isb_page_notes *notes);
+
 /* To try out a change of holders, 1 or -1 for each page: counts the pages that would gain their
  * first or lose their last. Undo it with the opposite change before any other call. */
 int32_t isb_pages_suppose(isb_page_pool *pool, const int32_t *pages, int32_t n_pages,
@@ -59,9 +70,10 @@ int32_t isb_pages_suppose(isb_page_pool *pool, const int32_t *pages, int32_t n_p
  * over it. */
 int32_t isb_pages_find(const isb_page_pool *pool, isb_prefix *prefix, const int32_t *tokens);
 
-/* Remembers a held page, unless an equal one is known already, and extends `*prefix` over it. */
-void isb_pages_remember(isb_page_pool *pool, int32_t page, isb_salt *salt, isb_prefix *prefix,
-                        const int32_t *tokens);
+/* Remembers a held page, unless an equal one is known already, and extends `*prefix` over it.
+ * Returns the page that is known now. */
+int32_t isb_pages_remember(isb_page_pool *pool, int32_t page, isb_salt *salt, isb_prefix *prefix,
+                           const int32_t *tokens);
 
 /* Forgets all but the newest `n_kept` idle pages, and moves those in use to the lowest numbers. The
  * rest count as untouched. Holders must at once look up their pages with isb_pages_follow. */

@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "engine/preemption.h"
+#include "engine/scores.h"
 
 #include <string.h>
 
@@ -36,10 +37,12 @@ typedef struct match {
     int32_t snapshot;
 } match;
 
-/* The cache holds no logits, so positions whose logits are wanted are computed. */
+/* The cache holds no logits. So of the positions whose logits are wanted, it can spare a job only
+ * those that it has scores of, and never the last. */
 static int32_t cacheable_pages(const plan *step, const isb_job *job)
 {
-    return step->prefix_cache ? job->first_logit / step->jobs->pool.page_tokens : 0;
+    int32_t end = ISB_MAX(job->first_logit, ISB_MIN(job->scoring.raw_end, job->n_tokens - 1));
+    return step->prefix_cache ? end / step->jobs->pool.page_tokens : 0;
 }
 
 /* Lists the known pages in job->pages, without holding them. */
@@ -47,12 +50,18 @@ static match match_prefix(const plan *step, isb_job *job)
 {
     const isb_page_pool *pool = &step->jobs->pool;
     match found = {.prefix = job->salt->root, .snapshot = ISB_NO_SLOT};
-    for (isb_prefix prefix = found.prefix; found.n_known < cacheable_pages(step, job);) {
-        int32_t page = isb_pages_find(pool, &prefix,
-                                      job->tokens + (ptrdiff_t)found.n_known * pool->page_tokens);
-        if (page == ISB_NO_PAGE)
+    isb_prefix prefix = found.prefix;
+    for (int32_t index = 0; index < cacheable_pages(step, job); index++) {
+        int32_t end = (index + 1) * pool->page_tokens;
+        int32_t page = isb_pages_find(pool, &prefix, job->tokens + end - pool->page_tokens);
+        bool needs_scores = end > job->first_logit;
+        if (page == ISB_NO_PAGE || (needs_scores && !isb_scores_suit(pool, page, job)))
             break;
-        job->pages[found.n_known++] = page;
+        job->pages[index] = page;
+        /* The job cannot go on from here without the score of its next token. */
+        if (needs_scores && isb_scores_next_token(pool, page) != job->tokens[end])
+            continue;
+        found.n_known = index + 1;
         int32_t snapshot = isb_slots_find(&step->jobs->slots, prefix);
         if (snapshot != ISB_NO_SLOT || !has_slots(step->jobs))
             found = (match){found.n_known, found.n_known, prefix, snapshot};
@@ -88,7 +97,8 @@ static bool follows_another(const plan *step, const isb_job *job, int32_t n_usab
             continue;
         int32_t n_pages = ISB_MAX(leader->n_prefix_pages, n_usable_pages) + 1;
         int32_t n_tokens = n_pages * jobs->pool.page_tokens;
-        if (n_pages <= cacheable_pages(step, job) && n_tokens <= leader->n_tokens &&
+        bool would_serve = n_tokens <= job->first_logit || n_tokens <= leader->scoring.raw_end;
+        if (would_serve && n_pages <= cacheable_pages(step, job) && n_tokens <= leader->n_tokens &&
             memcmp(leader->tokens, job->tokens, (size_t)n_tokens * sizeof *job->tokens) == 0)
             return true;
     }
@@ -115,6 +125,8 @@ static bool admit(plan *step, isb_job *job, int32_t *snapshot)
     if (!job->started)
         job->n_cached = job->n_computed;
     isb_jobs_start(jobs, job, found.n_usable);
+    if (step->prefix_cache)
+        isb_scores_start(&jobs->pool, job);
     step->stats->n_prefix_hit_tokens += (uint64_t)job->n_computed;
     plan_snapshots(step, job, found.n_known);
     *snapshot = found.snapshot;
@@ -148,10 +160,12 @@ static void extend(plan *step, isb_piece *piece)
     step->n_spare_tokens -= n_tokens;
 
     /* Remembered at once, so that requests of one step share their common start. */
-    for (; step->prefix_cache && job->n_prefix_pages < job->n_computed / page_tokens;
-         job->n_prefix_pages++)
-        isb_pages_remember(&jobs->pool, job->pages[job->n_prefix_pages], job->salt, &job->prefix,
-                           job->tokens + (ptrdiff_t)job->n_prefix_pages * page_tokens);
+    while (step->prefix_cache && job->n_prefix_pages < job->n_computed / page_tokens) {
+        int32_t index = job->n_prefix_pages++;
+        int32_t known = isb_pages_remember(&jobs->pool, job->pages[index], job->salt, &job->prefix,
+                                           job->tokens + (ptrdiff_t)index * page_tokens);
+        isb_scores_pass_on(&jobs->pool, job, index, known);
+    }
 
     if (job->n_computed == snapshot_at && isb_slots_find(&jobs->slots, job->prefix) == ISB_NO_SLOT)
         piece->save_to = isb_slots_reserve_snapshot(&jobs->slots, job->prefix);

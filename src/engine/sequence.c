@@ -78,6 +78,16 @@ static isb_status take_stop_rules(isb_sequence *sequence, const isb_request *req
     return isb_text_stream_show(sequence->text, request, err);
 }
 
+/* The position up to which its outcomes depend on the tokens alone, and are all that it wants. */
+static int32_t shared_scores_end(const isb_sequence *sequence)
+{
+    if (sequence->prompt_logits || sequence->records || sequence->result.n_top > ISB_MAX_SHARED_TOP)
+        return 0;
+    int32_t n_prompt = (int32_t)sequence->result.n_prompt_tokens;
+    int32_t end = (sequence->sampler.processed ? sequence->completion_from : n_prompt) - 1;
+    return end > sequence->job.first_logit ? end : 0;
+}
+
 static isb_status fill_sequence(isb_sequence *sequence, const isb_request *request,
                                 const isb_model *model, const isb_page_pool *pool, isb_error *err)
 {
@@ -128,6 +138,8 @@ static isb_status fill_sequence(isb_sequence *sequence, const isb_request *reque
     bool runs_all = request->prompt_logits != NULL;
     sequence->job.n_tokens = runs_all ? n_prompt : ISB_MIN(n_prompt, sequence->max_length - 1);
     sequence->job.first_logit = runs_all ? 0 : (int32_t)sequence->result.first_reported - 1;
+    sequence->job.scoring = (isb_job_scoring){shared_scores_end(sequence), request->top_logprobs,
+                                              request->digests, .next_inherited = 0};
     return ISB_OK;
 }
 
@@ -264,9 +276,9 @@ static isb_finish append(isb_sequence *sequence, int32_t token)
     return ISB_UNFINISHED;
 }
 
-void isb_sequence_accept(isb_sequence *sequence, isb_token_value chosen, const isb_token_value *top,
-                         uint64_t digest)
+void isb_sequence_accept(isb_sequence *sequence, isb_outcome outcome)
 {
+    isb_token_value chosen = outcome.chosen;
     isb_result *result = &sequence->result;
     int32_t position = sequence->job.first_logit++;
     if (chosen.token < 0) {
@@ -287,10 +299,10 @@ void isb_sequence_accept(isb_sequence *sequence, isb_token_value chosen, const i
     size_t index = result->n_reported++;
     sequence->logprobs[index] = chosen.value;
     if (sequence->digests)
-        sequence->digests[index] = digest;
+        sequence->digests[index] = outcome.digest;
     if (sequence->top)
-        memcpy(sequence->top + index * (size_t)result->n_top, top,
-               (size_t)result->n_top * sizeof *top);
+        memcpy(sequence->top + index * (size_t)result->n_top, outcome.top,
+               (size_t)result->n_top * sizeof *outcome.top);
 
     isb_finish finish = ISB_UNFINISHED;
     if ((size_t)position + 1 == result->n_tokens)

@@ -5,6 +5,7 @@
 #include "engine/bans.h"
 #include "engine/penalties.h"
 #include "engine/scheduler.h"
+#include "engine/scores.h"
 #include "text/stream.h"
 
 typedef struct isb_sequence {
@@ -56,8 +57,7 @@ isb_sample_row isb_sequence_sample_row(isb_sequence *sequence, int32_t position)
 int32_t isb_sequence_adjust(const isb_sequence *sequence, int32_t position, isb_adjustment *out);
 
 /* Takes the outcome for the position job.first_logit. This may finish the sequence. */
-void isb_sequence_accept(isb_sequence *sequence, isb_token_value chosen, const isb_token_value *top,
-                         uint64_t digest);
+void isb_sequence_accept(isb_sequence *sequence, isb_outcome outcome);
 
 void isb_sequence_finish(isb_sequence *sequence, isb_finish finish);
 void isb_sequence_fail(isb_sequence *sequence, const isb_error *cause);

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import os
 import signal
 import subprocess
@@ -236,3 +237,18 @@ def test_errors_are_of_the_usual_kinds_and_name_the_cause(llm, text_model, famil
     for kind, message, attempt in cases:
         with pytest.raises(kind, match=message):
             attempt()
+
+
+def test_texts_that_share_a_failing_context_each_fail_as_they_would_alone(family_model):
+    context = [5] * 70 + [9] + [6] * 200
+    texts = [[*context, choice] for choice in (1, 2, 3)] + [[5] * 70 + [8]]
+    with open_llm(family_model("qwen2")) as llm:
+        table = torch.ones(1001, 192)
+        table[9] = float("nan")
+        llm.update_weights({"model.embed_tokens.weight": table})
+        for _ in range(2):
+            with pytest.raises(ValueError, match=r"position 70: .* \(2 more failed") as caught:
+                llm.score(texts)
+            assert all(map(math.isfinite, caught.value.results[-1].logprobs[1:]))
+        with pytest.raises(ValueError, match="position 70: the model's logits are not finite"):
+            llm.score(texts[1:2])

@@ -135,7 +135,8 @@ static void keep(const isb_result *result)
     out->n_reported = result->n_reported;
     memcpy(out->token_ids, result->token_ids, result->n_tokens * sizeof *out->token_ids);
     memcpy(out->logprobs, result->logprobs, result->n_reported * sizeof *out->logprobs);
-    memcpy(out->digests, result->digests, result->n_reported * sizeof *out->digests);
+    if (result->digests)
+        memcpy(out->digests, result->digests, result->n_reported * sizeof *out->digests);
     for (size_t i = 0; result->n_top > 0 && i < result->n_reported; i++)
         memcpy(out->top + i * MAX_TOP, result->top_logprobs + i * (size_t)result->n_top,
                (size_t)result->n_top * sizeof *out->top);

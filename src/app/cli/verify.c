@@ -81,6 +81,7 @@ static const variation variations[] = {
     {"token by token", SHORT_ONLY, PROMPT_CUTS, true, {.max_step_tokens = 1}},
     {"scored, not generated", SCORED, STEPS, true, {0}},
     {"prefix cache", TWICE, PREFIX_HITS, false, {0}},
+    {"scores from the prefix cache", TWICE, PREFIX_HITS, true, {0}},
     {"preempted, pages reused", CROWDED, PREEMPTIONS, false, {.poison = true}},
     {"preempted, with prefix cache", OUSTED, RESUMPTIONS, false, {.poison = true}},
     {"groups and cache salts",
@@ -311,7 +312,7 @@ static void enter_probe(verifier *job, const variation *chosen, size_t index, ui
     if (chosen->plan == WITH_CANCELLED && index % 2 == 0)
         enter(job, index, CANCELLED, false);
     if (chosen->plan == PAIRED || (chosen->plan == OUSTED && index == 1))
-        enter(job, index, COMPARED, false);
+        enter(job, index, COMPARED, chosen->reports_prompt);
     if (chosen->plan == GROUPED)
         enter(job, index, COMPARED, false)->request.cache_salt = (isb_string){"salt", 4};
     if (chosen->plan == WITH_FAILING && index == 2)
