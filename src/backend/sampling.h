@@ -44,6 +44,7 @@ typedef struct isb_sample_row {
     /* With a forced token and `processed`: all steps apply, and it is reported in place of the one
      * chosen. If a filter is on and it is not kept, its log-probability is minus infinity. */
     bool scores_as_sampled;
+    bool bans_unlisted; /* a token with no adjustment has z = -INFINITY. The row has some */
     uint64_t random;
 } isb_sample_row;
 

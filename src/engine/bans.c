@@ -19,6 +19,16 @@ static int compare_tokens(const void *a, const void *b)
     return *(const int32_t *)a - *(const int32_t *)b;
 }
 
+static size_t sort_distinct(int32_t *tokens, size_t n_tokens)
+{
+    qsort(tokens, n_tokens, sizeof *tokens, compare_tokens);
+    size_t n_distinct = 1;
+    for (size_t i = 1; i < n_tokens; i++)
+        if (tokens[i] != tokens[n_distinct - 1])
+            tokens[n_distinct++] = tokens[i];
+    return n_distinct;
+}
+
 static void ban_early_ends(isb_bans *bans, const int32_t *ends, size_t n_ends, int32_t min_tokens)
 {
     for (size_t i = 0; min_tokens > 0 && i < n_ends; i++)
@@ -46,7 +56,7 @@ isb_status isb_bans_init(isb_bans *bans, const isb_request *request, const int32
             isb_duplicate(request->allowed_token_ids, bans->n_allowed * sizeof *bans->allowed);
         if (!bans->allowed)
             return isb_fail_memory(err);
-        qsort(bans->allowed, bans->n_allowed, sizeof *bans->allowed, compare_tokens);
+        bans->n_allowed = sort_distinct(bans->allowed, bans->n_allowed);
     }
     if (request->n_bad_words == 0 && request->min_tokens == 0)
         return ISB_OK;
@@ -76,28 +86,22 @@ void isb_bans_release(isb_bans *bans)
 
 int32_t isb_bans_room(const isb_bans *bans, int32_t n_listed)
 {
-    if (bans->allowed)
-        return bans->vocab_size;
-    return (int32_t)ISB_MIN((size_t)n_listed + bans->n_rules, (size_t)bans->vocab_size);
+    size_t most = ISB_MAX((size_t)n_listed, bans->n_allowed) + bans->n_rules;
+    return (int32_t)ISB_MIN(most, (size_t)bans->vocab_size);
 }
 
-/* Gives every token an adjustment. Going down, it never overwrites one that it has yet to read. */
-static void ban_all_but_allowed(const isb_bans *bans, isb_adjustment *list, int32_t n_listed)
+/* Makes the list that of the allowed tokens, each with the adjustment that it had. */
+static void list_allowed(const isb_bans *bans, isb_adjustment *list, int32_t n_listed)
 {
-    int32_t end = bans->vocab_size;
+    int32_t n_kept = 0;
+    for (int32_t i = 0; i < n_listed; i++)
+        if (bsearch(&list[i], bans->allowed, bans->n_allowed, sizeof(int32_t), compare_tokens))
+            list[n_kept++] = list[i];
+    /* Going down, it never overwrites one that it has yet to read. */
     for (size_t i = bans->n_allowed; i-- > 0;) {
-        int32_t token = bans->allowed[i];
-        if (token == end) /* listed twice */
-            continue;
-        while (n_listed > 0 && list[n_listed - 1].token > token)
-            n_listed--;
-        bool is_listed = n_listed > 0 && list[n_listed - 1].token == token;
-        list[token] = is_listed ? list[--n_listed] : (isb_adjustment){token, 1, 0};
-        while (--end > token)
-            list[end] = (isb_adjustment){end, 1, -INFINITY};
+        bool is_listed = n_kept > 0 && list[n_kept - 1].token == bans->allowed[i];
+        list[i] = is_listed ? list[--n_kept] : (isb_adjustment){bans->allowed[i], 1, 0};
     }
-    while (end-- > 0)
-        list[end] = (isb_adjustment){end, 1, -INFINITY};
 }
 
 static bool holds(const isb_ban *rule, const int32_t *completion, int32_t n_generated)
@@ -111,8 +115,8 @@ int32_t isb_bans_apply(const isb_bans *bans, const int32_t *completion, int32_t 
                        isb_adjustment *list, int32_t n_listed)
 {
     if (bans->allowed) {
-        ban_all_but_allowed(bans, list, n_listed);
-        n_listed = bans->vocab_size;
+        list_allowed(bans, list, n_listed);
+        n_listed = (int32_t)bans->n_allowed;
     }
     size_t n_sorted = (size_t)n_listed;
     int32_t last_banned = -1;

@@ -25,7 +25,7 @@ void isb_bans_release(isb_bans *bans);
 int32_t isb_bans_room(const isb_bans *bans, int32_t n_listed);
 
 /* Adds the bans that hold after `completion` to a list of adjustments, which is sorted by token.
- * Returns the list's new length. */
+ * Returns the list's new length. With `allowed`, the sampler must ban what it does not list. */
 int32_t isb_bans_apply(const isb_bans *bans, const int32_t *completion, int32_t n_generated,
                        isb_adjustment *list, int32_t n_listed);
 

@@ -105,6 +105,7 @@ static isb_status fill_sequence(isb_sequence *sequence, const isb_request *reque
         .min_p = request->min_p,
         .n_top = request->top_logprobs,
         .processed = request->processed_logprobs,
+        .bans_unlisted = request->n_allowed_token_ids > 0,
     };
     sequence->result = (isb_result){
         .user = request->user,

@@ -205,6 +205,8 @@ static isb_token_value sample_row(const isb_sampling *sampling, ptrdiff_t index,
         list.logits = logits;
         if (row->n_adjustments > 0) {
             list.logits = memcpy(adjusted, logits, (size_t)list.vocab_size * sizeof(float));
+            for (int32_t i = 0; row->bans_unlisted && i < list.vocab_size; i++)
+                adjusted[i] = -INFINITY;
             for (int32_t i = 0; i < row->n_adjustments; i++) {
                 const isb_adjustment *change = &sampling->adjustments[row->first_adjustment + i];
                 adjusted[change->token] = isb_adjust(logits[change->token], change);

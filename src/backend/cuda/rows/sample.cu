@@ -345,9 +345,16 @@ static __global__ void __launch_bounds__(THREADS)
     saved_logits += row.first_adjustment;
     if (row.n_adjustments > 0) {
         __syncthreads();
+        for (int i = threadIdx.x; i < row.n_adjustments; i += THREADS)
+            saved_logits[i] = raw.logits[adjustments[i].token];
+        if (row.bans_unlisted) {
+            __syncthreads();
+            for (int i = threadIdx.x; i < vocab_size; i += THREADS)
+                raw.logits[i] = -INFINITY;
+            __syncthreads();
+        }
         for (int i = threadIdx.x; i < row.n_adjustments; i += THREADS) {
             isb_adjustment adjustment = adjustments[i];
-            saved_logits[i] = raw.logits[adjustment.token];
             raw.logits[adjustment.token] = isb_adjust(saved_logits[i], &adjustment);
         }
         __syncthreads();
