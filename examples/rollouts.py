@@ -1,50 +1,51 @@
-"""On-policy reinforcement learning: sample rollouts, score them, train, and hand the weights back.
+"""On-policy reinforcement learning: sample rollouts, and train on the very same numbers.
 
     python examples/rollouts.py [MODEL]
 
-The sampler's log-probabilities and the scorer's differ by exactly 0, before and after each update.
-The trainer is transformers, and the reward is only a toy: it likes short answers.
+The log-probabilities that the gradient flows through differ from the sampler's by exactly 0, before
+and after each update. The reward is only a toy: it likes short answers.
 """
 
 import sys
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from isobatch import LLM, SamplingParams
+from isobatch import SamplingParams
+from isobatch.training import Policy
 
-model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-questions = ["What is 2+2?", "Name a colour."]
+name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+conversations = [[{"role": "user", "content": text}] for text in ("What is 2+2?", "Name a colour.")]
+temperature = 0.8
 
-llm = LLM(model, cache_tokens=4096)
-trainer = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(llm.device)
-optimizer = torch.optim.SGD(trainer.parameters(), lr=1e-3)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+policy = Policy(model, dtype="bf16")
 
 for step in range(2):
-    conversations = [[{"role": "user", "content": question}] for question in questions]
-    results = llm.chat(conversations, SamplingParams(n=2, temperature=1, max_tokens=12, seed=step))
-    prompts = [result.prompt_token_ids for result in results for _ in result.outputs]
-    rollouts = [rollout for result in results for rollout in result.outputs]
+    params = SamplingParams(n=2, temperature=temperature, max_tokens=12, seed=step)
+    results = policy.chat(conversations, params)
+    rollouts = [(result.prompt_token_ids, one) for result in results for one in result.outputs]
 
-    # Sampling ran a token at a time, and scoring runs whole texts.
-    scores = llm.score(prompts, [rollout.token_ids for rollout in rollouts])
-    difference = max(
-        abs(sampled - scored)
-        for rollout, score in zip(rollouts, scores, strict=True)
-        for sampled, scored in zip(rollout.logprobs, score.completion_logprobs, strict=True)
-    )
-    print(f"step {step}, weights {llm.fingerprint[:8]}: the largest difference is {difference}")
+    # Sampling ran a token at a time. Training runs whole texts, here padded on the right.
+    texts = [torch.tensor(prompt + one.token_ids) for prompt, one in rollouts]
+    ids = pad_sequence(texts, batch_first=True, padding_value=-1)
+    logprobs = policy.logprobs(ids.clamp(min=0), ids >= 0, temperature=temperature)
 
-    llm.sleep()  # the trainer may now use the GPU's memory
-    rewards = torch.tensor([-float(len(rollout.text)) for rollout in rollouts])
-    for score, advantage in zip(scores, (rewards - rewards.mean()).tolist(), strict=True):
-        ids = torch.tensor([score.token_ids], device=llm.device)
-        labels = ids.clone()
-        labels[:, : score.prompt_tokens] = -100
-        (advantage * trainer(ids, labels=labels).loss).backward()
-    optimizer.step()
+    rewards = torch.tensor([-float(len(one.text)) for _, one in rollouts])
+    loss, difference = torch.zeros((), device=device), 0.0
+    for row, (prompt, one), advantage in zip(
+        logprobs, rollouts, rewards - rewards.mean(), strict=True
+    ):
+        trained = row[len(prompt) : len(prompt) + len(one.token_ids)]
+        gap = trained - torch.tensor(one.logprobs, device=device)
+        difference = max(difference, gap.abs().max().item())
+        loss -= advantage * gap.exp().mean()  # the importance ratio, which is exactly 1
+    weights = results[0].fingerprint[:8]
+    print(f"step {step}, weights {weights}: the largest difference is {difference}")
+
+    loss.backward()
+    optimizer.step()  # the policy's next call sees the new weights
     optimizer.zero_grad()
-    torch.cuda.empty_cache()
-
-    llm.wake_up()
-    llm.update_weights(trainer.named_parameters())

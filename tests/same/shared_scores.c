@@ -64,7 +64,7 @@ static void check_seed(const isb_model *model, uint64_t seed, isb_engine_stats *
         uint64_t ids[N_TEXTS];
         for (int32_t n = 0; n < N_TEXTS; n++) {
             int32_t i = round ? N_TEXTS - 1 - n : n;
-            work.requests[i].group = (uint64_t)(round * random_below(&stream, 4));
+            work.requests[i].group = round ? (uint64_t)random_below(&stream, 4) : 0;
             ids[n] = submit(engine, work.requests[i], &work.batched[i]);
             if (random_below(&stream, 4) == 0)
                 step(engine);
