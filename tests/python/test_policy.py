@@ -72,7 +72,10 @@ def gradient_error(policy, model, temperature=0.8):
     expected = reference_values(model, ids, mask, temperature)
     found = policy.logprobs(ids, mask, temperature=temperature, return_entropies=True)
     assert (torch.stack(found) - expected).abs().max() < 1e-3
-    return worst_error(gradients(model, found), gradients(model, expected))
+    error = worst_error(gradients(model, found), gradients(model, expected))
+    found = [policy.logprobs(ids, mask, temperature=temperature)]
+    expected = reference_values(model, ids, mask, temperature)[:1]
+    return max(error, worst_error(gradients(model, found), gradients(model, expected)))
 
 
 @needs_f32
@@ -115,7 +118,7 @@ def test_the_gradient_goes_to_the_experts_that_the_engine_chose(load):
     block = model.model.layers[1].mlp
     block.gate.weight.data.zero_()
     block.gate.register_forward_hook(
-        lambda _, __, out: (*out[:2], 8 - torch.arange(3) + 0 * out[2])
+        lambda _, __, out: (*out[:2], 8 - torch.arange(3, device=DEVICE) + 0 * out[2])
     )
     with open_policy(model) as policy:
         policy.logprobs(*scatter(random_texts([9, 4]))).sum().backward()
@@ -196,6 +199,9 @@ def test_no_call_sees_stale_weights(load, change, tmp_path):
                 model.load_state_dict(after)
                 assert call(kept) == call(fresh) != old
             kept.update_weights({"model.norm.weight": torch.ones(192)})
+            assert calls[2](kept) == calls[2](fresh)
+            kept.sleep(level=2)
+            kept.wake_up()
             assert calls[2](kept) == calls[2](fresh)
 
 
@@ -288,7 +294,7 @@ def test_it_takes_the_models_tokenizer_or_a_given_one(text_model, llm):
     messages, params = [{"role": "user", "content": "hi"}], SamplingParams(seed=1, max_tokens=6)
     expected = llm.chat(messages, params)[0].outputs[0]
     for tokenizer in (None, transformers.AutoTokenizer.from_pretrained(text_model)):
-        with Policy(model, tokenizer=tokenizer, cache_tokens=64) as policy:
+        with Policy(model, tokenizer=tokenizer, logprobs_mode="raw") as policy:
             found = policy.chat(messages, params)[0].outputs[0]
         assert (found.text, found.logprobs) == (expected.text, expected.logprobs)
 

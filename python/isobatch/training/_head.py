@@ -44,13 +44,14 @@ def _pull(scored: Scored, rows: Tensor, gradient: Tensor, logits: Tensor) -> Ten
     """From the gradient of these rows' log-probabilities and entropies, that of their logits."""
     weights = gradient[:, rows, None] / scored.temperature
     chances = scored.scale(logits).softmax(-1, dtype=torch.float32)
-    if scored.wants_entropies:
+    chosen = scored.next_tokens[rows, None]
+    if scored.wants_entropies and weights[1].any():
         terms = torch.special.entr(chances)
         chances.mul_(-weights[0] - weights[1] * terms.sum(-1, keepdim=True))
-        chances.addcmul_(terms, weights[1])
-    else:
-        chances.mul_(-weights[0])
-    pulled = chances.scatter_add_(1, scored.next_tokens[rows, None], weights[0]).to(logits.dtype)
+        pulled = chances.addcmul_(terms, weights[1]).scatter_add_(1, chosen, weights[0])
+    else:  # fewer passes over the slice
+        chances.scatter_add_(1, chosen, torch.full_like(weights[0], -1))
+        pulled = torch.mul(chances, -weights[0], out=torch.empty_like(chances, dtype=logits.dtype))
     n_padding = logits.shape[1] - scored.n_sampled_ids
     return torch.nn.functional.pad(pulled, (0, n_padding)) if n_padding else pulled
 

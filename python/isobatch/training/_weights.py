@@ -5,8 +5,9 @@ compares checksums of the values themselves.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -40,9 +41,9 @@ class _Weight(NamedTuple):
             whole = whole.float() + _gather(layer.get_delta_weight(name))
         return whole
 
-    def checksum(self) -> Tensor:
+    def checksum(self) -> list[Tensor]:
         tensors = [self.tensor, *(one for adapter in self.adapters for one in adapter.factors())]
-        return torch.cat([part for tensor in tensors for part in _checksum_parts(tensor)])
+        return [part for tensor in tensors for part in _checksum_parts(tensor)]
 
     def facts(self) -> object:
         """What else its value depends on."""
@@ -62,15 +63,48 @@ def _odd_factors(device: object) -> Tensor:
 
 def _checksum_parts(tensor: Tensor) -> Iterator[Tensor]:
     """The bits as a table of 64-bit words: each row's weighted sum, and each column's sum."""
-    data = (tensor.to_local() if is_sharded(tensor) else tensor).reshape(-1).view(torch.uint8)
-    n_table_bytes = len(data) - len(data) % (8 * _ROW_WORDS)
-    yield data[n_table_bytes:]
-    if n_table_bytes:
-        aligned = data.clone() if data.storage_offset() % 8 else data
-        table = aligned[:n_table_bytes].view(torch.int64).view(-1, _ROW_WORDS)
-        for rows in table.split(_GPU_CHUNK_ROWS if data.is_cuda else _CPU_CHUNK_ROWS):
-            yield (rows * _odd_factors(data.device)).sum(1).view(torch.uint8)
-        yield table.sum(0).view(torch.uint8)
+    flat = (tensor.to_local() if is_sharded(tensor) else tensor).reshape(-1)
+    if flat.nbytes % 8 or flat.data_ptr() % 8 or not len(flat):
+        flat = torch.cat([flat, flat.new_zeros(4 - len(flat) % 4)])
+    words = flat.view(torch.int64)
+    if n_left := len(words) % _ROW_WORDS:
+        yield words[-n_left:]
+        words = words[:-n_left]
+    if len(words):
+        table = words.view(-1, _ROW_WORDS)
+        n_rows = _GPU_CHUNK_ROWS if table.is_cuda else _CPU_CHUNK_ROWS
+        for rows in table.split(n_rows) if len(table) > n_rows else [table]:
+            yield (rows * _odd_factors(table.device)).sum(1)
+        yield table.sum(0)
+
+
+class _Checksums:
+    """Those of all weights in one tensor, so that a comparison takes few operations."""
+
+    def __init__(self, weights: list[_Weight], device: object) -> None:
+        each = [weight.checksum() for weight in weights]
+        self.words = torch.cat([part.to(device) for parts in each for part in parts])
+        lengths = [sum(map(len, parts)) for parts in each]
+        self.ends = list(itertools.accumulate(lengths))
+        self.layout: dict[str, tuple[Any, ...]] = {
+            weight.name: (end - length, length, weight.facts())
+            for weight, end, length in zip(weights, self.ends, lengths, strict=True)
+        }
+
+    def changes_since(self, old: "_Checksums | None") -> Tensor:
+        """For each weight, a number that is 0 if it is the same."""
+        if old is None or old.words.device != self.words.device:
+            before = ~self.words
+        elif old.layout == self.layout:
+            before = old.words
+        else:
+            before = ~self.words
+            for name, (start, *form) in self.layout.items():
+                old_start, *old_form = old.layout.get(name, (0,))
+                if form == old_form:
+                    before[start : start + form[0]] = old.words[old_start : old_start + form[0]]
+        n_so_far = (self.words != before).cumsum(0)[[end - 1 for end in self.ends]]
+        return n_so_far.diff(prepend=n_so_far.new_zeros(1))
 
 
 def _active_adapters(layer: Module, place: str) -> tuple[_Adapter, ...]:
@@ -114,7 +148,7 @@ class Follower:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self.is_tied = parts.is_tied
-        self._sent: dict[str, tuple[object, Tensor]] = {}
+        self._sent: _Checksums | None = None
         self._fingerprint = ""
 
     def list_weights(self) -> list[_Weight]:
@@ -130,32 +164,19 @@ class Follower:
     def catch_up(self, llm: LLM) -> None:
         """Under FSDP every process must call this, since it gathers what any of them changed."""
         if llm.fingerprint != self._fingerprint:  # someone else wrote, or an update failed
-            self._sent = {}
+            self._sent = None
         weights = self.list_weights()
-        with torch.autocast(weights[0].tensor.device.type, enabled=False):
-            now = {one.name: (one.facts(), one.checksum()) for one in weights}
-            changes = self._find_changes(weights, now)
-            self._send(llm, [one for one, changed in zip(weights, changes, strict=True) if changed])
+        mesh = next((one.tensor.device_mesh for one in weights if is_sharded(one.tensor)), None)
+        device = weights[0].tensor.device
+        now = _Checksums(weights, device)
+        changes = now.changes_since(self._sent)
+        if mesh is not None:
+            changes = changes.to(mesh.device_type)
+            for group in mesh.get_all_groups():
+                torch.distributed.all_reduce(changes, group=group)
+        with torch.autocast(device.type, enabled=False):
+            self._send(llm, list(itertools.compress(weights, changes.tolist())))
         self._sent, self._fingerprint = now, llm.fingerprint
-
-    def _find_changes(
-        self, weights: list[_Weight], now: dict[str, tuple[object, Tensor]]
-    ) -> list[int]:
-        sharded = next((one.tensor for one in weights if is_sharded(one.tensor)), None)
-        device = weights[0].tensor.device if sharded is None else sharded.device_mesh.device_type
-        changed = torch.ones((), dtype=torch.bool, device=device)
-
-        def differs(name: str) -> Tensor:
-            (facts, checksum), (old_facts, old) = now[name], self._sent.get(name, (None, None))
-            if facts != old_facts or (checksum.shape, checksum.device) != (old.shape, old.device):
-                return changed
-            return (checksum != old).any().to(device)
-
-        changes = torch.stack([differs(one.name) for one in weights]).int()
-        for group in [] if sharded is None else sharded.device_mesh.get_all_groups():
-            torch.distributed.all_reduce(changes, group=group)
-        listed: list[int] = changes.tolist()
-        return listed
 
     def _send(self, llm: LLM, weights: list[_Weight]) -> None:
         batch, n_copied_bytes = {}, 0
