@@ -184,10 +184,21 @@ static int32_t find_padding(const isb_model *model)
         NEOX_TOKENS = 50277,
         NEOX_PADDED = 50432
     };
-    int32_t n_tokens = model->tokenizer ? isb_tokenizer_size(model->tokenizer) : NEOX_TOKENS;
+    int32_t n_tokens = model->tokenizer ? model->tokenizer->n_own_ids : NEOX_TOKENS;
     int32_t vocab_size = model->network.vocab_size;
     bool is_another = n_tokens == NEOX_TOKENS && vocab_size > NEOX_PADDED;
     return is_another || n_tokens >= vocab_size ? 0 : n_tokens;
+}
+
+/* Fingerprints rest on these ids, so tokens that other files add cannot move them. */
+static void take_padding(isb_model *model)
+{
+    int32_t first = model->network.first_padding_id = find_padding(model);
+    if (first > 0 && model->tokenizer && isb_tokenizer_size(model->tokenizer) > first)
+        isb_notice_add(&model->notice,
+                       "token ids from %d on are not in tokenizer.json, so this model never "
+                       "generates them: add them to its added_tokens",
+                       first);
 }
 
 static isb_status hash_config(isb_model *model, const json_t *config, isb_error *err)
@@ -259,7 +270,7 @@ static isb_status fill_model(isb_model *model, opening *from, isb_error *err)
     isb_generation_add_end(&model->generation,
                            isb_tokenizer_named_token(model->tokenizer, "eos_token"));
     if (model->network.padded_to_tokenizer)
-        model->network.first_padding_id = find_padding(model);
+        take_padding(model);
     ISB_TRY(isb_weights_load(&model->network.weights, model->device, from->checkpoint,
                              (isb_progress){options->progress, options->progress_user}, err));
     ISB_TRY(isb_model_fill_info(model, err));

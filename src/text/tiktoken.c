@@ -201,6 +201,7 @@ static isb_status read_config(isb_tokenizer *tokenizer, const isb_tokenizer_conf
                         "tokenizer_class TikTokenTokenizer is known");
     ISB_TRY(read_special_tokens(tokenizer,
                                 json_object_get(config->settings, "added_tokens_decoder"), err));
+    tokenizer->n_own_ids = isb_tokenizer_size(tokenizer);
     return name_tokens(tokenizer, config->named, err);
 }
 

@@ -245,7 +245,8 @@ static isb_status add_specials(token_list *list, isb_error *err)
     return ISB_OK;
 }
 
-static isb_status gather(token_list *list, const json_t *file, isb_error *err)
+static isb_status gather(token_list *list, isb_tokenizer *tokenizer, const json_t *file,
+                         isb_error *err)
 {
     ISB_TRY(queue_decoder(list, err));
     ISB_TRY(queue_old_ids(list, err));
@@ -257,6 +258,8 @@ static isb_status gather(token_list *list, const json_t *file, isb_error *err)
         int64_t id = isb_id_of_json(json_object_get(token, "id"));
         ISB_TRY(queue(list, item, id, err));
         ISB_TRY(add(list, item, err));
+        if (item.text.n_bytes > 0)
+            tokenizer->n_own_ids = ISB_MAX(tokenizer->n_own_ids, (int32_t)id + 1);
     }
     /* A class builds its own tokenizer, so what the file marked special does not stay so. */
     for (size_t i = 0; list->config->class && i < list->added.n; i++)
@@ -303,7 +306,7 @@ static isb_status install(isb_tokenizer *tokenizer, const token_list *list, cons
 static isb_status read_list(token_list *list, isb_tokenizer *tokenizer, const json_t *file,
                             isb_error *err)
 {
-    ISB_TRY(gather(list, file, err));
+    ISB_TRY(gather(list, tokenizer, file, err));
     for (size_t i = 0; i < list->added.n; i++) {
         isb_status status = install(tokenizer, list, &list->added.items[i], err);
         if (status != ISB_OK) {

@@ -88,6 +88,7 @@ static isb_status read_parts(isb_tokenizer *tokenizer, const json_t *file, isb_e
     const json_t *decoder = isb_json_member(file, "decoder");
     if (decoder && strcmp(type_of(decoder), "ByteLevel") != 0)
         return isb_fail(err, ISB_UNSUPPORTED, "decoder %s is not supported", type_of(decoder));
+    tokenizer->n_own_ids = isb_tokenizer_size(tokenizer);
     return ISB_OK;
 }
 

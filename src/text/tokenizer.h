@@ -18,6 +18,8 @@ struct isb_tokenizer {
     isb_ids prefix, suffix;
 
     json_t *named_ids; /* by name, such as eos_token; or NULL */
+    int32_t
+        n_own_ids; /* one more than the largest id in tokenizer.json or tiktoken.model's range */
     /* If not NULL, gives the end of the part of a text that is split apart from the rest. */
     size_t (*find_cut)(isb_span text, size_t from, size_t *n_characters);
 };

@@ -113,13 +113,17 @@ def test_the_tokenizers_end_token_ends_a_completion_too(isobatch, folder):
         assert json.loads(done.stdout)["token_ids"] == [token] * n_tokens
 
 
-def test_a_token_that_only_mamba2s_tokenizer_config_adds_is_no_padding(isobatch, tmp_path):
+def test_a_token_that_mamba2_would_take_for_padding_is_named(isobatch, tmp_path):
     made_tokenizers.save(write_model(tmp_path, "mamba2"), vocab_size=259)
-    without = json.loads(generate(isobatch, tmp_path).stdout)
+    assert "never generates" not in generate(isobatch, tmp_path).stderr
     edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder={259: {"content": "<a>"}})
-    result = json.loads(generate(isobatch, tmp_path, logit_bias={259: 50, 260: 100}).stdout)
-    assert result["text"] == "<a>" * 3
-    assert result["fingerprint"] != without["fingerprint"]
+    assert "ids from 259 on are not in tokenizer.json" in generate(isobatch, tmp_path).stderr
+    added = json.loads((tmp_path / "tokenizer.json").read_text())["added_tokens"]
+    added.append(added[0] | dict(id=259, content="<a>", special=False))
+    edit_json(tmp_path / "tokenizer.json", added_tokens=added)
+    done = generate(isobatch, tmp_path, logit_bias={259: 50, 260: 100})
+    assert json.loads(done.stdout)["text"] == "<a>" * 3
+    assert "never generates" not in done.stderr
 
 
 def test_one_notice_names_the_settings_that_are_not_applied(isobatch, folder):
