@@ -16,6 +16,7 @@ from isobatch.training._parts import Module, Parts, Tensor
 __all__ = ["GRPOTrainer"]
 
 _REFERENCE_CACHE_BYTES = 4 << 30  # it only scores, a batch at a time
+_UNSUPPORTED = "vllm_structured_outputs_regex", "neftune_noise_alpha"
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
@@ -35,6 +36,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     ) -> None:
         self._llm_options: dict[str, Any] = {"tokenizer": False, **(llm_options or {})}
         if args is not None:
+            for name in _UNSUPPORTED:
+                if getattr(args, name, None) is not None:
+                    raise NotImplementedError(f"{name} is not supported")
             if args.use_vllm:
                 share = args.vllm_gpu_memory_utilization
                 self._llm_options.setdefault("gpu_memory_utilization", share)

@@ -102,3 +102,11 @@ def test_filtered_samples_report_no_logprobs_and_unknown_settings_are_refused(tr
     assert (len({tuple(ids) for ids in rollouts[0]}), gaps) == (2, [])
     with pytest.raises(NotImplementedError, match="num_beams"):
         train(1, generation_kwargs={"num_beams": 2})
+
+
+@pytest.mark.parametrize(
+    "option", [{"vllm_structured_outputs_regex": "a+"}, {"neftune_noise_alpha": 5}]
+)
+def test_options_that_sampling_would_pass_over_are_refused(train, option):
+    with pytest.raises(NotImplementedError, match=min(option)):
+        train(1, use_vllm=True, top_k=5, **option)

@@ -1,5 +1,6 @@
 """Finds the parts of a transformers model, under whatever wraps it."""
 
+import functools
 from typing import Any
 
 import torch
@@ -39,12 +40,26 @@ class Parts:
     def head(self) -> Module:
         return self.core.get_output_embeddings()
 
+    @functools.cached_property
+    def exact_rotary(self) -> Module | None:
+        """Casting a model to bf16 rounds its rotary frequencies too, and the engine's are exact."""
+        own = getattr(self.core.base_model, "rotary_emb", None)
+        return None if own is None else type(own)(own.config)
+
     @property
     def is_tied(self) -> bool:
         """An adapter on the head or the embeddings unties them."""
         head, table = self.head, self.core.get_input_embeddings()
         are_plain = isinstance(head, torch.nn.Linear) and isinstance(table, torch.nn.Embedding)
         return are_plain and head.weight is table.weight
+
+    def refuse_other_adapters(self) -> None:
+        for name, module in self.core.named_modules():
+            kind = type(module)
+            if "base_layer" in module._modules and "peft.tuners.lora." not in kind.__module__:
+                raise NotImplementedError(
+                    f"{name} is a {kind.__module__}.{kind.__name__}: only plain LoRA is supported"
+                )
 
     def refuse_dropout(self) -> None:
         for name, module in self.core.named_modules():

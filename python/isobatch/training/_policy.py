@@ -18,17 +18,33 @@ from isobatch._reader import TO_SCORE
 from isobatch._sampling import Request, SamplingParams, as_keys
 from isobatch.training._head import Scored, scoring
 from isobatch.training._parts import Module, Parts, Tensor, find_router
-from isobatch.training._replay import Recording, replaying
+from isobatch.training._replay import Recording, replaced, replaying
 from isobatch.training._weights import Follower
 
 _CACHE_SHARE = 0.25  # of a GPU's free memory, by default: the trainer needs the rest
 
 
+class _Unrounded(torch.autograd.Function):  # type: ignore[misc]
+    """The head's own results, since FSDP may round what the model returns.
+
+    That gets a gradient of zeros, on which the wrappers' hooks wait.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, results: Tensor, returned: Tensor) -> Tensor:
+        return results.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient, torch.zeros_like(gradient)
+
+
 class _FollowingLLM(LLM):
     """Brings its weights up to date before each call that runs the model."""
 
-    def __init__(self, follower: Follower, folder: str, **options: Any) -> None:
+    def __init__(self, parts: Parts, follower: Follower, folder: str, **options: Any) -> None:
         self._follower, self._following = follower, threading.Lock()
+        self._parts, self._n_blocks = parts, len(parts.blocks)
         device = str(options["device"])
         if (
             device != "cpu"
@@ -40,6 +56,9 @@ class _FollowingLLM(LLM):
         super().__init__(folder, random_weights=True, **options)
 
     def _before_running(self) -> None:
+        if len(self._parts.blocks) != self._n_blocks:
+            raise RuntimeError("the model's number of blocks has changed: make a new Policy")
+        self._parts.refuse_other_adapters()
         with self._following:
             self._follower.catch_up(self)
 
@@ -83,6 +102,7 @@ class Policy:
             raise NotImplementedError(f"{parts.config.model_type} runs its layers in a loop")
         for key in llm_options.keys() & {"config", "hf_overrides", "passes", "random_weights"}:
             raise TypeError(f"{key} would make the engine's model differ from the trainer's")
+        parts.refuse_other_adapters()
         follower = Follower(parts)
         weights = follower.list_weights()
         llm_options.setdefault("device", weights[0].tensor.device)
@@ -90,7 +110,7 @@ class Policy:
         self._folder = tempfile.TemporaryDirectory()
         tokenizer = _write_folder(self._folder.name, parts, tokenizer)
         self.llm: LLM = _FollowingLLM(
-            follower, self._folder.name, tokenizer=tokenizer, **llm_options
+            parts, follower, self._folder.name, tokenizer=tokenizer, **llm_options
         )
         n_given, n_needed = sum(w.tensor.numel() for w in weights), self._info.n_parameters
         if n_given < n_needed:
@@ -164,9 +184,15 @@ class Policy:
     def _call_model(self, ids: Tensor) -> Tensor:
         asked = ("output_router_logits", "output_hidden_states", "output_attentions")
         unwanted = {key: False for key in asked if getattr(self._parts.config, key, False)}
-        return self._parts.outer(
-            input_ids=ids, use_cache=False, return_dict=True, **unwanted
-        ).logits
+        run_head, results = self._parts.head.forward, []
+
+        def keep(hidden: Tensor) -> Tensor:
+            results.append(run_head(hidden))
+            return results[0].clone()
+
+        with replaced(self._parts.head, "forward", keep):
+            output = self._parts.outer(input_ids=ids, use_cache=False, return_dict=True, **unwanted)
+        return _Unrounded.apply(results[0], output.logits)
 
     def _make_room(self, places: Tensor, for_blocks: bool, for_head: bool) -> Recording:
         def empty(is_needed: bool, width: int, dtype: Any) -> Tensor | None:

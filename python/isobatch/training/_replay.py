@@ -23,6 +23,16 @@ class Recording(NamedTuple):
     places: Tensor  # of the rows, in the flattened batch that the model is called with
 
 
+def _adapter_settings(module: Module) -> list[object]:
+    return [
+        (one.disable_adapters, [*one.active_adapters], one.merged, {**one.scaling})
+        if "lora_A" in one._modules
+        else (one.disable_adapters, [*one.active_adapters])
+        for one in module.modules()
+        if one._modules.keys() & {"lora_A", "modules_to_save"}
+    ]
+
+
 class Later(torch.nn.Module):  # type: ignore[misc]
     """Runs a module during the backward pass, without its hooks and under today's autocast.
 
@@ -39,9 +49,17 @@ class Later(torch.nn.Module):  # type: ignore[misc]
             )
         self.trainable = {name: p for name, p in self.named_parameters() if p.requires_grad}
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        self._adapters = _adapter_settings(module)
+        self._modes = [(one, one.training) for one in module.modules()]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        with torch.autocast(*self._autocast):
+        if _adapter_settings(self.module) != self._adapters:
+            raise RuntimeError("the adapters in use changed between logprobs and its backward pass")
+        with contextlib.ExitStack() as changes:
+            for module, was_training in self._modes:
+                if module.training != was_training:  # it might drop out now
+                    changes.enter_context(replaced(module, "training", was_training))
+            changes.enter_context(torch.autocast(*self._autocast))
             return self._run(inputs)
 
     def differentiate(
@@ -137,6 +155,9 @@ def replaying(parts: Parts, recording: Recording) -> Iterator[None]:
     run_norm = parts.final_norm.forward
     with contextlib.ExitStack() as changes:
         changes.enter_context(replaced(parts.final_norm, "forward", norm))
+        if parts.exact_rotary is not None:
+            rotary = parts.exact_rotary.to(recording.places.device)
+            changes.enter_context(replaced(parts.core.base_model.rotary_emb, "forward", rotary))
         for index, block in enumerate(parts.blocks):
             forward = functools.partial(skip, index, block, block.forward)
             changes.enter_context(replaced(block, "forward", forward))
