@@ -314,7 +314,7 @@ ISB_API isb_status isb_model_update(isb_model *model, const isb_named_tensor *co
 
 /* Updates every weight from a folder's files, which are first read whole into the host's memory.
  * Nothing changes if a tensor is missing, unreadable or does not fit, or if the folder has a
- * config.json that is not the model's. `options` are those that the model was opened with, for
+ * config.json that contradicts the model's. `options` are those that the model was opened with, for
  * their overrides of that config. The tokenizer and the sampling defaults stay, and no adapter is
  * merged. */
 ISB_API isb_status isb_model_update_from(isb_model *model, const char *folder,

@@ -274,7 +274,8 @@ static isb_status fill_model(isb_model *model, opening *from, isb_error *err)
     ISB_TRY(isb_weights_load(&model->network.weights, model->device, from->checkpoint,
                              (isb_progress){options->progress, options->progress_user}, err));
     ISB_TRY(isb_model_fill_info(model, err));
-    ISB_TRY(hash_config(model, from->config.json, err));
+    model->config = json_incref(from->config.json);
+    ISB_TRY(hash_config(model, model->config, err));
     isb_model_take_fingerprint(model);
     return ISB_OK;
 }
@@ -327,6 +328,7 @@ void isb_model_destroy(isb_model *model)
 {
     if (!model)
         return;
+    json_decref(model->config);
     isb_tokenizer_destroy(model->tokenizer);
     isb_network_release(&model->network);
     if (model->device)

@@ -10,6 +10,7 @@ struct isb_model {
     isb_network network;
     isb_generation generation;
     isb_tokenizer *tokenizer; /* or NULL */
+    struct json_t *config;    /* with its overrides */
     uint64_t config_hash[2];
 
     /* By these an engine sees that its cache is stale, or that the weights have moved. */

@@ -6,9 +6,6 @@
 
 #include <stdlib.h>
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-
 typedef struct folder_update {
     isb_model_options options;
     isb_config config; /* its json is NULL if the folder has none */
@@ -18,6 +15,29 @@ typedef struct folder_update {
     const isb_named_tensor **listed;
     size_t n_listed;
 } folder_update;
+
+/* Trainers rewrite these keys, and no logit depends on them. */
+static bool is_incidental(const char *key)
+{
+    static const char *const keys[] = {
+        "transformers_version", "dtype",         "torch_dtype",  "use_cache",
+        "architectures",        "_name_or_path", "auto_map",     "bos_token_id",
+        "eos_token_id",         "pad_token_id",  ISB_WEIGHTS_KEY};
+    for (size_t i = 0; i < ISB_COUNT(keys); i++)
+        if (strcmp(key, keys[i]) == 0)
+            return true;
+    return false;
+}
+
+/* 10000 and 10000.0 are the same, and so is a key that one of them leaves out. */
+static bool agree(json_t *own, json_t *theirs)
+{
+    if (!own || !theirs || json_is_null(own) || json_is_null(theirs))
+        return true;
+    if (json_is_number(own) && json_is_number(theirs))
+        return json_number_value(own) == json_number_value(theirs);
+    return json_equal(own, theirs);
+}
 
 static isb_status check_config(const isb_model *model, folder_update *job, isb_error *err)
 {
@@ -33,15 +53,14 @@ static isb_status check_config(const isb_model *model, folder_update *job, isb_e
     if (job->options.passes > 0 &&
         json_object_set_new(config->json, "total_ut_steps", json_integer(job->options.passes)) != 0)
         return isb_fail_memory(err);
-    char *text = isb_json_write(config->json, ISB_JSON_SORTED, NULL);
-    if (!text)
-        return isb_fail_memory(err);
-    XXH128_hash_t hash = XXH3_128bits(text, strlen(text));
-    free(text);
-    if (hash.low64 != model->config_hash[0] || hash.high64 != model->config_hash[1])
-        return isb_fail(err, ISB_INVALID,
-                        "%s/%s differs from the model's: give the model's own, or none",
-                        config->folder, config->file);
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach(config->json, key, value)
+    {
+        if (!is_incidental(key) && !agree(json_object_get(model->config, key), value))
+            return isb_fail(err, ISB_INVALID, "%s/%s differs from the model's in %s",
+                            config->folder, config->file, key);
+    }
     return ISB_OK;
 }
 

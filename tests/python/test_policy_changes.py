@@ -29,7 +29,6 @@ def batch():
 
 
 def test_fsdps_output_dtype_rounds_nothing(model, batch, tmp_path):
-    """accelerate sets it for mixed precision."""
     from torch.distributed import fsdp
 
     store = f"file://{tmp_path}/store"

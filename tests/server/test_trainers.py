@@ -186,7 +186,7 @@ def bad_folders(trained, parent):
     yield folder, "2.safetensors"
     folder = shutil.copytree(trained, parent / "g")
     tiny_models.edit_json(folder / "config.json", rms_norm_eps=0.5)
-    yield folder, "config.json differs"
+    yield folder, "config.json differs from the model's in rms_norm_eps"
 
 
 def test_bad_updates_change_nothing_even_for_a_kept_stream(server, fresh, trained, tmp_path):
@@ -215,6 +215,23 @@ def test_a_kept_request_starts_again_on_new_weights(server, fresh, trained):
     server.order("/resume")
     assert essence(finish(kept)) == fresh["new long"]
     assert essence(finish(late)) == fresh["new"]
+
+
+def test_no_request_starts_again_twice(server, fresh, trained, chat_model):
+    kept = server.begin(LONG)
+    for folder in (trained, chat_model):
+        server.order("/pause?mode=keep")
+        server.update(folder)
+        server.order("/resume")
+    assert essence(finish(kept)) == fresh["new long"]
+
+
+def test_a_config_may_differ_in_what_only_describes_its_saving(server, fresh, trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "saved")
+    notes = dict(transformers_version="9", dtype="float32", use_cache=False, pad_token_id=3)
+    tiny_models.edit_json(folder / "config.json", remove=["attention_dropout"], step=7, **notes)
+    server.update(folder)
+    assert server.sample() == fresh["new"]
 
 
 def test_a_kept_stream_ends_at_new_weights(server, fresh, trained):

@@ -69,7 +69,7 @@ typedef struct call {
     /* The stepper's. */
     struct call *next_in_lane;
     size_t first_choice, n_unsubmitted, n_in_engine, n_logprobs;
-    bool has_mailed;
+    bool has_mailed, has_started_over;
     char fingerprint[FINGERPRINT_BYTES]; /* of the weights behind its updates */
 
     /* The network's thread's. */

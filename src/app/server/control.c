@@ -59,6 +59,7 @@ static void start_over(call *asked, letters *outgoing)
         one->has_ended = false;
     }
     asked->n_logprobs = 0;
+    asked->has_started_over = true;
     mail_empty_update(asked->choices, true, outgoing);
 }
 
@@ -166,17 +167,18 @@ static void carry_out(workers *team, call *asked, letters *outgoing)
         (void)refuse_memory(why);
 }
 
-static bool waits_for_calls(const order *given)
+/* No call starts over twice, or one that outlasts the time between updates would never end. */
+static bool waits_for_calls(const workers *team, const order *given)
 {
     if (given->kind == PAUSE || given->kind == SLEEP)
-        return given->mode == WAIT;
+        return given->mode == WAIT || (given->mode == KEEP && any_call_started_over(&team->calls));
     return given->kind != RESUME && given->kind != WAKE;
 }
 
 void follow_orders(workers *team, letters *outgoing)
 {
     for (call *asked; (asked = (call *)team->orders.first);) {
-        if (team->calls.first && !team->is_paused && waits_for_calls(&asked->order))
+        if (team->calls.first && !team->is_paused && waits_for_calls(team, &asked->order))
             return;
         (void)pop_letter(&team->orders);
         carry_out(team, asked, outgoing);

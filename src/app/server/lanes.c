@@ -197,6 +197,15 @@ void cancel_lanes(lanes *all)
             cancel_call(all, asked);
 }
 
+bool any_call_started_over(const lanes *all)
+{
+    for (const lane *one = all->first; one; one = one->next)
+        for (const call *asked = one->calls; asked; asked = asked->next_in_lane)
+            if (asked->has_started_over)
+                return true;
+    return false;
+}
+
 static void sweep_lane(lanes *all, lane *own, letters *done)
 {
     for (call **link = &own->calls; *link;) {

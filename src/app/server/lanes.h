@@ -29,6 +29,7 @@ void sweep_lanes(lanes *all, letters *done);
 /* Cancels every call. They leave the engine in its next step. */
 void cancel_lanes(lanes *all);
 
+bool any_call_started_over(const lanes *all);
 size_t count_unsubmitted(const lanes *all);
 
 #endif
