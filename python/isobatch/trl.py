@@ -22,7 +22,7 @@ _UNSUPPORTED = "vllm_structured_outputs_regex", "neftune_noise_alpha"
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     """Takes TRL's arguments, and in `llm_options` keywords for `Policy`.
 
-    isobatch samples, so `use_vllm` has no effect but to bring in `vllm_gpu_memory_utilization`.
+    isobatch samples, so `use_vllm` only brings in the limits on memory and length.
     """
 
     def __init__(
@@ -42,6 +42,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             if args.use_vllm:
                 share = args.vllm_gpu_memory_utilization
                 self._llm_options.setdefault("gpu_memory_utilization", share)
+                self._llm_options.setdefault("max_model_len", args.vllm_max_model_length)
             args = copy.copy(args)
             args.use_vllm = args.use_transformers_continuous_batching = False
         super().__init__(model, reward_funcs, args, *others, **keywords)

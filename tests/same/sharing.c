@@ -169,7 +169,8 @@ static bool step_changes_nothing(scene *s, int32_t n_seqs, bool is_mixed)
     float *qkv = make_rows(s, cu_seqlens[n_seqs]);
     float *together = host_array(n_rows * s->output_width, sizeof *together);
     float *alone = host_array(n_rows * s->output_width, sizeof *alone);
-    run_step(s, (isb_step){0, n_seqs, NULL, cu_seqlens, starts, tables, NULL}, qkv, together);
+    run_step(s, (isb_step){0, n_seqs, NULL, cu_seqlens, starts, .page_tables = tables}, qkv,
+             together);
     for (int32_t i = 0; i < n_seqs; i++) {
         size_t row = (size_t)cu_seqlens[i];
         run_alone(s, tables[i], starts[i], cu_seqlens[i + 1] - cu_seqlens[i],

@@ -118,6 +118,7 @@ def requests():
         {"model": "m", "prompt": [[1], "a"], "echo": True, "max_tokens": 0, "best_of": 1},
         {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": chat},
         {"tokens": [1]},
+        {"token_ids": [1], "sampling_params": {"logprobs": 1, "n": 2}, "request_id": "r"},
     ]
     lines = [json.dumps(each, ensure_ascii=False) for each in objects]
     yield from (line.encode() for line in lines)

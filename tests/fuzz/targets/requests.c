@@ -40,7 +40,8 @@ static void translate(const request_context *context, endpoint to, const json_t 
     json_t *body = json_deep_copy(object);
     openai_request asked;
     refusal why = {0};
-    if (translate_openai(to, body, &asked, &why)) {
+    if (to == TOKENS_OF_TOKENS ? translate_token_request(body, &asked, &why)
+                               : translate_openai(to, body, &asked, &why)) {
         require(json_array_size(asked.requests) > 0);
         for (size_t i = 0; i < json_array_size(asked.requests); i++)
             parse(context, json_array_get(asked.requests, i));
@@ -92,7 +93,8 @@ static void split_whole_and_cut(const json_t *text, const char *prompt_end)
 
 static void take(const request_context *context, json_t *object)
 {
-    static const endpoint endpoints[] = {CHAT, COMPLETIONS, TOKENS_OF_TEXT, TEXT_OF_TOKENS};
+    static const endpoint endpoints[] = {CHAT, COMPLETIONS, TOKENS_OF_TEXT, TEXT_OF_TOKENS,
+                                         TOKENS_OF_TOKENS};
     json_t *body = isb_json_member(object, "body");
     parse(context, object);
     for (size_t i = 0; i < COUNT(endpoints); i++)
