@@ -21,9 +21,12 @@ isb_status isb_json_parse(const char *text, size_t n_bytes, const char *name, js
 
     /* Strictly at first, so that a 19-digit integer stays one where it can. */
     isb_string whole = {text, n_bytes};
-    isb_status status = isb_json_load(whole, (isb_json_rules){0}, out, err);
+    isb_error strict;
+    isb_status status = isb_json_load(whole, (isb_json_rules){0}, out, &strict);
     if (status == ISB_DAMAGED)
         status = isb_json_load(whole, (isb_json_rules){.python_numbers = true}, out, err);
+    else if (status != ISB_OK)
+        isb_error_set(err, status, "%s", strict.message);
     if (status == ISB_OK && !json_is_object(*out) && !json_is_array(*out)) {
         json_decref(*out);
         *out = NULL;

@@ -160,6 +160,8 @@ def test_pytorchs_format_is_read(text_model, copy, expected):
         (dict(trainable_token_indices=[0]), "trainable_token_indices is not supported"),
         (dict(use_what_comes_next=True), "use_what_comes_next is not supported"),
         (dict(r=0), "r is 0"),
+        (dict(lora_alpha=None), "lora_alpha is null"),
+        (dict(lora_alpha=float("nan")), "adapter_config.json: lora_alpha"),
         (dict(r=5), "at rank 5 the model needs"),
         (dict(rank_pattern={"(": 2}), "no regular expression"),
         (dict(base_model_name_or_path=None), "no base_model_name_or_path"),

@@ -96,6 +96,9 @@ static double read_rank(const isb_config *config, const char *key)
 
 static double read_alpha(const isb_config *config, const char *key)
 {
+    if (json_is_null(
+            json_object_get(config->json, key))) /* nothing else would show a wrong scale */
+        isb_config_fail(config, ISB_DAMAGED, "%s is null, but must be a number", key);
     return isb_config_number(config, key, DEFAULT_ALPHA, -FLT_MAX, FLT_MAX);
 }
 
