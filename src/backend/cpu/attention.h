@@ -57,6 +57,7 @@ typedef struct isb_merge_scales {
 /* A query head within one segment. */
 typedef struct isb_segment_state {
     uint32_t seen[ISB_SEGMENT_PAGES]; /* a bit for each key */
+    float maximum, weight;
     isb_merge_scales scales;
 } isb_segment_state;
 

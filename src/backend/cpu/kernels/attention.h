@@ -165,14 +165,17 @@ VEC_INLINE vec hide_unseen(vec scores, uint32_t seen)
 
 /* Scales, caps and hides a query's scores where they lie. Returns the largest, or if it sees none
  * -FLT_MAX, so that a difference of maxima is never NaN. */
-KERNEL_INLINE float finish_scores(const query_set *set, const seen_runs *runs, ptrdiff_t query)
+KERNEL_INLINE float finish_scores(const query_set *set, const seen_runs *runs, ptrdiff_t query,
+                                  float cap)
 {
     const vec scale = vec_set(set->scale);
-    const float cap = set->soft_cap;
+    const ptrdiff_t n_runs = runs->n_runs;
+    const size_t stride = set->products_stride;
+    const uint32_t *seen_keys = set->states[query].seen;
     float *scores = set->products + query * ISB_STRIP;
     vec largest = vec_set(-FLT_MAX);
-    for (int32_t run = 0; run < runs->n_runs; run++, scores += set->products_stride) {
-        uint32_t seen = set->states[query].seen[runs->numbers[run]];
+    for (ptrdiff_t run = 0; run < n_runs; run++, scores += stride) {
+        uint32_t seen = seen_keys[runs->numbers[run]];
 #pragma GCC unroll WHOLLY
         for (ptrdiff_t lane = 0; lane < ISB_STRIP; lane += ISB_LANES) {
             vec score = vec_mul(vec_load(scores + lane), scale);
@@ -209,15 +212,22 @@ KERNEL_INLINE void merge_values(float *sum, isb_merge_scales scales, const float
     }
 }
 
-/* Turns each query's scores into weights, and merges their maximum and sum into its partial. */
+/* Turns each query's scores into weights, and merges their maximum and sum into its partial. Each
+ * stage ends in a slow chain, so it has its own loop, in which the queries' chains overlap. */
 static void weigh_runs(const query_set *set, const seen_runs *runs)
 {
     const isb_inputs weights = set->weights;
+    const int32_t n_runs = runs->n_runs;
+    const size_t stride = set->products_stride;
+    isb_segment_state *states = set->states;
+    for (int32_t query = 0; query < set->n_queries; query++)
+        states[query].maximum = set->soft_cap != 0 ? finish_scores(set, runs, query, set->soft_cap)
+                                                   : finish_scores(set, runs, query, 0);
     for (int32_t query = 0; query < set->n_queries; query++) {
-        float maximum = finish_scores(set, runs, query);
+        float maximum = states[query].maximum;
         const float *scores = set->products + (ptrdiff_t)query * ISB_STRIP;
         vec sum = vec_set(0);
-        for (int32_t run = 0; run < runs->n_runs; run++, scores += set->products_stride) {
+        for (int32_t run = 0; run < n_runs; run++, scores += stride) {
             vec low = vec_exp(vec_sub(vec_load(scores), vec_set(maximum)));
             vec high = vec_exp(vec_sub(vec_load(scores + ISB_LANES), vec_set(maximum)));
             if (weights.rounded) {
@@ -227,8 +237,11 @@ static void weigh_runs(const query_set *set, const seen_runs *runs)
             sum = vec_add(vec_add(sum, low), high);
             store_inputs(locate_inputs(&weights, query, run), low, high);
         }
-        set->states[query].scales = merge_weight(partial_of(set, query), maximum, vec_sum(sum));
+        states[query].weight = vec_sum(sum);
     }
+    for (int32_t query = 0; query < set->n_queries; query++)
+        states[query].scales =
+            merge_weight(partial_of(set, query), states[query].maximum, states[query].weight);
 }
 
 /* Merges the weighted values that lie in `products` into these strips of each partial. */

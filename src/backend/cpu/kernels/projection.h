@@ -112,13 +112,11 @@ KERNEL_INLINE vec activate(isb_activation activation, vec y)
 }
 
 /* Activations are fp32 here, so two of the three stores are the same. */
-static void finish_row(const isb_product_job *job, const slab *outputs, ptrdiff_t row,
-                       const float *sums)
+KERNEL_INLINE void finish_outputs(const isb_product_job *job, const slab *outputs, ptrdiff_t row,
+                                  const float *sums, isb_epilogue epilogue, bool gated)
 {
     const isb_projection *projection = job->projection;
     const float *bias = projection->bias;
-    const isb_epilogue epilogue = projection->epilogue;
-    const bool gated = projection->matrix->shape.gated;
     ptrdiff_t n_outputs = isb_count_outputs(&projection->matrix->shape);
     ptrdiff_t strip_outputs = gated ? ISB_LANES : ISB_STRIP;
     ptrdiff_t stride = isb_output_stride(projection);
@@ -140,6 +138,21 @@ static void finish_row(const isb_product_job *job, const slab *outputs, ptrdiff_
         }
         sums += outputs->sums_stride;
     }
+}
+
+/* The two commonest forms are compiled apart, which saves a prefill half a percent. */
+static void finish_row(const isb_product_job *job, const slab *outputs, ptrdiff_t row,
+                       const float *sums)
+{
+    const isb_epilogue epilogue = job->projection->epilogue;
+    const bool gated = job->projection->matrix->shape.gated;
+    if (gated && epilogue.activation == ISB_SILU && epilogue.store != ISB_ADD_F32)
+        finish_outputs(job, outputs, row, sums, (isb_epilogue){ISB_SILU, ISB_STORE}, true);
+    else if (!gated && epilogue.activation == ISB_IDENTITY)
+        finish_outputs(job, outputs, row, sums, (isb_epilogue){ISB_IDENTITY, epilogue.store},
+                       false);
+    else
+        finish_outputs(job, outputs, row, sums, epilogue, gated);
 }
 
 static void multiply_task(const void *context, int32_t task, int32_t thread)
