@@ -326,6 +326,45 @@ ISB_API isb_status isb_scan_slot_bytes(const isb_ops *ops, const isb_scan *scan,
 ISB_API isb_status isb_scan_run(isb_ops *ops, const isb_batch *batch, const isb_scan *scan,
                                 isb_error *err);
 
+/* ---- Gated delta rule (Gated DeltaNet) ------------------------------------------------------- */
+
+/* For each value head, whose state S is key_width by value_width, and each token:
+ *
+ *     S = exp(g) * S
+ *     S = S + k (beta * (v - S^T k))^T
+ *     y = scale * S^T q
+ *
+ * An input that is not finite spoils no earlier token, and later ones are meaningless.
+ *
+ * Value head h uses head h / (n_value_heads / n_key_heads) of q and k. On a GPU both widths are
+ * 128. */
+typedef struct isb_delta {
+    size_t size;
+    int32_t n_key_heads;
+    int32_t n_value_heads;
+    int32_t key_width;
+    int32_t value_width;
+
+    float scale;       /* 0: 1 / sqrt(key_width) */
+    bool l2_norm;      /* first divide each head of q and k by sqrt(its sum of squares + 1e-6) */
+    bool beta_sigmoid; /* first take beta's sigmoid */
+    /* [n_value_heads] each, or NULL. They first turn g into a * softplus(g + dt_bias). */
+    const float *a; /* negative: -exp(A_log) */
+    const float *dt_bias;
+
+    isb_rows q, k;    /* [n_key_heads][key_width] */
+    isb_rows v;       /* [n_value_heads][value_width] */
+    isb_rows g, beta; /* [n_value_heads]; any element type and alignment on a GPU too */
+    isb_rows y;       /* as v */
+    isb_state state;
+} isb_delta;
+
+/* Reads only the sizes in `delta`. */
+ISB_API isb_status isb_delta_slot_bytes(const isb_ops *ops, const isb_delta *delta, size_t *n_bytes,
+                                        isb_error *err);
+ISB_API isb_status isb_delta_run(isb_ops *ops, const isb_batch *batch, const isb_delta *delta,
+                                 isb_error *err);
+
 /* ---- Gated group RMSNorm --------------------------------------------------------------------- */
 
 /* With g = x * silu(z): y = weight * g / sqrt(mean(g^2) + epsilon), the mean being over each of a
@@ -339,6 +378,8 @@ typedef struct isb_gated_norm {
     isb_rows x;
     isb_rows z; /* optional */
     isb_rows y;
+    /* Gated DeltaNet's form: the mean is that of x^2, and all groups share one group's weight. */
+    bool by_head;
 } isb_gated_norm;
 
 ISB_API isb_status isb_gated_norm_run(isb_ops *ops, const isb_batch *batch,

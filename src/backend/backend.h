@@ -67,7 +67,7 @@ typedef struct isb_runner_limits {
     /* Each kind of attention that a step may hold. With none, steps have no page tables. */
     isb_view views[ISB_MAX_VIEWS];
     int32_t n_views;
-    int32_t max_state_width; /* of any scan */
+    int32_t max_state_width; /* of any scan, or of the keys of a delta rule */
     bool attends_by_plan;
     /* Of any grouped projection. */
     int32_t max_places;
@@ -161,6 +161,8 @@ struct isb_backend {
                                isb_error *err);
     isb_status (*measure_scan)(const isb_device *device, const isb_scan *scan, size_t *slot_bytes,
                                isb_error *err);
+    isb_status (*measure_delta)(const isb_device *device, const isb_delta *delta,
+                                size_t *slot_bytes, isb_error *err);
 
     size_t (*routes_bytes)(const isb_device *device, const isb_router *router, int32_t max_rows);
 
@@ -196,6 +198,7 @@ struct isb_backend {
     void (*attend_latent)(isb_runner *runner, const isb_latent_attention *latent);
     void (*convolve)(isb_runner *runner, const isb_conv *conv);
     void (*scan)(isb_runner *runner, const isb_scan *scan);
+    void (*delta)(isb_runner *runner, const isb_delta *delta);
     void (*gated_norm)(isb_runner *runner, const isb_gated_norm *norm);
     /* Between rows of any element type and alignment. */
     void (*convert)(isb_runner *runner, isb_rows to, isb_rows from, int32_t width);

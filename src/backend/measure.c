@@ -1,5 +1,7 @@
 #include "backend/measure.h"
 
+#include <math.h>
+
 enum {
     MAX_GROUPS = 1 << 14
 };
@@ -47,6 +49,24 @@ isb_status isb_measure_scan(const isb_device *device, const isb_scan *scan, size
         return isb_fail(err, ISB_INVALID, "dt_limit runs from %g down to %g",
                         (double)scan->dt_limit[0], (double)scan->dt_limit[1]);
     return device->ops->measure_scan(device, scan, slot_bytes, err);
+}
+
+isb_status isb_measure_delta(const isb_device *device, isb_delta *delta, size_t *slot_bytes,
+                             isb_error *err)
+{
+    *slot_bytes = 0;
+    ISB_TRY(isb_check_count("n_value_heads", delta->n_value_heads, 1, ISB_MAX_HEADS, err));
+    ISB_TRY(isb_check_count("value_width", delta->value_width, 1,
+                            ISB_MAX_OPS_WIDTH / delta->n_value_heads, err));
+    ISB_TRY(isb_check_count("key_width", delta->key_width, 1, ISB_MAX_STATE_WIDTH, err));
+    if (delta->n_key_heads < 1 || delta->n_value_heads % delta->n_key_heads != 0)
+        return isb_fail(err, ISB_INVALID, "n_key_heads, %d, does not divide n_value_heads, %d",
+                        delta->n_key_heads, delta->n_value_heads);
+    if (!isfinite(delta->scale))
+        return isb_fail(err, ISB_INVALID, "scale is %g", (double)delta->scale);
+    if (delta->scale == 0)
+        delta->scale = 1 / sqrtf((float)delta->key_width);
+    return device->ops->measure_delta(device, delta, slot_bytes, err);
 }
 
 isb_status isb_measure_gated_norm(const isb_device *device, const isb_gated_norm *norm,

@@ -18,6 +18,9 @@ isb_status isb_measure_conv(const isb_device *device, const isb_conv *conv, size
                             isb_error *err);
 isb_status isb_measure_scan(const isb_device *device, const isb_scan *scan, size_t *slot_bytes,
                             isb_error *err);
+/* Also fills in the default scale. */
+isb_status isb_measure_delta(const isb_device *device, isb_delta *delta, size_t *slot_bytes,
+                             isb_error *err);
 isb_status isb_measure_gated_norm(const isb_device *device, const isb_gated_norm *norm,
                                   isb_error *err);
 

@@ -229,6 +229,8 @@ static inline int32_t isb_value_width(const isb_heads *heads)
  * write zeros to rows of padding; and a sequence whose slot is negative is padding, with or without
  * a state. */
 
+#define ISB_DELTA_EPSILON 1e-6F /* of its L2 norms */
+
 typedef enum isb_direction {
     ISB_EXPORT,
     ISB_IMPORT,

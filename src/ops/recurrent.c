@@ -1,4 +1,4 @@
-/* The public convolution, scan and gated norm, and the transfer of their states. */
+/* The public convolution, scan, delta rule and gated norm, and the transfer of their states. */
 #include "backend/measure.h"
 #include "ops/context.h"
 
@@ -11,6 +11,7 @@ typedef struct call {
     isb_runner *runner;
     isb_conv conv;
     isb_scan scan;
+    isb_delta delta;
     isb_gated_norm norm;
     isb_dense_state dense;
     isb_direction direction;
@@ -26,6 +27,12 @@ static void scan_heads(void *context)
 {
     call *c = context;
     c->runner->device->ops->scan(c->runner, &c->scan);
+}
+
+static void revise_heads(void *context)
+{
+    call *c = context;
+    c->runner->device->ops->delta(c->runner, &c->delta);
 }
 
 static void norm_groups(void *context)
@@ -116,6 +123,52 @@ isb_status isb_scan_run(isb_ops *ops, const isb_batch *batch, const isb_scan *sc
     ISB_TRY(isb_read_batch(ops, batch, true, &c.scan.state, &tokens, err));
     ISB_TRY(check_scan_buffers(ops, &c.scan, isb_rows_flags(&tokens), err));
     return isb_ops_run(ops, &tokens, true, scan_heads, &c, err);
+}
+
+static isb_status read_delta(const isb_ops *ops, const isb_delta *given, isb_delta *delta,
+                             size_t *slot_bytes, isb_error *err)
+{
+    *slot_bytes = 0;
+    ISB_TRY(isb_read_arguments(delta, sizeof *delta, given, "isb_delta", err));
+    return isb_measure_delta(ops->device, delta, slot_bytes, err);
+}
+
+isb_status isb_delta_slot_bytes(const isb_ops *ops, const isb_delta *delta, size_t *n_bytes,
+                                isb_error *err)
+{
+    isb_delta copy;
+    return read_delta(ops, delta, &copy, n_bytes, err);
+}
+
+static isb_status check_delta_buffers(const isb_ops *ops, isb_delta *delta, int flags,
+                                      isb_error *err)
+{
+    int32_t n_heads = delta->n_value_heads;
+    int64_t keys = (int64_t)delta->n_key_heads * delta->key_width;
+    int64_t values = (int64_t)n_heads * delta->value_width;
+    if (delta->dt_bias && !delta->a)
+        return isb_fail(err, ISB_INVALID, "dt_bias is given without a");
+    ISB_TRY(isb_check_vector(ops, "a", delta->a, ISB_ANY_LAYOUT | ISB_OPTIONAL, err));
+    ISB_TRY(isb_check_vector(ops, "dt_bias", delta->dt_bias, ISB_ANY_LAYOUT | ISB_OPTIONAL, err));
+    ISB_TRY(isb_check_rows(ops, "q", &delta->q, keys, flags, err));
+    ISB_TRY(isb_check_rows(ops, "k", &delta->k, keys, flags, err));
+    ISB_TRY(isb_check_rows(ops, "v", &delta->v, values, flags, err));
+    ISB_TRY(isb_check_rows(ops, "g", &delta->g, n_heads, flags | ISB_ANY_LAYOUT, err));
+    ISB_TRY(isb_check_rows(ops, "beta", &delta->beta, n_heads, flags | ISB_ANY_LAYOUT, err));
+    return isb_check_rows(ops, "y", &delta->y, values, flags, err);
+}
+
+isb_status isb_delta_run(isb_ops *ops, const isb_batch *batch, const isb_delta *delta,
+                         isb_error *err)
+{
+    call c = {.runner = ops->runner};
+    size_t slot_bytes = 0;
+    isb_batch tokens;
+    ISB_TRY(read_delta(ops, delta, &c.delta, &slot_bytes, err));
+    ISB_TRY(isb_check_state(&c.delta.state, slot_bytes, err));
+    ISB_TRY(isb_read_batch(ops, batch, true, &c.delta.state, &tokens, err));
+    ISB_TRY(check_delta_buffers(ops, &c.delta, isb_rows_flags(&tokens), err));
+    return isb_ops_run(ops, &tokens, true, revise_heads, &c, err);
 }
 
 isb_status isb_gated_norm_run(isb_ops *ops, const isb_batch *batch, const isb_gated_norm *norm,

@@ -7,6 +7,7 @@ from support.recurrent import (
     DEVICE,
     ON_GPU,
     ConvKernel,
+    DeltaKernel,
     MixerKernel,
     ScanKernel,
     assert_same_bits,
@@ -23,13 +24,19 @@ BF16_MIXER_TOLERANCE = 1e-2
 EXACT = torch.bfloat16 if ON_GPU else torch.float32
 
 
+def tolerance_of(kernel, dtype):
+    chains_products = isinstance(kernel, MixerKernel) or (
+        ON_GPU and isinstance(kernel, DeltaKernel)
+    )
+    return BF16_MIXER_TOLERANCE if chains_products else TOLERANCES[dtype]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16] if ON_GPU else list(TOLERANCES), ids=str)
 def test_each_sequence_follows_the_formula(kernel, dtype):
     lengths = [1, 0, 2, 3, 70, 31, 33]
     inputs = kernel.inputs(sum(lengths), dtype)
     expected = torch.cat([kernel.reference(part) for part in inputs.split(lengths) if len(part)])
-    tolerance = BF16_MIXER_TOLERANCE if isinstance(kernel, MixerKernel) else TOLERANCES[dtype]
-    assert relative_error(kernel(packed(lengths), inputs), expected) < tolerance
+    assert relative_error(kernel(packed(lengths), inputs), expected) < tolerance_of(kernel, dtype)
 
 
 @pytest.mark.skipif(ON_GPU, reason="a GPU's products are bf16")
@@ -53,6 +60,16 @@ def test_errors_do_not_grow_over_16384_tokens():
 
     inputs = conv.inputs(16384, EXACT)
     assert relative_error(conv(packed([16384]), inputs), conv.reference(inputs)) < TOLERANCES[EXACT]
+
+
+def test_the_delta_rules_errors_do_not_grow_over_4096_tokens():
+    torch.manual_seed(0)
+    delta = DeltaKernel(1, 2, 128, 128)
+    inputs = delta.inputs(4096, EXACT)
+    y, expected = delta(packed([4096]), inputs), delta.reference(inputs)
+    for head in range(2):
+        last = (slice(-512, None), slice(128 * head, 128 * (head + 1)))
+        assert relative_error(y[last], expected[last]) < tolerance_of(delta, EXACT)
 
 
 def test_groups_that_alternate_miss_the_tolerance():

@@ -143,6 +143,68 @@ class ScanKernel(Kernel):
         return self.reference_with_state(inputs)[0]
 
 
+class DeltaKernel(Kernel):
+    """With `raw` it is given what Qwen3.5's layer gives it, and otherwise finished values."""
+
+    def __init__(self, n_key_heads, n_value_heads, key_width, value_width, raw=True):
+        self.shape, self.raw = (n_key_heads, n_value_heads, key_width, value_width), raw
+        keys, self.n_outputs = n_key_heads * key_width, n_value_heads * value_width
+        gates = [n_value_heads, n_value_heads, -2 * n_value_heads % 8]
+        self.parts = [keys, keys, self.n_outputs, *gates]
+        self.n_inputs = sum(self.parts)
+        self.a, self.dt_bias = (
+            -torch.logspace(-3, 1.5, n_value_heads),
+            uniform(-1, 1, n_value_heads),
+        )
+        self.fixed = on_device(a=self.a, dt_bias=self.dt_bias) | dict(l2_norm=True)
+        self.fixed = self.fixed | dict(beta_sigmoid=True) if raw else dict(scale=0.5)
+        self.probe = self.inputs(20)
+
+    def inputs(self, n_tokens, dtype=torch.bfloat16):
+        inputs = super().inputs(n_tokens, dtype)
+        _, k, _, g, beta, _ = inputs.split(self.parts, dim=1)
+        # Keys that are alike, as real ones are, make each token depend on the last few.
+        k += 0.7
+        if not self.raw:
+            k /= (1.5 * self.shape[2]) ** 0.5
+            g.abs_().div_(-20)
+            beta.sigmoid_()
+        return inputs
+
+    def make_state(self, n_slots, like):
+        return ops.DeltaState(n_slots, *self.shape, like=like)
+
+    def dense(self, state, slots):
+        """It has no dense form, so this gives what follows from a copy of each slot."""
+        copy = self.new_state(len(slots))
+        copy.buffer.copy_(state.buffer[slots])
+        y = self(packed([len(self.probe)] * len(slots)), self.probe.repeat(len(slots), 1), copy)
+        return y.view(len(slots), -1)
+
+    def heads(self, inputs):
+        q, k, v, g, beta, _ = inputs.split(self.parts, dim=1)
+        q, k = (t.unflatten(1, self.shape[::2]) for t in (q, k))
+        return q, k, v.unflatten(1, self.shape[1::2]), g, beta
+
+    def run(self, batch, inputs, y, state):
+        out = y.unflatten(1, self.shape[1::2])
+        ops.delta_rule(*self.heads(inputs), **self.fixed, batch=batch, state=state, out=out)
+
+    def reference(self, inputs):
+        q, k, v, g, beta = self.heads(inputs.cpu().double())
+        q, k = (t.repeat_interleave(self.shape[1] // self.shape[0], dim=1) for t in (q, k))
+        if self.raw:
+            q, k = (t * (t.square().sum(2, keepdim=True) + 1e-6).rsqrt() for t in (q, k))
+            g, beta = self.a * functional.softplus(g + self.dt_bias), beta.sigmoid()
+        state, y = torch.zeros(self.shape[1:], dtype=torch.float64), torch.empty_like(v)
+        for t in range(len(inputs)):
+            state *= g[t, :, None, None].exp()
+            error = beta[t, :, None, None] * (v[t, :, None] - k[t, :, None] @ state)
+            state.addcmul_(k[t, :, :, None], error)
+            y[t] = (q[t, :, None] @ state)[:, 0]
+        return y.flatten(1) * self.fixed.get("scale", self.shape[2] ** -0.5)
+
+
 class NormKernel(Kernel):
     def __init__(self, width, n_groups, gate=True):
         self.n_groups, self.gate = n_groups, gate
@@ -164,6 +226,18 @@ class NormKernel(Kernel):
     def reference(self, inputs):
         x, z = inputs.cpu().double().chunk(2, dim=1)
         return gated_norm(x, z if self.gate else None, self.weight, self.n_groups)
+
+
+class HeadNormKernel(NormKernel):
+    def __init__(self, width, n_groups):
+        super().__init__(width, n_groups)
+        self.weight = self.weight[: width // n_groups]
+        self.fixed |= dict(on_device(weight=self.weight), by_head=True)
+
+    def reference(self, inputs):
+        x, z = inputs.cpu().double().chunk(2, dim=1)
+        weight = self.weight.repeat(self.n_groups)
+        return gated_norm(x, None, weight, self.n_groups) * functional.silu(z)
 
 
 class MixerKernel(Kernel):
@@ -225,6 +299,9 @@ KERNELS = {
     "scan-128": (ScanKernel, 2, 128, 1, 64),
     "norm": (NormKernel, 2 * 2600, 2),
     "norm-plain": (NormKernel, 24, 3, False),
+    "norm-heads": (HeadNormKernel, 19 * 136, 19),
+    "delta": (DeltaKernel, 2, 4, 128, 128),
+    "delta-plain": (DeltaKernel, 1, 1, 128, 128, False),
     "mixer": (MixerKernel, 64, 8, 16, 2, 64),
 }
 if not ON_GPU:
@@ -232,6 +309,7 @@ if not ON_GPU:
         "conv-odd": (ConvKernel, 37, 4),
         "scan-odd": (ScanKernel, 6, 7, 3, 19, True),
         "norm-odd": (NormKernel, 3 * 11, 3),
+        "delta-odd": (DeltaKernel, 2, 6, 19, 151),
         "mixer-odd": (MixerKernel, 35, 6, 9, 2, 5, True),
     }
 

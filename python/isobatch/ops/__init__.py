@@ -7,20 +7,22 @@ output is `out`, or else a new array of the first argument's kind. JAX arrays wo
 from isobatch.ops._attention import AttentionPlan, cache_append
 from isobatch.ops._call import Batch
 from isobatch.ops._modules import Mamba2Mixer, Matmul
-from isobatch.ops._recurrent import conv, scan
+from isobatch.ops._recurrent import conv, delta_rule, scan
 from isobatch.ops._rows import gated_norm, log_softmax, rms_norm
-from isobatch.ops._state import ConvState, Mamba2State, ScanState
+from isobatch.ops._state import ConvState, DeltaState, Mamba2State, ScanState
 
 __all__ = [
     "AttentionPlan",
     "Batch",
     "ConvState",
+    "DeltaState",
     "Mamba2Mixer",
     "Mamba2State",
     "Matmul",
     "ScanState",
     "cache_append",
     "conv",
+    "delta_rule",
     "gated_norm",
     "log_softmax",
     "rms_norm",

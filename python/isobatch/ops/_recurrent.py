@@ -1,10 +1,10 @@
-"""The causal convolution and the selective scan."""
+"""The causal convolution, the selective scan and the gated delta rule."""
 
 from isobatch._frameworks import Array
 from isobatch._library import make
 from isobatch.ops import _structs
-from isobatch.ops._call import Batch, Call
-from isobatch.ops._state import ConvState, ScanState, state_struct
+from isobatch.ops._call import Batch, Call, positive
+from isobatch.ops._state import ConvState, DeltaState, ScanState, state_struct
 
 
 def limit_pair(dt_limit: tuple[float, float] | None) -> tuple[float, float] | None:
@@ -97,4 +97,58 @@ def scan(
         state=state_struct(call, state, ScanState, sizes),
     )
     call.run_batch("scan_run", batch, arguments)
+    return out
+
+
+def delta_rule(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    *,
+    scale: float | None = None,
+    l2_norm: bool = False,
+    a: Array = None,
+    dt_bias: Array = None,
+    beta_sigmoid: bool = False,
+    batch: Batch | None = None,
+    state: DeltaState | None = None,
+    out: Array = None,
+) -> Array:
+    """The gated delta rule of Gated DeltaNet and Qwen3.5.
+
+    q and k are [tokens, key heads, key_width], v is [tokens, value heads, value_width], and g (the
+    decay's logarithm) and beta are [tokens, value heads]. With a (negative) and dt_bias, which are
+    [value heads] of float32, g first becomes a * softplus(g + dt_bias). Without a state every
+    sequence starts afresh.
+    """
+    call = Call("v", v)
+    values = call.read("v", v, [None, None, None])
+    n_tokens, n_heads, value_width = values.shape
+    keys = call.read("k", k, [n_tokens, None, None])
+    sizes = dict(
+        n_key_heads=keys.shape[1],
+        n_value_heads=n_heads,
+        key_width=keys.shape[2],
+        value_width=value_width,
+    )
+    out, outputs = call.output("out", out, values.shape, values.dtype)
+    arguments = make(
+        _structs.Delta,
+        **sizes,
+        scale=positive("scale", scale),
+        l2_norm=l2_norm,
+        beta_sigmoid=beta_sigmoid,
+        a=call.floats("a", a, n_heads),
+        dt_bias=call.floats("dt_bias", dt_bias, n_heads),
+        q=call.read_rows("q", q, keys.shape),
+        k=call.rows("k", keys),
+        v=call.rows("v", values),
+        g=call.read_rows("g", g, [n_tokens, n_heads]),
+        beta=call.read_rows("beta", beta, [n_tokens, n_heads]),
+        y=call.rows("out", outputs),
+        state=state_struct(call, state, DeltaState, sizes),
+    )
+    call.run_batch("delta_run", batch, arguments)
     return out

@@ -31,20 +31,26 @@ def gated_norm(
     z: Array = None,
     *,
     n_groups: int = 1,
+    by_head: bool = False,
     epsilon: float = 1e-5,
     batch: Batch | None = None,
     out: Array = None,
 ) -> Array:
-    """`rms_norm` of x * silu(z), with the mean taken over each of a row's `n_groups` parts."""
+    """`rms_norm` of x * silu(z), with the mean taken over each of a row's `n_groups` parts.
+
+    `by_head` is Gated DeltaNet's form: it norms x before the gate, and weight is one part's.
+    """
     call = Call("x", x)
     inputs = call.read("x", x, [None, None])
     out, outputs = call.output("out", out, inputs.shape, inputs.dtype)
+    n_sharing = max(n_groups, 1) if by_head else 1
     norm = make(
         _structs.GatedNorm,
         width=inputs.shape[1],
         n_groups=n_groups,
         epsilon=positive("epsilon", epsilon),
-        weight=call.floats("weight", weight, inputs.shape[1]),
+        by_head=by_head,
+        weight=call.floats("weight", weight, inputs.shape[1] // n_sharing),
         x=call.rows("x", inputs),
         z=None if z is None else call.read_rows("z", z, inputs.shape),
         y=call.rows("out", outputs),

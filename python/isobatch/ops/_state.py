@@ -54,6 +54,8 @@ class KernelState(State):
         user = Call("like", like)
         self._slots = Slots(user, n_slots, self._measure(user))
 
+
+class DenseState(KernelState):
     def _dense_shape(self, n_seqs: int) -> tuple[int, ...]:
         raise NotImplementedError
 
@@ -90,7 +92,7 @@ class KernelState(State):
         self._transfer("import", dense, slots)
 
 
-class ConvState(KernelState):
+class ConvState(DenseState):
     """For `conv`, on the device of the array `like`. Dense, it is [slots, n_channels, width]."""
 
     _kernel, _kind = "conv", _structs.Conv
@@ -112,7 +114,7 @@ class ConvState(KernelState):
         return layout | dict(n_columns=view.shape[2], channels_fastest=channels_fastest)
 
 
-class ScanState(KernelState):
+class ScanState(DenseState):
     """For `scan`, on the device of the array `like`.
 
     Dense, it is [slots, n_heads, head_width, state_width].
@@ -137,6 +139,30 @@ class ScanState(KernelState):
 
     def _dense_shape(self, n_seqs: int) -> tuple[int, ...]:
         return n_seqs, *(self._sizes[name] for name in ("n_heads", "head_width", "state_width"))
+
+
+class DeltaState(KernelState):
+    """For `delta_rule`, on the device of the array `like`. It has no dense form."""
+
+    _kernel, _kind = "delta", _structs.Delta
+
+    def __init__(
+        self,
+        n_slots: int,
+        n_key_heads: int,
+        n_value_heads: int,
+        key_width: int,
+        value_width: int,
+        *,
+        like: Array,
+    ) -> None:
+        self._sizes = dict(
+            n_key_heads=n_key_heads,
+            n_value_heads=n_value_heads,
+            key_width=key_width,
+            value_width=value_width,
+        )
+        self._allocate(n_slots, like)
 
 
 class Mamba2State(State):

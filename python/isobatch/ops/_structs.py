@@ -82,6 +82,16 @@ Scan = struct(
     fields(Rows, "x dt b c z y"),
     fields(State, "state"),
 )
+Delta = struct(
+    "isb_delta",
+    SIZE,
+    fields(c_int32, "n_key_heads n_value_heads key_width value_width"),
+    fields(c_float, "scale"),
+    fields(c_bool, "l2_norm beta_sigmoid"),
+    fields(c_void_p, "a dt_bias"),
+    fields(Rows, "q k v g beta y"),
+    fields(State, "state"),
+)
 GatedNorm = struct(
     "isb_gated_norm",
     SIZE,
@@ -89,6 +99,7 @@ GatedNorm = struct(
     fields(c_float, "epsilon"),
     fields(c_void_p, "weight"),
     fields(Rows, "x z y"),
+    fields(c_bool, "by_head"),
 )
 DenseState = struct(
     "isb_dense_state",

@@ -128,6 +128,14 @@ typedef struct isb_scan_job {
     isb_scratch scratch; /* the blocks of b and c; then, for want of a slot, a range's ribbons */
 } isb_scan_job;
 
+/* Each head's ribbons are cut into ranges. A task is one range for one sequence. */
+typedef struct isb_delta_job {
+    const isb_delta *delta;
+    const isb_extent *sequences;
+    int32_t n_ranges;
+    isb_scratch scratch; /* as a scan's, with queries and keys for b and c */
+} isb_delta_job;
+
 /* ---- Sampling -------------------------------------------------------------------------------- */
 
 /* Task t takes rows t, t + n_tasks and so on, and piece t of the scratch. */
@@ -158,6 +166,7 @@ typedef struct isb_kernels {
     isb_task_fn *merge;    /* by split span */
     isb_task_fn *convolve;
     isb_task_fn *scan;
+    isb_task_fn *delta;
     isb_row_fn *gated_norm; /* given an isb_gated_norm */
     isb_row_fn *convert;    /* given an isb_conversion */
     isb_task_fn *sample;

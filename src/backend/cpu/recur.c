@@ -97,35 +97,56 @@ void isb_cpu_convolve(isb_runner *base, const isb_conv *conv)
 size_t isb_cpu_scan_bytes(int32_t state_width)
 {
     return (size_t)isb_count_bc_blocks(state_width) * sizeof(isb_bc_block) +
-           MAX_TASK_RIBBONS * (size_t)isb_ribbon_values(state_width) * sizeof(float);
+           MAX_TASK_RIBBONS * (size_t)isb_ribbon_values(isb_delta_keys(state_width)) *
+               sizeof(float);
 }
 
 /* So many to a group that a task of the longest sequence is no more than its share of the work. */
-static int32_t count_ribbon_ranges(const isb_cpu_runner *runner, const isb_scan *scan)
+static int32_t count_ribbon_ranges(const isb_cpu_runner *runner, int32_t n_groups,
+                                   int32_t n_ribbons)
 {
     int64_t longest = 0;
     for (int32_t i = 0; i < runner->n_sequences; i++)
         longest = ISB_MAX(longest, runner->sequences[i].n_rows);
-    int32_t n_ribbons = scan->n_heads / scan->n_groups * isb_head_ribbons(scan);
-    int64_t work = (int64_t)ISB_MAX(runner->n_sequence_rows, 1) * scan->n_groups;
+    int64_t work = (int64_t)ISB_MAX(runner->n_sequence_rows, 1) * n_groups;
     int64_t n_ranges = ISB_MIN(ISB_CEIL_DIV(wanted_tasks(runner) * longest, work), n_ribbons);
     return (int32_t)ISB_MAX(n_ranges, ISB_CEIL_DIV(n_ribbons, MAX_TASK_RIBBONS));
+}
+
+/* In as many turns as keep the number of tasks within an int. `sequences` is a field of `job`. */
+static void run_sequences(isb_cpu_runner *runner, isb_task_fn *task, const void *job,
+                          const isb_extent **sequences, int32_t tasks_each)
+{
+    for (int32_t first = 0; first < runner->n_sequences;) {
+        int32_t n_sequences = ISB_MIN(runner->n_sequences - first, INT32_MAX / tasks_each);
+        *sequences = runner->sequences + first;
+        isb_pool_run(runner->pool, task, job, n_sequences * tasks_each);
+        first += n_sequences;
+    }
 }
 
 void isb_cpu_scan(isb_runner *base, const isb_scan *scan)
 {
     isb_cpu_runner *runner = (isb_cpu_runner *)base;
     assert(scan->state_width <= runner->limits.max_state_width);
+    int32_t n_ribbons = scan->n_heads / scan->n_groups * isb_head_ribbons(scan);
     isb_scan_job job = {.scan = scan,
-                        .n_ranges = count_ribbon_ranges(runner, scan),
+                        .n_ranges = count_ribbon_ranges(runner, scan->n_groups, n_ribbons),
                         .scratch = runner->thread_scratch};
-    int32_t tasks_each = scan->n_groups * job.n_ranges;
-    for (int32_t first = 0; first < runner->n_sequences;) {
-        int32_t n_sequences = ISB_MIN(runner->n_sequences - first, INT32_MAX / tasks_each);
-        job.sequences = runner->sequences + first;
-        isb_pool_run(runner->pool, isb_cpu_kernels(base->device)->scan, &job,
-                     n_sequences * tasks_each);
-        first += n_sequences;
-    }
+    run_sequences(runner, isb_cpu_kernels(base->device)->scan, &job, &job.sequences,
+                  scan->n_groups * job.n_ranges);
     fill_rows(runner, NULL, NULL, scan->y, scan->n_heads * scan->head_width);
+}
+
+void isb_cpu_delta(isb_runner *base, const isb_delta *delta)
+{
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    assert(delta->key_width <= runner->limits.max_state_width);
+    int32_t n_heads = delta->n_value_heads;
+    isb_delta_job job = {.delta = delta,
+                         .n_ranges = count_ribbon_ranges(runner, n_heads, isb_delta_ribbons(delta)),
+                         .scratch = runner->thread_scratch};
+    run_sequences(runner, isb_cpu_kernels(base->device)->delta, &job, &job.sequences,
+                  n_heads * job.n_ranges);
+    fill_rows(runner, NULL, NULL, delta->y, n_heads * delta->value_width);
 }

@@ -60,6 +60,7 @@ void isb_cpu_attend(isb_runner *base, const isb_attention *attention);
 void isb_cpu_attend_latent(isb_runner *base, const isb_latent_attention *latent);
 void isb_cpu_convolve(isb_runner *base, const isb_conv *conv);
 void isb_cpu_scan(isb_runner *base, const isb_scan *scan);
+void isb_cpu_delta(isb_runner *base, const isb_delta *delta);
 void isb_cpu_gated_norm(isb_runner *base, const isb_gated_norm *norm);
 void isb_cpu_convert(isb_runner *base, isb_rows to, isb_rows from, int32_t width);
 void isb_cpu_sample(isb_runner *base, const isb_sampling *sampling);

@@ -25,6 +25,15 @@ isb_status isb_cpu_measure_scan(const isb_device *device, const isb_scan *scan, 
     return ISB_OK;
 }
 
+isb_status isb_cpu_measure_delta(const isb_device *device, const isb_delta *delta,
+                                 size_t *slot_bytes, isb_error *err)
+{
+    (void)device, (void)err;
+    *slot_bytes = (size_t)delta->n_value_heads * (size_t)isb_delta_ribbons(delta) *
+                  (size_t)isb_ribbon_values(isb_delta_keys(delta->key_width)) * sizeof(float);
+    return ISB_OK;
+}
+
 typedef struct transfer_job {
     const isb_conv *conv;
     const isb_scan *scan;

@@ -169,6 +169,11 @@ cudaError_t isb_launch_scan_transfer(const isb_queue *queue, const isb_cuda_batc
                                      const isb_scan *scan, const isb_dense_state *dense,
                                      isb_direction direction);
 
+isb_status isb_cuda_measure_delta(const isb_device *device, const isb_delta *delta,
+                                  size_t *slot_bytes, isb_error *err);
+cudaError_t isb_launch_delta(const isb_queue *queue, const isb_cuda_batch *batch,
+                             const isb_delta *delta);
+
 cudaError_t isb_launch_gated_norm(const isb_queue *queue, const isb_cuda_batch *batch,
                                   const isb_gated_norm *norm);
 

@@ -360,6 +360,12 @@ void isb_cuda_scan(isb_runner *base, const isb_scan *scan)
     THEN(runner, isb_launch_scan(&runner->queue, &runner->batch, scan));
 }
 
+void isb_cuda_delta(isb_runner *base, const isb_delta *delta)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner, isb_launch_delta(&runner->queue, &runner->batch, delta));
+}
+
 void isb_cuda_gated_norm(isb_runner *base, const isb_gated_norm *norm)
 {
     cuda_runner *runner = (cuda_runner *)base;

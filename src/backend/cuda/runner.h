@@ -53,6 +53,7 @@ void isb_cuda_attend(isb_runner *base, const isb_attention *attention);
 void isb_cuda_attend_latent(isb_runner *base, const isb_latent_attention *latent);
 void isb_cuda_convolve(isb_runner *base, const isb_conv *conv);
 void isb_cuda_scan(isb_runner *base, const isb_scan *scan);
+void isb_cuda_delta(isb_runner *base, const isb_delta *delta);
 void isb_cuda_gated_norm(isb_runner *base, const isb_gated_norm *norm);
 void isb_cuda_convert(isb_runner *base, isb_rows to, isb_rows from, int32_t width);
 void isb_cuda_transfer_conv(isb_runner *base, const isb_conv *conv, const isb_dense_state *dense,

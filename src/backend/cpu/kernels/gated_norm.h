@@ -1,4 +1,5 @@
-/* The gated group RMS norm: with g = x * silu(z), y = (g * inverse_rms(g)) * weight.
+/* The gated group RMS norm: with g = x * silu(z), y = (g * inverse_rms(g)) * weight. By head,
+ * it is inverse_rms(x).
  *
  * Order:   that of inverse_rms in functions.h, with lanes counted from the group's first value.
  * Free:    threading over rows and groups; keeping g or computing it again.
@@ -26,7 +27,8 @@ static void gated_norm_row(const void *context, int32_t row)
         vec squares = vec_set(0);
         for (ptrdiff_t at = first; at < end; at += ISB_LANES) {
             vec g = load_gated(&norm, row, at, end - at);
-            squares = vec_fma(g, g, squares);
+            vec normed = norm.by_head ? load_values(norm.x, row, at, end - at) : g;
+            squares = vec_fma(normed, normed, squares);
             if (y_holds_g)
                 store_values(norm.y, row, at, end - at, g);
         }
@@ -34,7 +36,8 @@ static void gated_norm_row(const void *context, int32_t row)
         for (ptrdiff_t at = first; at < end; at += ISB_LANES) {
             vec g = y_holds_g ? load_values(norm.y, row, at, end - at)
                               : load_gated(&norm, row, at, end - at);
-            vec weight = vec_load_first(norm.weight + at, end - at, 0);
+            vec weight =
+                vec_load_first(norm.weight + (norm.by_head ? at - first : at), end - at, 0);
             store_values(norm.y, row, at, end - at, vec_mul(vec_mul(g, scale), weight));
         }
     }

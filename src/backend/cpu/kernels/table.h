@@ -4,6 +4,7 @@
 #define ISB_BACKEND_CPU_KERNELS_TABLE_H
 
 #include "backend/cpu/kernels/convolution.h"
+#include "backend/cpu/kernels/delta.h"
 #include "backend/cpu/kernels/gated_norm.h"
 #include "backend/cpu/kernels/paged_attention.h"
 #include "backend/cpu/kernels/projection.h"
@@ -18,8 +19,8 @@
         .bf16_packing = BF16_PACKING, .blocking = {GROUP_ROWS, BAND_GROUPS, SLAB_STRIPS},         \
         .pack_inputs = pack_inputs_task, .multiply = multiply_task, .append = append_task,        \
         .attend = attend_task, .merge = merge_task, .convolve = convolve_task, .scan = scan_task, \
-        .gated_norm = gated_norm_row, .convert = convert_row, .sample = sample_task,              \
-        .route = route_task, .join = join_task, .end_pass = end_pass_task,                        \
+        .delta = delta_task, .gated_norm = gated_norm_row, .convert = convert_row,                \
+        .sample = sample_task, .route = route_task, .join = join_task, .end_pass = end_pass_task, \
         .tensor = TENSOR_KERNEL_TABLE,                                                            \
     }
 

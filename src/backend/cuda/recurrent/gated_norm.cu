@@ -1,7 +1,8 @@
-/* The gated RMSNorm, one thread block for each group of each row.
+/* The gated RMSNorm, one thread block for each group of each row, or for 16 heads.
  *
  * Order:   thread t of 256 chains the squares of values 8t to 8t + 7, then of those 2,048 further
- *          on, and so on; then a butterfly in each warp; then one over the 8 warps.
+ *          on, and so on; then a butterfly in each warp; then one over the 8 warps. A head takes
+ *          16 threads, and one butterfly.
  * Rounds:  the output.
  * Test:    tests/same/test_recurrent.py */
 #include "backend/cuda/shared/batch.cuh"
@@ -78,9 +79,46 @@ static __global__ void __launch_bounds__(THREADS)
         store(at, gated_bits::load(norm, row, at).gated(norm), load_eight(norm.weight + at));
 }
 
+constexpr int HEAD_LANES = 16;
+
+static __global__ void __launch_bounds__(THREADS)
+    norm_heads(isb_cuda_batch batch, isb_gated_norm norm)
+{
+    let_next_kernel_start();
+    int row = blockIdx.x;
+    int head = (blockIdx.y * THREADS + threadIdx.x) / HEAD_LANES;
+    int width = norm.width / norm.n_groups;
+    int first = 8 * (threadIdx.x % HEAD_LANES);
+    int end = head < norm.n_groups ? width : 0;
+    wait_for_batch(batch);
+    bool real = batch.is_step || owner_of(batch, row) >= 0;
+    wait_for_earlier_kernels();
+
+    float sum = 0;
+    for (int at = first; at < end; at += 8 * HEAD_LANES) {
+        eight x = unpack_eight(gated_bits::load(norm, row, head * width + at).x);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            sum = fmaf(x.values[i], x.values[i], sum);
+    }
+    float scale = 1.0F / sqrtf(sum_lanes<HEAD_LANES>(sum) / float(width) + norm.epsilon);
+    for (int at = first; at < end; at += 8 * HEAD_LANES) {
+        gated_bits bits = gated_bits::load(norm, row, head * width + at);
+        eight y = bits.gated(norm), gain = load_eight(norm.weight + at);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            y.values[i] = real ? y.values[i] * scale * gain.values[i] : 0;
+        *reinterpret_cast<uint4 *>(row_of(norm.y, row) + head * width + at) = pack_eight(y);
+    }
+}
+
 extern "C" cudaError_t isb_launch_gated_norm(const isb_queue *queue, const isb_cuda_batch *batch,
                                              const isb_gated_norm *norm)
 {
+    if (norm->by_head) {
+        dim3 grid(batch->n_rows, ISB_CEIL_DIV(norm->n_groups, THREADS / HEAD_LANES));
+        return launch(queue, norm_heads, {grid, THREADS}, *batch, *norm);
+    }
     auto kernel = norm->width / norm->n_groups <= HOP ? norm_groups<1> : norm_groups<3>;
     return launch(queue, kernel, {dim3(batch->n_rows, norm->n_groups), THREADS}, *batch, *norm);
 }

@@ -4,13 +4,6 @@
 
 #include "backend/cuda/recurrent/scan_chunk.cuh"
 
-__device__ inline float softplus(float x)
-{
-    float e = power_of_two(x * LOG2_E);
-    float small = e * fmaf(e, fmaf(e, 1.0F / 3, -0.5F), 1);
-    return x > 20 ? x : e < 0.03F ? small : binary_log(1 + e) * (1 / LOG2_E);
-}
-
 template <int STATE_WIDTH> struct feeder {
     using layout = stage_layout<STATE_WIDTH>;
     static constexpr int ROW_BYTES = layout::ROW_BYTES;

@@ -75,6 +75,13 @@ __device__ inline float silu(float x)
     return x * reciprocal(1.0F + power_of_two(-LOG2_E * x));
 }
 
+__device__ inline float softplus(float x)
+{
+    float e = power_of_two(x * LOG2_E);
+    float small = e * fmaf(e, fmaf(e, 1.0F / 3, -0.5F), 1);
+    return x > 20 ? x : e < 0.03F ? small : binary_log(1 + e) * (1 / LOG2_E);
+}
+
 /* Tells the compiler that a warp's lanes agree on `value`. */
 __device__ inline int uniform(int value)
 {
