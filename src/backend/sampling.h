@@ -2,7 +2,8 @@
  *
  *  1. The raw log-probability of token i is (x[i] - max) - log(sum of exp(x - max)), summed in an
  *     order that the vocabulary's size alone fixes.
- *  2. The adjustments change their tokens' logits: z = isb_adjust(x).
+ *  2. The adjustments change their tokens' logits: z = isb_adjust(x). A token that the row's mask
+ *     leaves out has z = -INFINITY.
  *  3. Tokens rank by isb_rank_key(z). At temperature 0 the first is chosen.
  *  4. Otherwise each has the integer mass floor(exp((z - max z) / temperature) * ISB_FULL_MASS).
  *     Integers add up the same in any order, so the rest cannot depend on threads.
@@ -46,7 +47,14 @@ typedef struct isb_sample_row {
     bool scores_as_sampled;
     bool bans_unlisted; /* a token with no adjustment has z = -INFINITY. The row has some */
     uint64_t random;
+    const uint32_t
+        *mask; /* NULL, or on the host: token i is allowed if bit i % 32 of word i / 32 is set */
 } isb_sample_row;
+
+ISB_INLINE int32_t isb_mask_words(int32_t vocab_size)
+{
+    return (vocab_size + 31) / 32;
+}
 
 /* Without these, a scored token that is too unlikely to have any mass still gets its true value. */
 ISB_INLINE bool isb_row_filters(const isb_sample_row *row)

@@ -111,6 +111,9 @@ static sampler_outcome sample_plainly(sampler_case *c, size_t index)
         const isb_adjustment *change = &c->adjustments[row->first_adjustment + i];
         adjusted[change->token].logit = isb_adjust(raw[change->token].logit, change);
     }
+    for (int32_t token = 0; row->mask && token < n; token++)
+        if (!(row->mask[token / 32] >> token % 32 & 1))
+            adjusted[token].logit = -INFINITY;
 
     sampler_outcome outcome = {.chosen.token = row->forced_token};
     int32_t n_kept = n;
@@ -146,6 +149,7 @@ static void check_against_sorting(test_rig *rig, int32_t n_rows, int32_t vocab_s
 {
     sampler_case c = sampler_make_varied(n_rows, vocab_size);
     sampler_outcome *expected = host_array((size_t)n_rows, sizeof *expected);
+    sampler_add_masks(&c);
     for (int32_t i = 0; i < n_rows; i += 10)
         c.rows[i].top_k = 255 + i % 3; /* where a GPU changes its method */
     for (int32_t i = 0; i < n_rows; i++)

@@ -12,6 +12,7 @@ static void each_row_equals_itself_alone(void **state)
     test_rig rig = rig_open(NULL, ISB_BF16, 3);
     for (size_t size = 0; size < ISB_COUNT(sizes); size++) {
         sampler_case c = sampler_make_varied(sizes[size][0], sizes[size][1]);
+        sampler_add_masks(&c);
         sampler_outcome *together = sampler_run(&rig, &c, 0, c.n_rows);
         for (int32_t i = 0; i < c.n_rows; i++) {
             sampler_outcome *alone = sampler_run(&rig, &c, i, 1);
@@ -88,12 +89,38 @@ static void scoring_as_sampled_gives_the_processed_bits(void **state)
     sampler_free(&c);
 }
 
+static void a_mask_gives_the_bits_of_logits_at_minus_infinity(void **state)
+{
+    (void)state;
+    sampler_case c = sampler_make_varied(90, 128259);
+    sampler_add_masks(&c);
+    for (int32_t i = 0; i < c.n_rows; i++) {
+        c.rows[i].processed = true;
+        c.rows[i].forced_token = -1;
+    }
+    test_rig rig = rig_open(NULL, ISB_BF16, 0);
+    sampler_outcome *masked = sampler_run(&rig, &c, 0, c.n_rows);
+    for (int32_t i = 0; i < c.n_rows; i++) {
+        for (int32_t token = 0; c.rows[i].mask && token < c.vocab_size; token++)
+            if (!(c.rows[i].mask[token / 32] >> token % 32 & 1))
+                c.logits[(size_t)i * (size_t)c.vocab_size + (size_t)token] = -INFINITY;
+        c.rows[i].mask = NULL;
+    }
+    sampler_outcome *lowered = sampler_run(&rig, &c, 0, c.n_rows);
+    assert_memory_equal(masked, lowered, (size_t)c.n_rows * sizeof *masked);
+    free(lowered);
+    free(masked);
+    rig_close(&rig);
+    sampler_free(&c);
+}
+
 static void threads_and_instruction_sets_change_nothing(void **state)
 {
     (void)state;
     if (!rig_is_cpu())
         skip();
     sampler_case c = sampler_make_varied(100, 5003);
+    sampler_add_masks(&c);
     test_rig rig = rig_open(NULL, ISB_BF16, 1);
     sampler_outcome *expected = sampler_run(&rig, &c, 0, c.n_rows);
     rig_close(&rig);
@@ -114,6 +141,7 @@ int main(void)
         cmocka_unit_test(each_row_equals_itself_alone),
         cmocka_unit_test(scoring_gives_the_bits_that_sampling_reported),
         cmocka_unit_test(scoring_as_sampled_gives_the_processed_bits),
+        cmocka_unit_test(a_mask_gives_the_bits_of_logits_at_minus_infinity),
         cmocka_unit_test(threads_and_instruction_sets_change_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

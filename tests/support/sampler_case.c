@@ -88,8 +88,26 @@ sampler_case sampler_make_varied(int32_t n_rows, int32_t vocab_size)
     return c;
 }
 
+void sampler_add_masks(sampler_case *c)
+{
+    static const int32_t allowed_in_10000[] = {0, 3, 300, 5000, 9900};
+    size_t n_words = (size_t)isb_mask_words(c->vocab_size);
+    uint64_t state = 1;
+    c->masks = host_array((size_t)c->n_rows * n_words, sizeof(uint32_t));
+    for (int32_t i = 2; i < c->n_rows; i += 3) {
+        uint32_t *mask = c->masks + (size_t)i * n_words;
+        int32_t share = PICK(&state, allowed_in_10000);
+        /* Token 0 is never banned otherwise. The bits past the vocabulary must not count. */
+        for (size_t token = 0; token < 32 * n_words; token++)
+            mask[token / 32] |= (uint32_t)(token == 0 || random_below(&state, 10000) < share)
+                                << token % 32;
+        c->rows[i].mask = mask;
+    }
+}
+
 void sampler_free(sampler_case *c)
 {
+    free(c->masks);
     free(c->logits);
     free(c->rows);
     free(c->adjustments);

@@ -15,6 +15,7 @@ typedef struct sampler_case {
     float *logits;
     isb_sample_row *rows;
     isb_adjustment *adjustments; /* [n_rows][ROW_ADJUSTMENTS] */
+    uint32_t *masks;
 } sampler_case;
 
 /* Entries of `top` from the row's n_top on are zero. */
@@ -28,6 +29,9 @@ sampler_case sampler_make_plain(int32_t n_rows, int32_t vocab_size);
 
 /* Flat, peaked and tied logits, under every mixture of settings. */
 sampler_case sampler_make_varied(int32_t n_rows, int32_t vocab_size);
+
+/* Gives every third row a mask, which allows from a few tokens to nearly all. */
+void sampler_add_masks(sampler_case *c);
 
 void sampler_free(sampler_case *c);
 

@@ -67,6 +67,8 @@ static void allocate_scratch(cuda_runner *runner)
     PINNED(runner, picked_rows, n_logit_rows * sizeof(int32_t));
     PINNED(runner, sample_rows, n_logit_rows * sizeof(isb_sample_row));
     PINNED(runner, adjustments, (size_t)limits->max_adjustments * sizeof(isb_adjustment));
+    PINNED(runner, masks,
+           n_logit_rows * (size_t)isb_mask_words(limits->vocab_size) * sizeof(uint32_t));
     PINNED(runner, chosen, n_logit_rows * sizeof(isb_token_value));
     PINNED(runner, top, n_logit_rows * ISB_MAX_TOP_LOGPROBS * sizeof(isb_token_value));
 }
@@ -113,7 +115,8 @@ void isb_cuda_runner_destroy(isb_runner *base)
     }
     void *on_device[] = {runner->step, runner->spans, runner->normed, runner->saved_logits};
     void *pinned[] = {runner->staged_step, runner->picked_rows, runner->sample_rows,
-                      runner->adjustments, runner->chosen,      runner->top};
+                      runner->adjustments, runner->chosen,      runner->top,
+                      runner->masks};
     isb_attention_scratch_destroy(&runner->attention);
     for (size_t i = 0; i < ISB_COUNT(on_device); i++)
         (void)cudaFree(on_device[i]);
@@ -400,6 +403,12 @@ void isb_cuda_sample(isb_runner *base, const isb_sampling *sampling)
     runner->sample_rows_in_use = true;
     size_t n_rows = (size_t)sampling->n_rows;
     memcpy(runner->sample_rows, sampling->rows, n_rows * sizeof *sampling->rows);
+    size_t n_words = (size_t)isb_mask_words(runner->limits.vocab_size);
+    for (size_t row = 0; row < n_rows; row++)
+        if (sampling->rows[row].mask)
+            runner->sample_rows[row].mask =
+                memcpy(runner->masks + row * n_words, sampling->rows[row].mask,
+                       n_words * sizeof(uint32_t));
     if (sampling->n_adjustments > 0)
         memcpy(runner->adjustments, sampling->adjustments,
                (size_t)sampling->n_adjustments * sizeof *sampling->adjustments);

@@ -25,6 +25,7 @@ typedef struct isb_cuda_runner {
     int32_t *picked_rows;
     isb_sample_row *sample_rows;
     isb_adjustment *adjustments;
+    uint32_t *masks;
     isb_token_value *chosen;
     isb_token_value *top;
     /* Queued work may still read these, so they must not be refilled without waiting. */

@@ -186,6 +186,19 @@ static isb_token_value choose(const isb_sample_row *row, shortlist *list, float 
                                             : -INFINITY};
 }
 
+static void apply_mask(const uint32_t *mask, float *logits, int32_t vocab_size)
+{
+    for (int32_t first = 0; first < vocab_size; first += 32) {
+        uint32_t word = mask[first / 32];
+        int32_t n = ISB_MIN(vocab_size - first, 32);
+        for (int32_t i = 0; word == 0 && i < n; i++)
+            logits[first + i] = -INFINITY;
+        for (uint32_t banned = word ? ~word << (32 - n) >> (32 - n) : 0; banned;
+             banned &= banned - 1)
+            logits[first + __builtin_ctz(banned)] = -INFINITY;
+    }
+}
+
 static isb_token_value sample_row(const isb_sampling *sampling, ptrdiff_t index, shortlist list,
                                   float *adjusted)
 {
@@ -203,7 +216,7 @@ static isb_token_value sample_row(const isb_sampling *sampling, ptrdiff_t index,
     if (token < 0 || row->scores_as_sampled) {
         float maximum = raw.maximum;
         list.logits = logits;
-        if (row->n_adjustments > 0) {
+        if (row->n_adjustments > 0 || row->mask) {
             list.logits = memcpy(adjusted, logits, (size_t)list.vocab_size * sizeof(float));
             for (int32_t i = 0; row->bans_unlisted && i < list.vocab_size; i++)
                 adjusted[i] = -INFINITY;
@@ -211,6 +224,8 @@ static isb_token_value sample_row(const isb_sampling *sampling, ptrdiff_t index,
                 const isb_adjustment *change = &sampling->adjustments[row->first_adjustment + i];
                 adjusted[change->token] = isb_adjust(logits[change->token], change);
             }
+            if (row->mask)
+                apply_mask(row->mask, adjusted, list.vocab_size);
             maximum = find_maximum(adjusted, list.vocab_size);
         }
         if (!isfinite(maximum))

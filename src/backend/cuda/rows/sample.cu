@@ -309,6 +309,23 @@ struct distribution {
     }
 };
 
+/* The mask lies in the host's memory, so each word is read once: a warp fetches 32 words, and then
+ * takes them one at a time, a token to a lane. */
+__device__ static void apply_mask(const uint32_t *mask, float *logits, int vocab_size)
+{
+    int lane = threadIdx.x % WARP;
+    int n_words = isb_mask_words(vocab_size);
+    for (int first = threadIdx.x - lane; first < n_words; first += THREADS) {
+        uint32_t fetched = first + lane < n_words ? mask[first + lane] : ~0U;
+        for (int i = 0; i < WARP; i++) {
+            uint32_t word = __shfl_sync(ALL_LANES, fetched, i);
+            int token = (first + i) * WARP + lane;
+            if (!(word >> lane & 1) && token < vocab_size)
+                logits[token] = -INFINITY;
+        }
+    }
+}
+
 static __global__ void __launch_bounds__(THREADS)
     sample_rows(isb_sampling sampling, int vocab_size, float *saved_logits)
 {
@@ -343,7 +360,7 @@ static __global__ void __launch_bounds__(THREADS)
     distribution processed = raw;
     const isb_adjustment *adjustments = sampling.adjustments + row.first_adjustment;
     saved_logits += row.first_adjustment;
-    if (row.n_adjustments > 0) {
+    if (row.n_adjustments > 0 || row.mask) {
         __syncthreads();
         for (int i = threadIdx.x; i < row.n_adjustments; i += THREADS)
             saved_logits[i] = raw.logits[adjustments[i].token];
@@ -358,6 +375,10 @@ static __global__ void __launch_bounds__(THREADS)
             raw.logits[adjustment.token] = isb_adjust(saved_logits[i], &adjustment);
         }
         __syncthreads();
+        if (row.mask) {
+            apply_mask(row.mask, raw.logits, vocab_size);
+            __syncthreads();
+        }
         processed.measure();
     }
     if (isnan(processed.log_total)) {
