@@ -101,7 +101,7 @@ class Contest:
             )
         if workload.decode_only:
             info = self.ours.info
-            step_bytes = (n_prompt + workload.timed_tokens / 2) * info.cache_bytes_per_token
+            step_bytes = self.ours.cache_bytes(n_prompt + workload.timed_tokens / 2)
             # The state is read once; writing it is not counted.
             step_bytes += info.step_weight_bytes + info.state_bytes_per_sequence
             work, measure, unit = step_bytes * workload.timed_tokens, self.bandwidth.measure, "GB/s"

@@ -49,7 +49,8 @@ def time_decode(
         bandwidths.append(measure_bandwidth(values) / 1e9)
         cached_tokens = decoding.cached_tokens + decoding.n_seqs * STEPS / 2  # on average
         seconds = decoding.time_steps(STEPS)
-        step_bytes = model.info.step_weight_bytes + cached_tokens * model.info.cache_bytes_per_token
+        step_bytes = model.info.step_weight_bytes
+        step_bytes += decoding.n_seqs * model.cache_bytes(cached_tokens / decoding.n_seqs)
         step_bytes += decoding.n_seqs * model.info.state_bytes_per_sequence / 2  # its bf16 half
         milliseconds.append(1e3 * seconds)
         rates.append(step_bytes / seconds / 1e9)

@@ -21,6 +21,12 @@ class Model(_model.Model):
     def _locate_tokenizer(self, *unused: object) -> None:
         """Workloads are token ids, so none is worth a download."""
 
+    def cache_bytes(self, n_tokens: float) -> float:
+        """What attention must read of a sequence's cache."""
+        n_passed = max(n_tokens - self.info.window_tokens, 0)
+        all_bytes = n_tokens * self.info.cache_bytes_per_token
+        return float(all_bytes - n_passed * self.info.window_bytes_per_token)
+
 
 class Runner:
     """An engine with default limits, for one workload."""

@@ -275,6 +275,10 @@ typedef struct isb_model_info {
     int32_t n_layers;        /* that a token runs through. A transformer block is two */
     int32_t n_token_experts; /* that a token takes in a layer, shared ones included; or 0 */
     int32_t n_sampled_ids;   /* ids from here on only pad the vocabulary */
+
+    /* Layers with a sliding window cache only so many tokens of a sequence. 0: there are none. */
+    int32_t window_tokens;
+    uint64_t window_bytes_per_token; /* their part of cache_bytes_per_token */
 } isb_model_info;
 
 /* Both live as long as the model. The tokenizer is NULL if the folder has none. */
@@ -592,6 +596,8 @@ typedef struct isb_engine_stats {
     /* Cached tokens that a layer did not read again, because the sequences that share them attended
      * together. Since the engine was created. */
     uint64_t n_shared_keys;
+
+    uint64_t window_tokens_held; /* now: as cache_tokens_held, in layers with a sliding window */
 } isb_engine_stats;
 
 /* Lives as long as the engine, and is brought up to date by each call of this function. */

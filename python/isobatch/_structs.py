@@ -58,7 +58,8 @@ ModelInfo = struct(
     fields(c_uint64, "n_parameters weight_bytes step_weight_bytes"),
     fields(c_uint64, "cache_bytes_per_token state_bytes_per_sequence"),
     fields(c_int64, "max_new_tokens"),
-    fields(c_int32, "hidden_size n_layers n_token_experts n_sampled_ids"),
+    fields(c_int32, "hidden_size n_layers n_token_experts n_sampled_ids window_tokens"),
+    fields(c_uint64, "window_bytes_per_token"),
 )
 NamedTensor = struct(
     "isb_named_tensor",

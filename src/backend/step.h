@@ -13,6 +13,18 @@ typedef struct isb_kept_rows {
     int32_t first_row, n_rows;
 } isb_kept_rows;
 
+/* Layers with a sliding window have page tables of their own. */
+typedef enum isb_page_kind {
+    ISB_FULL_PAGES,
+    ISB_WINDOW_PAGES,
+    ISB_PAGE_KINDS,
+} isb_page_kind;
+
+static inline isb_page_kind isb_page_kind_of(int32_t window)
+{
+    return window > 0 ? ISB_WINDOW_PAGES : ISB_FULL_PAGES;
+}
+
 /* One flat run of tokens. All of it is host memory, and lasts until the runner's next step. */
 typedef struct isb_step {
     int32_t n_rows; /* cu_seqlens[n_seqs] tokens, then padding */
@@ -27,6 +39,15 @@ typedef struct isb_step {
     /* The model copies these out, to other places in each step: such a step cannot be replayed. */
     const isb_kept_rows *kept;
     int32_t n_kept;
+    /* As page_tables, for attention with a window; NULL: the same. A page that no token of the step
+     * sees may be -1. */
+    const int32_t *const *window_tables;
 } isb_step;
+
+static inline const int32_t *isb_page_table(const isb_step *step, isb_page_kind kind, int32_t seq)
+{
+    return (kind == ISB_WINDOW_PAGES && step->window_tables ? step->window_tables
+                                                            : step->page_tables)[seq];
+}
 
 #endif

@@ -39,10 +39,13 @@ static isb_status fill_engine(isb_engine *engine, isb_error *err)
 
     const struct isb_cache *cache = NULL;
     isb_cache_size size = isb_size_cache(options, &model->info, engine->forward);
-    ISB_TRY(isb_forward_create_cache(engine->forward, size.n_pages, size.n_slots, &cache, err));
+    ISB_TRY(isb_forward_create_cache(engine->forward, size.n_pages, size.n_window_pages,
+                                     size.n_slots, &cache, err));
     ISB_TRY(isb_slots_init(&engine->jobs.slots, size.n_slots, size.max_snapshots, err));
     ISB_TRY(isb_pages_init(&engine->jobs.pool, size.n_pages, limits.page_tokens,
                            size.max_idle_pages, err));
+    ISB_TRY(isb_windows_init(&engine->jobs.windows, model->info.window_tokens, size.n_window_pages,
+                             limits.page_tokens, size.max_idle_window_pages, err));
     if (limits.commits_lazily && options->cache_tokens == 0)
         isb_footprint_init(&engine->footprint, engine->forward, cache, &engine->jobs,
                            model->info.context_tokens);
@@ -118,6 +121,7 @@ void isb_engine_destroy(isb_engine *engine)
         make_leave(engine, job, ISB_CANCELLED);
     destroy_queue(&engine->leaving);
     isb_pages_release(&engine->jobs.pool);
+    isb_windows_release(&engine->jobs.windows);
     isb_slots_release(&engine->jobs.slots);
     isb_flight_release(&engine->flight);
     isb_forward_destroy(engine->forward);
@@ -135,7 +139,7 @@ static void follow_model(isb_engine *engine)
                       "the weights changed or slept before the request had ended");
         make_leave(engine, job, ISB_FAILED);
     }
-    isb_pages_forget_all(&engine->jobs.pool);
+    isb_jobs_forget_prefixes(&engine->jobs);
 }
 
 isb_status isb_engine_submit(isb_engine *engine, const isb_request *request, uint64_t *id,
@@ -180,7 +184,7 @@ bool isb_engine_reset_prefix_cache(isb_engine *engine)
 {
     if (engine->jobs.n_jobs > 0)
         return false;
-    isb_pages_forget_all(&engine->jobs.pool);
+    isb_jobs_forget_prefixes(&engine->jobs);
     return true;
 }
 
@@ -277,7 +281,7 @@ isb_status isb_engine_step(isb_engine *engine, isb_error *err)
             fail_first(engine, &cause);
         /* The step's pages were remembered before they were written. Snapshots are found only
          * through pages. */
-        isb_pages_forget_all(&engine->jobs.pool);
+        isb_jobs_forget_prefixes(&engine->jobs);
         isb_error_set(err, status, "%s", cause.message);
     }
     isb_footprint_trim(&engine->footprint);
@@ -301,6 +305,9 @@ const isb_engine_stats *isb_engine_describe(isb_engine *engine)
     engine->stats.n_waiting = engine->jobs.n_jobs - engine->stats.n_running;
     engine->stats.n_preemptions = engine->jobs.n_preemptions;
     engine->stats.cache_tokens_held =
+        (uint64_t)(pool->n_held + pool->n_idle) * (uint64_t)pool->page_tokens;
+    pool = &engine->jobs.windows.pool;
+    engine->stats.window_tokens_held =
         (uint64_t)(pool->n_held + pool->n_idle) * (uint64_t)pool->page_tokens;
     engine->stats.n_graph_replays = isb_forward_describe(engine->forward).n_graph_replays;
     engine->stats.n_shared_keys = isb_forward_describe(engine->forward).n_shared_keys;

@@ -30,6 +30,7 @@ isb_status isb_flight_init(isb_flight *flight, isb_forward *forward, const isb_c
     flight->slots = allocate(&failed, n_seqs, sizeof(int32_t));
     flight->kept = allocate(&failed, n_seqs, sizeof(isb_kept_rows));
     flight->page_tables = allocate(&failed, n_seqs, sizeof(int32_t *));
+    flight->window_tables = allocate(&failed, n_seqs, sizeof(int32_t *));
     flight->sample_rows = allocate(&failed, n_rows, sizeof(isb_sample_row));
     flight->adjustments = allocate(&failed, (size_t)limits.max_adjustments, sizeof(isb_adjustment));
     flight->owners = allocate(&failed, n_rows, sizeof(isb_row_owner));
@@ -40,6 +41,7 @@ isb_status isb_flight_init(isb_flight *flight, isb_forward *forward, const isb_c
         .cu_seqlens = flight->cu_seqlens,
         .start_positions = flight->start_positions,
         .page_tables = flight->page_tables,
+        .window_tables = cache->pools[ISB_WINDOW_PAGES].n_pages > 0 ? flight->window_tables : NULL,
         .slots = cache->n_slots > 0 ? flight->slots : NULL,
         .kept = flight->kept,
     };
@@ -57,7 +59,7 @@ void isb_flight_release(isb_flight *flight)
                      flight->start_positions, flight->slots,       (void *)flight->page_tables,
                      flight->sample_rows,     flight->adjustments, flight->owners,
                      flight->step_rows,       flight->host_logits, flight->sampling.chosen,
-                     flight->sampling.top,    flight->kept};
+                     flight->sampling.top,    flight->kept,        (void *)flight->window_tables};
     for (size_t i = 0; i < ISB_COUNT(owned); i++)
         free(owned[i]);
 }
@@ -91,6 +93,7 @@ static void pack_step(isb_flight *flight)
         flight->cu_seqlens[i + 1] = n_tokens;
         flight->start_positions[i] = piece->start;
         flight->page_tables[i] = piece->job->pages;
+        flight->window_tables[i] = piece->job->window.pages;
         flight->slots[i] = piece->job->slot;
     }
     flight->step.n_seqs = flight->n_pieces;

@@ -27,7 +27,7 @@ typedef struct isb_flight {
     isb_step step; /* points at the next six */
     isb_kept_rows *kept;
     int32_t *tokens, *cu_seqlens, *start_positions, *slots;
-    const int32_t **page_tables;
+    const int32_t **page_tables, **window_tables;
 
     isb_sampling sampling; /* points at the next two, and owns its outcomes */
     isb_sample_row *sample_rows;

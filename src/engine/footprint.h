@@ -12,7 +12,7 @@ typedef struct isb_footprint {
     isb_jobs *jobs;
     int32_t context_tokens;
     uint64_t reserve_bytes; /* left to everything else, unless one sequence alone needs them */
-    int32_t n_kept_pages;   /* idle ones that are not given back */
+    int32_t n_kept_pages[ISB_PAGE_KINDS]; /* idle ones that are not given back */
     int64_t next_look_ms;
 } isb_footprint;
 

@@ -79,6 +79,7 @@ static void stop(isb_jobs *jobs, isb_job *job)
     group->waiting_since = jobs->slots.step;
     if (job->slot != ISB_NO_SLOT)
         isb_slots_drop(&jobs->slots, job->slot);
+    isb_windows_stop(&jobs->windows, &job->window);
     /* Last page first, so that a prefix outlives what follows it. */
     while (job->n_pages > 0)
         isb_pages_drop(&jobs->pool, job->pages[--job->n_pages]);
@@ -92,6 +93,12 @@ void isb_jobs_remove(isb_jobs *jobs, isb_job *job)
         TAILQ_REMOVE(&job->group->waiting, job, link);
     jobs->n_jobs--;
     forget(jobs, job);
+}
+
+void isb_jobs_forget_prefixes(isb_jobs *jobs)
+{
+    isb_pages_forget_all(&jobs->pool);
+    isb_pages_forget_all(&jobs->windows.pool);
 }
 
 isb_job *isb_jobs_find(const isb_jobs *jobs, uint64_t id)
@@ -127,6 +134,7 @@ void isb_jobs_start(isb_jobs *jobs, isb_job *job, int32_t n_shared)
     for (; job->n_pages < n_shared; job->n_pages++)
         isb_pages_hold(&jobs->pool, job->pages[job->n_pages]);
     isb_jobs_take_pages(jobs, job);
+    isb_windows_start(&jobs->windows, &job->window);
 }
 
 void isb_jobs_preempt(isb_jobs *jobs, isb_job *job)

@@ -3,6 +3,7 @@
 #define ISB_ENGINE_JOBS_H
 
 #include "engine/slots.h"
+#include "engine/windows.h"
 
 #include <sys/queue.h>
 
@@ -24,6 +25,7 @@ typedef struct isb_job {
     int32_t first_logit; /* the first position whose logits are still wanted; below n_tokens */
     int32_t *pages;      /* room for all its tokens */
 
+    isb_window_table window; /* the owner gives it `pages` */
     isb_job_scoring scoring;
 
     /* The scheduler's. */
@@ -67,6 +69,7 @@ TAILQ_HEAD(isb_group_list, isb_group_queue);
 
 typedef struct isb_jobs {
     isb_page_pool pool;
+    isb_windows windows;
     isb_slot_pool slots;
     struct isb_group_list groups; /* the one that was served longest ago is first */
     void *groups_by_id, *jobs_by_id;
@@ -84,11 +87,15 @@ static inline int32_t isb_pages_for(const isb_jobs *jobs, int32_t n_tokens)
 bool isb_jobs_add(isb_jobs *jobs, isb_job *job, uint64_t group_id, isb_string salt);
 void isb_jobs_remove(isb_jobs *jobs, isb_job *job);
 
+/* Empties the prefix cache. No job may be running. */
+void isb_jobs_forget_prefixes(isb_jobs *jobs);
+
 /* NULL if there is none. */
 isb_job *isb_jobs_find(const isb_jobs *jobs, uint64_t id);
 isb_job *isb_jobs_first(const isb_jobs *jobs);
 
-/* Starts a group's first waiting job, which has its slot and lists `n_shared` pages to hold. */
+/* Starts a group's first waiting job, which has its slot, lists `n_shared` pages to hold and has
+ * chosen its window's. */
 void isb_jobs_start(isb_jobs *jobs, isb_job *job, int32_t n_shared);
 /* Gives a running job pages for all its tokens. They must be available. */
 void isb_jobs_take_pages(isb_jobs *jobs, isb_job *job);

@@ -10,6 +10,7 @@ struct isb_page {
     isb_page_notes *notes;
     isb_prefix before, through;
     int32_t n_holders;
+    bool is_wanted; /* see isb_pages_pass */
     int32_t next_in_bucket;
     int32_t older, newer; /* among idle pages; `older` also links the free, and the moved */
 };
@@ -132,13 +133,21 @@ bool isb_pages_stretch(isb_page_pool *pool, int32_t n_pages)
     return n_pages <= pool->n_allowed;
 }
 
+static bool prefers_evicting(const isb_page_pool *pool)
+{
+    if (pool->n_idle >= pool->max_idle)
+        return true;
+    return pool->max_idle < INT32_MAX && pool->n_idle > 0 &&
+           !pool->pages[pool->oldest_idle].is_wanted;
+}
+
 int32_t isb_pages_take(isb_page_pool *pool)
 {
     assert(isb_pages_available(pool) > 0);
     int32_t page = pool->first_free;
     if (page != ISB_NO_PAGE)
         pool->first_free = pool->pages[page].older;
-    else if (pool->n_touched < pool->n_allowed && pool->n_idle < pool->max_idle)
+    else if (pool->n_touched < pool->n_allowed && !prefers_evicting(pool))
         page = pool->n_touched++;
     else
         page = evict_oldest(pool);
@@ -149,13 +158,29 @@ int32_t isb_pages_take(isb_page_pool *pool)
 
 void isb_pages_hold(isb_page_pool *pool, int32_t page)
 {
+    pool->pages[page].is_wanted = true;
     if (pool->pages[page].n_holders++ > 0)
         return;
     leave_idle(pool, page);
     pool->n_held++;
 }
 
+/* Points an idle page's neighbours at it. */
+static void link_idle(isb_page_pool *pool, int32_t page)
+{
+    int32_t older = pool->pages[page].older;
+    int32_t newer = pool->pages[page].newer;
+    *(older == ISB_NO_PAGE ? &pool->oldest_idle : &pool->pages[older].newer) = page;
+    *(newer == ISB_NO_PAGE ? &pool->newest_idle : &pool->pages[newer].older) = page;
+}
+
 void isb_pages_drop(isb_page_pool *pool, int32_t page)
+{
+    pool->pages[page].is_wanted = true;
+    isb_pages_pass(pool, page);
+}
+
+void isb_pages_pass(isb_page_pool *pool, int32_t page)
 {
     isb_page *entry = &pool->pages[page];
     if (--entry->n_holders > 0)
@@ -167,10 +192,9 @@ void isb_pages_drop(isb_page_pool *pool, int32_t page)
         pool->first_free = page;
         return;
     }
-    entry->older = pool->newest_idle;
-    entry->newer = ISB_NO_PAGE;
-    *(entry->older == ISB_NO_PAGE ? &pool->oldest_idle : &pool->pages[entry->older].newer) = page;
-    pool->newest_idle = page;
+    entry->older = entry->is_wanted ? pool->newest_idle : ISB_NO_PAGE;
+    entry->newer = entry->is_wanted ? ISB_NO_PAGE : pool->oldest_idle;
+    link_idle(pool, page);
     pool->n_idle++;
 }
 
@@ -232,10 +256,8 @@ static void move_entry(isb_page_pool *pool, int32_t to, int32_t from)
         *link_to(pool, from) = to;
         memcpy(tokens_of(pool, to), tokens_of(pool, from), token_bytes(pool));
     }
-    if (entry.n_holders == 0) {
-        *(entry.older == ISB_NO_PAGE ? &pool->oldest_idle : &pool->pages[entry.older].newer) = to;
-        *(entry.newer == ISB_NO_PAGE ? &pool->newest_idle : &pool->pages[entry.newer].older) = to;
-    }
+    if (entry.n_holders == 0)
+        link_idle(pool, to);
     pool->pages[from].older = to;
 }
 

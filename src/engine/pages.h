@@ -54,6 +54,9 @@ bool isb_pages_stretch(isb_page_pool *pool, int32_t n_pages);
 int32_t isb_pages_take(isb_page_pool *pool);
 void isb_pages_hold(isb_page_pool *pool, int32_t page);
 void isb_pages_drop(isb_page_pool *pool, int32_t page);
+/* Drops a page that is unlikely to be wanted again. Unless another holder found it or dropped it,
+ * it is the next to be evicted, and with a `max_idle` it goes before an untouched page is taken. */
+void isb_pages_pass(isb_page_pool *pool, int32_t page);
 
 bool isb_pages_is_held(const isb_page_pool *pool, int32_t page);
 

@@ -27,12 +27,28 @@ static void grow(isb_jobs *jobs, isb_job *job)
     while (job->running && n_needed - job->n_pages > isb_pages_available(&jobs->pool))
         if (jobs->n_running > 1 || !isb_pages_stretch(&jobs->pool, n_needed))
             isb_jobs_preempt(jobs, choose_for_growth(jobs));
+    /* A window takes its other pages as the step is planned, and its piece is cut if they lack. */
+    int32_t n_next = job->n_computed + 1;
+    isb_page_pool *windows = &jobs->windows.pool;
+    while (job->running && isb_windows_reach(&jobs->windows, &job->window, n_next) < n_next)
+        if (jobs->n_running > 1 || !isb_pages_stretch(windows, windows->n_held + 1))
+            isb_jobs_preempt(jobs, choose_for_growth(jobs));
     if (job->running)
         isb_jobs_take_pages(jobs, job);
 }
 
+static void slide_windows(isb_jobs *jobs)
+{
+    for (isb_group_queue *group = TAILQ_FIRST(&jobs->groups); group;
+         group = TAILQ_NEXT(group, link))
+        for (isb_job *job = TAILQ_FIRST(&group->running); job; job = TAILQ_NEXT(job, link))
+            isb_windows_slide(&jobs->windows, &job->window, job->n_computed);
+}
+
 void isb_grow_jobs(isb_jobs *jobs)
 {
+    if (jobs->windows.window > 0)
+        slide_windows(jobs);
     for (isb_group_queue *group = TAILQ_FIRST(&jobs->groups); group;
          group = TAILQ_NEXT(group, link))
         for (isb_job *job = TAILQ_FIRST(&group->running); job && job->running;
@@ -58,7 +74,7 @@ enum {
 typedef struct claim {
     isb_jobs *jobs;
     const isb_job *job;
-    int32_t n_lacking_pages;
+    int32_t n_lacking_pages, n_lacking_window_pages;
     bool lacks_slot;
     isb_job *victims;
     isb_job **victims_end;
@@ -66,7 +82,8 @@ typedef struct claim {
 
 static bool is_met(const claim *wanted)
 {
-    return wanted->n_lacking_pages <= 0 && !wanted->lacks_slot;
+    return wanted->n_lacking_pages <= 0 && wanted->n_lacking_window_pages <= 0 &&
+           !wanted->lacks_slot;
 }
 
 /* `n_pages` and `n_running` are what the victim's group still holds, the victim included. */
@@ -106,6 +123,8 @@ static void add_victims(claim *wanted, reason why, const isb_group_queue *group)
             wanted->victims_end = &victim->next_victim;
             wanted->n_lacking_pages -=
                 isb_pages_suppose(&wanted->jobs->pool, victim->pages, victim->n_pages, -1);
+            wanted->n_lacking_window_pages -=
+                isb_windows_suppose(&wanted->jobs->windows, &victim->window, -1);
             wanted->lacks_slot = false;
         }
         n_pages -= victim->n_pages;
@@ -113,18 +132,25 @@ static void add_victims(claim *wanted, reason why, const isb_group_queue *group)
     }
 }
 
-bool isb_make_room(isb_jobs *jobs, const isb_job *job, int32_t n_shared)
+bool isb_make_room(isb_jobs *jobs, isb_job *job, int32_t n_shared)
 {
     isb_page_pool *pool = &jobs->pool;
     int32_t n_needed = isb_pages_for(jobs, job->n_tokens);
+    isb_windows *windows = &jobs->windows;
+    int32_t n_window_pages =
+        isb_windows_choose(windows, &job->window, n_shared * pool->page_tokens, job->n_tokens);
     if (jobs->n_running == 0)
-        return isb_pages_stretch(pool, n_needed);
+        return isb_pages_stretch(pool, n_needed) &&
+               isb_pages_stretch(&windows->pool, n_window_pages);
 
     int32_t n_idle_shared = isb_pages_suppose(pool, job->pages, n_shared, 1);
+    n_window_pages +=
+        isb_windows_suppose(windows, &job->window, 1) - (job->window.end - job->window.first);
     claim wanted = {
         .jobs = jobs,
         .job = job,
         .n_lacking_pages = n_needed - n_shared + n_idle_shared - isb_pages_available(pool),
+        .n_lacking_window_pages = n_window_pages - isb_pages_available(&windows->pool),
         .lacks_slot = jobs->slots.n_slots > 0 && jobs->n_running >= jobs->slots.n_allowed,
         .victims_end = &wanted.victims,
     };
@@ -135,8 +161,11 @@ bool isb_make_room(isb_jobs *jobs, const isb_job *job, int32_t n_shared)
                 add_victims(&wanted, why, group);
 
     isb_pages_suppose(pool, job->pages, n_shared, -1);
-    for (isb_job *victim = wanted.victims; victim; victim = victim->next_victim)
+    isb_windows_suppose(windows, &job->window, -1);
+    for (isb_job *victim = wanted.victims; victim; victim = victim->next_victim) {
         isb_pages_suppose(pool, victim->pages, victim->n_pages, 1);
+        isb_windows_suppose(windows, &victim->window, 1);
+    }
     for (isb_job *victim = wanted.victims, *next = NULL; victim; victim = next) {
         next = victim->next_victim;
         victim->next_victim = NULL;

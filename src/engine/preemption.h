@@ -17,6 +17,6 @@ void isb_grow_jobs(isb_jobs *jobs);
 
 /* Says whether a waiting job, which lists `n_shared` remembered pages, now has room to start. To
  * make room it preempts jobs of other groups, if that is fair and enough. */
-bool isb_make_room(isb_jobs *jobs, const isb_job *job, int32_t n_shared);
+bool isb_make_room(isb_jobs *jobs, isb_job *job, int32_t n_shared);
 
 #endif

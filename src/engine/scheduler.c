@@ -51,17 +51,23 @@ static match match_prefix(const plan *step, isb_job *job)
     const isb_page_pool *pool = &step->jobs->pool;
     match found = {.prefix = job->salt->root, .snapshot = ISB_NO_SLOT};
     isb_prefix prefix = found.prefix;
+    int32_t first_window_page = 0; /* from which all are known */
     for (int32_t index = 0; index < cacheable_pages(step, job); index++) {
         int32_t end = (index + 1) * pool->page_tokens;
-        int32_t page = isb_pages_find(pool, &prefix, job->tokens + end - pool->page_tokens);
+        const int32_t *tokens = job->tokens + end - pool->page_tokens;
+        int32_t page = isb_pages_find(pool, &prefix, tokens);
         bool needs_scores = end > job->first_logit;
         if (page == ISB_NO_PAGE || (needs_scores && !isb_scores_suit(pool, page, job)))
             break;
         job->pages[index] = page;
+        if (!isb_windows_find(&step->jobs->windows, &job->window, index, prefix, tokens))
+            first_window_page = index + 1;
         /* The job cannot go on from here without the score of its next token. */
         if (needs_scores && isb_scores_next_token(pool, page) != job->tokens[end])
             continue;
         found.n_known = index + 1;
+        if (isb_windows_first_page(&step->jobs->windows, end) < first_window_page)
+            continue;
         int32_t snapshot = isb_slots_find(&step->jobs->slots, prefix);
         if (snapshot != ISB_NO_SLOT || !has_slots(step->jobs))
             found = (match){found.n_known, found.n_known, prefix, snapshot};
@@ -69,13 +75,15 @@ static match match_prefix(const plan *step, isb_job *job)
     return found;
 }
 
-static void plan_snapshots(const plan *step, isb_job *job, int32_t n_known_pages)
+/* Marks the places that later jobs are likely to start from. */
+static void plan_landmarks(const plan *step, isb_job *job, int32_t n_known_pages)
 {
     const int32_t n_pages[] = {n_known_pages, cacheable_pages(step, job)};
     int32_t last = job->n_computed;
     for (size_t i = 0; i < ISB_COUNT(n_pages); i++) {
         int32_t position = n_pages[i] * step->jobs->pool.page_tokens;
         bool pays = step->jobs->slots.max_snapshots > 0 && position - last >= MIN_SNAPSHOT_GAIN;
+        job->window.landmarks[i] = n_pages[i];
         job->snapshot_at[i] = pays ? position : 0;
         last = pays ? position : last;
     }
@@ -128,7 +136,7 @@ static bool admit(plan *step, isb_job *job, int32_t *snapshot)
     if (step->prefix_cache)
         isb_scores_start(&jobs->pool, job);
     step->stats->n_prefix_hit_tokens += (uint64_t)job->n_computed;
-    plan_snapshots(step, job, found.n_known);
+    plan_landmarks(step, job, found.n_known);
     *snapshot = found.snapshot;
     return true;
 }
@@ -142,7 +150,8 @@ static int32_t next_snapshot(const isb_job *job)
     return 0;
 }
 
-/* Adds as many tokens to a piece as its job has, and its group and the step can spare. */
+/* Adds as many tokens to a piece as its job has, and its group, the step and the window's pool can
+ * spare. */
 static void extend(plan *step, isb_piece *piece)
 {
     isb_jobs *jobs = step->jobs;
@@ -151,19 +160,23 @@ static void extend(plan *step, isb_piece *piece)
     int32_t snapshot_at = next_snapshot(job);
     int32_t n_left = (snapshot_at ? snapshot_at : job->n_tokens) - job->n_computed;
     int32_t n_spare = ISB_MIN(job->group->n_spare_tokens, step->n_spare_tokens);
-    int32_t n_tokens = ISB_MIN(n_left, n_spare);
+    int32_t wanted_end = job->n_computed + ISB_MIN(n_left, n_spare);
+    int32_t end = isb_windows_reach(&jobs->windows, &job->window, wanted_end);
+    int32_t n_tokens = end - job->n_computed;
     piece->n_tokens += n_tokens;
     job->n_computed += n_tokens;
     job->last_step = jobs->slots.step;
     job->group->n_spare_tokens -= n_tokens;
-    job->group->cut = n_tokens < n_left ? piece : NULL;
+    job->group->cut = n_tokens < n_left && end == wanted_end ? piece : NULL;
     step->n_spare_tokens -= n_tokens;
 
     /* Remembered at once, so that requests of one step share their common start. */
     while (step->prefix_cache && job->n_prefix_pages < job->n_computed / page_tokens) {
         int32_t index = job->n_prefix_pages++;
-        int32_t known = isb_pages_remember(&jobs->pool, job->pages[index], job->salt, &job->prefix,
-                                           job->tokens + (ptrdiff_t)index * page_tokens);
+        const int32_t *tokens = job->tokens + (ptrdiff_t)index * page_tokens;
+        int32_t known =
+            isb_pages_remember(&jobs->pool, job->pages[index], job->salt, &job->prefix, tokens);
+        isb_windows_remember(&jobs->windows, &job->window, index, job->prefix, tokens);
         isb_scores_pass_on(&jobs->pool, job, index, known);
     }
 

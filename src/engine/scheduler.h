@@ -6,7 +6,8 @@
  *
  * With recurrent layers a running job also holds a slot, and a remembered prefix is of use only up
  * to a snapshot of its state. One is taken where a prompt's last whole page ends, and where a
- * prompt parts from a remembered one. Pages are counted even if no layer fills them. */
+ * prompt parts from a remembered one. Pages are counted even if no layer fills them. Layers with a
+ * sliding window have other pages: see windows.h. */
 #ifndef ISB_ENGINE_SCHEDULER_H
 #define ISB_ENGINE_SCHEDULER_H
 

@@ -35,7 +35,9 @@ static isb_status allocate_arrays(isb_sequence *sequence, const isb_request *req
     size_t n_reports = capacity - sequence->result.first_reported + 1;
     size_t n_top = (size_t)request->top_logprobs;
     sequence->tokens = calloc(capacity, sizeof *sequence->tokens);
-    sequence->job.pages = calloc(capacity / (size_t)page_tokens + 1, sizeof *sequence->job.pages);
+    size_t n_pages = capacity / (size_t)page_tokens + 1;
+    sequence->job.pages = calloc(2 * n_pages, sizeof *sequence->job.pages);
+    sequence->job.window.pages = sequence->job.pages ? sequence->job.pages + n_pages : NULL;
     sequence->logprobs = calloc(n_reports, sizeof *sequence->logprobs);
     sequence->digests = request->digests ? calloc(n_reports, sizeof *sequence->digests) : NULL;
     sequence->top = n_top ? calloc(n_reports * n_top, sizeof *sequence->top) : NULL;

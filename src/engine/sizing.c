@@ -1,6 +1,7 @@
 #include "engine/sizing.h"
 
 #include "base/memory.h"
+#include "engine/windows.h"
 
 enum {
     MAX_STEP_TOKENS = 1 << 20,
@@ -58,6 +59,34 @@ static double size_slots(const isb_engine_options *options, const isb_model_info
     return size->n_slots * slot_bytes;
 }
 
+/* The most that layers with a window can use at once, and as much again for the prefix cache. */
+static int64_t count_useful_window_pages(const isb_engine_options *options,
+                                         const isb_model_info *info, int32_t page_tokens)
+{
+    int64_t n_each =
+        isb_window_pages(ISB_MIN(info->window_tokens, info->context_tokens), page_tokens) + 1;
+    return (options->no_prefix_cache ? 1 : 2) * n_each * options->max_batch +
+           options->max_step_tokens / page_tokens;
+}
+
+/* Returns how much of `budget` the windows take. Short sequences need as many of their pages as of
+ * the others, and long ones far fewer. So they get at most half, but room for one sequence. */
+static double size_windows(const isb_engine_options *options, const isb_model_info *info,
+                           int32_t page_tokens, double budget, isb_cache_size *size)
+{
+    if (info->window_tokens == 0)
+        return 0;
+    double page_bytes = (double)info->window_bytes_per_token * page_tokens;
+    double share = (double)info->window_bytes_per_token / (double)info->cache_bytes_per_token;
+    double n_fair = budget * (share < 1 ? ISB_MIN(share, 0.5) : 1) / page_bytes;
+    double n_for_one =
+        ISB_MIN(budget * share / page_bytes, isb_window_pages(info->window_tokens, page_tokens));
+    double n_most = (double)ISB_MIN(count_useful_window_pages(options, info, page_tokens),
+                                    MAX_CACHE_TOKENS / page_tokens);
+    size->n_window_pages = (int32_t)ISB_MAX(ISB_MIN(ISB_MAX(n_fair, n_for_one), n_most), 1);
+    return size->n_window_pages * page_bytes;
+}
+
 isb_cache_size isb_size_cache(const isb_engine_options *options, const isb_model_info *info,
                               const isb_forward *forward)
 {
@@ -67,16 +96,24 @@ isb_cache_size isb_size_cache(const isb_engine_options *options, const isb_model
     double budget = (is_lazy ? 0.5 : 0.85) * (double)isb_forward_free_bytes(forward);
     if (options->max_cache_bytes > 0 && options->cache_tokens == 0)
         budget = ISB_MIN(budget, (double)options->max_cache_bytes);
-    isb_cache_size size = {.max_idle_pages = INT32_MAX};
+    isb_cache_size size = {.max_idle_pages = INT32_MAX, .max_idle_window_pages = INT32_MAX};
     budget -= size_slots(options, info, is_lazy, budget, &size);
 
     if (options->cache_tokens > 0) {
         size.n_pages = (int32_t)ISB_CEIL_DIV(options->cache_tokens, page_tokens);
-    } else if (info->cache_bytes_per_token == 0) {
+        if (info->window_tokens > 0)
+            size.n_window_pages = (int32_t)ISB_MIN(
+                count_useful_window_pages(options, info, page_tokens), size.n_pages);
+        return size;
+    }
+
+    budget -= size_windows(options, info, page_tokens, budget, &size);
+    uint64_t token_bytes = info->cache_bytes_per_token - info->window_bytes_per_token;
+    if (token_bytes == 0) {
         size.n_pages = UNPAGED_CACHE_TOKENS / page_tokens;
         size.max_idle_pages = UNPAGED_IDLE_TOKENS / page_tokens;
     } else {
-        int64_t affordable = (int64_t)(budget / (double)info->cache_bytes_per_token);
+        int64_t affordable = (int64_t)(budget / (double)token_bytes);
         int64_t useful =
             (int64_t)options->max_batch * ISB_ROUND_UP(info->context_tokens, page_tokens);
         int64_t n_tokens = ISB_MIN(ISB_MIN(affordable, useful), MAX_CACHE_TOKENS);
@@ -84,5 +121,11 @@ isb_cache_size isb_size_cache(const isb_engine_options *options, const isb_model
         if (is_lazy)
             size.max_idle_pages = IDLE_TOKENS / page_tokens;
     }
+    int32_t n_for_one = isb_window_pages(info->window_tokens, page_tokens);
+    /* A sequence that its window cannot follow must be refused, and not wait for ever. */
+    if (size.n_window_pages < n_for_one)
+        size.n_pages = ISB_MIN(size.n_pages, size.n_window_pages);
+    if (is_lazy)
+        size.max_idle_window_pages = ISB_MAX(IDLE_TOKENS / page_tokens, n_for_one);
     return size;
 }

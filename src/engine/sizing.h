@@ -10,6 +10,8 @@ isb_status isb_size_steps(isb_engine_options *options, isb_step_defaults default
 typedef struct isb_cache_size {
     int32_t n_pages;
     int32_t max_idle_pages;
+    int32_t n_window_pages;
+    int32_t max_idle_window_pages;
     int32_t n_slots;
     int32_t max_snapshots;
 } isb_cache_size;

@@ -14,9 +14,10 @@ static isb_status lay_out(isb_cache *cache, const isb_network *network, isb_erro
         for (const isb_layer *layer = network->first_layer; layer; layer = layer->next) {
             isb_needs needs = {.limits = &(isb_runner_limits){0}};
             ISB_TRY(layer->kind->measure(layer, cache->runner->device, &needs, err));
-            cache->layers[cache->n_layers++] =
-                (isb_layer_cache){needs.page_bytes, cache->page_bytes, cache->slot_bytes};
-            cache->page_bytes += needs.page_bytes;
+            isb_page_kind kind = isb_page_kind_of(needs.window);
+            cache->layers[cache->n_layers++] = (isb_layer_cache){
+                kind, needs.page_bytes, cache->pools[kind].page_bytes, cache->slot_bytes};
+            cache->pools[kind].page_bytes += needs.page_bytes;
             cache->slot_bytes += needs.slot_bytes;
         }
     }
@@ -24,12 +25,15 @@ static isb_status lay_out(isb_cache *cache, const isb_network *network, isb_erro
 }
 
 isb_status isb_cache_init(isb_cache *cache, const isb_network *network, isb_runner *runner,
-                          int32_t n_pages, int32_t n_slots, isb_error *err)
+                          int32_t n_pages, int32_t n_window_pages, int32_t n_slots, isb_error *err)
 {
-    *cache = (isb_cache){.runner = runner, .n_pages = n_pages, .n_slots = n_slots};
+    *cache = (isb_cache){.runner = runner,
+                         .pools = {{.n_pages = n_pages}, {.n_pages = n_window_pages}},
+                         .n_slots = n_slots};
     ISB_TRY(lay_out(cache, network, err));
-    ISB_TRY(isb_device_allocate(runner->device, (size_t)n_pages * cache->page_bytes,
-                                "a cache of cache_tokens", &cache->pages, err));
+    for (isb_page_memory *pool = cache->pools; pool < cache->pools + ISB_PAGE_KINDS; pool++)
+        ISB_TRY(isb_device_allocate(runner->device, (size_t)pool->n_pages * pool->page_bytes,
+                                    "a cache of cache_tokens", &pool->data, err));
     return isb_device_allocate(runner->device, (size_t)n_slots * cache->slot_bytes,
                                "a sequence's state", &cache->slots, err);
 }
@@ -39,7 +43,8 @@ void isb_cache_release(isb_cache *cache)
     if (!cache->runner)
         return;
     const isb_device *device = cache->runner->device;
-    device->ops->release(device, cache->pages, (size_t)cache->n_pages * cache->page_bytes);
+    for (isb_page_memory *pool = cache->pools; pool < cache->pools + ISB_PAGE_KINDS; pool++)
+        device->ops->release(device, pool->data, (size_t)pool->n_pages * pool->page_bytes);
     device->ops->release(device, cache->slots, (size_t)cache->n_slots * cache->slot_bytes);
     free(cache->layers);
 }
@@ -51,7 +56,8 @@ static const isb_backend *ops_of(const isb_cache *cache)
 
 static char *page_memory(const isb_cache *cache, const isb_layer_cache *layer, int32_t page)
 {
-    return (char *)cache->pages + (size_t)cache->n_pages * layer->pages_offset +
+    const isb_page_memory *pool = &cache->pools[layer->kind];
+    return (char *)pool->data + (size_t)pool->n_pages * layer->pages_offset +
            (size_t)page * layer->page_bytes;
 }
 
@@ -63,7 +69,7 @@ static char *slot_memory(const isb_cache *cache, int32_t slot)
 void isb_cache_lend(const isb_cache *cache, size_t index, isb_pass *pass)
 {
     const isb_layer_cache *layer = &cache->layers[index];
-    pass->pages = cache->pages ? page_memory(cache, layer, 0) : NULL;
+    pass->pages = cache->pools[layer->kind].data ? page_memory(cache, layer, 0) : NULL;
     if (cache->slots)
         pass->state = (isb_state){slot_memory(cache, 0) + layer->slot_offset, cache->n_slots,
                                   cache->slot_bytes};
@@ -76,20 +82,21 @@ void isb_cache_copy_slot(const isb_cache *cache, int32_t to, int32_t from)
                             cache->slot_bytes);
 }
 
-void isb_cache_copy_page(const isb_cache *cache, int32_t to, int32_t from)
+void isb_cache_copy_page(const isb_cache *cache, isb_page_kind kind, int32_t to, int32_t from)
 {
     for (const isb_layer_cache *at = cache->layers; at < cache->layers + cache->n_layers; at++)
-        if (at->page_bytes > 0)
+        if (at->kind == kind && at->page_bytes > 0)
             ops_of(cache)->copy(cache->runner, page_memory(cache, at, to),
                                 page_memory(cache, at, from), at->page_bytes);
 }
 
-void isb_cache_discard_pages(const isb_cache *cache, int32_t first_page)
+void isb_cache_discard_pages(const isb_cache *cache, isb_page_kind kind, int32_t first_page)
 {
     for (const isb_layer_cache *at = cache->layers; at < cache->layers + cache->n_layers; at++)
-        if (at->page_bytes > 0)
+        if (at->kind == kind && at->page_bytes > 0)
             ops_of(cache)->discard(page_memory(cache, at, first_page),
-                                   (size_t)(cache->n_pages - first_page) * at->page_bytes);
+                                   (size_t)(cache->pools[kind].n_pages - first_page) *
+                                       at->page_bytes);
 }
 
 void isb_cache_discard_slot(const isb_cache *cache, int32_t slot)
@@ -97,10 +104,10 @@ void isb_cache_discard_slot(const isb_cache *cache, int32_t slot)
     ops_of(cache)->discard(slot_memory(cache, slot), cache->slot_bytes);
 }
 
-static void poison_page(const isb_cache *cache, int32_t page)
+static void poison_page(const isb_cache *cache, isb_page_kind kind, int32_t page)
 {
     for (const isb_layer_cache *at = cache->layers; at < cache->layers + cache->n_layers; at++)
-        if (at->page_bytes > 0)
+        if (at->kind == kind && at->page_bytes > 0)
             ops_of(cache)->poison(cache->runner, page_memory(cache, at, page), at->page_bytes);
 }
 
@@ -114,6 +121,7 @@ void isb_cache_poison(const isb_cache *cache, const isb_step *step)
             ops_of(cache)->poison(cache->runner, slot_memory(cache, step->slots[seq]),
                                   cache->slot_bytes);
         for (int32_t i = ISB_CEIL_DIV(start, page_tokens); i * page_tokens < end; i++)
-            poison_page(cache, step->page_tables[seq][i]);
+            for (isb_page_kind kind = 0; kind < ISB_PAGE_KINDS; kind++)
+                poison_page(cache, kind, isb_page_table(step, kind, seq)[i]);
     }
 }

@@ -150,12 +150,12 @@ uint64_t isb_forward_writable_bytes(const isb_forward *forward)
     return forward->device->ops->writable_bytes(forward->device);
 }
 
-isb_status isb_forward_create_cache(isb_forward *forward, int32_t n_pages, int32_t n_slots,
-                                    const isb_cache **out, isb_error *err)
+isb_status isb_forward_create_cache(isb_forward *forward, int32_t n_pages, int32_t n_window_pages,
+                                    int32_t n_slots, const isb_cache **out, isb_error *err)
 {
     *out = &forward->cache;
-    return isb_cache_init(&forward->cache, forward->network, forward->runner, n_pages, n_slots,
-                          err);
+    return isb_cache_init(&forward->cache, forward->network, forward->runner, n_pages,
+                          n_window_pages, n_slots, err);
 }
 
 /* The head norms its own rows, so without a gate the last pass needs no end. */

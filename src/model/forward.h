@@ -40,8 +40,8 @@ uint64_t isb_forward_free_bytes(const isb_forward *forward);
 uint64_t isb_forward_writable_bytes(const isb_forward *forward);
 
 /* Once, before the first step. It lasts as long as `forward`. */
-isb_status isb_forward_create_cache(isb_forward *forward, int32_t n_pages, int32_t n_slots,
-                                    const struct isb_cache **out, isb_error *err);
+isb_status isb_forward_create_cache(isb_forward *forward, int32_t n_pages, int32_t n_window_pages,
+                                    int32_t n_slots, const struct isb_cache **out, isb_error *err);
 
 /* The calls below take effect in order, and may return before their work is done. */
 

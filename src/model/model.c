@@ -245,6 +245,8 @@ isb_status isb_model_fill_info(isb_model *model, isb_error *err)
         .n_parameters = network->weights.n_parameters,
         .weight_bytes = network->weights.n_bytes,
         .step_weight_bytes = needs.step_weight_bytes,
+        .window_tokens = needs.window,
+        .window_bytes_per_token = needs.window_page_bytes / (uint64_t)device->page_tokens,
         .cache_bytes_per_token = needs.page_bytes / (uint64_t)device->page_tokens,
         .state_bytes_per_sequence = needs.slot_bytes,
         .hidden_size = network->hidden_size,

@@ -49,6 +49,8 @@ isb_status isb_network_measure(const isb_network *network, const isb_device *dev
         out->n_terms = ISB_MAX(out->n_terms, needs.n_terms);
         out->n_token_experts = ISB_MAX(out->n_token_experts, needs.n_token_experts);
         out->page_bytes += n_passes * needs.page_bytes;
+        out->window_page_bytes += needs.window ? n_passes * needs.page_bytes : 0;
+        out->window = ISB_MAX(out->window, needs.window);
         out->slot_bytes += n_passes * needs.slot_bytes;
         layer_bytes -= needs.unread_weight_bytes;
     }

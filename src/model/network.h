@@ -42,6 +42,8 @@ typedef struct isb_network_needs {
     size_t scratch_bytes;     /* of the neediest layer */
     int32_t n_terms, n_token_experts;
     uint64_t page_bytes, slot_bytes;
+    uint64_t window_page_bytes; /* the part of page_bytes that layers with a window take */
+    int32_t window;             /* the widest */
     uint64_t step_weight_bytes; /* what a step of one token must read */
 } isb_network_needs;
 

@@ -197,7 +197,8 @@ static void check(isb_element dtype, int32_t threads)
     isb_forward *forward = NULL;
     const isb_cache *cache = NULL;
     assert_ok(isb_forward_create(&model, threads, MAX_ROWS, N_SEQS, &forward, &err));
-    assert_ok(isb_forward_create_cache(forward, N_SEQS * MAX_PAGES, 0, &cache, &err));
+    assert_ok(
+        isb_forward_create_cache(forward, N_SEQS * MAX_PAGES, N_SEQS * MAX_PAGES, 0, &cache, &err));
     assert_int_not_equal(cache->layers[0].page_bytes, 0);
     run_sequences(forward, (uint64_t)threads);
 

@@ -44,7 +44,7 @@ size_t isb_cpu_partials_bytes(const isb_runner_limits *limits)
     return n_bytes;
 }
 
-static int32_t cut_spans(isb_cpu_runner *runner, int32_t max_tokens)
+static int32_t cut_spans(isb_cpu_runner *runner, int32_t max_tokens, isb_page_kind kind)
 {
     const isb_step *step = &runner->step;
     int32_t n_spans = 0;
@@ -53,8 +53,8 @@ static int32_t cut_spans(isb_cpu_runner *runner, int32_t max_tokens)
         for (int32_t row = step->cu_seqlens[seq]; row < end;) {
             int32_t position = runner->positions[row];
             int32_t n_tokens = ISB_MIN(end - row, max_tokens - position % max_tokens);
-            runner->spans[n_spans++] =
-                (isb_query_span){step->page_tables[seq], row, position, n_tokens, -1, 1, 0};
+            runner->spans[n_spans++] = (isb_query_span){
+                isb_page_table(step, kind, seq), row, position, n_tokens, -1, 1, 0};
             row += n_tokens;
         }
     }
@@ -220,7 +220,7 @@ static void attend(isb_runner *base, const isb_attention *attention,
     };
     assert(job.offsets.end <= job.scratch.bytes_each);
 
-    int32_t n_spans = cut_spans(runner, span_tokens(heads));
+    int32_t n_spans = cut_spans(runner, span_tokens(heads), isb_page_kind_of(attention->window));
     uint64_t n_shared = join_spans(runner, n_spans, attention);
     if (n_shared > runner->n_step_shared_keys) {
         base->n_shared_keys += n_shared - runner->n_step_shared_keys;

@@ -39,7 +39,7 @@ typedef struct isb_queue {
 typedef struct isb_cuda_row {
     int32_t token; /* -1: padding */
     int32_t position;
-    int32_t page;
+    int32_t page, window_page;
 } isb_cuda_row;
 
 /* Attention's work for one view. Every task runs once for each KV head: see attention.h. */

@@ -16,7 +16,8 @@ size_t isb_cuda_step_capacity(const isb_runner_limits *limits)
     size_t n_seqs = (size_t)limits->max_seqs;
     size_t n_pages =
         limits->n_views ? n_seqs * (size_t)ISB_CEIL_DIV(limits->max_context, ISB_PAGE_TOKENS) : 0;
-    size_t n_words = 3 * n_seqs + 1 + n_rows + n_pages + 1; /* the last aligns the tasks */
+    size_t n_words =
+        3 * n_seqs + 1 + n_rows + ISB_PAGE_KINDS * n_pages + 1; /* the last aligns the tasks */
     size_t n_tasks = 0;
     for (int32_t view = 0; view < limits->n_views; view++) {
         isb_attention_shape shape = isb_attention_shape_of(&limits->views[view].heads);
@@ -26,7 +27,8 @@ size_t isb_cuda_step_capacity(const isb_runner_limits *limits)
         sizeof(isb_cuda_step) + n_rows * sizeof(isb_cuda_row) + n_words * sizeof(int32_t) +
         n_tasks * sizeof(isb_attention_task) +
         (size_t)limits->n_views * isb_joint_task_bytes(limits->max_seqs, (int64_t)n_pages);
-    return ISB_ROUND_UP(n_bytes, _Alignof(isb_reader)) + n_seqs * sizeof(isb_reader);
+    return ISB_ROUND_UP(n_bytes, _Alignof(isb_reader)) +
+           ISB_PAGE_KINDS * n_seqs * sizeof(isb_reader);
 }
 
 isb_cuda_batch isb_cuda_step_batch(const isb_cuda_step *step, isb_bucket bucket)
@@ -114,8 +116,12 @@ static void write_rows(isb_cuda_row *rows, const isb_cuda_batch *batch, const is
     for (int32_t seq = 0; seq < step->n_seqs; seq++) {
         for (int32_t at = step->start_positions[seq]; row < step->cu_seqlens[seq + 1];
              at++, row++) {
-            int32_t page = paged ? step->page_tables[seq][at / ISB_PAGE_TOKENS] : 0;
-            rows[row] = (isb_cuda_row){step->tokens[row], at, page};
+            rows[row] = (isb_cuda_row){.token = step->tokens[row], .position = at};
+            if (paged) {
+                rows[row].page = step->page_tables[seq][at / ISB_PAGE_TOKENS];
+                rows[row].window_page =
+                    isb_page_table(step, ISB_WINDOW_PAGES, seq)[at / ISB_PAGE_TOKENS];
+            }
             seq_idx[row] = seq;
         }
     }
@@ -137,20 +143,23 @@ static void write_sequences(const isb_cuda_batch *batch, const isb_step *step)
 }
 
 /* The host's own notes lie at the end of the step's memory, and are not copied. */
-static isb_reader *locate_readers(isb_cuda_step *out, const isb_runner_limits *limits)
+static isb_reader *locate_readers(isb_cuda_step *out, const isb_runner_limits *limits,
+                                  isb_page_kind kind)
 {
-    return (isb_reader *)((char *)out + isb_cuda_step_capacity(limits)) - limits->max_seqs;
+    return (isb_reader *)((char *)out + isb_cuda_step_capacity(limits)) -
+           (ptrdiff_t)(kind + 1) * limits->max_seqs;
 }
 
 /* The page tables go one after another, from `to` on. Returns their end. */
-static int32_t *write_page_tables(int32_t *to, isb_reader *readers, const isb_step *step)
+static int32_t *write_page_tables(int32_t *to, isb_reader *readers, const isb_step *step,
+                                  isb_page_kind kind)
 {
     for (int32_t seq = 0; seq < step->n_seqs; seq++) {
         readers[seq] = (isb_reader){.pages = to,
                                     .first_query = step->cu_seqlens[seq],
                                     .n_queries = step->cu_seqlens[seq + 1] - step->cu_seqlens[seq],
                                     .n_keys = end_position(step, seq)};
-        memcpy(to, step->page_tables[seq], (size_t)count_pages(step, seq) * sizeof *to);
+        memcpy(to, isb_page_table(step, kind, seq), (size_t)count_pages(step, seq) * sizeof *to);
         to += count_pages(step, seq);
     }
     return to;
@@ -165,10 +174,14 @@ isb_written_step isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, i
 
     int32_t *words = (int32_t *)out;
     int32_t *end = (int32_t *)batch.seq_idx + batch.n_rows;
-    isb_reader *readers = locate_readers(out, limits);
-    if (limits->n_views > 0) {
-        end = write_page_tables(end, readers, step);
-        isb_readers_sort(readers, step->n_seqs);
+    isb_reader *readers[ISB_PAGE_KINDS] = {NULL};
+    for (int32_t i = 0; i < limits->n_views; i++) {
+        isb_page_kind kind = isb_page_kind_of(limits->views[i].window);
+        if (readers[kind])
+            continue;
+        readers[kind] = locate_readers(out, limits, kind);
+        end = write_page_tables(end, readers[kind], step, kind);
+        isb_readers_sort(readers[kind], step->n_seqs);
     }
 
     isb_written_step written = {0};
@@ -179,8 +192,9 @@ isb_written_step isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, i
                                   .shape = isb_attention_shape_of(&view->heads),
                                   .tasks = tasks,
                                   .splits_all = bucket.decodes && view->window == 0};
-        int64_t n_shared =
-            isb_tasks_add_readers(&writer, &out->attention[i], readers, step->n_seqs, view->window);
+        int64_t n_shared = isb_tasks_add_readers(&writer, &out->attention[i],
+                                                 readers[isb_page_kind_of(view->window)],
+                                                 step->n_seqs, view->window);
         isb_tasks_finish(&writer, &out->attention[i]);
         written.n_shared_keys = ISB_MAX(written.n_shared_keys, (uint64_t)n_shared);
         tasks = writer.tasks + writer.n_tasks;

@@ -50,6 +50,7 @@ typedef struct isb_needs {
     int32_t n_terms;              /* that it passes to isb_pass_add_terms */
     int32_t n_token_experts;      /* that it passes to isb_pass_keep_experts */
     size_t page_bytes;            /* of the KV cache, for one page of tokens */
+    int32_t window;               /* of those pages' attention; 0: none */
     size_t slot_bytes;            /* of recurrent state, for one sequence */
     uint64_t unread_weight_bytes; /* that a step of one token does not read */
 } isb_needs;

@@ -35,6 +35,7 @@ isb_status isb_needs_view(isb_needs *needs, const isb_device *device, isb_view v
         return isb_fail(err, ISB_UNSUPPORTED, "the model has more than %d kinds of attention",
                         ISB_MAX_VIEWS);
     limits->views[index] = view;
+    needs->window = view.window;
     limits->n_views += index == limits->n_views;
     return device->ops->measure_attention(device, &view, &needs->page_bytes, err);
 }

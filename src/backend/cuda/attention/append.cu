@@ -21,7 +21,7 @@ static __global__ void __launch_bounds__(THREADS)
     if (head.is_query)
         head.rotated.store(head.source(blockIdx.x));
     else if (head.index == wanted)
-        head.append(row.page, row.position);
+        head.append(attention.window ? row.window_page : row.page, row.position);
 }
 
 extern "C" cudaError_t isb_launch_append(const isb_queue *queue, const isb_cuda_step *step,
