@@ -1,9 +1,8 @@
 """Hands a trainer's tensors to the library."""
 
 import ctypes
-import re
 import types
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,23 +14,6 @@ from isobatch._library import call, make
 from isobatch._model import Model
 
 Weights = Iterable[tuple[str, Array]] | Mapping[str, Array]
-
-_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
-
-
-def _as_in_files(name: str, tensor: Array) -> Iterator[tuple[str, Array]]:
-    """transformers holds a layer's experts in two tensors, and files hold three for each."""
-    fused = _FUSED_EXPERTS.fullmatch(name)
-    if not fused or len(getattr(tensor, "shape", ())) != 3:
-        yield name, tensor
-        return
-    n_experts, n_rows, _ = tensor.shape
-    for expert in range(n_experts):
-        if fused[2] == "down_proj":
-            yield f"{fused[1]}.{expert}.down_proj.weight", tensor[expert]
-        else:
-            yield f"{fused[1]}.{expert}.gate_proj.weight", tensor[expert, : n_rows // 2]
-            yield f"{fused[1]}.{expert}.up_proj.weight", tensor[expert, n_rows // 2 :]
 
 
 class _Given(NamedTuple):
@@ -104,14 +86,13 @@ class Update:
         self._views: list[View] = []
         self._tensors: list[Any] = []
         given, streams = [], set()
-        for pair in weights.items() if isinstance(weights, Mapping) else weights:
-            for name, tensor in _as_in_files(*pair):
-                view = view_of(name, tensor)
-                is_copied = view.device not in ("cpu", device) or not view.is_dense()
-                self._add(name, host_view(name, tensor) if is_copied else view)
-                given.append(_Given(name, tensor, view, _version(tensor), is_copied))
-                if view.device != "cpu" and not is_copied:
-                    streams.add(framework_of(tensor).stream())
+        for name, tensor in weights.items() if isinstance(weights, Mapping) else weights:
+            view = view_of(name, tensor)
+            is_copied = view.device not in ("cpu", device) or not view.is_dense()
+            self._add(name, host_view(name, tensor) if is_copied else view)
+            given.append(_Given(name, tensor, view, _version(tensor), is_copied))
+            if view.device != "cpu" and not is_copied:
+                streams.add(framework_of(tensor).stream())
         if not given and not isinstance(weights, Collection):
             raise ValueError("the iterator gave no weights: was it used before?")
         _refuse_shared_memory(given, may_tie)

@@ -37,6 +37,8 @@ typedef struct isb_device {
     int32_t activation_bytes;
     bool on_host; /* its memory is the host's, and rows may be of any element type and alignment */
     int32_t page_tokens;
+    /* 0, or attention's heads are this wide times a power of two, and others are filled up. */
+    int32_t least_head_width;
     int32_t n_matrix_writers; /* threads that may move weights at once; 0 is 1 */
 
     /* Defaults that suit the device. */
@@ -188,6 +190,11 @@ struct isb_backend {
                             void *context, isb_error *err);
     /* fp32 output = the matrix's row for each token. */
     void (*embed)(isb_runner *runner, const isb_matrix *table, float *output);
+    /* fp32 output += the matrix's row for each position. */
+    void (*add_positions)(isb_runner *runner, const isb_matrix *table, float *output);
+    void (*map)(isb_runner *runner, const isb_mapping *mapping);
+    void (*arrange)(isb_runner *runner, const isb_arrangement *arrangement);
+    void (*bias_experts)(isb_runner *runner, const isb_expert_biases *biases);
     void (*rotary)(isb_runner *runner, const isb_rotary *rotary);
     void (*project)(isb_runner *runner, const isb_projection *projection);
     void (*route)(isb_runner *runner, const isb_routing *routing);

@@ -2,6 +2,7 @@
 #ifndef ISB_BACKEND_OPERATIONS_H
 #define ISB_BACKEND_OPERATIONS_H
 
+#include "base/elementary.h"
 #include "base/encoding.h"
 
 /* ---- Weights --------------------------------------------------------------------------------- */
@@ -36,7 +37,21 @@ typedef enum isb_activation {
     ISB_IDENTITY,
     ISB_SILU,
     ISB_RELU2, /* max(y, 0)^2; a NaN stays one */
+    ISB_GELU_TANH,
+    ISB_GELU,
+    ISB_SIGMOID,
 } isb_activation;
+
+/* GELU by tanh is x * sigmoid(LINEAR x + CUBIC x^3). */
+#define ISB_GELU_LINEAR 1.5957691216F
+#define ISB_GELU_CUBIC 0.0713548163F
+/* The normal distribution's tail beyond x >= 0 is exp(-x^2 / 2) times a polynomial in
+ * t = 1 / (1 + SLOPE x), to 1e-7 (Abramowitz and Stegun, 7.1.26). The terms run from t^5 to t. */
+#define ISB_NORMAL_TAIL_SLOPE 0.231641888F
+#define ISB_NORMAL_TAIL_TERMS                                                     \
+    {                                                                             \
+        0.5307027145F, -0.7265760135F, 0.7107068705F, -0.142248368F, 0.127414796F \
+    }
 
 typedef enum isb_store {
     ISB_STORE,     /* activations = y */
@@ -53,9 +68,9 @@ typedef struct isb_epilogue {
 
 /* A GEMM: y = norm(input) matrix^T + bias, then the epilogue. */
 typedef struct isb_projection {
-    const void *input; /* fp32 with a norm, activations without */
+    const void *input; /* fp32 with a norm or picked rows, otherwise activations */
     isb_norm norm;
-    /* NULL: all the step's rows. Else, only with a norm and outside `forward`, output row i is made
+    /* NULL: all the step's rows. Else, only outside `forward`, output row i is made
      * from input row picked_rows[i] (host). */
     const int32_t *picked_rows;
     int32_t n_picked;
@@ -96,6 +111,7 @@ typedef struct isb_router {
     bool sigmoid;          /* a score is the logit's sigmoid, and not its softmax */
     bool normalizes;       /* a weight is score / (the chosen scores' sum + 1e-20) */
     float scale;           /* of the weights */
+    bool gates_shared;     /* the shared experts' weight is the sigmoid of one more logit */
 } isb_router;
 
 /* A place is one of the experts that a row goes through. */
@@ -109,14 +125,20 @@ static inline int32_t isb_count_experts(const isb_router *router)
     return router->n_experts + router->n_shared;
 }
 
+ISB_INLINE int32_t isb_count_logits(const isb_router *router)
+{
+    return router->n_experts + router->gates_shared;
+}
+
 /* Gives each place of each row an expert, in ascending order, and a weight. */
 typedef struct isb_routing {
     isb_router router;
-    const float *logits; /* fp32, [n_experts] a row */
+    const float *logits; /* fp32, isb_count_logits a row */
     const float *bias;   /* device; added to scores for choosing, not for weighing. May be NULL */
     float *weights;      /* fp32, one a place */
     void *routes;        /* device, of `routes_bytes`: the experts, in the back end's own form */
     int32_t *experts;    /* device, one a place: the same for anyone to read. May be NULL */
+    const float *expert_scales; /* device; a further factor of each expert's weight. May be NULL */
 } isb_routing;
 
 /* Activations for each place of each row. Strides are in values. */
@@ -139,17 +161,72 @@ typedef struct isb_grouped_projection {
     isb_activation activation;      /* as in isb_epilogue */
 } isb_grouped_projection;
 
-/* residual += the sum of a row's terms, in order, each times its weight; or += the norm of its only
- * term. Then output = norm(residual). */
+/* Adds its expert's biases to each place's sums. With `gated`, the sums are pairs of a gate and a
+ * value, and each pair gives gpt-oss's clamped SwiGLU. */
+typedef struct isb_expert_biases {
+    void *sums; /* activations, [n_places][width] a row */
+    int32_t n_places, width;
+    const int32_t *experts; /* a routing's */
+    const float *biases;    /* device, [expert][width] */
+    void *gated;            /* activations, [n_places][width / 2] a row; or NULL */
+} isb_expert_biases;
+
+/* That is g * sigmoid(SLOPE * g) * v, with g and v from the next two. A NaN stays one. */
+#define ISB_CLAMPED_SLOPE 1.702F
+
+ISB_INLINE float isb_clamp_gate(float gate)
+{
+    return gate > 7 ? 7 : gate;
+}
+
+ISB_INLINE float isb_clamp_value(float value)
+{
+    return (value < -7 ? -7 : isb_clamp_gate(value)) + 1;
+}
+
+/* Groups of values in each row. */
+typedef struct isb_operand {
+    isb_places places; /* without data it is left out */
+    bool is_f32;       /* otherwise activations */
+} isb_operand;
+
+typedef enum isb_norm_kind {
+    ISB_UNNORMED,
+    ISB_RMS_NORM,
+    ISB_LAYER_NORM, /* the mean is subtracted first */
+} isb_norm_kind;
+
+/* The steps between products that no other operation has room for. For each group of each row:
+ *
+ *     output = cap(activation((norm(x) * gains + bias) * scale)) * times + plus
+ *
+ * What is 0 or NULL is left out, and without x the formula starts from zeros. The output may be in
+ * the very place of another operand. */
+typedef struct isb_mapping {
+    isb_operand x, times, plus, output;
+    int32_t n_groups, width; /* of a group */
+    isb_norm_kind norm;
+    float epsilon;
+    const float *gains, *bias; /* device, [width] */
+    float scale;
+    isb_activation activation;
+    float soft_cap; /* as in isb_attention */
+    int32_t n_rows; /* 0: the step's. Otherwise outside `forward` */
+} isb_mapping;
+
+/* residual += the sum of a row's terms, in order, each times its weight; or += its only term,
+ * perhaps normed. Then output = norm(residual). */
 typedef struct isb_join {
     float *residual;
     int32_t width;
     const void *terms;    /* activations, [n_terms][width] a row */
     int32_t n_terms;      /* may be 0 */
-    const float *weights; /* fp32, [n_terms] a row; NULL with term_norm */
+    const float *weights; /* fp32, [n_terms] a row; NULL for an only term */
     isb_norm term_norm;
-    isb_norm norm; /* without one there is no output */
-    void *output;  /* activations */
+    float term_scale;          /* multiplies what is added; 0: nothing does */
+    const float *stream_scale; /* device, or NULL: one number, which then multiplies the residual */
+    isb_norm norm;             /* without one there is no output */
+    void *output;              /* activations */
 } isb_join;
 
 /* Ends a pass of a looped network: residual = norm(residual). With a gate, a row's chance of going
@@ -207,7 +284,31 @@ typedef struct isb_attention {
     float scale;
     void *pages;  /* device: this layer's pool, each page `page_bytes` long */
     void *output; /* activations, [n_query * width] a row */
+    /* The pages are another layer's, which has filled them. The queries are taken as they are. */
+    bool only_reads;
+    const float *sinks; /* device, or NULL: for each query head, a score that has no value */
+    float *log_totals;  /* with sinks, scratch: fp32, [n_query] a row */
 } isb_attention;
+
+/* Fills an isb_attention's `qkv` with heads that need more than `attend` does: they lie in another
+ * order, turn only in part, or are narrower than the device's, and so are filled up with zeros. */
+typedef struct isb_arrangement {
+    isb_places queries, keys, values; /* without keys, only the queries are written */
+    int32_t width;                    /* of those heads */
+    isb_norm query_norm, key_norm;
+    const float *rotary_table; /* NULL: no rotation */
+    int32_t n_pairs;           /* (i, i + n_pairs) turn together */
+    float query_growth;        /* 0, or see isb_query_factor */
+    int32_t growth_tokens;
+    isb_heads heads;
+    void *qkv;
+} isb_arrangement;
+
+ISB_INLINE float isb_query_factor(const isb_arrangement *heads, int32_t position)
+{
+    int32_t n_spans = heads->query_growth != 0 ? position / heads->growth_tokens : 0;
+    return n_spans > 0 ? 1 + heads->query_growth * (float)isb_log(1 + n_spans) : 1;
+}
 
 /* Attention over a latent (MLA). A key is the normed latent and then a rotated part, which all
  * heads share. A row of `qkv` is only the query heads, each with its first latent_width values

@@ -5,8 +5,10 @@
 #include "formats/fp8.h"
 #include "formats/json.h"
 #include "formats/merge.h"
+#include "formats/mxfp4.h"
 #include "formats/pytorch.h"
 #include "formats/safetensors.h"
+#include "formats/spelling.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -59,7 +61,8 @@ static isb_status add_shards(isb_checkpoint *checkpoint, const isb_checkpoint_la
         if (!json_is_string(shard) || !isb_path_stays_inside(json_string_value(shard)))
             return isb_fail(err, ISB_DAMAGED, "%s: tensor %s is not in a file of this folder",
                             checkpoint->path, tensor);
-        ISB_TRY(add_file(checkpoint, layout, folder, json_string_value(shard), err));
+        if (!isb_is_beside_text(tensor))
+            ISB_TRY(add_file(checkpoint, layout, folder, json_string_value(shard), err));
     }
     return ISB_OK;
 }
@@ -124,7 +127,7 @@ static int compare_names(const void *left, const void *right)
     return strcmp(((const isb_tensor *)left)->name, ((const isb_tensor *)right)->name);
 }
 
-static isb_status sort_tensors(isb_checkpoint *checkpoint, isb_error *err)
+isb_status isb_checkpoint_sort(isb_checkpoint *checkpoint, isb_error *err)
 {
     isb_tensor *tensors = checkpoint->tensors;
     if (checkpoint->n_tensors == 0)
@@ -145,7 +148,7 @@ static isb_status open_layout(const char *folder, const isb_checkpoint_layout *l
         return isb_fail_memory(err);
     isb_status status = add_files(checkpoint, folder, layout, err);
     if (status == ISB_OK)
-        status = sort_tensors(checkpoint, err);
+        status = isb_checkpoint_sort(checkpoint, err);
     if (status == ISB_OK)
         *out = checkpoint;
     else
@@ -214,7 +217,7 @@ isb_status isb_checkpoint_alias(isb_checkpoint *checkpoint, const isb_tensor *te
     if (!alias->name)
         return isb_fail_memory(err);
     ISB_TRY(isb_merge_attach(alias, &source, 0, err));
-    return sort_tensors(checkpoint, err);
+    return isb_checkpoint_sort(checkpoint, err);
 }
 
 const isb_tensor *isb_checkpoint_find(const isb_checkpoint *checkpoint, const char *name)
@@ -226,6 +229,10 @@ const isb_tensor *isb_checkpoint_find(const isb_checkpoint *checkpoint, const ch
 isb_status isb_tensor_read_stored(const isb_tensor *tensor, uint64_t first_byte, void *data,
                                   size_t n_bytes, isb_error *err)
 {
+    first_byte += tensor->skipped_bytes;
+    if (tensor->exponents_file)
+        return isb_mxfp4_read(tensor, first_byte / sizeof(uint16_t), data,
+                              n_bytes / sizeof(uint16_t), err);
     if (tensor->scales)
         return isb_fp8_read(tensor, first_byte / sizeof(uint16_t), data, n_bytes / sizeof(uint16_t),
                             err);

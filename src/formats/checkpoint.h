@@ -25,6 +25,12 @@ typedef struct isb_tensor {
     isb_encoding encoding;
     struct isb_block_scales *scales; /* if not NULL, the file holds FP8: see fp8.h */
     struct isb_merge *merge;         /* if not NULL, an adapter changes it: see merge.h */
+    /* If not NULL, the file holds MXFP4, and its scales are there: see mxfp4.h. */
+    const isb_tensor_file *exponents_file;
+    uint64_t exponents_offset;
+    /* These two are set by spelling.h. */
+    uint64_t skipped_bytes; /* it is a piece of a larger tensor, which begins this much earlier */
+    bool is_transposed;     /* a matrix whose values lie column after column */
 } isb_tensor;
 
 typedef struct isb_checkpoint {
@@ -60,6 +66,9 @@ isb_status isb_checkpoint_open_named(const char *folder, const char *named, isb_
                                      isb_error *err);
 isb_status isb_checkpoint_open_adapter(const char *folder, isb_checkpoint **out, isb_error *err);
 void isb_checkpoint_destroy(isb_checkpoint *checkpoint);
+
+/* After names have changed. It fails if two are the same. */
+isb_status isb_checkpoint_sort(isb_checkpoint *checkpoint, isb_error *err);
 
 /* NULL if there is none. */
 const isb_tensor *isb_checkpoint_find(const isb_checkpoint *checkpoint, const char *name);

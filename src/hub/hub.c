@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "formats/checkpoint.h"
 #include "formats/json.h"
+#include "formats/spelling.h"
 #include "hub/cache.h"
 #include "hub/environment.h"
 
@@ -179,6 +180,8 @@ static isb_status fetch_shards(locator *job, const char *weights_index, json_t *
         if (!shard || !isb_path_stays_inside(shard))
             return isb_fail(err, ISB_DAMAGED, "%s puts %s outside the model's folder",
                             weights_index, json_object_iter_key(item));
+        if (isb_is_beside_text(json_object_iter_key(item)))
+            continue;
         if (strcmp(shard, previous) != 0)
             ISB_TRY(fetch_weight_file(job, shard, err));
         previous = shard;

@@ -34,11 +34,11 @@ void *isb_build_layer(isb_builder *build, const isb_layer_kind *kind, size_t n_b
     return layer;
 }
 
-int32_t isb_build_rotary(isb_builder *build, const isb_config *config, int32_t width)
+int32_t isb_build_rotary(isb_builder *build, isb_rotary_keys keys, int32_t width)
 {
     isb_network *network = build->network;
     assert(network->n_rotaries < ISB_MAX_ROTARIES);
-    isb_frequencies_read(config, width, &network->context_tokens,
+    isb_frequencies_read(build->config, &keys, width, &network->context_tokens,
                          &network->rotaries[network->n_rotaries]);
     return network->n_rotaries++;
 }
@@ -67,7 +67,35 @@ isb_linear isb_build_linear(isb_builder *build, isb_weight_kind kind, const isb_
 
 isb_norm_weights isb_build_norm(isb_builder *build, const char *name, int32_t width)
 {
-    return (isb_norm_weights){isb_build_vector(build, ISB_GAINS, name, width), build->epsilon};
+    if (!name)
+        return ISB_NO_NORM;
+    isb_weight_kind kind = build->norm_style == ISB_OFFSET_NORMS ? ISB_OFFSET_GAINS : ISB_GAINS;
+    isb_norm_weights norm = {isb_build_vector(build, kind, name, width), build->epsilon, NULL};
+    if (build->norm_style == ISB_LAYER_NORMS)
+        norm.bias = isb_build_vector(build, ISB_BIASES, name, width);
+    return norm;
+}
+
+void isb_build_output_norm(isb_builder *build, const char *name)
+{
+    isb_network *network = build->network;
+    if (network->last_layer)
+        network->last_layer->output_norm = isb_build_norm(build, name, network->hidden_size);
+}
+
+void isb_build_in_parallel(isb_builder *build, const char *sum_norm)
+{
+    isb_network *network = build->network;
+    if (!network->last_layer)
+        return;
+    network->last_layer->is_parallel = true;
+    network->last_layer->sum_norm = isb_build_norm(build, sum_norm, network->hidden_size);
+}
+
+void isb_build_stream_scale(isb_builder *build, const char *name)
+{
+    if (build->network->last_layer)
+        build->network->last_layer->stream_scale = isb_build_vector(build, ISB_FACTORS, name, 1);
 }
 
 void isb_build_stack(const isb_weight **first, isb_weight *weight, isb_cut cut)

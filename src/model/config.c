@@ -39,6 +39,10 @@ isb_status isb_config_override(const isb_config *config, const char *assignment,
     if (json_object_setn_new(config->json, assignment, key_bytes, value) != 0 ||
         json_object_setn_new(config->unread, assignment, key_bytes, json_true()) != 0)
         return isb_fail(err, ISB_INVALID, "config override \"%s\" is not valid UTF-8", assignment);
+    json_t *text = json_object_get(config->json, ISB_TEXT_CONFIG);
+    if (json_is_object(text) && text != value &&
+        json_object_setn(text, assignment, key_bytes, value) != 0)
+        return isb_fail_memory(err);
     return ISB_OK;
 }
 
@@ -57,7 +61,7 @@ void isb_config_fail(const isb_config *config, isb_status status, const char *fo
 {
     if (isb_config_failed(config))
         return;
-    char cause[sizeof config->fault->message / 2];
+    char cause[sizeof config->fault->message * 3 / 4];
     va_list arguments;
     va_start(arguments, format);
     (void)vsnprintf(cause, sizeof cause, format, arguments);
@@ -86,6 +90,11 @@ bool isb_config_flag(const isb_config *config, const char *key, bool fallback)
     if (value && !json_is_boolean(value))
         fail_value(config, key, "true or false");
     return value ? json_is_true(value) : fallback;
+}
+
+bool isb_config_is_on_by_default(const isb_config *config, const char *key)
+{
+    return isb_config_flag(config, key, !json_is_null(json_object_get(config->json, key)));
 }
 
 const char *isb_config_string(const isb_config *config, const char *key, const char *fallback)
@@ -172,6 +181,24 @@ void isb_config_only(const isb_config *config, const char *key, const char *only
             isb_config_fail(config, ISB_UNSUPPORTED, "%s %s is not supported, only %s", key,
                             spell(item).text, only);
     }
+}
+
+int32_t isb_config_choice(const isb_config *config, const char *key, int32_t index,
+                          const char *const *choices)
+{
+    const json_t *list = isb_config_get(config, key);
+    if (!list)
+        return -1;
+    const json_t *item = json_array_get(list, (size_t)index);
+    for (int32_t i = 0; item && choices[i]; i++)
+        if (is_spelled(item, choices[i]))
+            return i;
+    if (item)
+        isb_config_fail(config, ISB_UNSUPPORTED, "%s %s is not supported", key, spell(item).text);
+    else
+        isb_config_fail(config, ISB_DAMAGED, "%s must be a list with an entry for layer %d", key,
+                        index);
+    return 0;
 }
 
 void isb_config_refuse(const isb_config *config, const char *key)

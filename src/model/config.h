@@ -11,6 +11,9 @@
 /* The largest width, head count or vocabulary. */
 #define ISB_MAX_SIZE (1 << 22)
 
+/* Under this key a multimodal model keeps the config of its text part. */
+#define ISB_TEXT_CONFIG "text_config"
+
 typedef struct isb_config {
     json_t *json;
     const char *folder;
@@ -19,7 +22,7 @@ typedef struct isb_config {
     json_t *unread;   /* NULL, or overridden keys, each removed when it is first read */
 } isb_config;
 
-/* Applies "KEY=VALUE". */
+/* Applies "KEY=VALUE", in the text part's config too. */
 isb_status isb_config_override(const isb_config *config, const char *assignment, isb_error *err);
 
 ISB_PRINTF(3)
@@ -30,6 +33,8 @@ bool isb_config_failed(const isb_config *config);
 json_t *isb_config_get(const isb_config *config, const char *key);
 bool isb_config_has(const isb_config *config, const char *key);
 bool isb_config_flag(const isb_config *config, const char *key, bool fallback);
+/* transformers reads a null as false, and not as the default. */
+bool isb_config_is_on_by_default(const isb_config *config, const char *key);
 const char *isb_config_string(const isb_config *config, const char *key, const char *fallback);
 /* An integer from 1 to `max`. */
 int32_t isb_config_count(const isb_config *config, const char *key, int32_t fallback, int32_t max);
@@ -40,6 +45,11 @@ double isb_config_number(const isb_config *config, const char *key, double fallb
                          double max);
 /* A number above 0. */
 double isb_config_positive(const isb_config *config, const char *key, double fallback);
+/* Which of `choices` is at `index` in the list under `key`; -1 if there is no such key. They end
+ * with NULL, and are spelled in JSON. */
+int32_t isb_config_choice(const isb_config *config, const char *key, int32_t index,
+                          const char *const *choices);
+#define ISB_NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
 /* The object under `key`, which reads as empty if it is absent. */
 isb_config isb_config_section(const isb_config *config, const char *key);
 

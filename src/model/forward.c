@@ -50,6 +50,9 @@ static void lay_out_workspace(isb_forward *forward)
     pass->normed = isb_take_activations(&area, hidden);
     pass->terms = isb_take_activations(&area, n_terms * hidden);
     pass->term_weights = isb_take_floats(&area, n_terms);
+    for (size_t i = 0; i < ISB_COUNT(pass->branches); i++)
+        pass->branches[i] = isb_take_floats(&area, forward->needs.has_parallel_layers ? hidden : 0);
+    pass->token_inputs = isb_take_floats(&area, forward->needs.n_token_inputs);
     pass->scratch = area;
     pass->scratch.memory = isb_take_activations(&area, 0);
     area.n_bytes += forward->needs.scratch_bytes;
@@ -178,6 +181,18 @@ static void end_pass(const isb_forward *forward, int32_t index)
         forward->device->ops->end_pass(forward->runner, &end);
 }
 
+static void embed(const isb_network *network, const isb_pass *pass)
+{
+    pass->ops->embed(pass->runner, &network->embeddings->matrix, pass->residual);
+    float scale = network->embedding_scale != 0
+                      ? network->embedding_scale
+                      : isb_round_to_dtype(pass->runner->device, network->rounded_embedding_scale);
+    if (scale != 0)
+        isb_pass_norm(pass, ISB_NO_NORM, scale, pass->residual);
+    if (network->positions)
+        pass->ops->add_positions(pass->runner, &network->positions->matrix, pass->residual);
+}
+
 static void run_network(void *context)
 {
     const isb_forward *forward = context;
@@ -188,7 +203,7 @@ static void run_network(void *context)
         pass.ops->rotary(pass.runner, &(isb_rotary){forward->frequencies[i], rotary->n_pairs,
                                                     rotary->scale, forward->rotary_tables[i]});
     }
-    pass.ops->embed(pass.runner, &network->embeddings->matrix, pass.residual);
+    embed(network, &pass);
 
     for (int32_t index = 0; index < network->n_passes; index++) {
         for (const isb_layer *layer = network->first_layer; layer; layer = layer->next) {
@@ -202,6 +217,9 @@ static void run_network(void *context)
             isb_pass_keep_inputs(&pass);
         end_pass(forward, index);
     }
+    /* The head applies only an RMSNorm. */
+    if (network->final_norm.bias)
+        isb_pass_norm(&pass, network->final_norm, 0, pass.residual);
 }
 
 isb_status isb_forward_launch(isb_forward *forward, const isb_step *step, bool poison,
@@ -222,7 +240,7 @@ void isb_forward_logits(isb_forward *forward, const int32_t *rows, int32_t n_row
     const isb_network *network = forward->network;
     isb_projection projection = {
         .input = has_exit_gate(network) ? forward->exits : forward->pass.residual,
-        .norm = isb_norm_of(network->final_norm),
+        .norm = isb_norm_of(network->final_norm.bias ? ISB_NO_NORM : network->final_norm),
         .picked_rows = rows,
         .n_picked = n_rows,
         .matrix = &network->head->matrix,
@@ -230,6 +248,13 @@ void isb_forward_logits(isb_forward *forward, const int32_t *rows, int32_t n_row
         .output = forward->logits,
     };
     forward->device->ops->project(forward->runner, &projection);
+    isb_mapping mapping =
+        isb_map_rows(forward->logits, true, forward->logits, true, network->vocab_size);
+    mapping.scale = network->logit_scale;
+    mapping.soft_cap = network->logit_cap;
+    mapping.n_rows = n_rows;
+    if (n_rows > 0 && (mapping.scale != 0 || mapping.soft_cap != 0))
+        forward->device->ops->map(forward->runner, &mapping);
 }
 
 isb_status isb_forward_read_logits(isb_forward *forward, int32_t row, float *out, isb_error *err)

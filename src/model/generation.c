@@ -122,10 +122,14 @@ void isb_generation_read(const isb_config *model_config, const isb_network *netw
     out->defaults = read_defaults(&settings);
     out->max_new_tokens =
         isb_config_has(&settings, "max_new_tokens") ? out->defaults.max_tokens : 0;
+    isb_config text = *model_config;
+    text.json = json_object_get(text.json, ISB_TEXT_CONFIG);
     if (isb_config_has(config, "eos_token_id"))
         read_end_tokens(config, out);
     else if (isb_config_has(model_config, "eos_token_id"))
         read_end_tokens(model_config, out);
+    else if (isb_config_has(&text, "eos_token_id"))
+        read_end_tokens(&text, out);
     else
         isb_generation_add_end(out, network->default_end_token);
     mention_unapplied(&settings, network->context_tokens, notice);

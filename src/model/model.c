@@ -68,19 +68,21 @@ static isb_status read_config(opening *from, isb_error *err)
     return isb_config_override(config, assignment, err);
 }
 
-/* Only block-scaled FP8 is read. Returns false if the weights are not quantised. */
+/* Returns whether the weights are block-scaled FP8. MXFP4 shows in its tensors' names. */
 static bool read_quantization(const isb_config *config, int64_t block[2])
 {
     if (!isb_config_has(config, "quantization_config"))
         return false;
     isb_config scheme = isb_config_section(config, "quantization_config");
+    if (isb_json_is(isb_config_get(&scheme, "quant_method"), "mxfp4"))
+        return false;
     const json_t *sizes = isb_config_get(&scheme, "weight_block_size");
     for (size_t i = 0; i < 2; i++)
         block[i] = json_integer_value(json_array_get(sizes, i));
     if (!isb_json_is(isb_config_get(&scheme, "quant_method"), "fp8") || !sizes)
         isb_config_fail(
             config, ISB_UNSUPPORTED,
-            "quantization_config is not supported, except fp8 with a weight_block_size");
+            "quantization_config is not supported, except fp8 with a weight_block_size, and mxfp4");
     if (json_array_size(sizes) != 2 || ISB_MIN(block[0], block[1]) < 1 ||
         ISB_MAX(block[0], block[1]) > ISB_MAX_SIZE)
         isb_config_fail(config, ISB_DAMAGED, "weight_block_size must be two sizes from 1 to %d",
@@ -99,6 +101,7 @@ static isb_status apply_adapter(opening *from, isb_error *err)
         isb_adapter adapter = {
             .folder = from->adapter_folder,
             .settings = from->adapter_settings,
+            .spelling = &base.weights.spelling,
             .tied = base.head == base.embeddings ? base.embeddings->parts[0].name : NULL,
             .keeps_fp32 = from->options.dtype && strcmp(from->options.dtype, "f32") == 0,
         };
@@ -111,7 +114,7 @@ static isb_status apply_adapter(opening *from, isb_error *err)
 static void open_checkpoint(opening *from, isb_error *fault)
 {
     int64_t block[2];
-    isb_family_check(&from->config);
+    isb_spelling spelling = isb_family_check(&from->config);
     bool is_fp8 = read_quantization(&from->config, block);
     const char *named = isb_config_has(&from->config, ISB_WEIGHTS_KEY)
                             ? isb_config_string(&from->config, ISB_WEIGHTS_KEY, NULL)
@@ -121,6 +124,7 @@ static void open_checkpoint(opening *from, isb_error *fault)
         return;
     if ((is_fp8 &&
          isb_checkpoint_widen_fp8(from->checkpoint, block[0], block[1], fault) != ISB_OK) ||
+        isb_checkpoint_respell(from->checkpoint, &spelling, fault) != ISB_OK ||
         (from->adapter_folder && apply_adapter(from, fault) != ISB_OK)) {
         isb_checkpoint_destroy(from->checkpoint);
         from->checkpoint = NULL;

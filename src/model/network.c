@@ -36,18 +36,22 @@ isb_status isb_network_measure(const isb_network *network, const isb_device *dev
     uint64_t layer_bytes = isb_weights_bytes(&network->weights, device) - head_bytes;
     if (network->embeddings != network->head)
         layer_bytes -= isb_weight_bytes(network->embeddings, device);
+    if (network->positions)
+        layer_bytes -= isb_weight_bytes(network->positions, device);
 
     uint64_t n_passes = (uint64_t)network->n_passes;
     for (const isb_layer *layer = network->first_layer; layer; layer = layer->next) {
         isb_needs needs = {
             .limits = &out->limits,
             .scratch = {NULL, (size_t)max_rows, (size_t)device->activation_bytes, 0},
-            .n_terms = layer->output_norm.gains != NULL,
+            .n_terms = isb_layer_adds_a_term(layer),
         };
         ISB_TRY(layer->kind->measure(layer, device, &needs, err));
         out->scratch_bytes = ISB_MAX(out->scratch_bytes, needs.scratch.n_bytes);
         out->n_terms = ISB_MAX(out->n_terms, needs.n_terms);
         out->n_token_experts = ISB_MAX(out->n_token_experts, needs.n_token_experts);
+        out->n_token_inputs = ISB_MAX(out->n_token_inputs, needs.n_token_inputs);
+        out->has_parallel_layers |= layer->is_parallel;
         out->page_bytes += n_passes * needs.page_bytes;
         out->window_page_bytes += needs.window ? n_passes * needs.page_bytes : 0;
         out->window = ISB_MAX(out->window, needs.window);

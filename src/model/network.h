@@ -27,11 +27,15 @@ typedef struct isb_network {
 
     isb_weights weights; /* owns all the weights that are named below */
     const isb_weight *embeddings;
+    /* Factors of the embeddings, or 0. The second is rounded to the dtype. */
+    float embedding_scale, rounded_embedding_scale;
+    const isb_weight *positions; /* NULL, or embeddings of the positions */
     isb_layer *first_layer, *last_layer;
     int32_t n_layers;
     isb_norm_weights final_norm;
     isb_linear exit_gate;
-    const isb_weight *head; /* may be the embeddings */
+    const isb_weight *head;       /* may be the embeddings */
+    float logit_scale, logit_cap; /* as in isb_mapping */
 } isb_network;
 
 void isb_network_release(isb_network *network);
@@ -41,6 +45,8 @@ typedef struct isb_network_needs {
     isb_runner_limits limits; /* as far as the network and max_rows decide them */
     size_t scratch_bytes;     /* of the neediest layer */
     int32_t n_terms, n_token_experts;
+    size_t n_token_inputs;
+    bool has_parallel_layers;
     uint64_t page_bytes, slot_bytes;
     uint64_t window_page_bytes; /* the part of page_bytes that layers with a window take */
     int32_t window;             /* the widest */

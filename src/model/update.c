@@ -16,13 +16,14 @@ typedef struct given_tensor {
     isb_tensor tensor;
     const char *memory;
     bool on_device, used;
+    bool is_spare; /* no weight need use it */
 } given_tensor;
 
 typedef struct update {
     isb_network *network;
     isb_loader loader;
     given_tensor *given; /* sorted by key */
-    size_t n_given;
+    size_t n_given, capacity;
     bool needs_fp32; /* an f32 model holds some matrix in a type that would round its new values */
 } update;
 
@@ -53,8 +54,9 @@ static weight_key key_of(const isb_network *network, const char *given_name)
 {
     static const char *const stacks[] = {"model.", "backbone."};
     static const char *const tables[] = {"embed_tokens.weight", "embedding.weight",
-                                         "embeddings.weight"};
-    weight_key plain = unwrap(given_name);
+                                         "embeddings.weight", "wte.weight",
+                                         "gpt_neox.embed_in.weight"};
+    isb_tensor_name plain = isb_respell(&network->weights.spelling, unwrap(given_name).text);
     const char *name = plain.text;
     if (network->head == network->embeddings && strcmp(name, "lm_head.weight") == 0)
         name = tables[0];
@@ -84,36 +86,53 @@ static isb_source source_of(const given_tensor *given)
     return (isb_source){&given->tensor, given->memory, given->on_device};
 }
 
+static isb_status take_pieces(update *job, const isb_named_tensor *named, const isb_tensor *whole,
+                              isb_error *err)
+{
+    const isb_weights *weights = &job->network->weights;
+    size_t n_pieces = isb_count_pieces(&weights->spelling, whole);
+    if (!ISB_GROW(job->given, job->capacity, job->n_given + n_pieces))
+        return isb_fail_memory(err);
+    for (size_t i = 0; i < n_pieces; i++) {
+        isb_tensor_name name;
+        isb_tensor piece = isb_take_piece(&weights->spelling, whole, i, &name);
+        piece.name = (char *)named->name;
+        job->given[job->n_given++] = (given_tensor){
+            .key = key_of(job->network, name.text),
+            .tensor = piece,
+            .memory = (const char *)named->data + piece.skipped_bytes,
+            .on_device = named->on_device,
+            .is_spare = isb_weights_skip(weights, name.text),
+        };
+    }
+    return ISB_OK;
+}
+
 static isb_status take_tensor(update *job, const isb_named_tensor *theirs, isb_error *err)
 {
     isb_named_tensor named = {0};
     ISB_TRY(isb_read_sized(&named, sizeof named, theirs, "isb_named_tensor", err));
     if (!named.name)
         return isb_fail(err, ISB_INVALID, "%s: a tensor has no name", place);
+    if (isb_is_beside_text(unwrap(named.name).text))
+        return ISB_OK;
     if (!named.data || !named.dims || named.n_dims < 1 || named.n_dims > ISB_MAX_DIMS ||
         (size_t)named.element > ISB_F32)
         return isb_fail(err, ISB_INVALID,
                         "%s: tensor %s needs data, 1 to %d dims and an isb_element", place,
                         named.name, ISB_MAX_DIMS);
 
-    given_tensor *given = &job->given[job->n_given++];
-    *given = (given_tensor){
-        .key = key_of(job->network, named.name),
-        .tensor = {.name = (char *)named.name,
-                   .n_dims = named.n_dims,
-                   .encoding = isb_plain_encoding(named.element)},
-        .memory = named.data,
-        .on_device = named.on_device,
-    };
-    isb_tensor *tensor = &given->tensor;
+    weight_key name = unwrap(named.name);
+    isb_tensor whole = {
+        .name = name.text, .n_dims = named.n_dims, .encoding = isb_plain_encoding(named.element)};
     /* This may wrap, but is not used until the shape has been checked. */
     uint64_t n_values = 1;
     for (int32_t dim = 0; dim < named.n_dims; dim++) {
-        tensor->dims[dim] = named.dims[dim];
+        whole.dims[dim] = named.dims[dim];
         n_values *= (uint64_t)named.dims[dim];
     }
-    tensor->n_bytes = isb_encoded_bytes(tensor->encoding, n_values);
-    return ISB_OK;
+    whole.n_bytes = isb_encoded_bytes(whole.encoding, n_values);
+    return take_pieces(job, &named, &whole, err);
 }
 
 /* The first with the part's key, or NULL. */
@@ -195,7 +214,7 @@ static isb_status check_all(update *job, const isb_named_tensor *const *tensors,
         for (int32_t part = 0; part < weight->n_parts; part++)
             ISB_TRY(check_part(job, weight, part, err));
     for (const given_tensor *given = job->given; given < job->given + job->n_given; given++)
-        if (!given->used && !isb_weights_skip(weights, unwrap(given->tensor.name).text))
+        if (!given->used && !given->is_spare)
             return isb_fail(err, ISB_INVALID, "%s: no weight is named %s", place,
                             given->tensor.name);
     return check_apart(job, err);
@@ -221,7 +240,8 @@ isb_status isb_model_update(isb_model *model, const isb_named_tensor *const *ten
     ISB_TRY(isb_model_check_awake(model, err));
     update job = {.network = &model->network,
                   .loader = {.device = model->device},
-                  .given = calloc(ISB_MAX(n_tensors, 1), sizeof *job.given)};
+                  .given = calloc(ISB_MAX(n_tensors, 1), sizeof *job.given),
+                  .capacity = ISB_MAX(n_tensors, 1)};
     if (!job.given)
         return isb_fail_memory(err);
     isb_status status = check_all(&job, tensors, n_tensors, err);

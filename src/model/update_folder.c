@@ -16,13 +16,13 @@ typedef struct folder_update {
     size_t n_listed;
 } folder_update;
 
-/* Trainers rewrite these keys, and no logit depends on them. */
+/* Trainers rewrite these keys, and no logit depends on them. The last is compared by itself. */
 static bool is_incidental(const char *key)
 {
     static const char *const keys[] = {
-        "transformers_version", "dtype",         "torch_dtype",  "use_cache",
-        "architectures",        "_name_or_path", "auto_map",     "bos_token_id",
-        "eos_token_id",         "pad_token_id",  ISB_WEIGHTS_KEY};
+        "transformers_version", "dtype",         "torch_dtype",  "use_cache",    "architectures",
+        "_name_or_path",        "auto_map",      "bos_token_id", "eos_token_id", "pad_token_id",
+        ISB_WEIGHTS_KEY,        "vision_config", "audio_config", ISB_TEXT_CONFIG};
     for (size_t i = 0; i < ISB_COUNT(keys); i++)
         if (strcmp(key, keys[i]) == 0)
             return true;
@@ -39,6 +39,20 @@ static bool agree(json_t *own, json_t *theirs)
     return json_equal(own, theirs);
 }
 
+static isb_status compare_configs(const isb_config *config, json_t *own, json_t *theirs,
+                                  isb_error *err)
+{
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach(theirs, key, value)
+    {
+        if (!is_incidental(key) && !agree(json_object_get(own, key), value))
+            return isb_fail(err, ISB_INVALID, "%s/%s differs from the model's in %s",
+                            config->folder, config->file, key);
+    }
+    return ISB_OK;
+}
+
 static isb_status check_config(const isb_model *model, folder_update *job, isb_error *err)
 {
     isb_config *config = &job->config;
@@ -53,15 +67,9 @@ static isb_status check_config(const isb_model *model, folder_update *job, isb_e
     if (job->options.passes > 0 &&
         json_object_set_new(config->json, "total_ut_steps", json_integer(job->options.passes)) != 0)
         return isb_fail_memory(err);
-    const char *key = NULL;
-    json_t *value = NULL;
-    json_object_foreach(config->json, key, value)
-    {
-        if (!is_incidental(key) && !agree(json_object_get(model->config, key), value))
-            return isb_fail(err, ISB_INVALID, "%s/%s differs from the model's in %s",
-                            config->folder, config->file, key);
-    }
-    return ISB_OK;
+    ISB_TRY(compare_configs(config, model->config, config->json, err));
+    return compare_configs(config, json_object_get(model->config, ISB_TEXT_CONFIG),
+                           json_object_get(config->json, ISB_TEXT_CONFIG), err);
 }
 
 static void want(folder_update *job, const isb_tensor *tensor)
@@ -91,15 +99,20 @@ static isb_status choose_tensors(const isb_weights *weights, folder_update *job,
     return ISB_OK;
 }
 
-static isb_status read_tensor(const isb_tensor *tensor, isb_named_tensor *named, isb_error *err)
+static isb_status read_tensor(isb_tensor *tensor, isb_named_tensor *named, isb_error *err)
 {
     isb_element element = ISB_BF16;
     while (element < ISB_F32 && isb_plain_encoding(element) != tensor->encoding)
         element++;
-    if (isb_plain_encoding(element) != tensor->encoding)
-        return isb_fail(err, ISB_UNSUPPORTED,
-                        "%s: tensor %s is %s, and an update takes BF16, F16 or F32",
-                        tensor->file->path, tensor->name, tensor->type_name);
+    if (isb_plain_encoding(element) != tensor->encoding || tensor->exponents_file)
+        return isb_fail(
+            err, ISB_UNSUPPORTED, "%s: tensor %s is %s, and an update takes BF16, F16 or F32",
+            tensor->file->path, tensor->name, tensor->exponents_file ? "MXFP4" : tensor->type_name);
+    if (tensor->is_transposed) { /* it is given as it is stored */
+        int64_t n_outputs = tensor->dims[0];
+        tensor->dims[0] = tensor->dims[1];
+        tensor->dims[1] = n_outputs;
+    }
     void *data = malloc(ISB_MAX(tensor->n_bytes, 1));
     *named = (isb_named_tensor){.size = sizeof *named,
                                 .name = tensor->name,
@@ -119,6 +132,7 @@ static isb_status read_folder(const isb_model *model, folder_update *job, isb_er
     ISB_TRY(check_config(model, job, err));
     const char *named = json_string_value(isb_json_member(job->config.json, ISB_WEIGHTS_KEY));
     ISB_TRY(isb_checkpoint_open_named(folder, named, &job->checkpoint, err));
+    ISB_TRY(isb_checkpoint_respell(job->checkpoint, &model->network.weights.spelling, err));
     size_t n_tensors = job->checkpoint->n_tensors;
     job->tensors = calloc(n_tensors + 1, sizeof *job->tensors);
     job->listed = (const isb_named_tensor **)calloc(n_tensors + 1, sizeof(void *));

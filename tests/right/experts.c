@@ -121,13 +121,13 @@ static void experts_match_float64(void **state)
 {
     (void)state;
     static const experts_spec specs[] = {
-        {{128, 8, 0, 1, 1, false, true, 1}, 6, 64, 64},
-        {{5, 2, 0, 1, 1, false, false, 1}, 40, 128, 64},
-        {{256, 8, 1, 8, 4, true, true, 2.5F}, 9, 64, 64},
-        {{60, 9, 0, 12, 3, true, true, 2}, 12, 64, 64},
-        {{4, 1, 2, 1, 1, true, false, 1.5F}, 2, 2112, 64},
-        {{9, 6, 3, 3, 2, true, true, 1}, 15, 37, 21},
-        {{1, 1, 0, 1, 1, false, true, 1}, 2, 5, 3},
+        {{128, 8, 0, 1, 1, false, true, 1, false}, 6, 64, 64},
+        {{5, 2, 0, 1, 1, false, false, 1, false}, 40, 128, 64},
+        {{256, 8, 1, 8, 4, true, true, 2.5F, false}, 9, 64, 64},
+        {{60, 9, 0, 12, 3, true, true, 2, false}, 12, 64, 64},
+        {{4, 1, 2, 1, 1, true, false, 1.5F, false}, 2, 2112, 64},
+        {{9, 6, 3, 3, 2, true, true, 1, false}, 15, 37, 21},
+        {{1, 1, 0, 1, 1, false, true, 1, false}, 2, 5, 3},
     };
     for (int dtype = 0; dtype < rig_count_dtypes(); dtype++) {
         test_rig rig = rig_open(NULL, rig_dtype(dtype), 0);

@@ -22,6 +22,15 @@ from support.tiny_models import (
 DEVICE = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
 TEXTS = accuracy.random_texts(ODD["vocab_size"])
 CHOOSING = ("qwen3-moe", "qwen3-moe-mixed", "deepseek-v3", "moonlight", "ouro-gated")
+CHOOSING += (
+    "gemma4-moe",
+    "mixtral",
+    "granite-hybrid",
+    "gpt-oss",
+    "glm4-moe",
+    "glm4-moe-lite",
+    "nemotron-3",
+)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

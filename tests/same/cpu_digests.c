@@ -88,8 +88,8 @@ static uint64_t digest_latent(test_rig *rig)
 static uint64_t digest_experts(test_rig *rig)
 {
     static const experts_spec specs[] = {
-        {{21, 3, 0, 1, 1, false, true, 1}, 9, 45, 19},
-        {{6, 2, 1, 3, 2, true, true, 2.5F}, 35, 33, 40},
+        {{21, 3, 0, 1, 1, false, true, 1, false}, 9, 45, 19},
+        {{6, 2, 1, 3, 2, true, true, 2.5F, false}, 35, 33, 40},
     };
     uint64_t digest = 0;
     for (size_t i = 0; i < ISB_COUNT(specs); i++) {

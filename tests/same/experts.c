@@ -38,8 +38,8 @@ static void neighbours_and_padding_change_nothing(void **state)
 {
     (void)state;
     static const experts_spec specs[] = {
-        {{6, 2, 1, 3, 2, true, true, 2}, 230, 64, 64},
-        {{40, 3, 0, 1, 1, false, true, 1}, 70, 45, 19},
+        {{6, 2, 1, 3, 2, true, true, 2, false}, 230, 64, 64},
+        {{40, 3, 0, 1, 1, false, true, 1, false}, 70, 45, 19},
     };
     for (int dtype = 0; dtype < rig_count_dtypes(); dtype++) {
         test_rig rig = rig_open(NULL, rig_dtype(dtype), 2 + dtype);
@@ -56,16 +56,17 @@ static void real_sizes_change_nothing_on_a_gpu(void **state)
     if (rig_is_cpu())
         skip();
     test_rig rig = rig_open(NULL, ISB_BF16, 0);
-    check_steps(&rig, (experts_spec){{128, 8, 0, 1, 1, false, true, 1}, 1100, 2048, 768});
-    check_steps(&rig, (experts_spec){{160, 6, 2, 8, 3, true, true, 2}, 300, 2624, 704});
-    check_steps(&rig, (experts_spec){{3, 2, 1, 1, 1, true, true, 2}, 700, 320, 192});
+    check_steps(&rig, (experts_spec){{128, 8, 0, 1, 1, false, true, 1, false}, 1100, 2048, 768});
+    check_steps(&rig, (experts_spec){{160, 6, 2, 8, 3, true, true, 2, false}, 300, 2624, 704});
+    check_steps(&rig, (experts_spec){{3, 2, 1, 1, 1, true, true, 2, false}, 700, 320, 192});
     rig_close(&rig);
 }
 
 static void a_row_of_nan_spoils_no_other(void **state)
 {
     (void)state;
-    experts_case c = experts_make((experts_spec){{8, 3, 1, 4, 2, true, true, 2}, 12, 64, 64});
+    experts_case c =
+        experts_make((experts_spec){{8, 3, 1, 4, 2, true, true, 2, false}, 12, 64, 64});
     size_t n_clean = 9;
     size_t row_values = 2 * (size_t)c.spec.hidden;
     test_rig rig = rig_open(NULL, ISB_BF16, 0);

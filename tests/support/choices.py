@@ -4,6 +4,7 @@ Rounding tips a few close choices, in any engine, and a token that goes another 
 error that says nothing about the arithmetic. So the reference is searched for the same choices.
 """
 
+import contextlib
 from unittest import mock
 
 import torch
@@ -27,6 +28,8 @@ class Chooser:
         earlier, self.made = self.made, []
         topk, choose_exits = torch.topk, getattr(model, "choose_exits", None)
 
+        by_method = model.config.model_type == "granitemoehybrid"
+
         def choose(shape, decide):
             index = len(self.made)
             nudge = self.nudges.setdefault(index, torch.zeros(shape))
@@ -42,6 +45,9 @@ class Chooser:
 
         with (
             mock.patch("torch.topk", choose_experts),
+            mock.patch("torch.Tensor.topk", choose_experts)
+            if by_method
+            else contextlib.nullcontext(),
             mock.patch.object(model, "choose_exits", choose_passes, create=True),
         ):
             return reference_logprobs(model, self.text)[:-1].gather(1, self.tokens)

@@ -120,6 +120,112 @@ VARIANTS = {
     "ouro-gated": ("ouro", dict(total_ut_steps=3, early_exit_threshold=0.7), torch.bfloat16),
 }
 
+# Windows are shorter than the tests' texts, and caps are low enough to matter.
+SLIDING = dict(sliding_window=21, layer_types=["sliding_attention", "full_attention"])
+GEMMA = dict(SLIDING, final_logit_softcapping=4.0)
+GEMMA3_ROPE = dict(
+    full_attention=dict(rope_type="linear", rope_theta=1e6, factor=8.0),
+    sliding_attention=dict(rope_type="default", rope_theta=1e3),
+)
+GRANITE = dict(
+    attention_multiplier=0.1, embedding_multiplier=12.0, residual_multiplier=0.4, logits_scaling=0.6
+)
+HYBRID = dict(GRANITE, layer_types=["mamba", "attention"])
+GLM = dict(n_routed_experts=12, num_experts_per_tok=3, routed_scaling_factor=1.8)
+MINISTRAL3_ROPE = YARN_ROPE | dict(
+    factor=16.0,
+    original_max_position_embeddings=64,
+    mscale=1.0,
+    mscale_all_dim=1.0,
+    llama_4_scaling_beta=0.3,
+)
+VARIANTS |= {
+    name: (model_type, keys | dict(pad_token_id=None), torch.bfloat16)
+    for name, (model_type, keys) in {
+        "gemma2": ("gemma2", dict(GEMMA, attn_logit_softcapping=2.0, query_pre_attn_scalar=30)),
+        "gemma3": (
+            "gemma3_text",
+            dict(GEMMA, head_dim=256, query_pre_attn_scalar=200, rope_parameters=GEMMA3_ROPE),
+        ),
+        "gemma4": (
+            "gemma4_text",
+            dict(
+                GEMMA,
+                attention_k_eq_v=True,
+                global_head_dim=512,
+                num_global_key_value_heads=1,
+                hidden_size_per_layer_input=0,
+            ),
+        ),
+        "gemma4-moe": (
+            "gemma4_text",
+            dict(
+                GEMMA,
+                global_head_dim=128,
+                hidden_size_per_layer_input=0,
+                enable_moe_block=True,
+                num_experts=9,
+                top_k_experts=3,
+            ),
+        ),
+        "gemma4-shared": (
+            "gemma4_text",
+            dict(
+                GEMMA,
+                num_hidden_layers=5,
+                layer_types=["sliding_attention", *2 * SLIDING["layer_types"]],
+                global_head_dim=256,
+                num_kv_shared_layers=2,
+                use_double_wide_mlp=True,
+                hidden_size_per_layer_input=64,
+                vocab_size_per_layer_input=1001,
+            ),
+        ),
+        "mistral": ("mistral", dict(sliding_window=21)),
+        "ministral3": ("ministral3", dict(rope_parameters=MINISTRAL3_ROPE)),
+        "mixtral": ("mixtral", dict(num_local_experts=5)),
+        "olmo2": ("olmo2", {}),
+        "olmo3": ("olmo3", dict(SLIDING, rope_scaling=YARN_ROPE)),
+        "phi3": ("phi3", dict(head_dim=96, partial_rotary_factor=0.75, sliding_window=21)),
+        "smollm3": ("smollm3", dict(no_rope_layers=[1, 0])),
+        "granite": ("granite", GRANITE),
+        "granite-hybrid": ("granitemoehybrid", dict(HYBRID, num_local_experts=5)),
+        "granite-hybrid-dense": (
+            "granitemoehybrid",
+            dict(HYBRID, num_local_experts=0, position_embedding_type="rope"),
+        ),
+        "gpt-oss": (
+            "gpt_oss",
+            dict(
+                SLIDING,
+                num_local_experts=7,
+                num_experts_per_tok=3,
+                rope_parameters=YARN_ROPE | dict(truncate=False),
+            ),
+        ),
+        "glm4-moe": (
+            "glm4_moe",
+            dict(GLM, head_dim=64, attention_bias=True, use_qk_norm=True),
+        ),
+        "glm4-moe-lite": ("glm4_moe_lite", GLM),
+        "nemotron-3": (
+            "nemotron_h",
+            dict(GLM, n_groups=2, hybrid_override_pattern="ME*E", time_step_min=1e-12),
+        ),
+        "gpt2": ("gpt2", {}),
+        "pythia": ("gpt_neox", dict(rotary_pct=0.5)),
+        "gpt-neox-serial": ("gpt_neox", dict(use_parallel_residual=False, hidden_act="gelu_new")),
+    }.items()
+}
+
+# A multimodal model for a variant: its model_type, and the config of its vision part.
+VISION = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+WRAPPERS = {
+    "gemma3": ("gemma3", dict(VISION, image_size=28, patch_size=14)),
+    "gemma4-moe": ("gemma4", dict(VISION, num_key_value_heads=2, position_embedding_size=16)),
+    "ministral3": ("mistral3", dict(VISION, head_dim=8, image_size=28, patch_size=14)),
+}
+
 
 def family_sizes(model_type, sizes):
     """ODD or ROUND, as the family spells them."""
@@ -138,8 +244,26 @@ def family_sizes(model_type, sizes):
     if model_type == "nemotron_h":
         mixer = (6, 13, 19) if odd else (8, 80, 64)
         names = ("mamba_num_heads", "mamba_head_dim", "ssm_state_size")
-        return dict(sizes, **dict(zip(names, mixer, strict=True)), chunk_size=16)
-    if model_type == "deepseek_v3":
+        experts = dict(
+            moe_intermediate_size=35 if odd else 64,
+            moe_shared_expert_intermediate_size=70 if odd else 128,
+        )
+        return dict(sizes, **dict(zip(names, mixer, strict=True)), **experts, chunk_size=16)
+    if model_type == "granitemoehybrid":
+        sizes = dict(
+            sizes,
+            num_attention_heads=3,
+            num_key_value_heads=1,
+            shared_intermediate_size=2 * sizes["intermediate_size"],
+            mamba_n_heads=6 if odd else 8,
+            mamba_d_state=19 if odd else 128,
+            mamba_chunk_size=16,
+        )
+        del sizes["head_dim"]
+    if model_type in ("gpt2", "gpt_neox"):
+        sizes = {key: sizes[key] for key in ("vocab_size", "intermediate_size")}
+        sizes.update(hidden_size=72 if odd else 192, num_attention_heads=3)
+    if model_type in ("deepseek_v3", "glm4_moe_lite"):
         names = (
             "q_lora_rank",
             "kv_lora_rank",
@@ -155,7 +279,7 @@ def family_sizes(model_type, sizes):
             num_experts_per_tok=3,
         )
         del sizes["head_dim"]
-    if model_type in ("deepseek_v3", "qwen3_moe"):
+    if model_type in ("deepseek_v3", "qwen3_moe", "glm4_moe", "glm4_moe_lite", "gemma4_text"):
         sizes = dict(sizes, moe_intermediate_size=35 if odd else 128)
     return dict(sizes, num_hidden_layers=2)
 
@@ -164,6 +288,8 @@ def random_weight(name, shape, generator):
     noise = torch.randn(shape, generator=generator)
     if len(shape) > 1:
         gain = 1.5 if "q_proj" in name or "k_proj" in name else 1.0
+        if name.endswith("experts.gate_up_proj_bias"):  # enough to reach gpt-oss's clamps
+            return 4 * noise
         return noise * gain / shape[-1] ** 0.5
     if name.endswith("A_log"):
         return torch.linspace(-3, 1, len(noise))
@@ -172,19 +298,35 @@ def random_weight(name, shape, generator):
     return 0.3 * noise + (0 if name.endswith("bias") else 1)
 
 
-def write_model(folder, variant, sizes=ODD, max_shard_size="1GB", **overrides):
+def wrap(variant, text_config):
+    model_type, vision = WRAPPERS[variant]
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        text_config=text_config.to_dict(),
+        vision_config=dict(vision),
+        tie_word_embeddings=text_config.tie_word_embeddings,
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config)
+
+
+def write_model(folder, variant, sizes=ODD, max_shard_size="1GB", wrapped=False, **overrides):
     model_type, keys, dtype = VARIANTS[variant]
     common = dict(max_position_embeddings=1024, bos_token_id=None, eos_token_id=None)
     settings = copy.deepcopy({**common, **family_sizes(model_type, sizes), **keys, **overrides})
     config = transformers.AutoConfig.for_model(model_type, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = (
+        wrap(variant, config) if wrapped else transformers.AutoModelForCausalLM.from_config(config)
+    )
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.copy_(random_weight(name, weight.shape, generator))
+            is_offset = name.endswith("norm.weight") and not weight.any()  # its gains are 1 + w
+            weight.copy_(random_weight(name, weight.shape, generator) - int(is_offset))
         for name, bias in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 bias.copy_(0.3 * torch.rand(bias.shape, generator=generator))
+            if name.endswith("layer_scalar"):
+                bias.copy_(0.5 + torch.rand(bias.shape, generator=generator))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
 
@@ -197,9 +339,16 @@ def edit_json(path, remove=(), **changes):
 
 
 def load_reference(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, experts_implementation="eager"
-    ).eval()
+    model_type = json.loads((folder / "config.json").read_text()).get("model_type")
+    is_wrapper = any(model_type == wrapper for wrapper, _ in WRAPPERS.values())
+    kind = "AutoModelForImageTextToText" if is_wrapper else "AutoModelForCausalLM"
+    # Only the eager attention applies Gemma 2's cap.
+    options = dict(attn_implementation="eager") if model_type == "gemma2" else {}
+    return (
+        getattr(transformers, kind)
+        .from_pretrained(folder, dtype=dtype, experts_implementation="eager", **options)
+        .eval()
+    )
 
 
 def reference_logprobs(model, token_ids):

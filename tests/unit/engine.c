@@ -343,7 +343,7 @@ static void sizes_that_a_gpu_lacks_are_refused_by_name_and_load_on_the_cpu(void 
     } cases[] = {
         {"llama", "intermediate_size=100",
          "down_proj.weight: cuda:0 needs a multiple of 64 columns, not 100"},
-        {"qwen2", "head_dim=96", "head_dim 96"},
+        {"qwen2", "head_dim=576", "head_dim 576"},
         {"deepseek_v3", "kv_lora_rank=64", "kv_lora_rank 64 with qk_rope_head_dim 64"},
         {"deepseek_v3", "v_head_dim=32", "v_head_dim: cuda:0 needs a multiple of 64"},
         {"nemotron_h", "ssm_state_size=32", "heads of 16 by 32"},

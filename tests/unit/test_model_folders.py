@@ -307,8 +307,8 @@ NEMOTRON = dict(
         (MAMBA | dict(ssm_cfg={"layer": "Mamba2", "norm_before_gate": True}), "norm_before_gate"),
         (MAMBA | dict(ssm_cfg={"layer": "Mamba2", "d_ssm": 32}), "d_ssm"),
         (MAMBA | dict(ssm_cfg={"layer": "Mamba2", "d_conv": 5}), "width 5"),
-        (NEMOTRON | dict(hybrid_override_pattern="ME"), "layer 1 is a mixture of experts"),
-        (NEMOTRON | dict(layers_block_type=["moe"]), "layer 0 is a mixture of experts"),
+        (NEMOTRON | dict(hybrid_override_pattern="E", moe_latent_size=8), "moe_latent_size"),
+        (NEMOTRON | dict(layers_block_type=["rnn"]), "layer 0 is of an unknown kind"),
     ],
 )
 def test_a_recurrent_feature_is_refused_by_name(tmp_path, refusal, config, words):

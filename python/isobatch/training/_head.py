@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from isobatch.training._parts import Module, Tensor
+from isobatch.training._parts import Parts, Tensor
 from isobatch.training._replay import Later, replaced
 
 _CPU_SLICE_LOGITS, _GPU_SLICE_LOGITS = 1 << 24, 1 << 28
@@ -87,12 +87,12 @@ class _Head(torch.autograd.Function):  # type: ignore[misc]
 
 
 @contextlib.contextmanager
-def scoring(head: Module, scored: Scored) -> Iterator[None]:
+def scoring(parts: Parts, scored: Scored) -> Iterator[None]:
     """Meanwhile, the model's `logits` are [log-probabilities] or [log-probabilities, entropies]."""
-    run = head.forward
+    head, run = parts.head, parts.head.forward
 
     def forward(hidden: Tensor) -> Tensor:
-        later = Later(head, run, hidden.device.type)
+        later = Later(head, lambda rows: parts.finish_logits(run(rows)), hidden.device.type)
         return _Head.apply(later, scored, hidden, *later.trainable.values())
 
     with replaced(head, "forward", forward):

@@ -74,7 +74,7 @@ def _own_tokenizer(config: Any) -> str | None:
 
 def _write_folder(folder: str, parts: Parts, tokenizer: Any) -> Any:
     """All of a model's folder but its weights. Gives the tokenizer to name."""
-    config = copy.deepcopy(parts.config)
+    config = copy.deepcopy(parts.core.config)
     config.tie_word_embeddings = parts.is_tied
     config.architectures = [type(parts.core).__name__]
     config.to_json_file(Path(folder, "config.json"))
@@ -98,8 +98,7 @@ class Policy:
 
     def __init__(self, model: Module, *, tokenizer: Any = None, **llm_options: Any) -> None:
         self._parts = parts = Parts(model)
-        if getattr(parts.config, "total_ut_steps", 1) > 1:
-            raise NotImplementedError(f"{parts.config.model_type} runs its layers in a loop")
+        parts.refuse_other_networks()
         for key in llm_options.keys() & {"config", "hf_overrides", "passes", "random_weights"}:
             raise TypeError(f"{key} would make the engine's model differ from the trainer's")
         parts.refuse_other_adapters()
@@ -175,7 +174,7 @@ class Policy:
             next_tokens = torch.from_numpy(batch.ids[is_scored]).to(device, torch.int64)
             n_ids = self._info.vocab_size if is_raw else self._info.n_sampled_ids
             scored = Scored(next_tokens, logprobs, places, temperature, n_ids, return_entropies)
-            with replaying(parts, recording), scoring(parts.head, scored):
+            with replaying(parts, recording), scoring(parts, scored):
                 results = self._call_model(torch.from_numpy(ids).to(device))
         where = torch.from_numpy(is_scored).to(device)
         padded = [row.new_zeros(where.shape).masked_scatter(where, row) for row in results]

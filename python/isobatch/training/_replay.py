@@ -82,18 +82,26 @@ def _pad(rows: Tensor, places: Tensor, batch: Sequence[int], dtype: Any) -> Tens
     return padded.index_copy_(0, places, rows.to(places.device, dtype)).view(*batch[:2], -1)
 
 
-def _take_experts(config: Any, experts: Tensor, _: Module, __: Any, output: Any) -> Any:
-    """A router's hook: its weights for the engine's experts, which a near tie might have lost."""
-    logits, weights, _ = output
-    chosen = experts.view(len(logits), -1)[:, : config.num_experts_per_tok]  # not the shared ones
-    is_sigmoid = config.model_type == "deepseek_v3"
-    scores = (logits.float().sigmoid() if is_sigmoid else logits.float().softmax(-1)).gather(
-        1, chosen
-    )
-    if config.norm_topk_prob:
-        scores = scores / (scores.sum(-1, keepdim=True) + 1e-20)
-    scale = config.routed_scaling_factor if is_sigmoid else 1
-    return logits, (scores * scale).to(weights.dtype), chosen.contiguous()
+class _Choosing(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Makes a router's top-k give the engine's experts, which a near tie might have lost."""
+
+    def __init__(self, config: Any, experts: Tensor) -> None:
+        super().__init__()
+        keys = "num_experts", "num_local_experts", "n_routed_experts"
+        self._n_experts = next(getattr(config, key) for key in keys if hasattr(config, key))
+        self._experts = experts.flatten(0, 1)
+
+    def __torch_function__(self, run: Any, _: Any, args: Any = (), keys: Any = None) -> Any:
+        found = run(*args, **keys or {})
+        is_top_k = run in (torch.topk, torch.Tensor.topk)
+        if not is_top_k or args[0].shape != (len(self._experts), self._n_experts):
+            return found
+        chosen = self._experts[:, : found.indices.shape[1]].contiguous()  # not the shared ones
+        return torch.return_types.topk((args[0].gather(1, chosen), chosen))
+
+    def route(self, run: Any, *args: Any, **keys: Any) -> Any:
+        with self:
+            return run(*args, **keys)
 
 
 class _Block(torch.autograd.Function):  # type: ignore[misc]
@@ -110,9 +118,9 @@ class _Block(torch.autograd.Function):  # type: ignore[misc]
         with contextlib.ExitStack() as hooks:
             if experts is not None:
                 padded = _pad(experts, places, gradient.shape, torch.int64)
-                hook = functools.partial(_take_experts, ctx.config, padded)
                 router: Module = find_router(ctx.later.module)
-                hooks.enter_context(router.register_forward_hook(hook))
+                route = functools.partial(_Choosing(ctx.config, padded).route, router.forward)
+                hooks.enter_context(replaced(router, "forward", route))
             inputs = _pad(rows, places, gradient.shape, ctx.dtype)
             of_inputs, *others = ctx.later.differentiate(inputs, parameters, lambda _: gradient)
         return None, None, of_inputs, None, None, None, *others
@@ -157,7 +165,7 @@ def replaying(parts: Parts, recording: Recording) -> Iterator[None]:
         changes.enter_context(replaced(parts.final_norm, "forward", norm))
         if parts.exact_rotary is not None:
             rotary = parts.exact_rotary.to(recording.places.device)
-            changes.enter_context(replaced(parts.core.base_model.rotary_emb, "forward", rotary))
+            changes.enter_context(replaced(parts.stack.rotary_emb, "forward", rotary))
         for index, block in enumerate(parts.blocks):
             forward = functools.partial(skip, index, block, block.forward)
             changes.enter_context(replaced(block, "forward", forward))

@@ -228,7 +228,8 @@ static void attend(isb_runner *base, const isb_attention *attention,
     }
     int32_t n_split = split_long_spans(runner, n_spans, attention);
     int32_t n_visits = list_visits(runner, n_spans, attention->window);
-    isb_pool_run(runner->pool, kernels->append, &job, n_spans * heads->n_kv);
+    if (!attention->only_reads)
+        isb_pool_run(runner->pool, kernels->append, &job, n_spans * heads->n_kv);
     isb_pool_run(runner->pool, kernels->attend, &job, n_visits * heads->n_kv);
     isb_pool_run(runner->pool, kernels->merge, &job, n_split * heads->n_kv);
 }

@@ -71,6 +71,11 @@ static inline float *isb_locate_place(isb_places places, ptrdiff_t row, ptrdiff_
     return (float *)places.data + row * places.row_stride + place * places.place_stride;
 }
 
+typedef struct isb_arrangement_job {
+    const isb_arrangement *arrangement;
+    const int32_t *positions;
+} isb_arrangement_job;
+
 /* ---- The operations of ops.h ----------------------------------------------------------------- */
 
 enum {
@@ -158,12 +163,15 @@ typedef struct isb_kernels {
     isb_blocking blocking;
     isb_task_fn *pack_inputs; /* a task per group of rows */
     isb_task_fn *multiply;
-    isb_task_fn *route;    /* by row, given an isb_routing */
-    isb_task_fn *join;     /* by row, given an isb_join */
-    isb_task_fn *end_pass; /* by row, given an isb_pass_end */
-    isb_task_fn *append;   /* by span */
-    isb_task_fn *attend;   /* by visit */
-    isb_task_fn *merge;    /* by split span */
+    isb_task_fn *route;        /* by row, given an isb_routing */
+    isb_task_fn *join;         /* by row, given an isb_join */
+    isb_task_fn *end_pass;     /* by row, given an isb_pass_end */
+    isb_task_fn *map;          /* by row, given an isb_mapping */
+    isb_task_fn *arrange;      /* by row, given an isb_arrangement_job */
+    isb_task_fn *bias_experts; /* by row, given an isb_expert_biases */
+    isb_task_fn *append;       /* by span */
+    isb_task_fn *attend;       /* by visit */
+    isb_task_fn *merge;        /* by split span */
     isb_task_fn *convolve;
     isb_task_fn *scan;
     isb_task_fn *delta;

@@ -40,6 +40,7 @@ static size_t lay_out(isb_cpu_runner *runner)
     size_t attend_bytes = isb_cpu_attend_bytes(limits);
     size_t scan_bytes = isb_cpu_scan_bytes(limits->max_state_width);
     size_t thread_bytes = ISB_MAX(project_bytes, attend_bytes);
+    thread_bytes = ISB_MAX(thread_bytes, (size_t)limits->max_inputs * sizeof(float));
     runner->n_sampling_pieces = ISB_MIN(runner->base.threads, MAX_SAMPLING_PIECES);
     runner->max_partials = SPLIT_SEQUENCES * (limits->max_context / ISB_SEGMENT_TOKENS + 1);
 
@@ -197,6 +198,43 @@ void isb_cpu_embed(isb_runner *base, const isb_matrix *table, float *output)
 {
     isb_cpu_runner *runner = (isb_cpu_runner *)base;
     isb_pool_run(runner->pool, embed_row, &(embed_job){runner, table, output}, runner->n_tokens);
+}
+
+static void add_position(const void *context, int32_t row, int32_t thread)
+{
+    const embed_job *job = context;
+    size_t width = (size_t)job->table->shape.n_inputs;
+    float *values = isb_scratch_piece(&job->runner->thread_scratch, thread);
+    isb_cpu_matrix_read(job->runner->base.device, job->table, job->runner->positions[row], values);
+    for (size_t i = 0; i < width; i++)
+        job->output[(size_t)row * width + i] += values[i];
+}
+
+void isb_cpu_add_positions(isb_runner *base, const isb_matrix *table, float *output)
+{
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    isb_pool_run(runner->pool, add_position, &(embed_job){runner, table, output}, runner->n_tokens);
+}
+
+void isb_cpu_map(isb_runner *base, const isb_mapping *mapping)
+{
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    isb_pool_run(runner->pool, isb_cpu_kernels(base->device)->map, mapping,
+                 mapping->n_rows ? mapping->n_rows : runner->n_tokens);
+}
+
+void isb_cpu_arrange(isb_runner *base, const isb_arrangement *arrangement)
+{
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    isb_pool_run(runner->pool, isb_cpu_kernels(base->device)->arrange,
+                 &(isb_arrangement_job){arrangement, runner->positions}, runner->n_tokens);
+}
+
+void isb_cpu_bias_experts(isb_runner *base, const isb_expert_biases *biases)
+{
+    isb_cpu_runner *runner = (isb_cpu_runner *)base;
+    isb_pool_run(runner->pool, isb_cpu_kernels(base->device)->bias_experts, biases,
+                 runner->n_tokens);
 }
 
 typedef struct rotary_job {

@@ -50,6 +50,10 @@ isb_status isb_cpu_run_batch(isb_runner *base, const isb_batch *batch, isb_forwa
                              void *context, isb_error *err);
 void isb_cpu_copy(isb_runner *base, void *to, const void *from, size_t n_bytes);
 void isb_cpu_embed(isb_runner *base, const isb_matrix *table, float *output);
+void isb_cpu_add_positions(isb_runner *base, const isb_matrix *table, float *output);
+void isb_cpu_map(isb_runner *base, const isb_mapping *mapping);
+void isb_cpu_arrange(isb_runner *base, const isb_arrangement *arrangement);
+void isb_cpu_bias_experts(isb_runner *base, const isb_expert_biases *biases);
 void isb_cpu_rotary(isb_runner *base, const isb_rotary *rotary);
 void isb_cpu_project(isb_runner *base, const isb_projection *projection);
 void isb_cpu_route(isb_runner *base, const isb_routing *routing);

@@ -90,6 +90,23 @@ cudaError_t isb_load_first_kernel(int32_t *architecture);
 cudaError_t isb_launch_embed(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
                              const isb_matrix *table, float *output);
 
+cudaError_t isb_launch_add_positions(const isb_queue *queue, const isb_cuda_step *step,
+                                     int32_t n_rows, const isb_matrix *table, float *output);
+
+cudaError_t isb_launch_map(const isb_queue *queue, int32_t n_rows, const isb_mapping *map);
+cudaError_t isb_launch_bias_experts(const isb_queue *queue, const isb_cuda_step *step,
+                                    int32_t n_rows, const isb_expert_biases *job);
+cudaError_t isb_launch_arrange(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
+                               const isb_arrangement *job);
+/* Follows attention that has left its log_totals, in base 2. */
+cudaError_t isb_launch_sinks(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
+                             const isb_attention *attention);
+
+/* From fp32 rows to dense activations. */
+cudaError_t isb_launch_pick(const isb_queue *queue, const float *input, int64_t input_stride,
+                            const int32_t *picked_rows, int32_t n_rows, int32_t width,
+                            void *output);
+
 cudaError_t isb_launch_rotary(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
                               const isb_rotary *rotary);
 

@@ -163,6 +163,7 @@ isb_status isb_cuda_library_open(const char *version, int32_t index, isb_device 
         .dtype = ISB_BF16,
         .activation_bytes = sizeof(uint16_t),
         .page_tokens = ISB_PAGE_TOKENS,
+        .least_head_width = 64,
         .n_matrix_writers = count_writers(),
         .max_batch = 256,
         .max_step_tokens = 8192,

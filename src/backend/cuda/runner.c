@@ -236,6 +236,35 @@ void isb_cuda_embed(isb_runner *base, const isb_matrix *table, float *output)
          isb_launch_embed(&runner->queue, runner->step, runner->batch.n_rows, table, output));
 }
 
+void isb_cuda_add_positions(isb_runner *base, const isb_matrix *table, float *output)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner, isb_launch_add_positions(&runner->queue, runner->step, runner->batch.n_rows, table,
+                                          output));
+}
+
+void isb_cuda_map(isb_runner *base, const isb_mapping *mapping)
+{
+    cuda_runner *runner = enter(base);
+    int32_t n_rows = mapping->n_rows ? mapping->n_rows : runner->batch.n_rows;
+    THEN(runner, isb_launch_map(&runner->queue, n_rows, mapping));
+    leave(runner);
+}
+
+void isb_cuda_arrange(isb_runner *base, const isb_arrangement *arrangement)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner,
+         isb_launch_arrange(&runner->queue, runner->step, runner->batch.n_rows, arrangement));
+}
+
+void isb_cuda_bias_experts(isb_runner *base, const isb_expert_biases *biases)
+{
+    cuda_runner *runner = (cuda_runner *)base;
+    THEN(runner,
+         isb_launch_bias_experts(&runner->queue, runner->step, runner->batch.n_rows, biases));
+}
+
 void isb_cuda_rotary(isb_runner *base, const isb_rotary *rotary)
 {
     cuda_runner *runner = (cuda_runner *)base;
@@ -264,10 +293,15 @@ void isb_cuda_project(isb_runner *base, const isb_projection *projection)
         picked_rows = memcpy(runner->picked_rows, projection->picked_rows,
                              (size_t)product.n_rows * sizeof *picked_rows);
     }
-    if (projection->norm.weight) {
+    if (projection->norm.weight)
         THEN(runner, isb_launch_norm(&runner->queue, projection->input, product.input_stride,
                                      picked_rows, product.n_rows, product.matrix.shape.n_inputs,
                                      projection->norm, runner->normed));
+    else if (picked_rows)
+        THEN(runner,
+             isb_launch_pick(&runner->queue, projection->input, product.input_stride, picked_rows,
+                             product.n_rows, product.matrix.shape.n_inputs, runner->normed));
+    if (projection->norm.weight || picked_rows) {
         product.input = runner->normed;
         product.input_stride = product.matrix.shape.n_inputs;
     }
@@ -334,12 +368,17 @@ void isb_cuda_attend(isb_runner *base, const isb_attention *attention)
     cuda_runner *runner = (cuda_runner *)base;
     isb_attention_problem problem = describe_attention(runner, attention);
     if (runner->batch.decodes && problem.shape.group <= ISB_MAX_DECODED_GROUP &&
-        attention->window == 0 && attention->soft_cap == 0) {
+        attention->window == 0 && attention->soft_cap == 0 && attention->heads.width <= 128 &&
+        !attention->sinks && !attention->only_reads) {
         THEN(runner, isb_launch_decoding_attention(&runner->queue, &problem, attention));
         return;
     }
-    THEN(runner, isb_launch_append(&runner->queue, runner->step, runner->batch.n_rows, attention));
+    int32_t n_rows = runner->batch.n_rows;
+    if (!attention->only_reads)
+        THEN(runner, isb_launch_append(&runner->queue, runner->step, n_rows, attention));
     THEN(runner, isb_launch_attention(&runner->queue, &problem));
+    if (attention->sinks)
+        THEN(runner, isb_launch_sinks(&runner->queue, runner->step, n_rows, attention));
 }
 
 void isb_cuda_attend_latent(isb_runner *base, const isb_latent_attention *latent)

@@ -44,6 +44,10 @@ isb_status isb_cuda_run_step(isb_runner *base, const isb_step *step, isb_forward
 isb_status isb_cuda_run_batch(isb_runner *base, const isb_batch *batch, isb_forward_fn forward,
                               void *context, isb_error *err);
 void isb_cuda_embed(isb_runner *base, const isb_matrix *table, float *output);
+void isb_cuda_add_positions(isb_runner *base, const isb_matrix *table, float *output);
+void isb_cuda_map(isb_runner *base, const isb_mapping *mapping);
+void isb_cuda_arrange(isb_runner *base, const isb_arrangement *arrangement);
+void isb_cuda_bias_experts(isb_runner *base, const isb_expert_biases *biases);
 void isb_cuda_rotary(isb_runner *base, const isb_rotary *rotary);
 void isb_cuda_project(isb_runner *base, const isb_projection *projection);
 void isb_cuda_route(isb_runner *base, const isb_routing *routing);

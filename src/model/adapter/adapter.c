@@ -85,6 +85,8 @@ static tensor_role role_of(const isb_tensor *tensor)
 /* Files and transformers differ in the name of the stack, and in that of the embeddings. */
 static isb_tensor *find_weight(const merging *job, const char *wanted)
 {
+    isb_tensor_name respelled = isb_respell(job->adapter->spelling, wanted);
+    wanted = respelled.text;
     const char *inner = after(after(wanted, "model."), "backbone.");
     const isb_tensor *found = isb_checkpoint_find(job->model, wanted);
     if (!found && inner != wanted)
@@ -111,6 +113,10 @@ static isb_status find_target(const merging *job, const isb_tensor *own, const c
     *out = find_weight(job, wanted);
     if (!*out)
         return isb_fail(err, ISB_UNSUPPORTED, "%s: tensor %s fits no weight of the model",
+                        own->file->path, own->name);
+    if ((*out)->is_transposed)
+        return isb_fail(err, ISB_UNSUPPORTED,
+                        "%s: tensor %s is for a transposed matrix, which takes no adapter",
                         own->file->path, own->name);
     return check_encoding(*out, err);
 }
@@ -327,7 +333,7 @@ isb_status isb_adapter_apply(const isb_adapter *adapter, isb_checkpoint *checkpo
     for (tensor_role role = BASE_LAYER; role <= FACTOR_B; role++) {
         for (size_t i = 0; i < job.own->n_tensors; i++) {
             const isb_tensor *own = &job.own->tensors[i];
-            if (role_of(own) == role)
+            if (role_of(own) == role && !isb_is_beside_text(unwrap(own->name).text))
                 ISB_TRY(role <= WHOLE ? replace(&job, own, err) : take_factor(&job, own, err));
         }
     }

@@ -2,7 +2,7 @@
 #ifndef ISB_MODEL_ADAPTER_ADAPTER_H
 #define ISB_MODEL_ADAPTER_ADAPTER_H
 
-#include "formats/checkpoint.h"
+#include "formats/spelling.h"
 #include "model/adapter/settings.h"
 
 typedef struct isb_adapter {
@@ -10,7 +10,8 @@ typedef struct isb_adapter {
     const isb_lora_settings *settings;
     /* NULL, or the tensor that is both the embeddings and the head. An adapter unties them. */
     const char *tied;
-    bool keeps_fp32; /* merged values are not rounded to the checkpoint's encoding */
+    const isb_spelling *spelling; /* that the checkpoint has been brought to */
+    bool keeps_fp32;              /* merged values are not rounded to the checkpoint's encoding */
 } isb_adapter;
 
 /* After a failure the checkpoint can only be destroyed. */

@@ -7,10 +7,10 @@ static void describe(isb_builder *build)
     isb_decoder_traits traits = {
         .attention = {.qkv_bias = attention_bias, .output_bias = attention_bias},
         .window = ISB_ALL_LAYERS,
-        .mlp_bias = isb_config_flag(build->config, "mlp_bias", false),
+        .mlp.bias = isb_config_flag(build->config, "mlp_bias", false),
         .default_context = 2048,
     };
     isb_decoder_describe(build, &traits);
 }
 
-const isb_family isb_llama = {"llama", "LlamaForCausalLM", describe};
+const isb_family isb_llama = {"llama", "LlamaForCausalLM", .describe = describe};

@@ -140,4 +140,4 @@ static void describe(isb_builder *build)
     }
 }
 
-const isb_family isb_mamba2_family = {"mamba2", "Mamba2ForCausalLM", describe};
+const isb_family isb_mamba2_family = {"mamba2", "Mamba2ForCausalLM", .describe = describe};

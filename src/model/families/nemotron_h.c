@@ -1,4 +1,4 @@
-/* Nemotron-H: each layer is one of Mamba2, attention without positions, or a squared-ReLU MLP. */
+/* Nemotron-H: each layer is Mamba2, attention without positions, a squared-ReLU MLP or experts. */
 #include "model/families/families.h"
 
 #include "base/memory.h"
@@ -40,10 +40,9 @@ static void read_pattern(const isb_config *config, char pattern[ISB_MAX_BLOCKS +
         isb_config_count(config, "num_hidden_layers", (int32_t)n_listed, (int32_t)n_listed);
     for (int32_t i = 0; i < n_layers && !isb_config_failed(config); i++) {
         pattern[i] = (char)(list ? letter_of(json_array_get(list, (size_t)i)) : letters[i]);
-        if (!strchr("M*-", pattern[i]))
-            isb_config_fail(config, ISB_UNSUPPORTED, "%s: layer %d is %s, which is not supported",
-                            key, i,
-                            pattern[i] == 'E' ? "a mixture of experts" : "of an unknown kind");
+        if (!strchr("M*-E", pattern[i]))
+            isb_config_fail(config, ISB_UNSUPPORTED,
+                            "%s: layer %d is of an unknown kind, which is not supported", key, i);
     }
 }
 
@@ -80,6 +79,16 @@ static isb_mlp_spec read_mlp(const isb_config *config)
                           .bias = isb_config_flag(config, "mlp_bias", false)};
 }
 
+static isb_experts_spec read_experts(const isb_config *config)
+{
+    isb_config_refuse(config, "moe_latent_size");
+    isb_config_only(config, "mlp_bias", "false");
+    isb_experts_spec spec = {.router = isb_read_sigmoid_router(config), .form = ISB_RELU2_EXPERTS};
+    isb_finish_experts_spec(&spec, config);
+    isb_read_shared_expert(&spec, config, "moe_shared_expert_intermediate_size");
+    return spec;
+}
+
 static void describe(isb_builder *build)
 {
     isb_network *network = build->network;
@@ -99,6 +108,7 @@ static void describe(isb_builder *build)
         strchr(pattern, '*') ? read_attention(build) : (isb_attention_spec){0};
     isb_mamba2_spec mamba2 = strchr(pattern, 'M') ? read_mamba2(config) : (isb_mamba2_spec){0};
     isb_mlp_spec mlp = strchr(pattern, '-') ? read_mlp(config) : (isb_mlp_spec){0};
+    isb_experts_spec experts = strchr(pattern, 'E') ? read_experts(config) : (isb_experts_spec){0};
     if (isb_config_failed(config))
         return;
 
@@ -119,6 +129,8 @@ static void describe(isb_builder *build)
         isb_build_under(build, "%s.layers.%d.mixer.", stack, i);
         if (pattern[i] == '-')
             isb_build_mlp(build, &mlp, norm);
+        else if (pattern[i] == 'E')
+            isb_build_experts(build, &experts, norm);
         else if (pattern[i] == '*')
             isb_build_attention(build, &attention, norm);
         else
@@ -126,4 +138,6 @@ static void describe(isb_builder *build)
     }
 }
 
-const isb_family isb_nemotron_h = {"nemotron_h", "NemotronHForCausalLM", describe};
+const isb_family isb_nemotron_h = {
+    "nemotron_h", "NemotronHForCausalLM", describe,
+    .defaults = "{\"n_group\": 1, \"topk_group\": 1, \"routed_scaling_factor\": 1}"};

@@ -27,4 +27,4 @@ static void describe(isb_builder *build)
             (float)isb_config_number(config, "early_exit_threshold", 1, 0, 1e6);
 }
 
-const isb_family isb_ouro = {"ouro", "OuroForCausalLM", describe};
+const isb_family isb_ouro = {"ouro", "OuroForCausalLM", .describe = describe};

@@ -9,4 +9,4 @@ static void describe(isb_builder *build)
     isb_decoder_describe(build, &traits);
 }
 
-const isb_family isb_qwen2 = {"qwen2", "Qwen2ForCausalLM", describe};
+const isb_family isb_qwen2 = {"qwen2", "Qwen2ForCausalLM", .describe = describe};

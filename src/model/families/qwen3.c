@@ -12,4 +12,4 @@ static void describe(isb_builder *build)
     isb_decoder_describe(build, &traits);
 }
 
-const isb_family isb_qwen3 = {"qwen3", "Qwen3ForCausalLM", describe};
+const isb_family isb_qwen3 = {"qwen3", "Qwen3ForCausalLM", .describe = describe};

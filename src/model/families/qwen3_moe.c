@@ -22,15 +22,9 @@ static void describe(isb_builder *build)
     /* transformers 5 renames the key. */
     bool renamed =
         !isb_config_has(config, "num_experts") && isb_config_has(config, "num_local_experts");
-    isb_experts_spec experts = {0};
-    experts.router = (isb_router){
-        .n_experts = isb_config_count(config, renamed ? "num_local_experts" : "num_experts",
-                                      ISB_REQUIRED, ISB_MAX_EXPERTS),
-        .n_groups = 1,
-        .n_open_groups = 1,
-        .normalizes = isb_config_flag(config, "norm_topk_prob", false),
-        .scale = 1,
-    };
+    isb_experts_spec experts = {
+        .router = isb_read_softmax_router(config, renamed ? "num_local_experts" : "num_experts",
+                                          isb_config_flag(config, "norm_topk_prob", false))};
     isb_finish_experts_spec(&experts, config);
 
     bool attention_bias = isb_config_flag(config, "attention_bias", false);
@@ -44,4 +38,4 @@ static void describe(isb_builder *build)
     isb_decoder_describe(build, &traits);
 }
 
-const isb_family isb_qwen3_moe = {"qwen3_moe", "Qwen3MoeForCausalLM", describe};
+const isb_family isb_qwen3_moe = {"qwen3_moe", "Qwen3MoeForCausalLM", .describe = describe};

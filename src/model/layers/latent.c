@@ -37,11 +37,6 @@ static isb_places take_heads(isb_arena *scratch, const isb_latent_spec *spec, in
     return isb_dense_places(data, spec->n_heads, width);
 }
 
-static void *skip_values(const isb_arena *scratch, void *activations, int64_t n_values)
-{
-    return activations ? (char *)activations + (size_t)n_values * scratch->activation_bytes : NULL;
-}
-
 typedef struct buffers {
     float *low_rank;
     isb_places queries, key, absorbed, attended, values;
@@ -59,7 +54,8 @@ static buffers take_buffers(isb_arena *scratch, const isb_latent_spec *spec)
         int64_t n_queries = (int64_t)spec->n_heads * query_width(spec);
         void *rows = isb_take_activations(scratch, (size_t)(n_queries + key_width));
         taken.queries = (isb_places){rows, n_queries + key_width, query_width(spec)};
-        taken.key = (isb_places){skip_values(scratch, rows, n_queries), n_queries + key_width, 0};
+        taken.key =
+            (isb_places){isb_skip_activations(scratch, rows, n_queries), n_queries + key_width, 0};
     }
     taken.absorbed = take_heads(scratch, spec, key_width);
     taken.attended = take_heads(scratch, spec, spec->latent_width);
@@ -117,7 +113,8 @@ static void run(isb_pass *pass, const isb_layer *base)
     project_heads(pass, layer, own.queries, layer->first_absorb, own.absorbed);
     isb_latent_attention latent = {
         .unrotated = own.queries, .key = own.key, .adjacent_pairs = spec->adjacent_pairs};
-    latent.unrotated.data = skip_values(&pass->scratch, own.queries.data, spec->plain_width);
+    latent.unrotated.data =
+        isb_skip_activations(&pass->scratch, own.queries.data, spec->plain_width);
     latent.attention = (isb_attention){
         .heads = heads_of(spec),
         .qkv = own.absorbed.data,
@@ -140,7 +137,7 @@ static isb_linear build_matrix(isb_builder *build, const isb_part *parts, int32_
 static isb_norm_weights build_norm(isb_builder *build, const isb_latent_spec *spec,
                                    const char *name, int32_t width)
 {
-    return (isb_norm_weights){isb_build_vector(build, ISB_GAINS, name, width), spec->epsilon};
+    return (isb_norm_weights){isb_build_vector(build, ISB_GAINS, name, width), spec->epsilon, NULL};
 }
 
 /* For each head, kv_b_proj has the rows that make its key from the latent, then its value's. */
@@ -154,12 +151,12 @@ static void build_heads(isb_builder *build, latent_layer *layer)
         isb_build_stack(
             &layer->first_absorb,
             isb_build_weight(build, ISB_MATRIX, ISB_PARTS({"kv_b_proj", rank}), spec->plain_width),
-            (isb_cut){n_rows, rank, head * head_rows, 0, true});
+            (isb_cut){n_rows, rank, head * head_rows, 0, true, 0});
     for (int32_t head = 0; head < spec->n_heads; head++)
         isb_build_stack(
             &layer->first_expand,
             isb_build_weight(build, ISB_MATRIX, ISB_PARTS({"kv_b_proj", spec->value_width}), rank),
-            (isb_cut){n_rows, rank, head * head_rows + spec->plain_width, 0, false});
+            (isb_cut){n_rows, rank, head * head_rows + spec->plain_width, 0, false, 0});
 }
 
 void isb_build_latent(isb_builder *build, const isb_latent_spec *spec, isb_norm_weights norm)

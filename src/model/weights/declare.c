@@ -58,7 +58,8 @@ isb_status isb_weight_check_shape(const isb_weight *weight, int32_t part, const 
                                   const char *place, isb_status status, isb_error *err)
 {
     const isb_matrix_shape *shape = &weight->matrix.shape;
-    bool has_columns = isb_weight_is_matrix(weight) || weight->kind == ISB_GATE;
+    bool has_columns =
+        isb_weight_is_matrix(weight) || weight->kind == ISB_GATE || weight->kind == ISB_BIAS_ROWS;
     int32_t n_dims = has_columns ? 2 : weight->kind == ISB_TAPS ? 3 : 1;
     int64_t dims[] = {weight->parts[part].n_rows, n_dims == 2 ? shape->n_inputs : 1,
                       shape->n_inputs};
@@ -114,11 +115,25 @@ isb_status isb_weights_match(isb_weights *weights, const isb_checkpoint *checkpo
     return ISB_OK;
 }
 
-/* An unused head is a copy of the embeddings, and old files store rotary frequencies. */
+static bool is_borrowed(const isb_weights *weights, const char *name)
+{
+    const char *block = strstr(name, "layers.");
+    return weights->first_borrower > 0 && block &&
+           strtol(block + strlen("layers."), NULL, 10) >= weights->first_borrower &&
+           (strstr(name, ".self_attn.k_") || strstr(name, ".self_attn.v_"));
+}
+
+/* An unused head is a copy of the embeddings, and old files store rotary frequencies and masks. */
 bool isb_weights_skip(const isb_weights *weights, const char *name)
 {
+    static const char *const buffers[] = {".inv_freq", ".attn.bias", ".attention.bias",
+                                          ".masked_bias"};
+    for (size_t i = 0; i < ISB_COUNT(buffers); i++)
+        if (strstr(name, buffers[i]))
+            return true;
     size_t n_skipped = strlen(weights->skipped);
-    return strcmp(name, "lm_head.weight") == 0 || strstr(name, ".inv_freq") ||
+    return strcmp(name, "lm_head.weight") == 0 || isb_is_beside_text(name) ||
+           is_borrowed(weights, name) ||
            (n_skipped > 0 && strncmp(name, weights->skipped, n_skipped) == 0);
 }
 

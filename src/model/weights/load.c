@@ -129,9 +129,11 @@ static void keep_columns(char *piece, const isb_weight *weight, const isb_tensor
         memmove(piece + row * kept_bytes, first + row * row_bytes, kept_bytes);
 }
 
-static isb_status write_rows(reading *read, const isb_weight *weight, int32_t first_row,
-                             int32_t n_rows, isb_error *err)
+static isb_status write_rows(reading *read, const isb_weight *weight, int32_t part,
+                             int32_t first_row, isb_error *err)
 {
+    int32_t n_rows = weight->parts[part].n_rows;
+    int32_t first_read = weight->cut.first_row + part * weight->cut.part_rows;
     isb_loader *loader = read->loader;
     const isb_tensor *tensor = read->from.tensor;
     size_t row_bytes = isb_encoded_bytes(tensor->encoding, (size_t)tensor->dims[1]);
@@ -139,8 +141,7 @@ static isb_status write_rows(reading *read, const isb_weight *weight, int32_t fi
         (int32_t)ISB_ROUND_UP(piece_bytes(loader) / row_bytes + 1, PIECE_ROW_MULTIPLE);
     for (int32_t row = 0; row < n_rows; row += piece_rows) {
         int32_t n_read = ISB_MIN(piece_rows, n_rows - row);
-        ISB_TRY(
-            read_piece(read, (weight->cut.first_row + row) * row_bytes, n_read * row_bytes, err));
+        ISB_TRY(read_piece(read, (first_read + row) * row_bytes, n_read * row_bytes, err));
         keep_columns(loader->piece.data, weight, tensor, (size_t)n_read);
         isb_encoded_rows rows = {tensor->encoding, n_read, loader->piece.data};
         ISB_TRY(loader->device->ops->matrix_write(loader->device, &weight->matrix, first_row + row,
@@ -176,6 +177,8 @@ static isb_status upload_values(const isb_device *device, const isb_weight *weig
 {
     for (size_t i = 0; i < n_values && weight->kind == ISB_DECAYS; i++)
         values[i] = isb_mamba2_decay(values[i]);
+    for (size_t i = 0; i < n_values && weight->kind == ISB_OFFSET_GAINS; i++)
+        values[i] += 1;
     isb_status status = device->ops->upload(device, (float *)weight->matrix.data + first, values,
                                             n_values * sizeof *values, err);
     free(values);
@@ -208,12 +211,12 @@ isb_status isb_loader_write(isb_loader *loader, isb_weight *weight, int32_t part
     isb_status status = ISB_OK;
     if (!isb_weight_is_matrix(weight))
         status = write_vector(&read, weight, first_row, weight->parts[part].n_rows, err);
-    else if (weight->cut.transposed)
+    else if (weight->cut.transposed || from.tensor->is_transposed)
         status = write_transposed(&read, weight, err);
     else if (is_on_gpu(&read) && weight->cut.n_rows == 0)
         status = pack_on_gpu(&read, weight, first_row, weight->parts[part].n_rows, err);
     else
-        status = write_rows(&read, weight, first_row, weight->parts[part].n_rows, err);
+        status = write_rows(&read, weight, part, first_row, err);
     take_hash(&read.hash, weight->parts[part].hash);
     weight->parts[part].is_missing &= status != ISB_OK;
     return status;
@@ -247,9 +250,10 @@ static void make_vector(const isb_weight *weight, float *values)
     static const struct {
         float center, bound;
     } ranges[] = {
-        [ISB_GAINS] = {1, 0.25F}, [ISB_BIASES] = {0, 0.25F},      [ISB_TAPS] = {0, 0.75F},
-        [ISB_DECAYS] = {1, 1.5F}, [ISB_SKIPS] = {1, 0.25F},       [ISB_STEP_BIASES] = {-4, 2},
-        [ISB_GATE] = {0, 0.1F},   [ISB_SCORE_BIASES] = {0, 0.1F},
+        [ISB_GAINS] = {1, 0.25F},   [ISB_BIASES] = {0, 0.25F},      [ISB_TAPS] = {0, 0.75F},
+        [ISB_DECAYS] = {1, 1.5F},   [ISB_SKIPS] = {1, 0.25F},       [ISB_STEP_BIASES] = {-4, 2},
+        [ISB_GATE] = {0, 0.1F},     [ISB_SCORE_BIASES] = {0, 0.1F}, [ISB_OFFSET_GAINS] = {0, 0.25F},
+        [ISB_FACTORS] = {1, 0.25F}, [ISB_BIAS_ROWS] = {0, 0.25F},
     };
     uint64_t seed = seed_of(weight);
     for (size_t i = 0; i < isb_weight_values(weight); i++)

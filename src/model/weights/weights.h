@@ -3,17 +3,18 @@
 #define ISB_MODEL_WEIGHTS_WEIGHTS_H
 
 #include "backend/backend.h"
-#include "formats/checkpoint.h"
+#include "formats/spelling.h"
 #include "model/config.h"
 #include "model/weights/host_buffer.h"
 
-#define ISB_MAX_PARTS 3
+#define ISB_MAX_PARTS 4
 
 typedef enum isb_weight_kind {
     ISB_MATRIX,
     ISB_GATED_MATRIX,
     /* The rest are held as dense fp32. */
     ISB_GAINS,
+    ISB_OFFSET_GAINS, /* stored less 1 */
     ISB_BIASES,
     ISB_TAPS, /* a convolution's: [rows][1][n_inputs] */
     ISB_GATE, /* a matrix of one row */
@@ -22,6 +23,8 @@ typedef enum isb_weight_kind {
     ISB_SKIPS,
     ISB_STEP_BIASES,
     ISB_SCORE_BIASES,
+    ISB_FACTORS,
+    ISB_BIAS_ROWS, /* [rows][n_inputs]: each expert's */
 } isb_weight_kind;
 
 /* A tensor of the checkpoint, under a prefix and before ".weight" or ".bias". */
@@ -34,7 +37,8 @@ typedef struct isb_part {
 typedef struct isb_cut {
     int32_t n_rows, n_columns; /* of the tensor; 0: the part is all of it */
     int32_t first_row, first_column;
-    bool transposed; /* the tensor's rows are the matrix's inputs */
+    bool transposed;   /* the tensor's rows are the matrix's inputs */
+    int32_t part_rows; /* each part begins this many rows after the one before it */
 } isb_cut;
 
 /* One or more tensors, stacked by rows. Weights lie in memory in the order of their declaring. */
@@ -57,7 +61,10 @@ typedef struct isb_weights {
     isb_weight *first, *last;
     int32_t count;
     uint64_t n_parameters;
-    char skipped[32];         /* the start of the names of tensors that inference has no use for */
+    char skipped[32]; /* the start of the names of tensors that inference has no use for */
+    /* 0, or from this block on, files may hold weights for keys and values that nothing uses. */
+    int32_t first_borrower;
+    isb_spelling spelling;
     const isb_device *device; /* the rest is set by loading */
     void *memory;             /* NULL while they are parked or discarded */
     isb_host_buffer parked;   /* their copy on the host, which is stale while there is `memory` */

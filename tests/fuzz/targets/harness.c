@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/utf8.h"
 #include "formats/fp8.h"
+#include "formats/spelling.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -81,7 +82,9 @@ void exercise_checkpoint(void)
     if (!accepted(isb_checkpoint_open(scratch_folder(), &checkpoint, &err), &err))
         return;
     read_tensors(checkpoint);
-    if (accepted(isb_checkpoint_widen_fp8(checkpoint, 2, 2, &err), &err))
+    isb_spelling spelling = {.transposed = (const char *const[]){"down_proj", NULL}};
+    if (accepted(isb_checkpoint_widen_fp8(checkpoint, 2, 2, &err), &err) &&
+        accepted(isb_checkpoint_respell(checkpoint, &spelling, &err), &err))
         read_tensors(checkpoint);
     isb_checkpoint_destroy(checkpoint);
 }

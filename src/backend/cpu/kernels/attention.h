@@ -139,19 +139,6 @@ static seen_runs find_seen_runs(const query_set *set, int64_t first_key)
 
 /* ---- The softmax ----------------------------------------------------------------------------- */
 
-/* (1 - e) / (1 + e) for e = exp(-2 |x|), but near zero, where that cancels, Taylor's series. */
-KERNEL_INLINE vec vec_tanh(vec x)
-{
-    vec e = vec_exp(vec_or_bits(vec_add(x, x), 0x80000000U));
-    vec far = vec_div(vec_sub(vec_set(1), e), vec_add(vec_set(1), e));
-    vec square = vec_mul(x, x);
-    vec series = vec_fma(vec_set(62.0F / 2835), square, vec_set(-17.0F / 315));
-    series = vec_fma(series, square, vec_set(2.0F / 15));
-    series = vec_fma(series, square, vec_set(-1.0F / 3));
-    return vec_if_less(square, vec_set(0.0625F), vec_fma(vec_mul(series, square), x, x),
-                       vec_if_less(x, vec_set(0), vec_sub(vec_set(0), far), far));
-}
-
 /* Lane i is -inf unless bit i of `seen` is set. */
 VEC_INLINE vec hide_unseen(vec scores, uint32_t seen)
 {

@@ -1,5 +1,4 @@
-/* exp, SiLU, the sigmoid, softplus and the RMS norm, from operations that round alike everywhere.
- */
+/* exp, the activation functions and the RMS norm, from operations that round alike everywhere. */
 #ifndef ISB_BACKEND_CPU_KERNELS_FUNCTIONS_H
 #define ISB_BACKEND_CPU_KERNELS_FUNCTIONS_H
 
@@ -57,6 +56,53 @@ KERNEL_INLINE vec vec_softplus(vec x)
     for (int power = 13; power > 0; power -= 2)
         series = vec_fma(series, vec_mul(s, s), vec_set(2 / (float)power));
     return vec_fma(series, s, vec_max(vec_set(0), x));
+}
+
+/* (1 - e) / (1 + e) for e = exp(-2 |x|), but near zero, where that cancels, Taylor's series. */
+KERNEL_INLINE vec vec_tanh(vec x)
+{
+    vec e = vec_exp(vec_or_bits(vec_add(x, x), 0x80000000U));
+    vec far = vec_div(vec_sub(vec_set(1), e), vec_add(vec_set(1), e));
+    vec square = vec_mul(x, x);
+    vec series = vec_fma(vec_set(62.0F / 2835), square, vec_set(-17.0F / 315));
+    series = vec_fma(series, square, vec_set(2.0F / 15));
+    series = vec_fma(series, square, vec_set(-1.0F / 3));
+    return vec_if_less(square, vec_set(0.0625F), vec_fma(vec_mul(series, square), x, x),
+                       vec_if_less(x, vec_set(0), vec_sub(vec_set(0), far), far));
+}
+
+/* x times the normal distribution's mass below x. */
+KERNEL_INLINE vec vec_gelu(vec x)
+{
+    static const float terms[] = ISB_NORMAL_TAIL_TERMS;
+    vec size = vec_and_bits(x, 0x7FFFFFFFU);
+    vec t = vec_div(vec_set(1), vec_fma(size, vec_set(ISB_NORMAL_TAIL_SLOPE), vec_set(1)));
+    vec series = vec_set(0);
+    for (size_t i = 0; i < ISB_COUNT(terms); i++)
+        series = vec_mul(vec_add(series, vec_set(terms[i])), t);
+    vec tail = vec_mul(series, vec_exp(vec_mul(vec_mul(x, x), vec_set(-0.5F))));
+    return vec_mul(x, vec_if_less(x, vec_set(0), tail, vec_sub(vec_set(1), tail)));
+}
+
+KERNEL_INLINE vec activate(isb_activation activation, vec y)
+{
+    switch (activation) {
+    case ISB_SILU:
+        return vec_silu(y);
+    case ISB_RELU2:
+        y = vec_max(vec_set(0), y);
+        return vec_mul(y, y);
+    case ISB_GELU_TANH: {
+        vec slope = vec_fma(vec_mul(y, y), vec_set(ISB_GELU_CUBIC), vec_set(ISB_GELU_LINEAR));
+        return vec_mul(y, vec_sigmoid(vec_mul(y, slope)));
+    }
+    case ISB_GELU:
+        return vec_gelu(y);
+    case ISB_SIGMOID:
+        return vec_sigmoid(y);
+    default:
+        return y;
+    }
 }
 
 KERNEL_INLINE float inverse_root_mean(vec squares, ptrdiff_t n, float epsilon)

@@ -31,7 +31,12 @@ static void write_output(const isb_attention *attention, ptrdiff_t row, ptrdiff_
 {
     ptrdiff_t width = isb_value_width(&attention->heads);
     float *output = (float *)attention->output + (row * attention->heads.n_query + head) * width;
-    vec scale = vec_set(1 / partial->weight);
+    float total = partial->weight;
+    if (attention->sinks) {
+        vec lead = vec_set(attention->sinks[head] - partial->maximum);
+        total += vec_first(vec_exp(vec_at_most(lead, EXP_INFINITE)));
+    }
+    vec scale = vec_set(1 / total);
     for (ptrdiff_t i = 0; i < width; i += ISB_LANES) {
         vec mean = vec_mul(vec_load(partial->weighted + i), scale);
         vec_store_first(output + i, width - i, vec_add(mean, vec_set(0)));

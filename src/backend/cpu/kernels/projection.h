@@ -102,15 +102,6 @@ KERNEL_INLINE vec load_biased(const float *sums, const float *bias, ptrdiff_t ma
     return bias ? vec_add(y, vec_load_first(bias + matrix_row, n, 0)) : y;
 }
 
-KERNEL_INLINE vec activate(isb_activation activation, vec y)
-{
-    if (activation == ISB_RELU2) {
-        y = vec_max(vec_set(0), y);
-        return vec_mul(y, y);
-    }
-    return activation == ISB_SILU ? vec_silu(y) : y;
-}
-
 /* Activations are fp32 here, so two of the three stores are the same. */
 KERNEL_INLINE void finish_outputs(const isb_product_job *job, const slab *outputs, ptrdiff_t row,
                                   const float *sums, isb_epilogue epilogue, bool gated)

@@ -29,14 +29,19 @@ static void add_terms(const isb_join *join, ptrdiff_t row, float *x)
 {
     ptrdiff_t width = join->width;
     const float *terms = (const float *)join->terms + row * join->n_terms * width;
-    vec scale = vec_set(join->weights ? 1 : inverse_rms(terms, width, join->term_norm.epsilon));
+    const bool is_normed = join->term_norm.weight != NULL;
+    vec scale = vec_set(is_normed ? inverse_rms(terms, width, join->term_norm.epsilon) : 1);
+    vec term_scale = vec_set(join->term_scale != 0 ? join->term_scale : 1);
+    vec stream_scale = vec_set(join->stream_scale ? *join->stream_scale : 1);
     for (ptrdiff_t at = 0; at < width; at += ISB_LANES) {
-        vec sum =
-            join->weights ? vec_set(0) : load_normed(terms, at, width, scale, join->term_norm);
+        vec sum = join->weights ? vec_set(0)
+                  : is_normed   ? load_normed(terms, at, width, scale, join->term_norm)
+                                : vec_load_first(terms + at, width - at, 0);
         for (ptrdiff_t i = 0; join->weights && i < join->n_terms; i++)
             sum = vec_fma(vec_load_first(terms + i * width + at, width - at, 0),
                           vec_set(join->weights[row * join->n_terms + i]), sum);
-        vec_store_first(x + at, width - at, vec_add(vec_load_first(x + at, width - at, 0), sum));
+        sum = vec_add(vec_load_first(x + at, width - at, 0), vec_mul(sum, term_scale));
+        vec_store_first(x + at, width - at, vec_mul(sum, stream_scale));
     }
 }
 

@@ -78,7 +78,8 @@ static void route_task(const void *context, int32_t row, int32_t thread)
     float scores[ISB_MAX_EXPERTS] = {0};
     float ranks[ISB_MAX_EXPERTS] = {0};
     standing standings[ISB_MAX_EXPERTS] = {OPEN};
-    score_experts(router, routing->logits + (ptrdiff_t)row * router->n_experts, scores);
+    const float *logits = routing->logits + (ptrdiff_t)row * isb_count_logits(router);
+    score_experts(router, logits, scores);
     for (int32_t i = 0; i < router->n_experts; i++)
         ranks[i] = routing->bias ? scores[i] + routing->bias[i] : scores[i];
     if (router->n_open_groups < router->n_groups)
@@ -98,9 +99,13 @@ static void route_task(const void *context, int32_t row, int32_t thread)
     float divisor = router->normalizes ? total + 1e-20F : 1;
     for (int32_t place = 0; place < router->n_chosen; place++)
         weights[place] = scores[experts[place]] / divisor * router->scale;
+    for (int32_t place = 0; routing->expert_scales && place < router->n_chosen; place++)
+        weights[place] *= routing->expert_scales[experts[place]];
+    float shared_weight =
+        router->gates_shared ? vec_first(vec_sigmoid(vec_set(logits[router->n_experts]))) : 1;
     for (int32_t i = 0; i < router->n_shared; i++) {
         experts[router->n_chosen + i] = router->n_experts + i;
-        weights[router->n_chosen + i] = 1;
+        weights[router->n_chosen + i] = shared_weight;
     }
     if (routing->experts)
         memcpy(routing->experts + row * n_places, experts, (size_t)n_places * sizeof *experts);

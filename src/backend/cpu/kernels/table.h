@@ -6,6 +6,7 @@
 #include "backend/cpu/kernels/convolution.h"
 #include "backend/cpu/kernels/delta.h"
 #include "backend/cpu/kernels/gated_norm.h"
+#include "backend/cpu/kernels/mapping.h"
 #include "backend/cpu/kernels/paged_attention.h"
 #include "backend/cpu/kernels/projection.h"
 #include "backend/cpu/kernels/public_table.h"
@@ -21,6 +22,7 @@
         .attend = attend_task, .merge = merge_task, .convolve = convolve_task, .scan = scan_task, \
         .delta = delta_task, .gated_norm = gated_norm_row, .convert = convert_row,                \
         .sample = sample_task, .route = route_task, .join = join_task, .end_pass = end_pass_task, \
+        .map = map_task, .arrange = arrange_task, .bias_experts = bias_experts_task,              \
         .tensor = TENSOR_KERNEL_TABLE,                                                            \
     }
 

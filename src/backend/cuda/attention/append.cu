@@ -29,6 +29,10 @@ extern "C" cudaError_t isb_launch_append(const isb_queue *queue, const isb_cuda_
 {
     const isb_heads &heads = attention->heads;
     int n_threads = (heads.n_query + heads.n_kv) * (heads.width / 16);
-    return launch(queue, heads.width == 64 ? append_heads<64> : append_heads<128>,
-                  {dim3(n_rows, ISB_CEIL_DIV(n_threads, THREADS)), THREADS}, step, *attention);
+    auto kernel = heads.width == 64    ? append_heads<64>
+                  : heads.width == 128 ? append_heads<128>
+                  : heads.width == 256 ? append_heads<256>
+                                       : append_heads<512>;
+    return launch(queue, kernel, {dim3(n_rows, ISB_CEIL_DIV(n_threads, THREADS)), THREADS}, step,
+                  *attention);
 }

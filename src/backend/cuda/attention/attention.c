@@ -60,9 +60,11 @@ isb_status isb_cuda_measure_attention(const isb_device *device, const isb_view *
                         "only for %d with %d",
                         device->id, heads->latent_width, heads->width - heads->latent_width,
                         ISB_LATENT_VALUE_WIDTH, ISB_LATENT_KEY_WIDTH - ISB_LATENT_VALUE_WIDTH);
-    if (!heads->latent_width && heads->width != 64 && heads->width != 128)
+    bool is_power_of_two = (heads->width & (heads->width - 1)) == 0;
+    if (!heads->latent_width &&
+        (!is_power_of_two || heads->width < NARROWEST || heads->width > ISB_WIDEST_HEAD))
         return isb_fail(err, ISB_UNSUPPORTED,
-                        "%s has no attention kernel for head_dim %d, only for 64 and 128",
+                        "%s has no attention kernel for head_dim %d, only for 64, 128, 256 and 512",
                         device->id, heads->width);
     size_t key_bytes = ISB_PAGE_TOKENS * (size_t)heads->width * sizeof(uint16_t);
     *page_bytes = heads->latent_width ? key_bytes : 2 * (size_t)heads->n_kv * key_bytes;
@@ -86,6 +88,7 @@ isb_attention_problem isb_step_attention(const isb_task_list *list, const isb_at
         .k = {attention->pages, head_stride, width, heads->n_kv * head_stride},
         .out = {attention->output, shape.value_width, (int64_t)heads->n_query * shape.value_width,
                 0},
+        .lse = attention->sinks ? attention->log_totals : NULL,
         .n_keys = INT32_MAX,
         .page_tokens = ISB_PAGE_TOKENS,
         .causal = true,

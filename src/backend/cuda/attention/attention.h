@@ -18,6 +18,7 @@ extern "C" {
 enum {
     ISB_LATENT_KEY_WIDTH = 576,
     ISB_LATENT_VALUE_WIDTH = 512,
+    ISB_WIDEST_HEAD = 512, /* only the portable kernel takes it, on any GPU */
     /* A team is four warps (a warpgroup). A row is one query head of one token. */
     ISB_TEAM_ROWS = 64,
     ISB_MAX_GROUP = 1 << 15, /* up to this, multiplying by group_inverse divides exactly */
@@ -101,8 +102,9 @@ cudaError_t isb_launch_hopper_attention(const isb_queue *queue,
 static inline cudaError_t isb_launch_attention(const isb_queue *queue,
                                                const isb_attention_problem *problem)
 {
-    return queue->hopper ? isb_launch_hopper_attention(queue, problem)
-                         : isb_launch_portable_attention(queue, problem);
+    return queue->hopper && problem->shape.key_width != ISB_WIDEST_HEAD
+               ? isb_launch_hopper_attention(queue, problem)
+               : isb_launch_portable_attention(queue, problem);
 }
 
 /* Gives the queries from `first` to below `end` zeros and -inf. */
@@ -127,8 +129,8 @@ isb_attention_problem isb_step_attention(const isb_task_list *list, const isb_at
                                          const isb_attention_scratch *scratch);
 
 /* Gives the bits of isb_launch_append and then isb_launch_attention, for a step that decodes (see
- * isb_bucket). There is no latent, window or soft cap, and a group is ISB_MAX_DECODED_GROUP at
- * most. */
+ * isb_bucket). There is no latent, window, soft cap or sink, heads are 64 or 128 wide, and a group
+ * is ISB_MAX_DECODED_GROUP at most. */
 cudaError_t isb_launch_decoding_attention(const isb_queue *queue,
                                           const isb_attention_problem *problem,
                                           const isb_attention *attention);

@@ -4,7 +4,7 @@
 
 int64_t isb_plan_mask_words(const isb_attending_seq *seq)
 {
-    return ((int64_t)seq->n_queries + 1) * isb_mask_words(seq->n_keys);
+    return ((int64_t)seq->n_queries + 1) * isb_key_mask_words(seq->n_keys);
 }
 
 /* Up to 32 bits, reading no byte beyond the last of them. */
@@ -27,7 +27,7 @@ static uint32_t share_of_lane(uint32_t bits, int lane)
 void isb_plan_mask_write(uint32_t *words, int64_t place, const uint8_t *packed,
                          isb_key_range *visible, isb_attending_seq *seq)
 {
-    int64_t stride = isb_mask_words(seq->n_keys);
+    int64_t stride = isb_key_mask_words(seq->n_keys);
     seq->visible = visible;
     seq->mask = place;
     seq->seen = place + seq->n_queries * stride;

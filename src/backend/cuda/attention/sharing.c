@@ -119,7 +119,8 @@ static int32_t cut_readers(const isb_task_writer *writer, isb_reader *readers, i
         int64_t n_more = 0;
         for (int32_t i = first; i < first + n_members; i++)
             n_more += count_own(&readers[i], block_keys);
-        if (writer->splits_all || n_visits + n_more > MAX_VISITS)
+        /* Hopper's kernel for heads of 256 has no registers left for joint tasks. */
+        if (writer->splits_all || writer->shape.key_width == 256 || n_visits + n_more > MAX_VISITS)
             n_members = 1;
         n_visits += n_members > 1 ? (int32_t)n_more : 0;
     }

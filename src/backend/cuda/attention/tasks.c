@@ -11,7 +11,7 @@ enum {
     SHORT_JOINT_VISITS = 56, /* on an H200, with heads of 128 */
 };
 
-int32_t isb_mask_words(int32_t n_keys)
+int32_t isb_key_mask_words(int32_t n_keys)
 {
     return (int32_t)(4 * ISB_CEIL_DIV((int64_t)n_keys, ISB_MASK_KEYS));
 }
@@ -52,7 +52,7 @@ static isb_key_range visible_keys(const isb_attending_seq *seq, int32_t first, i
 void isb_tasks_add(isb_task_writer *writer, const isb_attending_seq *seq)
 {
     const isb_attention_shape *shape = &writer->shape;
-    bool has_two_teams = writer->queue->hopper && shape->key_width != ISB_LATENT_KEY_WIDTH;
+    bool has_two_teams = writer->queue->hopper && shape->key_width < ISB_WIDEST_HEAD;
     int64_t task_rows = has_two_teams ? 2 * ISB_TEAM_ROWS : ISB_TEAM_ROWS;
     int64_t block_keys = ISB_BLOCK_KEYS(shape->value_width);
     int64_t n_rows = (int64_t)seq->n_queries * shape->group;
@@ -67,7 +67,7 @@ void isb_tasks_add(isb_task_writer *writer, const isb_attending_seq *seq)
         *task = (isb_attention_task){
             .mask = -1,
             .seen = -1,
-            .mask_stride = isb_mask_words(seq->n_keys),
+            .mask_stride = isb_key_mask_words(seq->n_keys),
             .first_query = seq->first_query + first,
             .first_position = seq->n_keys - seq->n_queries + first,
             .first_head = (int32_t)(row % shape->group),

@@ -30,7 +30,7 @@ typedef struct isb_task_writer {
 } isb_task_writer;
 
 /* The words of one token's mask. */
-int32_t isb_mask_words(int32_t n_keys);
+int32_t isb_key_mask_words(int32_t n_keys);
 
 /* The keys of query `index` that `causal` and the window leave. */
 isb_key_range isb_unmasked_keys(const isb_attending_seq *seq, int32_t index);

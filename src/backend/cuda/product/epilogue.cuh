@@ -12,7 +12,7 @@
 #define ISB_BACKEND_CUDA_PRODUCT_EPILOGUE_CUH
 
 #include "backend/cuda/product/layout.cuh"
-#include "backend/cuda/shared/ptx.cuh"
+#include "backend/cuda/shared/activations.cuh"
 
 /* An epilogue that is known when compiling. */
 template <isb_activation ACTIVATION, isb_store STORE, bool GATED = false> struct form {
@@ -25,12 +25,7 @@ template <isb_activation ACTIVATION, isb_store STORE, bool GATED = false> struct
     }
     __device__ static float activate(float y)
     {
-        if constexpr (ACTIVATION == ISB_SILU)
-            return silu(y);
-        else if constexpr (ACTIVATION == ISB_RELU2)
-            return y < 0 ? 0 : y * y;
-        else
-            return y;
+        return ::activate(ACTIVATION, y);
     }
     __device__ static float4 activate(float4 y)
     {
@@ -54,10 +49,12 @@ template <typename... Forms> struct form_list {
 /* Each form is compiled into every tiling, so only those in use are listed. The launchers refuse
  * the others. */
 using swiglu = form<ISB_SILU, ISB_STORE, true>;
-using grouped_forms = form_list<swiglu, form<ISB_IDENTITY, ISB_STORE>>;
+using geglu = form<ISB_GELU_TANH, ISB_STORE, true>;
+using grouped_forms =
+    form_list<swiglu, form<ISB_IDENTITY, ISB_STORE>, form<ISB_RELU2, ISB_STORE>, geglu>;
 using product_forms =
     form_list<form<ISB_IDENTITY, ISB_STORE>, form<ISB_IDENTITY, ISB_ADD_F32>, swiglu,
-              form<ISB_IDENTITY, ISB_STORE_F32>, form<ISB_RELU2, ISB_STORE>>;
+              form<ISB_IDENTITY, ISB_STORE_F32>, form<ISB_RELU2, ISB_STORE>, geglu>;
 
 /* Each output is added to once, so the order is fixed. A reduction saves waiting for a load. */
 __device__ inline void add_to(float *output, float4 y)

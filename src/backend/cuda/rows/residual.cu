@@ -29,11 +29,22 @@ struct narrow_quads {
     }
 };
 
-template <typename Addend> __device__ void add_to_row(quads &row, int width, Addend addend)
+/* A factor of 1 changes no bit. */
+struct join_scales {
+    float term, stream;
+
+    __device__ float operator()(float x, float y) const
+    {
+        return (x + y * term) * stream;
+    }
+};
+
+template <typename Addend>
+__device__ void add_to_row(quads &row, int width, join_scales add, Addend addend)
 {
     for (int at = threadIdx.x; at < width / 4; at += NORM_THREADS) {
         float4 x = row[at], y = addend(at);
-        x = {x.x + y.x, x.y + y.y, x.z + y.z, x.w + y.w};
+        x = {add(x.x, y.x), add(x.y, y.y), add(x.z, y.z), add(x.w, y.w)};
         const_cast<float4 *>(row.values)[at] = x;
         if (at < NORM_THREADS)
             row.first = x;
@@ -72,6 +83,8 @@ static __global__ void __launch_bounds__(NORM_THREADS)
     int width = join.width;
     bool real = rows_of(step)[index].token >= 0;
     quads gains = fetch_gains(join.norm, width), term_gains = fetch_gains(join.term_norm, width);
+    join_scales scales = {join.term_scale != 0 ? join.term_scale : 1,
+                          join.stream_scale ? *join.stream_scale : 1};
     wait_for_earlier_kernels();
     if (!real)
         return;
@@ -79,14 +92,18 @@ static __global__ void __launch_bounds__(NORM_THREADS)
     quads row(join.residual + index * width, width);
     const bf16 *terms = static_cast<const bf16 *>(join.terms) + index * join.n_terms * width;
     if (join.weights) {
-        add_to_row(row, width, [&](int at) {
+        add_to_row(row, width, scales, [&](int at) {
             return sum_terms(reinterpret_cast<const uint2 *>(terms) + at,
                              join.weights + index * join.n_terms, join.n_terms, width / 4);
         });
+    } else if (join.n_terms > 0 && !join.term_norm.weight) {
+        narrow_quads term(terms, width);
+        add_to_row(row, width, scales, [&](int at) { return term[at]; });
     } else if (join.n_terms > 0) {
         narrow_quads term(terms, width);
         float scale = inverse_rms(term, width, join.term_norm);
-        add_to_row(row, width, [&](int at) { return normed(term[at], scale, term_gains[at]); });
+        add_to_row(row, width, scales,
+                   [&](int at) { return normed(term[at], scale, term_gains[at]); });
         __syncthreads();
     }
     if (join.norm.weight)

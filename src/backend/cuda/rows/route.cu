@@ -118,7 +118,9 @@ __device__ void route_row(const isb_routing &routing, const isb_routes &routes, 
     const isb_router &router = routing.router;
     int lane = threadIdx.x % WARP;
     float scores[HELD];
-    score_experts(router, routing.logits + int64_t(row) * router.n_experts, scores);
+    const float *logits = routing.logits + int64_t(row) * isb_count_logits(&router);
+    float shared_weight = router.gates_shared ? sigmoid(logits[router.n_experts]) : 1;
+    score_experts(router, logits, scores);
     uint32_t ranks[HELD];
 #pragma unroll
     for (int i = 0; i < HELD; i++)
@@ -155,11 +157,12 @@ __device__ void route_row(const isb_routing &routing, const isb_routes &routes, 
         uint32_t lanes = __ballot_sync(ALL_LANES, taken >> i & 1);
         if (taken >> i & 1)
             record(expert_at(i), turns[i], first_place + __popc(lanes & ((1U << lane) - 1)),
-                   scores[i] / divisor * router.scale);
+                   scores[i] / divisor * router.scale *
+                       (routing.expert_scales ? routing.expert_scales[expert_at(i)] : 1));
         first_place += __popc(lanes);
     }
     if (lane < router.n_shared)
-        record(router.n_experts + lane, shared_turn, router.n_chosen + lane, 1);
+        record(router.n_experts + lane, shared_turn, router.n_chosen + lane, shared_weight);
 }
 
 /* A lone block counts in its own memory, and so needs no clearing first. */

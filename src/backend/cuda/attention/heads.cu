@@ -1,0 +1,98 @@
+/* What some models do to heads before attention or after it. A warp takes a head of a row.
+ *
+ * Order:   lane l chains the squares of a head's values l, l + 32 and so on; then a butterfly.
+ * Rounds:  each head, once.
+ * Padding: no row reaches another.
+ * Test:    tests/right/test_families.py, tests/same/test_families.py */
+#include "backend/cuda/shared/activations.cuh"
+#include "backend/cuda/shared/launch.cuh"
+
+constexpr int WARPS = 4;
+
+static __global__ void __launch_bounds__(WARPS *WARP)
+    arrange_heads(const isb_cuda_step *step, const __grid_constant__ isb_arrangement job)
+{
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
+    int64_t row = blockIdx.x;
+    int n_query = job.heads.n_query, n_kv = job.heads.n_kv;
+    int index = blockIdx.y * WARPS + threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    if (rows_of(step)[row].token < 0 || index >= n_query + (job.keys.data ? 2 * n_kv : 0))
+        return;
+
+    bool is_query = index < n_query, is_value = index >= n_query + n_kv;
+    isb_places source = is_query ? job.queries : is_value ? job.values : job.keys;
+    int head = is_query ? index : (index - n_query) % n_kv;
+    const bf16 *from = static_cast<const bf16 *>(source.data) + row * source.row_stride +
+                       head * source.place_stride;
+    bf16 *to =
+        static_cast<bf16 *>(job.qkv) + (row * (n_query + 2 * n_kv) + index) * job.heads.width;
+
+    isb_norm norm = is_query ? job.query_norm : job.key_norm;
+    const float *gains = is_value ? nullptr : norm.weight;
+    float squares = 0;
+#pragma unroll 4
+    for (int at = lane; gains && at < job.width; at += WARP)
+        squares = fmaf(from_bf16(from[at]), from_bf16(from[at]), squares);
+    float scale = 1.0F / sqrtf(sum_lanes(squares) / float(job.width) + norm.epsilon);
+    auto normed = [&](int at) {
+        return gains ? from_bf16(from[at]) * scale * gains[at] : from_bf16(from[at]);
+    };
+
+    int n_pairs = is_value || !job.rotary_table ? 0 : job.n_pairs;
+    float factor = is_query ? isb_query_factor(&job, rows_of(step)[row].position) : 1;
+    constexpr int ABREAST = 8; /* values that a lane loads before it stores any */
+    for (int first = lane; first < job.heads.width; first += ABREAST * WARP) {
+        float y[ABREAST];
+#pragma unroll
+        for (int i = 0; i < ABREAST; i++) {
+            int at = first + i * WARP;
+            y[i] = at < job.width ? normed(at) : 0;
+            if (at < 2 * n_pairs) {
+                bool is_low = at < n_pairs;
+                const float *cosine =
+                    job.rotary_table + row * 2 * n_pairs + (is_low ? at : at - n_pairs);
+                float other = is_low ? -normed(at + n_pairs) : normed(at - n_pairs);
+                y[i] = fmaf(y[i], cosine[0], other * cosine[n_pairs]);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < ABREAST; i++)
+            if (first + i * WARP < job.heads.width)
+                to[first + i * WARP] = to_bf16(y[i] * factor);
+    }
+}
+
+/* With the sink, the keys keep total / (total + exp(sink)) of the weight. */
+static __global__ void __launch_bounds__(WARPS *WARP)
+    drain_heads(const isb_cuda_step *step, const __grid_constant__ isb_attention attention)
+{
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
+    int head = blockIdx.y * WARPS + threadIdx.x / WARP, n_pairs = attention.heads.width / 2;
+    if (rows_of(step)[blockIdx.x].token < 0 || head >= attention.heads.n_query)
+        return;
+    int64_t index = int64_t(blockIdx.x) * attention.heads.n_query + head;
+    float share = reciprocal(
+        1.0F + power_of_two(attention.sinks[head] * LOG2_E - attention.log_totals[index]));
+    uint32_t *pairs = static_cast<uint32_t *>(attention.output) + index * n_pairs;
+    for (int at = threadIdx.x % WARP; at < n_pairs; at += WARP) {
+        float2 pair = unpack_bf16(pairs[at]);
+        pairs[at] = pack_bf16(pair.x * share, pair.y * share);
+    }
+}
+
+extern "C" cudaError_t isb_launch_arrange(const isb_queue *queue, const isb_cuda_step *step,
+                                          int32_t n_rows, const isb_arrangement *job)
+{
+    int n_heads = job->heads.n_query + (job->keys.data ? 2 * job->heads.n_kv : 0);
+    return launch(queue, arrange_heads, {dim3(n_rows, ISB_CEIL_DIV(n_heads, WARPS)), WARPS * WARP},
+                  step, *job);
+}
+
+extern "C" cudaError_t isb_launch_sinks(const isb_queue *queue, const isb_cuda_step *step,
+                                        int32_t n_rows, const isb_attention *attention)
+{
+    dim3 grid(n_rows, ISB_CEIL_DIV(attention->heads.n_query, WARPS));
+    return launch(queue, drain_heads, {grid, WARPS * WARP}, step, *attention);
+}
