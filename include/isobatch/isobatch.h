@@ -342,6 +342,20 @@ typedef struct isb_layer_record {
     int32_t *experts; /* [rows][n_token_experts], ascending. A layer with none writes nothing */
 } isb_layer_record;
 
+/* ---- Structured output ----------------------------------------------------------------------- */
+
+/* What a completion must look like. Any number of threads and requests may share one. */
+typedef struct isb_rule isb_rule;
+
+/* Compiles a format of docs/structured.md, such as {"type": "regex", "pattern": "[0-9]+"} or
+ * {"type": "json_schema", "json_schema": {...}}, for the model's tokens. What cannot be enforced is
+ * refused by name. isb_request_parse does this for structured_outputs and response_format. */
+ISB_API isb_status isb_rule_compile(const isb_model *model, const char *json, size_t json_bytes,
+                                    isb_rule **out, isb_error *err);
+
+/* Requests that were submitted with the rule keep it until they end. */
+ISB_API void isb_rule_destroy(isb_rule *rule);
+
 /* ---- Requests -------------------------------------------------------------------------------- */
 
 #define ISB_MAX_TOP_LOGPROBS 128
@@ -440,6 +454,10 @@ typedef struct isb_request {
      * last fills a row, from first_record_row on. max_tokens must be 0, and score_from 1. */
     const isb_layer_record *records;
     size_t first_record_row;
+
+    /* NULL, or bans the tokens that would break it. A completion that ends with ISB_STOP then
+     * satisfies it: end tokens and stop strings count only where it is satisfied. */
+    const isb_rule *rule;
 } isb_request;
 
 /* Fills a request whose `size` is set: first from the model's generation_config.json, then with
@@ -472,7 +490,7 @@ ISB_API void isb_parsed_request_destroy(isb_parsed_request *parsed);
 
 typedef enum isb_finish {
     ISB_UNFINISHED = 0,
-    ISB_STOP,      /* an end token or a stop string */
+    ISB_STOP,      /* an end token, a stop string, or a rule that lets nothing follow */
     ISB_LENGTH,    /* max_tokens or the end of the context; also a finished scoring */
     ISB_CANCELLED, /* by isb_engine_cancel */
     ISB_FAILED,    /* see `error` */

@@ -5,7 +5,7 @@ from isobatch._llm import LLM
 from isobatch._logprobs import Logprob
 from isobatch._outputs import CompletionOutput, RequestOutput, ScoreOutput
 from isobatch._prompts import TextPrompt, TokensPrompt
-from isobatch._sampling import SamplingParams
+from isobatch._sampling import SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "ScoreOutput",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "ops",

@@ -26,6 +26,23 @@ _SWITCHES = (
 )
 
 
+@dataclass
+class StructuredOutputsParams:
+    """What a completion must look like, as in vLLM. Set exactly one of the first five."""
+
+    json: Any = None  # a JSON Schema, as a dict or as text, or a Pydantic model
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    json_object: bool | None = None
+    structural_tag: str | Mapping[str, Any] | None = None
+    disable_any_whitespace: bool = False
+    disable_fallback: bool = False  # asks for nothing here
+    # These are refused.
+    grammar: str | None = None
+    whitespace_pattern: str | None = None
+    disable_additional_properties: bool = False
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """The keys of a command-line request. As in vLLM they are complete: the model's
@@ -45,6 +62,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
+    response_format: Mapping[str, Any] | None = None  # as in OpenAI's API
     seed: int | None = None  # None or -1: a fresh one for each prompt, which its result reports
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
@@ -111,6 +130,20 @@ def _strings(name: str, given: str | Sequence[str] | None) -> list[str]:
     return strings
 
 
+def _structure(given: StructuredOutputsParams | Mapping[str, Any] | None) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    if not isinstance(given, StructuredOutputsParams | Mapping):
+        kind = type(given).__name__
+        raise TypeError(
+            f"structured_outputs must be a StructuredOutputsParams or a dict, not {kind}"
+        )
+    keys = dict(given if isinstance(given, Mapping) else vars(given))
+    if hasattr(keys.get("json"), "model_json_schema"):
+        keys["json"] = keys["json"].model_json_schema()
+    return keys
+
+
 def as_keys(params: SamplingParams | None) -> dict[str, Any]:
     """The settings of a request, for the library's reader."""
     if params is None:
@@ -140,6 +173,8 @@ def as_keys(params: SamplingParams | None) -> dict[str, Any]:
         stop=_strings("stop", params.stop),
         bad_words=_strings("bad_words", params.bad_words),
         stop_token_ids=to_int32("stop_token_ids", ends).tolist(),
+        structured_outputs=_structure(params.structured_outputs),
+        response_format=params.response_format,
         logprobs_mode=params.logprobs_mode,
         cache_salt=params.cache_salt,
     )

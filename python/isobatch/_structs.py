@@ -110,6 +110,7 @@ Request = struct(
     fields(c_bool, "keep_special_tokens include_stop_str_in_output"),
     fields(POINTER(LayerRecord), "records"),
     fields(c_size_t, "first_record_row"),
+    fields(c_void_p, "rule"),
 )
 ParsedRequest = struct(
     "isb_parsed_request",

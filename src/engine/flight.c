@@ -33,6 +33,9 @@ isb_status isb_flight_init(isb_flight *flight, isb_forward *forward, const isb_c
     flight->window_tables = allocate(&failed, n_seqs, sizeof(int32_t *));
     flight->sample_rows = allocate(&failed, n_rows, sizeof(isb_sample_row));
     flight->adjustments = allocate(&failed, (size_t)limits.max_adjustments, sizeof(isb_adjustment));
+    flight->masks =
+        allocate(&failed, n_rows * (size_t)isb_mask_words(vocab_size), sizeof(uint32_t));
+    flight->maskers = isb_maskers_create(options->max_batch);
     flight->owners = allocate(&failed, n_rows, sizeof(isb_row_owner));
     flight->step_rows = allocate(&failed, n_rows, sizeof(int32_t));
     flight->host_logits = allocate(&failed, (size_t)vocab_size, sizeof(float));
@@ -50,16 +53,28 @@ isb_status isb_flight_init(isb_flight *flight, isb_forward *forward, const isb_c
     flight->sampling.chosen = allocate(&failed, n_rows, sizeof(isb_token_value));
     flight->sampling.top =
         allocate(&failed, n_rows * ISB_MAX_TOP_LOGPROBS, sizeof(isb_token_value));
-    return failed ? isb_fail_memory(err) : ISB_OK;
+    return failed || !flight->maskers ? isb_fail_memory(err) : ISB_OK;
 }
 
 void isb_flight_release(isb_flight *flight)
 {
-    void *owned[] = {flight->pieces,          flight->tokens,      flight->cu_seqlens,
-                     flight->start_positions, flight->slots,       (void *)flight->page_tables,
-                     flight->sample_rows,     flight->adjustments, flight->owners,
-                     flight->step_rows,       flight->host_logits, flight->sampling.chosen,
-                     flight->sampling.top,    flight->kept,        (void *)flight->window_tables};
+    void *owned[] = {flight->pieces,
+                     flight->tokens,
+                     flight->cu_seqlens,
+                     flight->start_positions,
+                     flight->slots,
+                     (void *)flight->page_tables,
+                     flight->sample_rows,
+                     flight->adjustments,
+                     flight->owners,
+                     flight->step_rows,
+                     flight->host_logits,
+                     flight->sampling.chosen,
+                     flight->sampling.top,
+                     flight->kept,
+                     (void *)flight->window_tables,
+                     flight->masks};
+    isb_maskers_destroy(flight->maskers);
     for (size_t i = 0; i < ISB_COUNT(owned); i++)
         free(owned[i]);
 }
@@ -136,6 +151,10 @@ static isb_status add_row(isb_flight *flight, isb_sequence *sequence, int32_t po
         ISB_TRY(isb_flight_collect(flight, err));
         isb_flight_commit(flight);
     }
+    size_t n_words = (size_t)isb_mask_words(flight->vocab_size);
+    if (row.mask)
+        row.mask = memcpy(flight->masks + (size_t)sampling->n_rows * n_words, row.mask,
+                          n_words * sizeof *row.mask);
     row.first_adjustment = sampling->n_adjustments;
     if (row.n_adjustments > 0)
         row.n_adjustments =
@@ -147,15 +166,35 @@ static isb_status add_row(isb_flight *flight, isb_sequence *sequence, int32_t po
     return ISB_OK;
 }
 
+/* Starts the masks of the sequences that will only draw a token. A completion that is scored needs
+ * one for each row, and gets them as its rows are added. */
+static void start_masks(isb_flight *flight)
+{
+    for (const isb_piece *piece = flight->pieces; piece < flight->pieces + flight->n_pieces;
+         piece++) {
+        isb_sequence *sequence = (isb_sequence *)piece->job;
+        int32_t last = piece->start + piece->n_tokens - 1;
+        if (sequence->guide.rule && piece->job->first_logit == last &&
+            (size_t)last + 1 == sequence->result.n_tokens)
+            isb_maskers_add(flight->maskers, &sequence->guide,
+                            isb_sequence_completion(sequence, last));
+    }
+    isb_maskers_start(flight->maskers);
+}
+
 isb_status isb_flight_launch(isb_flight *flight, isb_error *err)
 {
     const isb_piece *end = flight->pieces + flight->n_pieces;
     flight->sampling.n_rows = flight->sampling.n_adjustments = 0;
+    start_masks(flight);
     pack_step(flight);
     for (const isb_piece *piece = flight->pieces; piece < end; piece++)
         if (piece->restore_from != ISB_NO_SLOT)
             isb_cache_copy_slot(flight->cache, piece->job->slot, piece->restore_from);
-    ISB_TRY(isb_forward_launch(flight->forward, &flight->step, flight->options->poison, err));
+    isb_status launched =
+        isb_forward_launch(flight->forward, &flight->step, flight->options->poison, err);
+    isb_maskers_finish(flight->maskers);
+    ISB_TRY(launched);
     for (const isb_piece *piece = flight->pieces; piece < end; piece++)
         if (piece->save_to != ISB_NO_SLOT)
             isb_cache_copy_slot(flight->cache, piece->save_to, piece->job->slot);

@@ -3,6 +3,7 @@
 #ifndef ISB_ENGINE_FLIGHT_H
 #define ISB_ENGINE_FLIGHT_H
 
+#include "engine/maskers.h"
 #include "engine/sequence.h"
 #include "model/forward.h"
 
@@ -29,9 +30,11 @@ typedef struct isb_flight {
     int32_t *tokens, *cu_seqlens, *start_positions, *slots;
     const int32_t **page_tables, **window_tables;
 
-    isb_sampling sampling; /* points at the next two, and owns its outcomes */
+    isb_sampling sampling; /* points at the next three, and owns its outcomes */
     isb_sample_row *sample_rows;
     isb_adjustment *adjustments;
+    uint32_t *masks;
+    isb_maskers *maskers;
     isb_row_owner *owners;
     int32_t *step_rows;
     float *host_logits; /* one row, to hash */

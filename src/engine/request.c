@@ -1,6 +1,7 @@
 #include "engine/request.h"
 
 #include "base/memory.h"
+#include "model/model.h"
 
 #include <float.h>
 #include <inttypes.h>
@@ -123,6 +124,8 @@ isb_status isb_request_check(const isb_request *request, const isb_model *model,
                         "with prompt_logits, max_tokens and score_from must be 0");
     if (request->records && (request->max_tokens || request->score_from != 1))
         return isb_fail(err, ISB_INVALID, "with records, max_tokens must be 0 and score_from 1");
+    if (request->rule && !isb_rulebook_made(model->rulebook, request->rule))
+        return isb_fail(err, ISB_INVALID, "the rule was compiled for another model");
     if (request->n_stop > 0 && !isb_model_tokenizer(model))
         return isb_fail(err, ISB_INVALID, "stop strings need a tokenizer, and the model has none");
     return ISB_OK;

@@ -130,6 +130,8 @@ static isb_status fill_sequence(isb_sequence *sequence, const isb_request *reque
     ISB_TRY(isb_bans_init(&sequence->bans, request, model->generation.end_tokens,
                           model->generation.n_end_tokens, model->info.vocab_size, err));
     ISB_TRY(take_stop_rules(sequence, request, model, err));
+    isb_guide_init(&sequence->guide, request,
+                   (isb_token_list){sequence->end_tokens, sequence->n_end_tokens});
     for (int32_t i = 0; i < n_prompt; i++) {
         sequence->tokens[i] = request->prompt[i];
         sequence->history = extend_history(sequence->history, request->prompt[i]);
@@ -168,6 +170,7 @@ void isb_sequence_destroy(isb_sequence *sequence)
     isb_text_stream_destroy(sequence->text);
     isb_penalties_release(&sequence->penalties);
     isb_bans_release(&sequence->bans);
+    isb_guide_release(&sequence->guide);
     free(sequence->end_tokens);
     free(sequence->top);
     free(sequence->digests);
@@ -175,6 +178,12 @@ void isb_sequence_destroy(isb_sequence *sequence)
     free(sequence->job.pages);
     free(sequence->tokens);
     free(sequence);
+}
+
+isb_token_list isb_sequence_completion(const isb_sequence *sequence, int32_t position)
+{
+    return (isb_token_list){sequence->tokens + sequence->completion_from,
+                            (size_t)(position + 1 - sequence->completion_from)};
 }
 
 isb_sample_row isb_sequence_sample_row(isb_sequence *sequence, int32_t position)
@@ -192,6 +201,7 @@ isb_sample_row isb_sequence_sample_row(isb_sequence *sequence, int32_t position)
     while (sequence->n_counted <= position)
         isb_penalties_count(&sequence->penalties, sequence->tokens[sequence->n_counted++]);
     row.n_adjustments = isb_bans_room(&sequence->bans, sequence->penalties.n_tallies);
+    row.mask = isb_guide_mask(&sequence->guide, isb_sequence_completion(sequence, position));
     uint32_t counter[4] = {(uint32_t)sequence->history, (uint32_t)(sequence->history >> 32),
                            (uint32_t)sequence->sample_index, 0};
     isb_philox((uint64_t)sequence->result.seed, counter);
@@ -244,7 +254,9 @@ static bool is_end_token(const isb_sequence *sequence, int32_t token)
 static isb_status extend_text(isb_sequence *sequence, int32_t token, bool *stopped)
 {
     int32_t n_generated = (int32_t)sequence->result.n_tokens - sequence->completion_from;
-    isb_text_stream_allow_stops(sequence->text, n_generated > sequence->min_tokens);
+    isb_text_stream_allow_stops(sequence->text,
+                                n_generated > sequence->min_tokens &&
+                                    isb_guide_allows_stops(&sequence->guide, token));
     ISB_TRY(isb_text_stream_push(sequence->text, token, stopped, &sequence->error));
     if (*stopped)
         sequence->result.stop_index = (int32_t)isb_text_stream_stop_index(sequence->text);
@@ -259,6 +271,10 @@ static isb_finish append(isb_sequence *sequence, int32_t token)
     sequence->has_new_token = true;
     bool is_end = is_end_token(sequence, token);
     bool stopped = false;
+    isb_guide_follow(&sequence->guide,
+                     isb_sequence_completion(sequence, (int32_t)sequence->result.n_tokens - 1));
+    if (isb_guide_status(&sequence->guide, &sequence->error) != ISB_OK)
+        return ISB_FAILED;
     if (sequence->text && (!is_end || sequence->shows_end_token) &&
         extend_text(sequence, token, &stopped) != ISB_OK)
         return ISB_FAILED;
@@ -267,7 +283,7 @@ static isb_finish append(isb_sequence *sequence, int32_t token)
     if (is_end || stopped)
         return ISB_STOP;
     if (sequence->result.n_tokens == (size_t)sequence->max_length)
-        return ISB_LENGTH;
+        return isb_guide_is_complete(&sequence->guide) ? ISB_STOP : ISB_LENGTH;
     if (sequence->result.n_tokens > (size_t)sequence->cache_tokens) {
         isb_error_set(&sequence->error, ISB_NO_MEMORY,
                       "the sequence grew to %zu tokens, and the cache holds %d: raise cache_tokens",
@@ -279,18 +295,32 @@ static isb_finish append(isb_sequence *sequence, int32_t token)
     return ISB_UNFINISHED;
 }
 
+/* A rule that is satisfied needs no end token, which ignore_eos or a ban may have taken away. */
+static isb_finish end_without_token(isb_sequence *sequence, int32_t position, int32_t reason)
+{
+    bool is_last = (size_t)position + 1 == sequence->result.n_tokens;
+    if (reason == ISB_NO_TOKEN_LEFT && is_last && isb_guide_is_satisfied(&sequence->guide))
+        return ISB_STOP;
+    isb_error_set(
+        &sequence->error, ISB_INVALID, "position %d: %s", position,
+        reason == ISB_LOGITS_NOT_FINITE ? "the model's logits are not finite"
+        : sequence->guide.rule
+            ? "the structured output's rule allows no token that is not banned"
+            : "logit_bias, the bans and the penalties leave no token with a finite logit");
+    return ISB_FAILED;
+}
+
 void isb_sequence_accept(isb_sequence *sequence, isb_outcome outcome)
 {
     isb_token_value chosen = outcome.chosen;
     isb_result *result = &sequence->result;
     int32_t position = sequence->job.first_logit++;
-    if (chosen.token < 0) {
-        isb_error_set(
-            &sequence->error, ISB_INVALID, "position %d: %s", position,
-            chosen.token == ISB_LOGITS_NOT_FINITE
-                ? "the model's logits are not finite"
-                : "logit_bias, the bans and the penalties leave no token with a finite logit");
+    if (isb_guide_status(&sequence->guide, &sequence->error) != ISB_OK) {
         isb_sequence_finish(sequence, ISB_FAILED);
+        return;
+    }
+    if (chosen.token < 0) {
+        isb_sequence_finish(sequence, end_without_token(sequence, position, chosen.token));
         return;
     }
     if (sequence->prompt_logits) {

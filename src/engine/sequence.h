@@ -3,6 +3,7 @@
 #define ISB_ENGINE_SEQUENCE_H
 
 #include "engine/bans.h"
+#include "engine/guide.h"
 #include "engine/penalties.h"
 #include "engine/scheduler.h"
 #include "engine/scores.h"
@@ -30,6 +31,7 @@ typedef struct isb_sequence {
     isb_sample_row sampler;
     isb_penalties penalties;
     isb_bans bans;
+    isb_guide guide;
     int32_t completion_from; /* the first token that counts as generated */
     int32_t n_counted;       /* tokens that the penalties know */
     int32_t sample_index;
@@ -49,8 +51,12 @@ isb_status isb_sequence_create(const isb_request *request, const isb_model *mode
                                const isb_page_pool *pool, isb_sequence **out, isb_error *err);
 void isb_sequence_destroy(isb_sequence *sequence);
 
+/* The generated tokens up to and including the one at `position`. */
+isb_token_list isb_sequence_completion(const isb_sequence *sequence, int32_t position);
+
 /* How to sample or score the token after `position`, which never falls between calls. The row's
- * n_adjustments is the room that the next function needs. */
+ * n_adjustments is the room that the next function needs, and its mask lasts until the next call.
+ */
 isb_sample_row isb_sequence_sample_row(isb_sequence *sequence, int32_t position);
 
 /* Writes the adjustments of the latest row, and returns how many they are. */

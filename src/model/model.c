@@ -303,6 +303,9 @@ static isb_status open_model(const char *folder, const isb_model_options *option
         return isb_fail_memory(err);
 
     isb_status status = fill_model(model, &from, err);
+    model->rulebook = isb_rulebook_create(model->tokenizer, model->network.vocab_size);
+    if (status == ISB_OK && !model->rulebook)
+        status = isb_fail_memory(err);
     json_decref(from.config.json);
     json_decref(from.config.unread);
     isb_checkpoint_destroy(from.checkpoint);
@@ -335,6 +338,7 @@ void isb_model_destroy(isb_model *model)
     if (!model)
         return;
     json_decref(model->config);
+    isb_rulebook_destroy(model->rulebook);
     isb_tokenizer_destroy(model->tokenizer);
     isb_network_release(&model->network);
     if (model->device)

@@ -2,6 +2,7 @@
 #ifndef ISB_MODEL_MODEL_H
 #define ISB_MODEL_MODEL_H
 
+#include "grammar/rulebook.h"
 #include "model/generation.h"
 #include "model/placement.h"
 
@@ -10,7 +11,8 @@ struct isb_model {
     isb_network network;
     isb_generation generation;
     isb_tokenizer *tokenizer; /* or NULL */
-    struct json_t *config;    /* with its overrides */
+    isb_rulebook *rulebook;
+    struct json_t *config; /* with its overrides */
     uint64_t config_hash[2];
 
     /* By these an engine sees that its cache is stale, or that the weights have moved. */

@@ -2,6 +2,7 @@
 
 #include "requests/bad_words.h"
 #include "requests/prompt.h"
+#include "requests/rule.h"
 
 #include <float.h>
 #include <math.h>
@@ -16,7 +17,7 @@ bool holds_text(const json_t *object)
     return isb_json_member(object, "prompt") || isb_json_member(object, "messages") ||
            isb_json_member(object, "completion") ||
            count_strings(isb_json_member(object, "stop")) > 0 ||
-           count_strings(isb_json_member(object, "bad_words")) > 0;
+           count_strings(isb_json_member(object, "bad_words")) > 0 || asks_for_rule(object);
 }
 
 static bool is_among(const char *name, const char *const *names, size_t n_names)
@@ -42,6 +43,12 @@ static bool check_keys(const request_context *context, json_t *object, json_t *s
 {
     size_t n_prompts = 0;
     size_t n_completions = 0;
+    /* A request's own rule replaces the default, whichever key either has. */
+    if (isb_json_member(object, "structured_outputs") ||
+        isb_json_member(object, "response_format")) {
+        json_object_del(settings, "structured_outputs");
+        json_object_del(settings, "response_format");
+    }
     for (void *item = json_object_iter(object); item; item = json_object_iter_next(object, item)) {
         const char *name = json_object_iter_key(item);
         json_t *value = isb_json_member(object, name);
@@ -159,6 +166,12 @@ static bool read_logit_bias(parsed_request *out, isb_error *err)
     return true;
 }
 
+static bool is_chat(const request_context *context, const json_t *object)
+{
+    return isb_json_member(object, "messages") ||
+           (context->chat && isb_json_member(object, "prompt"));
+}
+
 bool read_request(const request_context *context, json_t *object, parsed_request *out,
                   isb_error *err)
 {
@@ -181,7 +194,8 @@ bool read_request(const request_context *context, json_t *object, parsed_request
     read_reports(out);
     return read_stops(out, err) && read_logit_bias(out, err) && read_allowed(out, err) &&
            read_bad_words(context->tokenizer, out, err) &&
-           read_prompt_tokens(context, object, out, err);
+           read_prompt_tokens(context, object, out, err) &&
+           read_rule(context, is_chat(context, object), out, err);
 }
 
 static bool draw_seed(int64_t *seed, isb_error *err)
@@ -229,5 +243,6 @@ void release_request(parsed_request *parsed)
     release_bad_words(parsed);
     free(parsed->stop);
     free(parsed->logit_bias);
+    isb_rule_destroy(parsed->rule);
     *parsed = (parsed_request){0};
 }

@@ -30,6 +30,7 @@ typedef struct parsed_request {
     isb_token_list *bad_words;
     isb_string *stop;
     isb_token_value *logit_bias;
+    isb_rule *rule;
 } parsed_request;
 
 /* Release `out` whether or not these three succeed. This one leaves an absent seed negative. */

@@ -1,5 +1,7 @@
 #include "requests/settings.h"
 
+#include "requests/rule.h"
+
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
@@ -23,6 +25,10 @@ const request_key request_keys[] = {
     {"logit_bias", KEY_OBJECT, 0, 0, "such as {\"42\": -5}"},
     {"allowed_token_ids", KEY_INTEGERS, 1, 0, "choose only among these tokens"},
     {"bad_words", KEY_STRINGS, 0, 0, "never generate this word; may be repeated"},
+    {"structured_outputs", KEY_OBJECT, 0, 0,
+     "such as {\"choice\": [\"yes\", \"no\"]}; or json, json_object, regex"},
+    {"response_format", KEY_OBJECT, 0, 0,
+     "as in OpenAI's API, such as {\"type\": \"json_object\"}"},
     {"skip_special_tokens", KEY_BOOLEAN, 0, 0, "the default; --no-skip-special-tokens shows them"},
     {"include_stop_str_in_output", KEY_BOOLEAN, 0, 0, "keep the stop string or token in the text"},
     {"top_logprobs", KEY_INTEGER, 0, ISB_MAX_TOP_LOGPROBS, "report this many likeliest tokens"},
@@ -46,7 +52,6 @@ static const request_key keys_without_flags[] = {
     {"length_penalty", KEY_NEUTRAL, 0, 0, "1"},
     {"priority", KEY_NEUTRAL, 0, 0, "0"},
     {"spaces_between_special_tokens", KEY_BOOLEAN, 0, 0, NULL}, /* none are ever added */
-    {"response_format", KEY_NEUTRAL, 0, 0, "{\"type\": \"text\"}"},
     {NULL, KEY_INTEGER, 0, 0, NULL},
 };
 
@@ -168,6 +173,8 @@ bool check_setting(const request_key *key, json_t *value, isb_error *err)
     case KEY_OBJECT:
         if (!json_is_object(value) || isb_json_verbatim_text(value).text)
             return fail(err, "%s must be a JSON object", key->name);
+        if (is_rule_key(key->name))
+            return check_rule_key(key->name, value, err);
         return strcmp(key->name, "logit_bias") != 0 || check_biases(value, err);
     case KEY_INTEGERS:
         return check_ids(key->name, value, err) && ((double)json_array_size(value) >= key->least ||

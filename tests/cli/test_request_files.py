@@ -182,7 +182,7 @@ def test_what_a_batch_cannot_honour_fails_alone(isobatch, chat_model):
         "method must be": batch_line(messages=hello) | {"method": "GET"},
         '"prompt"': batch_line(messages=hello) | {"prompt": "a"},
         "body must be": batch_line() | {"body": None},
-        "response_format": batch_line(messages=hello, response_format={"type": "json_object"}),
+        "response_format": batch_line(messages=hello, response_format={"type": "yaml"}),
         "stream": batch_line(messages=hello, stream=True),
         "ignores them": batch_line(messages=hello, tools=tools),
         "echo": batch_line("/v1/completions", prompt="a", echo=True),

@@ -193,7 +193,7 @@ def test_the_other_routes(isobatch, model, server):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "yaml"}),
         ("reasoning_effort", "low"),
         ("tool_choice", "required"),
         ("parallel_tool_calls", False),

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
-from support import made_tiktoken, made_tokenizers
+from support import made_tiktoken, made_tokenizers, rules
 
 TEXT = "It's 1234 fishes,  e\u0301 🦀 漢字\r\n<|end|> <think>ab"
 CALL = {"name": "f", "arguments": {"a": [1, 2.5, None]}}
@@ -117,6 +117,8 @@ def requests():
         chat | {"stream": True, "stream_options": {"include_usage": True}, "top_logprobs": 2},
         {"model": "m", "prompt": [[1], "a"], "echo": True, "max_tokens": 0, "best_of": 1},
         {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": chat},
+        {"messages": MESSAGES, "structured_outputs": {"json": '{"type": "null"}', "regex": None}},
+        {"prompt": "a", "response_format": {"type": "structural_tag", "structures": [{}]}},
         {"tokens": [1]},
         {"token_ids": [1], "sampling_params": {"logprobs": 1, "n": 2}, "request_id": "r"},
     ]
@@ -126,6 +128,15 @@ def requests():
     yield (TEXT + "\n" + lines[0]).encode("utf-16")
     yield lines[1].encode("utf-16-be")
     yield json.dumps(objects[:2], indent=1).encode()
+
+
+def rule():
+    for schema in rules.SCHEMAS.values():
+        yield fields({"type": "json_schema", "json_schema": schema}, TEXT)
+    for pattern in rules.PATTERNS:
+        yield fields({"type": "regex", "pattern": pattern}, TEXT)
+    for described, text in rules.COMPOSED.values():
+        yield fields(described, text)
 
 
 def json_texts():
@@ -145,5 +156,5 @@ def head():
 
 SEEDS = {"json": json_texts, "head": head} | {
     make.__name__: make
-    for make in (adapter, pytorch, requests, safetensors, template, tiktoken, tokenizer)
+    for make in (adapter, pytorch, requests, rule, safetensors, template, tiktoken, tokenizer)
 }

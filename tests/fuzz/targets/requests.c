@@ -24,6 +24,17 @@ const isb_model_info *isb_model_describe(const isb_model *model)
     return NULL;
 }
 
+isb_status isb_rule_compile(const isb_model *model, const char *json, size_t json_bytes,
+                            isb_rule **out, isb_error *err)
+{
+    (void)json;
+    (void)json_bytes;
+    (void)err;
+    *out = NULL;
+    require(!model);
+    return ISB_INVALID;
+}
+
 static void parse(const request_context *context, json_t *object)
 {
     isb_error err = {ISB_OK, ""};

@@ -1,0 +1,1 @@
+isb_add_layer(grammar USES isb_text PkgConfig::utf8proc Threads::Threads m)
