@@ -42,7 +42,7 @@ bool isb_is_beside_text(const char *name)
     return false;
 }
 
-isb_tensor_name isb_respell(const isb_spelling *spelling, const char *name)
+isb_tensor_name isb_respell(const isb_tensor_spelling *spelling, const char *name)
 {
     isb_tensor_name out;
     const char *wrapper = strstr(name, "language_model.");
@@ -70,13 +70,14 @@ static bool is_stack(const isb_tensor *tensor, const char *name)
             ends_with(name, ".experts.down_proj"));
 }
 
-static size_t count_halves(const isb_spelling *spelling, const isb_tensor *stack, const char *name)
+static size_t count_halves(const isb_tensor_spelling *spelling, const isb_tensor *stack,
+                           const char *name)
 {
     bool has_two = ends_with(name, ".gate_up_proj") && !spelling->interleaves_gates;
     return has_two && stack->dims[1] % 2 == 0 ? 2 : 1;
 }
 
-size_t isb_count_pieces(const isb_spelling *spelling, const isb_tensor *whole)
+size_t isb_count_pieces(const isb_tensor_spelling *spelling, const isb_tensor *whole)
 {
     isb_tensor_name name = isb_respell(spelling, whole->name);
     return is_stack(whole, name.text)
@@ -84,7 +85,7 @@ size_t isb_count_pieces(const isb_spelling *spelling, const isb_tensor *whole)
                : 1;
 }
 
-static bool is_transposed(const isb_spelling *spelling, const char *name)
+static bool is_transposed(const isb_tensor_spelling *spelling, const char *name)
 {
     for (const char *const *ending = spelling->transposed; ending && *ending; ending++)
         if (ends_with(name, *ending))
@@ -92,8 +93,8 @@ static bool is_transposed(const isb_spelling *spelling, const char *name)
     return false;
 }
 
-isb_tensor isb_take_piece(const isb_spelling *spelling, const isb_tensor *whole, size_t index,
-                          isb_tensor_name *name)
+isb_tensor isb_take_piece(const isb_tensor_spelling *spelling, const isb_tensor *whole,
+                          size_t index, isb_tensor_name *name)
 {
     isb_tensor piece = *whole;
     const isb_tensor_name own = *name = isb_respell(spelling, whole->name);
@@ -122,7 +123,7 @@ isb_tensor isb_take_piece(const isb_spelling *spelling, const isb_tensor *whole,
 }
 
 /* The first piece takes the tensor's place, and the others go to the end. */
-static isb_status replace_by_pieces(isb_checkpoint *checkpoint, const isb_spelling *spelling,
+static isb_status replace_by_pieces(isb_checkpoint *checkpoint, const isb_tensor_spelling *spelling,
                                     size_t at, isb_error *err)
 {
     const isb_tensor whole = checkpoint->tensors[at];
@@ -145,7 +146,7 @@ static isb_status replace_by_pieces(isb_checkpoint *checkpoint, const isb_spelli
     return ISB_OK;
 }
 
-isb_status isb_checkpoint_respell(isb_checkpoint *checkpoint, const isb_spelling *spelling,
+isb_status isb_checkpoint_respell(isb_checkpoint *checkpoint, const isb_tensor_spelling *spelling,
                                   isb_error *err)
 {
     ISB_TRY(isb_checkpoint_widen_mxfp4(checkpoint, err));

@@ -114,7 +114,7 @@ static isb_status apply_adapter(opening *from, isb_error *err)
 static void open_checkpoint(opening *from, isb_error *fault)
 {
     int64_t block[2];
-    isb_spelling spelling = isb_family_check(&from->config);
+    isb_tensor_spelling spelling = isb_family_check(&from->config);
     bool is_fp8 = read_quantization(&from->config, block);
     const char *named = isb_config_has(&from->config, ISB_WEIGHTS_KEY)
                             ? isb_config_string(&from->config, ISB_WEIGHTS_KEY, NULL)

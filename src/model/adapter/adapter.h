@@ -10,8 +10,8 @@ typedef struct isb_adapter {
     const isb_lora_settings *settings;
     /* NULL, or the tensor that is both the embeddings and the head. An adapter unties them. */
     const char *tied;
-    const isb_spelling *spelling; /* that the checkpoint has been brought to */
-    bool keeps_fp32;              /* merged values are not rounded to the checkpoint's encoding */
+    const isb_tensor_spelling *spelling; /* that the checkpoint has been brought to */
+    bool keeps_fp32; /* merged values are not rounded to the checkpoint's encoding */
 } isb_adapter;
 
 /* After a failure the checkpoint can only be destroyed. */

@@ -90,10 +90,10 @@ static const isb_family *find_family(const isb_config *config)
     return NULL;
 }
 
-isb_spelling isb_family_check(const isb_config *config)
+isb_tensor_spelling isb_family_check(const isb_config *config)
 {
     const isb_family *family = find_family(config);
-    return family ? family->spelling : (isb_spelling){0};
+    return family ? family->spelling : (isb_tensor_spelling){0};
 }
 
 /* The keys that the family reads: those of the text part, over its defaults. NULL if memory runs

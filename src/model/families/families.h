@@ -12,7 +12,7 @@ typedef struct isb_family {
     const char *architecture;
     void (*describe)(isb_builder *build);
     const char *defaults; /* NULL, or a JSON object of the values that absent keys have */
-    isb_spelling spelling;
+    isb_tensor_spelling spelling;
 } isb_family;
 
 /* A multimodal model, of which only the text part runs. That has its own config and family. */
@@ -29,7 +29,7 @@ extern const isb_family isb_gemma2, isb_gemma3, isb_gemma4, isb_mistral, isb_min
     isb_gpt_oss, isb_glm4_moe, isb_glm4_moe_lite, isb_gpt2, isb_gpt_neox;
 
 /* Fails the config unless it is of a family that we run. Gives that family's spelling. */
-isb_spelling isb_family_check(const isb_config *config);
+isb_tensor_spelling isb_family_check(const isb_config *config);
 
 /* Fills a zeroed network from the config, by its model_type. `checkpoint` may be NULL. */
 void isb_family_describe(isb_network *network, const isb_config *config,

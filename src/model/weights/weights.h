@@ -64,7 +64,7 @@ typedef struct isb_weights {
     char skipped[32]; /* the start of the names of tensors that inference has no use for */
     /* 0, or from this block on, files may hold weights for keys and values that nothing uses. */
     int32_t first_borrower;
-    isb_spelling spelling;
+    isb_tensor_spelling spelling;
     const isb_device *device; /* the rest is set by loading */
     void *memory;             /* NULL while they are parked or discarded */
     isb_host_buffer parked;   /* their copy on the host, which is stale while there is `memory` */

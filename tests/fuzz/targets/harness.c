@@ -82,7 +82,7 @@ void exercise_checkpoint(void)
     if (!accepted(isb_checkpoint_open(scratch_folder(), &checkpoint, &err), &err))
         return;
     read_tensors(checkpoint);
-    isb_spelling spelling = {.transposed = (const char *const[]){"down_proj", NULL}};
+    isb_tensor_spelling spelling = {.transposed = (const char *const[]){"down_proj", NULL}};
     if (accepted(isb_checkpoint_widen_fp8(checkpoint, 2, 2, &err), &err) &&
         accepted(isb_checkpoint_respell(checkpoint, &spelling, &err), &err))
         read_tensors(checkpoint);
