@@ -198,7 +198,8 @@ enum {
 };
 
 /* Ids that the tokenizer does not know decode to nothing, and bytes that are no UTF-8 to U+FFFD.
- * The caller frees `*text`. */
+ * A tokenizer that puts a space before a text takes it off again, unless the bytes are raw. The
+ * caller frees `*text`. */
 ISB_API isb_status isb_tokenizer_decode(const isb_tokenizer *tokenizer, const int32_t *ids,
                                         size_t n_ids, uint32_t flags, char **text,
                                         size_t *text_bytes, isb_error *err);

@@ -1,7 +1,9 @@
 #include "text/bpe.h"
 
 #include "base/random.h"
+#include "text/unicode.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 typedef struct isb_bpe_merge {
@@ -59,14 +61,14 @@ static isb_status read_merge(isb_bpe *bpe, const json_t *item, size_t index, isb
     isb_string halves[2];
     if (!split_merge(item, halves))
         return isb_fail(err, ISB_DAMAGED, "model.merges[%zu] is not a pair of tokens", index);
+    const isb_vocabulary *vocabulary = &bpe->vocabulary;
     joined->n_bytes = 0;
-    bool reachable = isb_append_token_bytes(joined, halves[0].text, halves[0].n_bytes);
+    bool reachable = isb_vocabulary_append_key(vocabulary, joined, halves[0]);
     size_t cut = joined->n_bytes;
-    reachable = reachable && isb_append_token_bytes(joined, halves[1].text, halves[1].n_bytes);
+    reachable = reachable && isb_vocabulary_append_key(vocabulary, joined, halves[1]);
     if (!reachable)
         return joined->failed ? isb_fail_memory(err) : ISB_OK;
 
-    const isb_vocabulary *vocabulary = &bpe->vocabulary;
     merge found = {
         .left = isb_vocabulary_find(vocabulary, joined->bytes, cut),
         .right = isb_vocabulary_find(vocabulary, joined->bytes + cut, joined->n_bytes - cut),
@@ -102,21 +104,11 @@ static isb_status refuse_if_set(const json_t *model, const char *key, isb_error 
     if (!value || json_is_false(value) || isb_json_is(value, "") ||
         (json_is_number(value) && json_number_value(value) == 0))
         return ISB_OK;
-    return isb_fail(err, ISB_UNSUPPORTED, "model.%s is not supported: only byte-level BPE is", key);
+    return isb_fail(err, ISB_UNSUPPORTED, "model.%s is not supported", key);
 }
 
-isb_status isb_bpe_read(isb_bpe *bpe, const json_t *model, isb_error *err)
+static isb_status find_bytes(isb_bpe *bpe, const json_t *model, isb_error *err)
 {
-    const json_t *type = isb_json_member(model, "type");
-    if (json_is_string(type) && !isb_json_is(type, "BPE"))
-        return isb_fail(err, ISB_UNSUPPORTED, "model %s is not supported: only byte-level BPE is",
-                        json_string_value(type));
-    ISB_TRY(refuse_if_set(model, "dropout", err));
-    ISB_TRY(refuse_if_set(model, "continuing_subword_prefix", err));
-    ISB_TRY(refuse_if_set(model, "end_of_word_suffix", err));
-    bpe->ignore_merges = json_is_true(json_object_get(model, "ignore_merges"));
-    ISB_TRY(isb_vocabulary_read(&bpe->vocabulary, json_object_get(model, "vocab"), err));
-
     for (int byte = 0; byte < 256; byte++) {
         bpe->byte_ids[byte] = isb_vocabulary_find(&bpe->vocabulary, &(char){(char)byte}, 1);
         if (bpe->byte_ids[byte] < 0) {
@@ -124,6 +116,39 @@ isb_status isb_bpe_read(isb_bpe *bpe, const json_t *model, isb_error *err)
             ISB_TRY(refuse_if_set(model, "unk_token", err));
         }
     }
+    return ISB_OK;
+}
+
+/* With a token for every byte, the unknown token is never needed. */
+static isb_status find_fallbacks(isb_bpe *bpe, isb_error *err)
+{
+    for (int byte = 0; byte < 256; byte++) {
+        char spelling[sizeof "<0xNN>"];
+        (void)snprintf(spelling, sizeof spelling, "<0x%02X>", byte);
+        int32_t id = isb_vocabulary_find(&bpe->vocabulary, spelling, strlen(spelling));
+        /* Gemma has a token for the tab, and so no fallback. */
+        bpe->byte_ids[byte] =
+            id >= 0 ? id : isb_vocabulary_find(&bpe->vocabulary, &(char){(char)byte}, 1);
+        if (bpe->byte_ids[byte] < 0)
+            return isb_fail(err, ISB_UNSUPPORTED, "model.byte_fallback needs the token %s",
+                            spelling);
+    }
+    return ISB_OK;
+}
+
+isb_status isb_bpe_read(isb_bpe *bpe, const json_t *model, isb_error *err)
+{
+    const json_t *type = isb_json_member(model, "type");
+    if (json_is_string(type) && !isb_json_is(type, "BPE"))
+        return isb_fail(err, ISB_UNSUPPORTED, "model %s is not supported: only BPE is",
+                        json_string_value(type));
+    ISB_TRY(refuse_if_set(model, "dropout", err));
+    ISB_TRY(refuse_if_set(model, "continuing_subword_prefix", err));
+    ISB_TRY(refuse_if_set(model, "end_of_word_suffix", err));
+    bpe->ignore_merges = json_is_true(json_object_get(model, "ignore_merges"));
+    ISB_TRY(isb_vocabulary_read(&bpe->vocabulary, json_object_get(model, "vocab"), err));
+
+    ISB_TRY(bpe->vocabulary.has_pieces ? find_fallbacks(bpe, err) : find_bytes(bpe, model, err));
     return read_merges(bpe, json_object_get(model, "merges"), err);
 }
 
@@ -209,6 +234,26 @@ static void merge_symbols(const isb_bpe *bpe, isb_bpe_scratch *scratch, int32_t 
     }
 }
 
+/* A symbol for each byte, or among pieces for each character that has a token. Returns how many. */
+static int32_t spell_out(const isb_bpe *bpe, isb_span word, symbol *symbols)
+{
+    int32_t n_symbols = 0;
+    for (size_t at = 0, end = 0; at < word.n_bytes;) {
+        int32_t id = -1;
+        if (bpe->vocabulary.has_pieces && at == end) {
+            isb_char_next(word, &end);
+            id = isb_vocabulary_find(&bpe->vocabulary, word.bytes + at, end - at);
+        }
+        if (id >= 0)
+            at = end;
+        else
+            id = bpe->byte_ids[(uint8_t)word.bytes[at++]];
+        symbols[n_symbols] = (symbol){.id = id, .previous = n_symbols - 1, .next = n_symbols + 1};
+        n_symbols += id >= 0;
+    }
+    return n_symbols;
+}
+
 isb_status isb_bpe_encode(const isb_bpe *bpe, isb_bpe_scratch *scratch, const char *word,
                           size_t n_bytes, isb_ids *ids, isb_error *err)
 {
@@ -221,13 +266,7 @@ isb_status isb_bpe_encode(const isb_bpe *bpe, isb_bpe_scratch *scratch, const ch
         !ISB_GROW(scratch->heap, scratch->heap_capacity, 2 * n_bytes) ||
         !ISB_GROW(ids->items, ids->capacity, ids->n + n_bytes))
         return isb_fail_memory(err);
-    int32_t n_symbols = 0;
-    for (size_t at = 0; at < n_bytes; at++) {
-        int32_t id = bpe->byte_ids[(uint8_t)word[at]];
-        scratch->symbols[n_symbols] =
-            (symbol){.id = id, .previous = n_symbols - 1, .next = n_symbols + 1};
-        n_symbols += id >= 0;
-    }
+    int32_t n_symbols = spell_out(bpe, (isb_span){word, NULL, n_bytes}, scratch->symbols);
     if (n_symbols == 0)
         return ISB_OK;
     scratch->symbols[n_symbols - 1].next = -1;

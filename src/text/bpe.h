@@ -21,7 +21,7 @@ typedef struct isb_bpe {
     bool ignore_merges; /* a word that is a token is taken whole */
 } isb_bpe;
 
-/* Reads tokenizer.json's model into a zeroed `bpe`. */
+/* Reads tokenizer.json's model into a `bpe` that is zeroed but for vocabulary.has_pieces. */
 isb_status isb_bpe_read(isb_bpe *bpe, const json_t *model, isb_error *err);
 void isb_bpe_release(isb_bpe *bpe);
 

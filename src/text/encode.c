@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 enum {
-    MAX_TEXT_BYTES = 1 << 29, /* NFC can triple it, and a word must stay below 2^31 */
+    MAX_TEXT_BYTES = 1 << 29, /* normalizing can triple it, and a word must stay below 2^31 */
     MAX_NFC_SHRINKING = 4,    /* the worst is from 7 bytes to 2 */
 };
 
@@ -13,7 +13,8 @@ typedef struct encoder {
     const isb_tokenizer *tokenizer;
     isb_ids ids;
     isb_bpe_scratch scratch;
-    isb_buffer composed, composed_typed;
+    isb_normal_text normal;
+    size_t n_prefix_ids;
 } encoder;
 
 typedef isb_status (*encode_fn)(encoder *job, isb_span text, isb_error *err);
@@ -27,6 +28,9 @@ static isb_status encode_word(void *user, const char *word, size_t n_bytes, isb_
 static isb_status encode_words(encoder *job, isb_span text, isb_error *err)
 {
     const isb_tokenizer *tokenizer = job->tokenizer;
+    if (!tokenizer->splitter)
+        return isb_pieces_split(&tokenizer->pieces, text, job->ids.n == job->n_prefix_ids,
+                                encode_word, job, err);
     for (size_t at = 0, end = 0, n_characters = 0; at < text.n_bytes; at = end) {
         end = tokenizer->find_cut ? tokenizer->find_cut(text, at, &n_characters) : text.n_bytes;
         ISB_TRY(isb_splitter_run(tokenizer->splitter, text.bytes + at, end - at, encode_word, job,
@@ -49,13 +53,39 @@ static isb_status encode_around(encoder *job, const isb_added_tokens *tokens, is
     return ISB_OK;
 }
 
+static isb_span span_of(const isb_buffer *bytes, const isb_buffer *typed, isb_span like)
+{
+    return (isb_span){bytes->bytes, like.typed ? typed->bytes : NULL, bytes->n_bytes};
+}
+
+isb_status isb_tokenizer_normalize(const isb_tokenizer *tokenizer, isb_span *text,
+                                   isb_normal_text *memory, isb_error *err)
+{
+    if (tokenizer->nfc) {
+        memory->composed.n_bytes = memory->composed_typed.n_bytes = 0;
+        ISB_TRY(isb_append_nfc(&memory->composed, &memory->composed_typed, *text, err));
+        *text = span_of(&memory->composed, &memory->composed_typed, *text);
+    }
+    const isb_pieces *pieces = &tokenizer->pieces;
+    if (pieces->normalizer_prepends || pieces->normalizer_replaces) {
+        memory->marked.n_bytes = memory->marked_typed.n_bytes = 0;
+        ISB_TRY(isb_pieces_normalize(pieces, *text, &memory->marked, &memory->marked_typed, err));
+        *text = span_of(&memory->marked, &memory->marked_typed, *text);
+    }
+    return ISB_OK;
+}
+
+void isb_normal_text_release(isb_normal_text *memory)
+{
+    free(memory->composed.bytes);
+    free(memory->composed_typed.bytes);
+    free(memory->marked.bytes);
+    free(memory->marked_typed.bytes);
+}
+
 static isb_status normalize_and_encode(encoder *job, isb_span text, isb_error *err)
 {
-    if (job->tokenizer->nfc) {
-        job->composed.n_bytes = job->composed_typed.n_bytes = 0;
-        ISB_TRY(isb_append_nfc(&job->composed, &job->composed_typed, text, err));
-        text = (isb_span){job->composed.bytes, job->composed_typed.bytes, job->composed.n_bytes};
-    }
+    ISB_TRY(isb_tokenizer_normalize(job->tokenizer, &text, &job->normal, err));
     return encode_around(job, &job->tokenizer->normalized_tokens, text, encode_words, err);
 }
 
@@ -64,6 +94,7 @@ static isb_status encode_all(encoder *job, isb_span text, bool bare, isb_error *
     const isb_ids *prefix = &job->tokenizer->prefix;
     const isb_ids *suffix = &job->tokenizer->suffix;
     ISB_TRY(isb_ids_append(&job->ids, prefix->items, bare ? 0 : prefix->n, err));
+    job->n_prefix_ids = job->ids.n;
     ISB_TRY(encode_around(job, &job->tokenizer->raw_tokens, text, normalize_and_encode, err));
     return isb_ids_append(&job->ids, suffix->items, bare ? 0 : suffix->n, err);
 }
@@ -74,8 +105,7 @@ isb_status isb_tokenizer_encode_span(const isb_tokenizer *tokenizer, isb_span te
     encoder job = {.tokenizer = tokenizer};
     isb_status status = encode_all(&job, text, flags & ISB_ENCODE_BARE, err);
     isb_bpe_scratch_release(&job.scratch);
-    free(job.composed.bytes);
-    free(job.composed_typed.bytes);
+    isb_normal_text_release(&job.normal);
     if (status != ISB_OK) {
         free(job.ids.items);
         return status;
@@ -122,7 +152,8 @@ static size_t count_kept_bytes(const isb_tokenizer *tokenizer, const char *text,
         is_kept[byte] = !is_dropped && !(strips && may_be_space(byte));
     }
     /* NFC may turn bytes that are kept into bytes that are dropped. */
-    if (isb_splitter_drops_text(tokenizer->splitter) || (drops && tokenizer->nfc))
+    if ((tokenizer->splitter && isb_splitter_drops_text(tokenizer->splitter)) ||
+        (drops && tokenizer->nfc))
         return 0;
     if (!drops && !strips)
         return n_bytes;
@@ -162,6 +193,8 @@ isb_status isb_tokenizer_decode(const isb_tokenizer *tokenizer, const int32_t *i
                                                 flags & ISB_DECODE_SKIP_SPECIAL);
         isb_buffer_append(&raw, token.text, token.n_bytes);
     }
+    if (!raw.failed && !(flags & ISB_DECODE_RAW) && tokenizer->pieces.decoder_strips)
+        isb_buffer_drop_start(&raw, raw.bytes[0] == ' ');
     if (!raw.failed && (flags & ISB_DECODE_RAW))
         isb_buffer_append(&repaired, raw.bytes, raw.n_bytes);
     else if (!raw.failed)

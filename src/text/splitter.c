@@ -13,6 +13,8 @@ enum {
     MAX_STAGES = 16
 };
 
+#define ONLY_BYTES "only byte-level BPE is supported, and BPE with byte_fallback"
+
 static const char gpt2_pattern[] =
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
 
@@ -104,7 +106,7 @@ static isb_status read_stages(isb_splitter *splitter, const json_t *config, isb_
 {
     const char *type = json_string_value(json_object_get(config, "type"));
     if (!type)
-        return isb_fail(err, ISB_UNSUPPORTED, "no pre_tokenizer: only byte-level BPE is supported");
+        return isb_fail(err, ISB_UNSUPPORTED, "no pre_tokenizer: " ONLY_BYTES);
     if (strcmp(type, "Sequence") == 0) {
         const json_t *parts = json_object_get(config, "pretokenizers");
         for (size_t i = 0; i < json_array_size(parts); i++)
@@ -141,8 +143,7 @@ isb_status isb_splitter_read(const json_t *pre_tokenizer, isb_splitter **out, is
         return isb_fail_memory(err);
     isb_status status = read_stages(splitter, pre_tokenizer, err);
     if (status == ISB_OK && !splitter->has_byte_level)
-        status = isb_fail(err, ISB_UNSUPPORTED,
-                          "pre_tokenizer lacks ByteLevel: only byte-level BPE is supported");
+        status = isb_fail(err, ISB_UNSUPPORTED, "pre_tokenizer lacks ByteLevel: " ONLY_BYTES);
     if (status == ISB_OK)
         *out = splitter;
     else

@@ -291,15 +291,13 @@ static isb_status install_as(isb_tokenizer *tokenizer, const token_list *list, c
 static isb_status install(isb_tokenizer *tokenizer, const token_list *list, const entry *item,
                           isb_error *err)
 {
-    if (!item->normalized || !tokenizer->nfc)
-        return install_as(tokenizer, list, item, item->text, err);
-    isb_buffer composed = {0};
+    isb_span text = {item->text.text, NULL, item->text.n_bytes};
+    isb_normal_text memory = {0};
     isb_status status =
-        isb_append_nfc(&composed, NULL, (isb_span){item->text.text, NULL, item->text.n_bytes}, err);
+        item->normalized ? isb_tokenizer_normalize(tokenizer, &text, &memory, err) : ISB_OK;
     if (status == ISB_OK)
-        status =
-            install_as(tokenizer, list, item, (isb_string){composed.bytes, composed.n_bytes}, err);
-    free(composed.bytes);
+        status = install_as(tokenizer, list, item, (isb_string){text.bytes, text.n_bytes}, err);
+    isb_normal_text_release(&memory);
     return status;
 }
 

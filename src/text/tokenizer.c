@@ -21,6 +21,9 @@ static isb_status read_normalizer(isb_tokenizer *tokenizer, const json_t *config
         tokenizer->nfc = true;
         return ISB_OK;
     }
+    if (tokenizer->bpe.vocabulary.has_pieces &&
+        isb_pieces_read_normalizer(&tokenizer->pieces, config))
+        return ISB_OK;
     if (strcmp(type_of(config), "Sequence") != 0)
         return isb_fail(err, ISB_UNSUPPORTED, "normalizer %s is not supported", type_of(config));
     const json_t *parts = json_object_get(config, "normalizers");
@@ -81,21 +84,41 @@ static isb_status read_post_processor(isb_tokenizer *tokenizer, const json_t *co
 /* "truncation" and "padding" are not read: transformers turns both off, too. */
 static isb_status read_parts(isb_tokenizer *tokenizer, const json_t *file, isb_error *err)
 {
+    bool has_pieces = tokenizer->bpe.vocabulary.has_pieces = isb_file_has_pieces(file);
     ISB_TRY(isb_bpe_read(&tokenizer->bpe, json_object_get(file, "model"), err));
+    tokenizer->n_own_ids = isb_tokenizer_size(tokenizer);
     ISB_TRY(read_normalizer(tokenizer, isb_json_member(file, "normalizer"), err));
-    ISB_TRY(isb_splitter_read(json_object_get(file, "pre_tokenizer"), &tokenizer->splitter, err));
     ISB_TRY(read_post_processor(tokenizer, isb_json_member(file, "post_processor"), err));
+    const json_t *pre_tokenizer = isb_json_member(file, "pre_tokenizer");
     const json_t *decoder = isb_json_member(file, "decoder");
+    if (has_pieces)
+        return isb_pieces_read(&tokenizer->pieces, pre_tokenizer, decoder, err);
+    ISB_TRY(isb_splitter_read(pre_tokenizer, &tokenizer->splitter, err));
     if (decoder && strcmp(type_of(decoder), "ByteLevel") != 0)
         return isb_fail(err, ISB_UNSUPPORTED, "decoder %s is not supported", type_of(decoder));
-    tokenizer->n_own_ids = isb_tokenizer_size(tokenizer);
     return ISB_OK;
+}
+
+/* Llama's class takes this from its settings, whatever the file says. */
+static isb_pieces pieces_of_settings(const json_t *settings)
+{
+    bool adds_space = !json_is_false(json_object_get(settings, "add_prefix_space"));
+    bool is_legacy = json_is_true(json_object_get(settings, "legacy"));
+    return (isb_pieces){
+        .has_metaspace = true,
+        .prepending = !adds_space ? ISB_PREPEND_NEVER
+                      : is_legacy ? ISB_PREPEND_ALWAYS
+                                  : ISB_PREPEND_FIRST,
+        .decoder_strips = adds_space,
+    };
 }
 
 static void apply_settings(isb_tokenizer *tokenizer, const isb_tokenizer_config *config)
 {
     const json_t *prefix_space = json_object_get(config->settings, "add_prefix_space");
-    if (config->class && json_is_boolean(prefix_space))
+    if (config->class && config->class->sets_spaces)
+        tokenizer->pieces = pieces_of_settings(config->settings);
+    else if (config->class && tokenizer->splitter && json_is_boolean(prefix_space))
         isb_splitter_set_prefix_space(tokenizer->splitter, json_is_true(prefix_space));
     tokenizer->raw_tokens.splits_special = tokenizer->normalized_tokens.splits_special =
         json_is_true(json_object_get(config->settings, "split_special_tokens"));
@@ -110,6 +133,9 @@ static isb_status read_json(isb_tokenizer *tokenizer, const char *folder, const 
         return status;
     }
     ISB_TRY(isb_tokenizer_config_read(config, folder, err));
+    /* Byte-level files often name Llama's class, which cannot read them. */
+    if (config->class && config->class->has_pieces != tokenizer->bpe.vocabulary.has_pieces)
+        config->class = NULL;
     apply_settings(tokenizer, config);
     status = isb_token_list_read(tokenizer, file, config, err);
     if (status != ISB_OK)

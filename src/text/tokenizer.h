@@ -5,15 +5,16 @@
 #include "text/added_tokens.h"
 #include "text/bpe.h"
 #include "text/chat_template.h"
-#include "text/splitter.h"
+#include "text/pieces.h"
 
 /* The fields stand in the order in which text passes them. */
 struct isb_tokenizer {
     isb_chat_template chat;
     isb_added_tokens raw_tokens;
     bool nfc;
+    isb_pieces pieces;
     isb_added_tokens normalized_tokens;
-    isb_splitter *splitter;
+    isb_splitter *splitter; /* NULL where the vocabulary has pieces */
     isb_bpe bpe;
     isb_ids prefix, suffix;
 
@@ -26,6 +27,16 @@ struct isb_tokenizer {
 
 isb_status isb_tokenizer_name_token(isb_tokenizer *tokenizer, const char *name, int32_t id,
                                     isb_error *err);
+
+/* Where a text is normalized. Starts zeroed, and may be used again. */
+typedef struct isb_normal_text {
+    isb_buffer composed, composed_typed, marked, marked_typed;
+} isb_normal_text;
+
+/* Replaces `*text` by its normalized form, which may lie in `memory`. */
+isb_status isb_tokenizer_normalize(const isb_tokenizer *tokenizer, isb_span *text,
+                                   isb_normal_text *memory, isb_error *err);
+void isb_normal_text_release(isb_normal_text *memory);
 
 /* isb_tokenizer_encode, for text that is known to be UTF-8 and may have marks. */
 isb_status isb_tokenizer_encode_span(const isb_tokenizer *tokenizer, isb_span text, uint32_t flags,

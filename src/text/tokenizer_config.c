@@ -9,12 +9,18 @@
 const char *const isb_standard_token_names[ISB_N_STANDARD_TOKENS] = {
     "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"};
 
-static const isb_tokenizer_class qwen2 = {"Qwen2Tokenizer", NULL,        END_OF_TEXT,
-                                          END_OF_TEXT,      END_OF_TEXT, true};
+static const isb_tokenizer_class qwen2 = {
+    "Qwen2Tokenizer", NULL, END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, .resets_named_tokens = true};
+static const isb_tokenizer_class qwen3_5 = {"Qwen3_5Tokenizer", NULL, END_OF_TEXT, END_OF_TEXT,
+                                            .pad_token = END_OF_TEXT};
 static const isb_tokenizer_class gpt2 = {"GPT2Tokenizer", END_OF_TEXT, END_OF_TEXT,
-                                         END_OF_TEXT,     NULL,        false};
-static const isb_tokenizer_class neox = {"GPTNeoXTokenizer", END_OF_TEXT,   END_OF_TEXT,
-                                         END_OF_TEXT,        "<|padding|>", false};
+                                         .unk_token = END_OF_TEXT};
+static const isb_tokenizer_class neox = {"GPTNeoXTokenizer", END_OF_TEXT, END_OF_TEXT, END_OF_TEXT,
+                                         .pad_token = "<|padding|>"};
+static const isb_tokenizer_class llama = {
+    "LlamaTokenizer", "<s>", "</s>", "<unk>", .has_pieces = true, .sets_spaces = true};
+static const isb_tokenizer_class gemma = {"GemmaTokenizer", "<bos>", "<eos>",
+                                          "<unk>",          "<pad>", .has_pieces = true};
 
 /* The class of a model whose files name none. */
 static const struct {
@@ -22,9 +28,31 @@ static const struct {
     const isb_tokenizer_class *class;
     bool overrules_files;
 } usual_classes[] = {
-    {"qwen2", &qwen2, true},     {"qwen3", &qwen2, false},   {"qwen3_moe", &qwen2, false},
-    {"mamba2", &neox, false},    {"gpt_neox", &neox, false}, {"gpt2", &gpt2, false},
+    {"qwen2", &qwen2, true},
+    {"qwen3", &qwen2, false},
+    {"qwen3_moe", &qwen2, false},
+    {"mamba2", &neox, false},
+    {"gpt_neox", &neox, false},
+    {"gpt2", &gpt2, false},
+    {"qwen3_next", &qwen2, false},
+    {"qwen3_5", &qwen3_5, false},
+    {"qwen3_5_text", &qwen3_5, false},
+    {"qwen3_5_moe", &qwen3_5, false},
+    {"gemma2", &gemma, false},
+    {"gemma3", &gemma, false},
+    {"gemma3_text", &gemma, false},
     {"deepseek_v3", NULL, true},
+    {"mistral", NULL, true},
+    {"mixtral", NULL, true},
+    {"mistral3", NULL, true},
+    {"ministral3", NULL, true},
+    {"phi3", NULL, true},
+    {"olmo2", NULL, true},
+    {"olmo3", NULL, true},
+    {"granite", NULL, true},
+    {"granitemoehybrid", NULL, true},
+    {"glm4_moe", NULL, true},
+    {"glm4_moe_lite", NULL, true},
 };
 
 isb_string isb_token_content(const json_t *token)
@@ -50,7 +78,7 @@ static const isb_tokenizer_class *choose_class(const json_t *settings, const jso
         if (isb_json_is(json_object_get(model, "model_type"), usual_classes[i].model_type) &&
             (!name || usual_classes[i].overrules_files))
             return usual_classes[i].class;
-    const isb_tokenizer_class *const classes[] = {&qwen2, &gpt2, &neox};
+    const isb_tokenizer_class *const classes[] = {&qwen2, &qwen3_5, &gpt2, &neox, &llama, &gemma};
     for (size_t i = 0; name && i < ISB_COUNT(classes); i++) {
         size_t length = strlen(classes[i]->name);
         if (strncmp(name, classes[i]->name, length) == 0 &&

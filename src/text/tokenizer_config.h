@@ -10,6 +10,8 @@ typedef struct isb_tokenizer_class {
     const char *name;
     const char *bos_token, *eos_token, *unk_token, *pad_token; /* its defaults, or NULL */
     bool resets_named_tokens; /* they and the extra ones become special, with no other flag */
+    bool has_pieces;
+    bool sets_spaces; /* by `legacy` and `add_prefix_space` */
 } isb_tokenizer_class;
 
 typedef struct isb_tokenizer_config {

@@ -2,6 +2,7 @@
 
 #include "text/unicode.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <xxhash.h>
 
@@ -29,7 +30,7 @@ static int byte_of(int32_t character)
     return index <= 0x20 ? index : index <= 0x42 ? index - 0x21 + 0x7F : index == 0x43 ? 0xAD : -1;
 }
 
-bool isb_append_token_bytes(isb_buffer *out, const char *spelling, size_t n_bytes)
+static bool append_token_bytes(isb_buffer *out, const char *spelling, size_t n_bytes)
 {
     char *bytes = isb_buffer_extend(out, n_bytes);
     if (!bytes)
@@ -44,6 +45,30 @@ bool isb_append_token_bytes(isb_buffer *out, const char *spelling, size_t n_byte
     out->n_bytes -= byte < 0 ? n_bytes : n_bytes - n_written;
     out->bytes[out->n_bytes] = '\0';
     return byte >= 0;
+}
+
+bool isb_vocabulary_append_key(const isb_vocabulary *vocabulary, isb_buffer *out,
+                               isb_string spelling)
+{
+    if (!vocabulary->has_pieces)
+        return append_token_bytes(out, spelling.text, spelling.n_bytes);
+    isb_buffer_append(out, spelling.text, spelling.n_bytes);
+    return !out->failed;
+}
+
+static void append_decoded_piece(isb_buffer *out, isb_string piece)
+{
+    const char *text = piece.text;
+    if (piece.n_bytes == strlen("<0xNN>") && !memcmp(text, "<0x", 3) &&
+        isxdigit((uint8_t)text[3]) && isxdigit((uint8_t)text[4]) && text[5] == '>') {
+        isb_buffer_append(out, &(uint8_t){(uint8_t)strtol(text + 3, NULL, 16)}, 1);
+        return;
+    }
+    for (size_t at = 0; at < piece.n_bytes;) {
+        bool is_mark = isb_starts_with_space_mark(text + at, piece.n_bytes - at);
+        isb_buffer_append(out, is_mark ? " " : text + at, 1);
+        at += is_mark ? ISB_SPACE_MARK_BYTES : 1;
+    }
 }
 
 static slot *find_slot(const isb_vocabulary *vocabulary, const char *bytes, size_t n_bytes)
@@ -86,7 +111,10 @@ isb_status isb_vocabulary_define(isb_vocabulary *vocabulary, int64_t id, isb_str
                                  bool special, isb_error *err)
 {
     size_t offset = vocabulary->bytes.n_bytes;
-    isb_buffer_append(&vocabulary->bytes, text.text, text.n_bytes);
+    if (vocabulary->has_pieces)
+        append_decoded_piece(&vocabulary->bytes, text);
+    else
+        isb_buffer_append(&vocabulary->bytes, text.text, text.n_bytes);
     return set_entry(vocabulary, id, offset, special, err);
 }
 
@@ -123,15 +151,14 @@ isb_status isb_vocabulary_read(isb_vocabulary *vocabulary, json_t *vocab, isb_er
     ISB_TRY(isb_vocabulary_reserve(vocabulary, json_object_size(vocab), err));
 
     for (void *item = json_object_iter(vocab); item; item = json_object_iter_next(vocab, item)) {
-        const char *spelling = json_object_iter_key(item);
+        isb_string spelling = {json_object_iter_key(item), json_object_iter_key_len(item)};
         int64_t id = isb_id_of_json(json_object_iter_value(item));
         size_t offset = vocabulary->bytes.n_bytes;
-        if (!isb_append_token_bytes(&vocabulary->bytes, spelling, strlen(spelling))) {
-            isb_string literal = {spelling, strlen(spelling)};
-            ISB_TRY(isb_vocabulary_define(vocabulary, id, literal, false, err));
-            continue;
-        }
-        ISB_TRY(set_reachable(vocabulary, id, offset, err));
+        bool is_reachable = isb_vocabulary_append_key(vocabulary, &vocabulary->bytes, spelling);
+        if (is_reachable)
+            ISB_TRY(set_reachable(vocabulary, id, offset, err));
+        if (!is_reachable || vocabulary->has_pieces)
+            ISB_TRY(isb_vocabulary_define(vocabulary, id, spelling, false, err));
     }
     return ISB_OK;
 }

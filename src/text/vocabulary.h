@@ -7,12 +7,24 @@
 
 #define ISB_MAX_TOKEN_ID ((1 << 24) - 1)
 
+/* U+2581, which stands for a space in SentencePiece's tokens. */
+#define ISB_SPACE_MARK "\xE2\x96\x81"
+#define ISB_SPACE_MARK_BYTES 3
+
+static inline bool isb_starts_with_space_mark(const char *text, size_t n_bytes)
+{
+    return n_bytes >= ISB_SPACE_MARK_BYTES && !memcmp(text, ISB_SPACE_MARK, ISB_SPACE_MARK_BYTES);
+}
+
 typedef struct isb_vocabulary_entry {
     uint32_t offset, n_bytes;
     bool special;
 } isb_vocabulary_entry;
 
 typedef struct isb_vocabulary {
+    /* SentencePiece's style: a token is found by its spelling, in which the mark decodes to a space
+     * and <0xNN> to that byte. Otherwise it is found by its bytes. */
+    bool has_pieces;
     isb_buffer bytes;
     isb_vocabulary_entry *entries; /* by id; an unused id has no bytes */
     size_t n_entries, capacity;
@@ -21,7 +33,7 @@ typedef struct isb_vocabulary {
     size_t slot_mask;
 } isb_vocabulary;
 
-/* Reads tokenizer.json's model.vocab into a zeroed vocabulary. */
+/* Reads tokenizer.json's model.vocab into a vocabulary that is zeroed but for has_pieces. */
 isb_status isb_vocabulary_read(isb_vocabulary *vocabulary, json_t *vocab, isb_error *err);
 void isb_vocabulary_release(isb_vocabulary *vocabulary);
 
@@ -46,9 +58,10 @@ int32_t isb_vocabulary_find(const isb_vocabulary *vocabulary, const char *bytes,
 /* Empty for an unknown id. */
 isb_string isb_vocabulary_bytes(const isb_vocabulary *vocabulary, int32_t id, bool skip_special);
 
-/* Appends the bytes behind a token as tokenizer.json spells it, one printable character a byte.
- * Returns false, having appended nothing, if it is not spelled in that alphabet. */
-bool isb_append_token_bytes(isb_buffer *out, const char *spelling, size_t n_bytes);
+/* Appends what a token is found by, given its spelling in tokenizer.json. Byte-level spellings have
+ * one printable character a byte: for any other this appends nothing, and returns false. */
+bool isb_vocabulary_append_key(const isb_vocabulary *vocabulary, isb_buffer *out,
+                               isb_string spelling);
 
 /* The smallest power of two, less one, that leaves a table of `n_items` at most half full. */
 size_t isb_table_mask(size_t n_items);

@@ -10,7 +10,7 @@ import openai
 import pytest
 from served import Server, events
 
-from support import made_tokenizers, tiny_models
+from support import made_pieces, made_tokenizers, tiny_models
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
 
@@ -147,6 +147,15 @@ def test_offsets_point_at_the_tokens(server):
     choice = complete(server, prompt="é to be", echo=True, logprobs=0, max_tokens=0).choices[0]
     last, offset = choice.logprobs.tokens[-1], choice.logprobs.text_offset[-1]
     assert choice.text[offset:] == last
+
+
+def test_offsets_leave_out_the_space_that_a_tokenizer_adds(serve, tmp_path):
+    made_pieces.save(tmp_path, "llama2", lambda file: file.pop("post_processor"))
+    flags = ["--random-weights", "--config", "vocab_size=800", "--served-model-name", "a/b"]
+    with serve("--tokenizer", tmp_path, *flags) as other:
+        choice = complete(other, prompt="to be", echo=True, logprobs=0, max_tokens=0).choices[0]
+    last, offset = choice.logprobs.tokens[-1], choice.logprobs.text_offset[-1]
+    assert (choice.text, choice.text[offset:]) == ("to be", last)
 
 
 def test_a_stop_string_ends_both_forms(server):

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
-from support import made_tiktoken, made_tokenizers, rules
+from support import made_pieces, made_tiktoken, made_tokenizers, rules
 
 TEXT = "It's 1234 fishes,  e\u0301 🦀 漢字\r\n<|end|> <think>ab"
 CALL = {"name": "f", "arguments": {"a": [1, 2.5, None]}}
@@ -87,6 +87,9 @@ def tokenizer():
         kept = {*"It's1234fhe", *(part for pair in merges for part in (*pair, "".join(pair)))}
         file["model"]["vocab"] = {k: v for k, v in file["model"]["vocab"].items() if k in kept}
         yield fields(file, config, {"<new>": 900}, {"pad_token": "<|end|>"}, TEXT)
+    for layout in made_pieces.LAYOUTS:
+        config["tokenizer_class"] = "LlamaTokenizer" if layout == "mistral" else None
+        yield fields(made_pieces.describe(layout, 8), config, {}, {}, TEXT)
 
 
 def tiktoken():

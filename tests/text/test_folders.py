@@ -250,10 +250,8 @@ def lend_vocabulary(folder):
 def test_a_published_folder_gives_transformers_ids_and_prompts(isobatch, tmp_path, source):
     for path in source.iterdir():
         shutil.copyfile(path, tmp_path / path.name)
-    if (source / "tokenizer.json").exists():
-        done = isobatch.run("tokenize", "--model", tmp_path, "--prompt", "a", status=1)
-        assert "only byte-level BPE" in done.stderr
-    lend_vocabulary(tmp_path)
+    if not (source / "tokenizer.json").exists():
+        lend_vocabulary(tmp_path)
     reference = AutoTokenizer.from_pretrained(tmp_path)
     texts = [f"a {token} b{token}" for token in list(reference.get_added_vocab())[:300]]
     requests = [{"prompt": text} for text in texts]

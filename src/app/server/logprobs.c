@@ -168,21 +168,30 @@ typedef struct columns {
     isb_string unread; /* of the echoed text */
 } columns;
 
+static bool comes_next(const columns *table, const char *text, size_t n_bytes)
+{
+    return n_bytes > 0 && n_bytes <= table->unread.n_bytes &&
+           memcmp(text, table->unread.text, n_bytes) == 0;
+}
+
 /* A skipped special token has a place in the text only where the echoed prompt spells it out. */
 static void add_token(const update *news, columns *table, int32_t id, bool is_generated)
 {
     bool keeps_special = is_generated && news->choice->prompt->request.keep_special_tokens;
     token_bytes token = bytes_of(news, id, 0);
     token_bytes shown = bytes_of(news, id, keeps_special ? 0 : ISB_DECODE_SKIP_SPECIAL);
-    bool is_echoed = token.n > 0 && token.n <= table->unread.n_bytes &&
-                     memcmp(token.data, table->unread.text, token.n) == 0;
+    /* The space that a tokenizer puts before a text is not in the echo. */
+    size_t first = !is_generated && token.n > 0 && token.data[0] == ' ' &&
+                   table->unread.n_bytes > 0 && table->unread.text[0] != ' ';
+    size_t n_bytes = token.n - first;
+    bool is_echoed = comes_next(table, token.data + first, n_bytes);
     table->tokens = push(table->tokens, name_json(id, token));
     if (is_echoed)
-        table->unread = (isb_string){table->unread.text + token.n, table->unread.n_bytes - token.n};
+        table->unread = (isb_string){table->unread.text + n_bytes, table->unread.n_bytes - n_bytes};
     size_t offset = news->choice->n_characters;
-    for (size_t i = 0; (is_echoed || shown.n > 0) && i < token.n; i++) {
+    for (size_t i = first; (is_echoed || shown.n > 0) && i < token.n; i++) {
         size_t character = place_byte(news->choice, token.data[i]);
-        offset = i == 0 ? character : offset;
+        offset = i == first ? character : offset;
     }
     table->offsets = push(table->offsets, json_integer((json_int_t)offset));
     isb_free(token.data);
