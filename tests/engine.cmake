@@ -13,6 +13,7 @@ isb_add_test(unit/turns.c test_engines)
 isb_add_test(unit/footprint.c test_engines)
 isb_add_test(unit/training.c test_engines)
 isb_add_test(same/states.c test_engines)
+isb_add_test(same/windows.c test_engines)
 isb_add_test(same/shared_scores.c test_engines)
 isb_add_test(same/schedules.c test_engines)
 

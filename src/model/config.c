@@ -149,6 +149,20 @@ double isb_config_positive(const isb_config *config, const char *key, double fal
     return isb_config_number(config, key, fallback, FLT_MIN, FLT_MAX);
 }
 
+bool isb_config_lists(const isb_config *config, const char *key, int32_t layer)
+{
+    const json_t *layers = isb_config_get(config, key);
+    bool valid = !layers || json_is_array(layers);
+    bool listed = false;
+    for (size_t i = 0; i < json_array_size(layers); i++) {
+        valid &= json_is_integer(json_array_get(layers, i));
+        listed |= json_integer_value(json_array_get(layers, i)) == layer;
+    }
+    if (!valid)
+        isb_config_fail(config, ISB_DAMAGED, "%s must be a list of layer numbers", key);
+    return listed;
+}
+
 isb_config isb_config_section(const isb_config *config, const char *key)
 {
     isb_config section = *config;

@@ -50,6 +50,8 @@ double isb_config_positive(const isb_config *config, const char *key, double fal
 int32_t isb_config_choice(const isb_config *config, const char *key, int32_t index,
                           const char *const *choices);
 #define ISB_NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
+/* Whether the list of layer numbers under `key`, which may be absent, holds this one. */
+bool isb_config_lists(const isb_config *config, const char *key, int32_t layer);
 /* The object under `key`, which reads as empty if it is absent. */
 isb_config isb_config_section(const isb_config *config, const char *key);
 

@@ -30,6 +30,9 @@ CHOOSING += (
     "glm4-moe",
     "glm4-moe-lite",
     "nemotron-3",
+    "qwen3.5-moe",
+    "qwen3-next",
+    "lfm2-moe",
 )
 
 

@@ -192,6 +192,11 @@ static void no_schedule_changes_ouro(void **state)
     check_schedules("ouro", "bf16", FAMILY_SCHEDULES);
 }
 
+static void no_schedule_changes_this_family(void **state)
+{
+    check_schedules(*state, "bf16", FAMILY_SCHEDULES);
+}
+
 static void scoring_gives_the_bits_of_generating(void **state)
 {
     workload *work = make_workload(*state, "bf16");
@@ -288,6 +293,8 @@ int main(int argc, char **argv)
         cmocka_unit_test(no_schedule_changes_qwen3_moe),
         cmocka_unit_test(no_schedule_changes_deepseek_v3),
         cmocka_unit_test(no_schedule_changes_ouro),
+        cmocka_unit_test_prestate(no_schedule_changes_this_family, "gemma2"),
+        cmocka_unit_test_prestate(no_schedule_changes_this_family, "qwen3_5_text"),
         cmocka_unit_test_prestate(scoring_gives_the_bits_of_generating, "qwen3"),
         cmocka_unit_test_prestate(scoring_gives_the_bits_of_generating, "nemotron_h"),
         cmocka_unit_test(a_completion_goes_on_from_its_middle_as_it_would_have),

@@ -36,6 +36,11 @@ static const struct {
     {"nemotron_h", "\"hybrid_override_pattern\": \"M*-M\", \"num_hidden_layers\": 4, "
                    "\"num_attention_heads\": 2, \"head_dim\": 64, \"mamba_num_heads\": 8, "
                    "\"mamba_head_dim\": 16, \"n_groups\": 2, \"ssm_state_size\": 64"},
+    {"gemma2", "\"num_attention_heads\": 2, \"head_dim\": 64, \"sliding_window\": 70"},
+    {"mistral", "\"num_attention_heads\": 2, \"head_dim\": 64, \"sliding_window\": 70"},
+    {"qwen3_5_text",
+     "\"num_attention_heads\": 2, \"head_dim\": 256, \"full_attention_interval\": 2, "
+     "\"linear_num_key_heads\": 1, \"linear_num_value_heads\": 4"},
     {"qwen3_moe", "\"num_attention_heads\": 2, \"head_dim\": 64, \"num_experts\": 10, "
                   "\"num_experts_per_tok\": 3, \"moe_intermediate_size\": 64"},
     {"deepseek_v3", "\"num_attention_heads\": 2, \"q_lora_rank\": 64, \"qk_nope_head_dim\": 64, "

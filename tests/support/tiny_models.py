@@ -132,6 +132,10 @@ GRANITE = dict(
 )
 HYBRID = dict(GRANITE, layer_types=["mamba", "attention"])
 GLM = dict(n_routed_experts=12, num_experts_per_tok=3, routed_scaling_factor=1.8)
+# A first token's output is q.k times v. Where that nears 0, a small epsilon lets rounding set its size.
+DELTA = dict(layer_types=["linear_attention", "full_attention"], rms_norm_eps=1e-3)
+DELTA_MOE = dict(DELTA, num_experts=9, num_experts_per_tok=3)
+LFM2 = dict(layer_types=["conv", "full_attention"], norm_eps=1e-2)
 MINISTRAL3_ROPE = YARN_ROPE | dict(
     factor=16.0,
     original_max_position_embeddings=64,
@@ -212,6 +216,11 @@ VARIANTS |= {
             "nemotron_h",
             dict(GLM, n_groups=2, hybrid_override_pattern="ME*E", time_step_min=1e-12),
         ),
+        "qwen3.5": ("qwen3_5_text", dict(DELTA, head_dim=256)),
+        "qwen3.5-moe": ("qwen3_5_moe_text", dict(DELTA_MOE, head_dim=64)),
+        "qwen3-next": ("qwen3_next", dict(DELTA_MOE, head_dim=64, mlp_only_layers=[1])),
+        "lfm2": ("lfm2", dict(LFM2, conv_bias=True, block_multiple_of=64)),
+        "lfm2-moe": ("lfm2_moe", dict(LFM2, num_dense_layers=1, num_experts=7)),
         "gpt2": ("gpt2", {}),
         "pythia": ("gpt_neox", dict(rotary_pct=0.5)),
         "gpt-neox-serial": ("gpt_neox", dict(use_parallel_residual=False, hidden_act="gelu_new")),
@@ -223,6 +232,8 @@ VISION = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_att
 WRAPPERS = {
     "gemma3": ("gemma3", dict(VISION, image_size=28, patch_size=14)),
     "gemma4-moe": ("gemma4", dict(VISION, num_key_value_heads=2, position_embedding_size=16)),
+    "qwen3.5": ("qwen3_5", dict(VISION, depth=1, num_heads=2, num_position_embeddings=16)),
+    "qwen3.5-moe": ("qwen3_5_moe", dict(VISION, depth=1, num_heads=2, num_position_embeddings=16)),
     "ministral3": ("mistral3", dict(VISION, head_dim=8, image_size=28, patch_size=14)),
 }
 
@@ -260,6 +271,17 @@ def family_sizes(model_type, sizes):
             mamba_chunk_size=16,
         )
         del sizes["head_dim"]
+    if model_type in ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"):
+        sizes = dict(
+            sizes,
+            linear_num_key_heads=2,
+            linear_num_value_heads=6 if odd else 4,
+            linear_key_head_dim=19 if odd else 128,
+            linear_value_head_dim=21 if odd else 128,
+        )
+    if model_type in ("qwen3_5_moe_text", "qwen3_next", "lfm2_moe"):
+        width = 35 if odd else 64
+        sizes = dict(sizes, moe_intermediate_size=width, shared_expert_intermediate_size=2 * width)
     if model_type in ("gpt2", "gpt_neox"):
         sizes = {key: sizes[key] for key in ("vocab_size", "intermediate_size")}
         sizes.update(hidden_size=72 if odd else 192, num_attention_heads=3)
@@ -323,7 +345,7 @@ def write_model(folder, variant, sizes=ODD, max_shard_size="1GB", wrapped=False,
             is_offset = name.endswith("norm.weight") and not weight.any()  # its gains are 1 + w
             weight.copy_(random_weight(name, weight.shape, generator) - int(is_offset))
         for name, bias in model.named_buffers():
-            if name.endswith("e_score_correction_bias"):
+            if name.endswith(("e_score_correction_bias", "expert_bias")):
                 bias.copy_(0.3 * torch.rand(bias.shape, generator=generator))
             if name.endswith("layer_scalar"):
                 bias.copy_(0.5 + torch.rand(bias.shape, generator=generator))

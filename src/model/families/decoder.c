@@ -119,6 +119,8 @@ void isb_decoder_describe(isb_builder *build, const isb_decoder_traits *traits)
     const isb_config *config = build->config;
     refuse_others(config, traits);
     isb_decoder_read_sizes(build, traits->default_context);
+    if (traits->epsilon_key)
+        build->epsilon = (float)isb_config_number(config, traits->epsilon_key, 1e-6, 0, 1);
     isb_decoder_traits whole = *traits;
     isb_latent_spec latent = traits->latent ? *traits->latent : (isb_latent_spec){0};
     if (traits->latent)

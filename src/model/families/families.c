@@ -6,18 +6,21 @@
 #include <strings.h>
 
 static const isb_family *const families[] = {
-    &isb_llama,          &isb_qwen2,       &isb_qwen3,    &isb_mamba2_family, &isb_nemotron_h,
-    &isb_qwen3_moe,      &isb_deepseek_v3, &isb_ouro,     &isb_kimi_k2,       &isb_gemma2,
-    &isb_gemma3,         &isb_gemma4,      &isb_mistral,  &isb_ministral3,    &isb_mixtral,
-    &isb_olmo2,          &isb_olmo3,       &isb_phi3,     &isb_smollm3,       &isb_granite,
-    &isb_granite_hybrid, &isb_gpt_oss,     &isb_glm4_moe, &isb_glm4_moe_lite, &isb_gpt2,
-    &isb_gpt_neox,
+    &isb_llama,          &isb_qwen2,       &isb_qwen3,       &isb_mamba2_family, &isb_nemotron_h,
+    &isb_qwen3_moe,      &isb_deepseek_v3, &isb_ouro,        &isb_kimi_k2,       &isb_gemma2,
+    &isb_gemma3,         &isb_gemma4,      &isb_mistral,     &isb_ministral3,    &isb_mixtral,
+    &isb_olmo2,          &isb_olmo3,       &isb_phi3,        &isb_smollm3,       &isb_granite,
+    &isb_granite_hybrid, &isb_gpt_oss,     &isb_glm4_moe,    &isb_glm4_moe_lite, &isb_gpt2,
+    &isb_gpt_neox,       &isb_qwen3_5,     &isb_qwen3_5_moe, &isb_qwen3_next,    &isb_lfm2,
+    &isb_lfm2_moe,
 };
 
 static const isb_wrapper wrappers[] = {
-    {"gemma3", "Gemma3ForConditionalGeneration", ISB_NAMES("gemma3_text")},
-    {"gemma4", "Gemma4ForConditionalGeneration", ISB_NAMES("gemma4_text")},
-    {"mistral3", "Mistral3ForConditionalGeneration", ISB_NAMES("mistral", "ministral3")},
+    {"gemma3", "Gemma3ForConditionalGeneration", ISB_NAMES("gemma3_text"), true},
+    {"gemma4", "Gemma4ForConditionalGeneration", ISB_NAMES("gemma4_text"), true},
+    {"qwen3_5", "Qwen3_5ForConditionalGeneration", ISB_NAMES("qwen3_5_text"), false},
+    {"qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", ISB_NAMES("qwen3_5_moe_text"), false},
+    {"mistral3", "Mistral3ForConditionalGeneration", ISB_NAMES("mistral", "ministral3"), true},
 };
 
 /* Trainers put their wrapper's name first, as in FSDPLlamaForCausalLM. */
@@ -113,8 +116,8 @@ static json_t *gather_keys(const isb_config *config, const isb_family *family)
         json_object_update(keys, own) != 0 ||
         (is_wrapped &&
          json_object_set_new(keys, "tie_word_embeddings",
-                             json_boolean(isb_config_flag(config, "tie_word_embeddings", true))) !=
-             0);
+                             json_boolean(isb_config_flag(config, "tie_word_embeddings",
+                                                          find_wrapper(config)->ties_head))) != 0);
     if (has_failed)
         json_decref(keys);
     return has_failed ? NULL : keys;

@@ -20,13 +20,15 @@ typedef struct isb_wrapper {
     const char *model_type;
     const char *architecture;
     const char *const *text_types; /* the first is the default */
+    bool ties_head;                /* unless the config says */
 } isb_wrapper;
 
 extern const isb_family isb_llama, isb_qwen2, isb_qwen3, isb_mamba2_family, isb_nemotron_h,
     isb_qwen3_moe, isb_deepseek_v3, isb_kimi_k2, isb_ouro;
 extern const isb_family isb_gemma2, isb_gemma3, isb_gemma4, isb_mistral, isb_ministral3,
     isb_mixtral, isb_olmo2, isb_olmo3, isb_phi3, isb_smollm3, isb_granite, isb_granite_hybrid,
-    isb_gpt_oss, isb_glm4_moe, isb_glm4_moe_lite, isb_gpt2, isb_gpt_neox;
+    isb_gpt_oss, isb_glm4_moe, isb_glm4_moe_lite, isb_qwen3_5, isb_qwen3_5_moe, isb_qwen3_next,
+    isb_lfm2, isb_lfm2_moe, isb_gpt2, isb_gpt_neox;
 
 /* Fails the config unless it is of a family that we run. Gives that family's spelling. */
 isb_tensor_spelling isb_family_check(const isb_config *config);
@@ -57,6 +59,7 @@ typedef struct isb_decoder_traits {
     isb_rotary_keys window_rotary; /* if it has a layer_type, for the layers that slide */
     bool has_no_rotary;
     const isb_block_norms *norms;  /* NULL for Llama's */
+    const char *epsilon_key;       /* of the norms; NULL for Llama's */
     isb_attention_spec attention;  /* its heads, window and rotary come from the config */
     const isb_latent_spec *latent; /* NULL, or this in place of `attention` */
     isb_mlp_spec mlp;              /* always gated; without a width it has intermediate_size */
@@ -91,6 +94,7 @@ void isb_decoder_skip_next_layer(isb_builder *build);
 isb_latent_spec isb_read_deepseek_latent(const isb_config *config);
 isb_experts_spec isb_read_deepseek_experts(const isb_config *config);
 bool isb_follows_dense_blocks(const isb_config *config, int32_t block);
+bool isb_is_sparse_qwen_block(const isb_config *config, int32_t block);
 bool isb_every_block(const isb_config *config, int32_t block);
 
 #endif

@@ -1,18 +1,10 @@
 /* Qwen3 with experts in some or all of its layers. */
 #include "model/families/families.h"
 
-static bool has_experts(const isb_config *config, int32_t layer)
+bool isb_is_sparse_qwen_block(const isb_config *config, int32_t block)
 {
-    const json_t *dense_layers = isb_config_get(config, "mlp_only_layers");
-    bool valid = !dense_layers || json_is_array(dense_layers);
-    bool listed = false;
-    for (size_t i = 0; i < json_array_size(dense_layers); i++) {
-        valid &= json_is_integer(json_array_get(dense_layers, i));
-        listed |= json_integer_value(json_array_get(dense_layers, i)) == layer;
-    }
-    if (!valid)
-        isb_config_fail(config, ISB_DAMAGED, "mlp_only_layers must be a list of layer numbers");
-    return (layer + 1) % isb_config_count(config, "decoder_sparse_step", 1, INT32_MAX) == 0 &&
+    bool listed = isb_config_lists(config, "mlp_only_layers", block);
+    return (block + 1) % isb_config_count(config, "decoder_sparse_step", 1, INT32_MAX) == 0 &&
            !listed;
 }
 
@@ -31,7 +23,7 @@ static void describe(isb_builder *build)
     isb_decoder_traits traits = {
         .attention = {.qkv_bias = attention_bias, .output_bias = attention_bias, .qk_norm = true},
         .window = ISB_ALL_LAYERS_IF_SWITCHED_ON,
-        .has_experts = has_experts,
+        .has_experts = isb_is_sparse_qwen_block,
         .experts = experts,
         .default_context = 32768,
     };

@@ -74,6 +74,21 @@ void isb_finish_mamba2_shape(isb_mamba2_shape *shape, const isb_config *config,
                              const char *limit_key);
 void isb_build_mamba2(isb_builder *build, const isb_mamba2_spec *spec, isb_norm_weights norm);
 
+/* Refuses a number of taps that no convolution has. */
+void isb_check_conv_width(const isb_config *config, int32_t n_taps);
+
+/* ---- Gated DeltaNet, and a gated short convolution ------------------------------------------- */
+
+typedef struct isb_delta_spec {
+    int32_t n_key_heads, n_value_heads;
+    int32_t key_width, value_width;
+    int32_t conv_width;
+    bool grouped; /* the first GEMM has Qwen3-Next's two tensors, whose rows go by key head */
+} isb_delta_spec;
+
+void isb_build_delta(isb_builder *build, const isb_delta_spec *spec, isb_norm_weights norm);
+void isb_build_short_conv(isb_builder *build, int32_t n_taps, bool bias, isb_norm_weights norm);
+
 /* ---- A feed-forward layer -------------------------------------------------------------------- */
 
 typedef struct isb_mlp_spec {

@@ -54,13 +54,17 @@ static double read_limit(const json_t *value)
     return json_is_number(value) ? json_number_value(value) : NAN;
 }
 
+void isb_check_conv_width(const isb_config *config, int32_t n_taps)
+{
+    if (n_taps < 2 || n_taps > 4)
+        isb_config_fail(config, ISB_UNSUPPORTED,
+                        "a convolution of width %d is not supported, only 2 to 4", n_taps);
+}
+
 void isb_finish_mamba2_shape(isb_mamba2_shape *shape, const isb_config *config,
                              const char *limit_key)
 {
-    if (shape->conv_width < 2 || shape->conv_width > 4)
-        isb_config_fail(config, ISB_UNSUPPORTED,
-                        "a convolution of width %d is not supported, only 2 to 4",
-                        shape->conv_width);
+    isb_check_conv_width(config, shape->conv_width);
     if (shape->n_heads % shape->n_groups != 0)
         isb_config_fail(config, ISB_DAMAGED, "%d groups do not divide %d Mamba2 heads",
                         shape->n_groups, shape->n_heads);
