@@ -132,7 +132,7 @@ GRANITE = dict(
 )
 HYBRID = dict(GRANITE, layer_types=["mamba", "attention"])
 GLM = dict(n_routed_experts=12, num_experts_per_tok=3, routed_scaling_factor=1.8)
-# A first token's output is q.k times v. Where that nears 0, a small epsilon lets rounding set its size.
+# A first token's output is q.k times v: where that nears 0, a small epsilon magnifies rounding.
 DELTA = dict(layer_types=["linear_attention", "full_attention"], rms_norm_eps=1e-3)
 DELTA_MOE = dict(DELTA, num_experts=9, num_experts_per_tok=3)
 LFM2 = dict(layer_types=["conv", "full_attention"], norm_eps=1e-2)
