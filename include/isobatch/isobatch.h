@@ -354,7 +354,8 @@ typedef struct isb_rule isb_rule;
 ISB_API isb_status isb_rule_compile(const isb_model *model, const char *json, size_t json_bytes,
                                     isb_rule **out, isb_error *err);
 
-/* Requests that were submitted with the rule keep it until they end. */
+/* Requests that were submitted with the rule keep it until they end. It is of no use once its model
+ * is destroyed. */
 ISB_API void isb_rule_destroy(isb_rule *rule);
 
 /* ---- Requests -------------------------------------------------------------------------------- */

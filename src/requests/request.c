@@ -244,5 +244,6 @@ void release_request(parsed_request *parsed)
     free(parsed->stop);
     free(parsed->logit_bias);
     isb_rule_destroy(parsed->rule);
+    free(parsed->rule_json);
     *parsed = (parsed_request){0};
 }

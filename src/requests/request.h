@@ -31,6 +31,7 @@ typedef struct parsed_request {
     isb_string *stop;
     isb_token_value *logit_bias;
     isb_rule *rule;
+    char *rule_json; /* from which it was compiled */
 } parsed_request;
 
 /* Release `out` whether or not these three succeed. This one leaves an absent seed negative. */

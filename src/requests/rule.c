@@ -157,20 +157,25 @@ json_t *answer_format(const json_t *settings)
     return format;
 }
 
+bool renew_rule(const request_context *context, parsed_request *parsed, isb_error *err)
+{
+    if (!parsed->rule_json)
+        return true;
+    isb_rule_destroy(parsed->rule);
+    bool ok = isb_rule_compile(context->model, parsed->rule_json, strlen(parsed->rule_json),
+                               &parsed->rule, err) == ISB_OK;
+    parsed->request.rule = parsed->rule;
+    return ok;
+}
+
 bool set_rule(const request_context *context, parsed_request *parsed, const json_t *format,
               isb_error *err)
 {
     if (!context->model)
         return true;
-    size_t n_bytes = 0;
-    char *text = isb_json_write(format, 0, &n_bytes);
-    if (!text)
-        return fail_memory(err);
-    isb_rule_destroy(parsed->rule);
-    bool ok = isb_rule_compile(context->model, text, n_bytes, &parsed->rule, err) == ISB_OK;
-    parsed->request.rule = parsed->rule;
-    free(text);
-    return ok;
+    free(parsed->rule_json);
+    parsed->rule_json = isb_json_write(format, 0, NULL);
+    return parsed->rule_json ? renew_rule(context, parsed, err) : fail_memory(err);
 }
 
 bool read_rule(const request_context *context, bool is_chat, parsed_request *parsed, isb_error *err)

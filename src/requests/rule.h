@@ -23,6 +23,9 @@ json_t *after_thinking(const request_context *context, const parsed_request *par
 bool set_rule(const request_context *context, parsed_request *parsed, const json_t *format,
               isb_error *err);
 
+/* Compiles its rule again, if it has one, for a model that was opened anew. */
+bool renew_rule(const request_context *context, parsed_request *parsed, isb_error *err);
+
 /* Sets the rule that the settings ask for, once the prompt has been read. */
 bool read_rule(const request_context *context, bool is_chat, parsed_request *parsed,
                isb_error *err);

@@ -162,12 +162,33 @@ def test_a_journal_of_version_1_is_read_with_its_date(isobatch, chat_model, tmp_
     assert job.output.read_text() == f"kept\n{second}\n"
 
 
+def test_a_job_with_a_rule_resumes_only_under_the_same_order_of_keys(
+    isobatch, chat_model, tmp_path
+):
+    def flags(names):
+        schema = {
+            "type": "object",
+            "properties": dict.fromkeys(names, True),
+            "required": ["a", "b"],
+        }
+        return "--structured-outputs", json.dumps({"json": schema})
+
+    lines = [json.dumps({"prompt": str(i), "max_tokens": 12, "seed": i}) for i in range(8)]
+    job = Job(isobatch, chat_model, tmp_path, lines, flags=flags("ab"))
+    job.run(status=0)
+    job.cut(job.size() // 2)
+    assert "structured_outputs was" in job.refusal(*flags("ba"))
+    job.run("--resume", status=0)
+    assert job.output.read_bytes() == job.unbroken(status=0)
+
+
 def test_another_jobs_output_is_refused(job, chat_model, tmp_path):
     job.run()
     job.cut(job.size() - 5)
     assert "seed was 1, and is now 2" in job.refusal("--seed", 2)
     assert "top_k was not set, and is now 5" in job.refusal("--top-k", 5)
     assert "--generation-config was not set" in job.refusal("--generation-config", "none")
+    assert "structured_outputs was" in job.refusal("--structured-outputs", '{"regex": "a"}')
     assert "chat was false" in job.refusal("--chat")
     assert "digest was false" in job.refusal("--digest")
     assert "date was" in job.refusal("--date", "2001-02-03")

@@ -103,6 +103,23 @@ static int count_open_files(void)
     return n_open;
 }
 
+static isb_status submit_with_rule(const isb_model *model, isb_engine *engine, isb_request request,
+                                   isb_error *err)
+{
+    static const char format[] =
+        "{\"type\": \"json_schema\", \"json_schema\": {\"type\": \"object\", \"required\": [\"a\"],"
+        " \"patternProperties\": {\"^[ab]$\": {\"items\": {\"$ref\": \"#\"}}}}}";
+    isb_rule *rule = NULL;
+    isb_status status = isb_rule_compile(model, format, sizeof format - 1, &rule, err);
+    request.rule = rule;
+    request.max_tokens = 6;
+    request.n_allowed_token_ids = 0;
+    if (status == ISB_OK)
+        status = isb_engine_submit(engine, &request, NULL, err);
+    isb_rule_destroy(rule);
+    return status;
+}
+
 static isb_status submit(const isb_model *model, isb_engine *engine, isb_error *err)
 {
     isb_chat chat = {.size = sizeof chat,
@@ -127,6 +144,8 @@ static isb_status submit(const isb_model *model, isb_engine *engine, isb_error *
     request.n_bad_words = 1;
     for (; status == ISB_OK && request.sample_index < 2; request.sample_index++)
         status = isb_engine_submit(engine, &request, NULL, err);
+    if (status == ISB_OK)
+        status = submit_with_rule(model, engine, request, err);
     isb_free(ids);
     return status;
 }

@@ -1,7 +1,6 @@
 """Schemas, patterns and composed rules, and a way to follow texts through them without a model."""
 
 import datetime
-import decimal
 import enum
 import json
 import subprocess
@@ -41,7 +40,6 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="forbid")
     key: uuid.UUID
     when: datetime.datetime
-    price: decimal.Decimal
     place: tuple[int, bool]
     counts: dict[Colour, Annotated[int, Field(multiple_of=7, ge=-50)]]
 
@@ -78,6 +76,7 @@ SCHEMAS = {
         children={"type": "array", "items": {"$ref": "#"}, "maxItems": 1},
     ),
     "anything": {},
+    "decimal": string(pattern=r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"),
     "formats": closed(**{name: string(format=name) for name in ("time", "ipv4", "ipv6")}),
     "numbers": closed(
         open={"type": "number", "exclusiveMinimum": 0.1, "exclusiveMaximum": 0.10001},

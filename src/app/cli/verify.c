@@ -5,6 +5,7 @@
 #include "app/jobs/input.h"
 #include "app/jobs/loaded.h"
 #include "app/jobs/openai_batch.h"
+#include "requests/rule.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -172,6 +173,18 @@ static void add_bans(isb_request *request)
     request->n_bad_words = COUNT(words);
 }
 
+/* What it allows changes with each character, and it may end anywhere. */
+static bool add_rule(const verifier *job, probe *subject, isb_error *err)
+{
+    if (!job->loaded.requests.tokenizer)
+        return true;
+    json_t *format = json_pack("{ssss}", "type", "regex", "pattern", "([ -m][ n-~])*[ -m]?");
+    bool ok = set_rule(&job->loaded.requests, &subject->parsed, format, err);
+    subject->request.rule = subject->parsed.rule;
+    json_decref(format);
+    return ok;
+}
+
 static bool add_built_in(verifier *job, size_t n_tokens, bool is_greedy, isb_error *err)
 {
     int32_t context = job->loaded.info->context_tokens;
@@ -184,6 +197,7 @@ static bool add_built_in(verifier *job, size_t n_tokens, bool is_greedy, isb_err
         json_pack("{sosisbs[]s[]sfsfsisi}", "prompt_token_ids", ids, "max_tokens", NEW_TOKENS,
                   "ignore_eos", true, "stop", "stop_token_ids", "temperature",
                   is_greedy ? 0.0 : 0.9, "top_p", 0.95, "top_k", 0, "min_tokens", 0);
+    object = put(object, "response_format", json_pack("{ss}", "type", "text"));
     if (!object)
         return fail_memory(err);
     probe *added = add_probe(job, object, "built-in prompt", err);
@@ -244,7 +258,7 @@ static bool gather_probes(verifier *job, input *source, isb_error *err)
     size_t shared = job->on_gpu ? GPU_SHARED_PROMPT_TOKENS : CPU_SHARED_PROMPT_TOKENS;
     if (shared + 2 * page > (size_t)job->limits.cache_tokens)
         shared = lengths[1];
-    if (!add_from_input(job, source, err) ||
+    if (!add_rule(job, &job->probes[1], err) || !add_from_input(job, source, err) ||
         !add_built_in(job, job->loaded.info->cache_bytes_per_token ? shared : 1, false, err))
         return false;
 
@@ -456,6 +470,16 @@ static bool record_alone(verifier *job, isb_error *err)
     return ok;
 }
 
+static bool change_isa(verifier *job, const char *isa, isb_error *err)
+{
+    bool ok = reload_model(&job->loaded, &job->flags->job, isa, err);
+    for (probe *subject = job->probes; ok && subject < job->probes + job->n_probes; subject++) {
+        ok = renew_rule(&job->loaded.requests, &subject->parsed, err);
+        subject->request.rule = subject->parsed.rule;
+    }
+    return ok;
+}
+
 static bool vary_cpu(verifier *job, isb_error *err)
 {
     char title[64];
@@ -468,7 +492,7 @@ static bool vary_cpu(verifier *job, isb_error *err)
     }
     for (size_t i = 0; isb_cpu_isa(i); i++) {
         snprintf(title, sizeof title, "instruction set: %s", isb_cpu_isa(i));
-        if (!reload_model(&job->loaded, &job->flags->job, isb_cpu_isa(i), err) ||
+        if (!change_isa(job, isb_cpu_isa(i), err) ||
             !run_variation(job, (variation){title, i ? AT_ONCE : BRIEF, STEPS, i > 0, {0}}, err))
             return false;
     }

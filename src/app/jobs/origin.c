@@ -1,5 +1,6 @@
 #include "app/jobs/origin.h"
 
+#include "requests/rule.h"
 #include "requests/values.h"
 #include "json/json.h"
 
@@ -71,6 +72,21 @@ static json_t *hash_vocabulary(const loaded_model *loaded)
     return json_sprintf("%016" PRIx64, hash);
 }
 
+/* A rule is kept as text, since the order of a schema's properties is that of the output. */
+static json_t *put_defaults(json_t *origin, json_t *defaults)
+{
+    for (void *item = json_object_iter(defaults); item;
+         item = json_object_iter_next(defaults, item)) {
+        const char *key = json_object_iter_key(item);
+        json_t *value = json_object_iter_value(item);
+        bool is_rule = is_rule_key(key);
+        char *text = is_rule ? isb_json_write(value, 0, NULL) : NULL;
+        origin = put(origin, key, is_rule ? json_string(text) : json_incref(value));
+        free(text);
+    }
+    return origin;
+}
+
 json_t *describe_origin(const job_options *flags, const input *source, const loaded_model *loaded,
                         isb_error *err)
 {
@@ -87,10 +103,7 @@ json_t *describe_origin(const job_options *flags, const input *source, const loa
         origin = put(origin, "vocabulary", hash_vocabulary(loaded));
     origin = put(origin, "input",
                  hash_file(flags->input ? source->file.descriptor : -1, flags->input, err));
-    if (json_object_update(origin, flags->defaults) == 0)
-        return origin;
-    json_decref(origin);
-    return NULL;
+    return put_defaults(origin, flags->defaults);
 }
 
 bool has_older_reading(const json_t *origin)

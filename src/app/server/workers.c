@@ -14,9 +14,22 @@ enum {
     MAX_UNWRITTEN_LETTERS = 256,
 };
 
+/* Only picks the reader, so a wrong guess does no harm. */
+static bool may_have_rule(const call *asked)
+{
+    static const char *const keys[] = {"schema\"", "\"structur", "\"strict\"", "\"tool_choice\"",
+                                       "\"parallel_tool_calls\""};
+    for (size_t i = 0; asked->body_bytes > 0 && i < COUNT(keys); i++)
+        if (memmem(asked->body, asked->body_bytes, keys[i], strlen(keys[i])))
+            return true;
+    return false;
+}
+
 void post_call(workers *team, call *asked)
 {
-    post_in_turn(asked->body_bytes > SMALL_BYTES ? &team->large_bodies : &team->small_bodies,
+    post_in_turn(asked->body_bytes > SMALL_BYTES ? &team->large_bodies
+                 : may_have_rule(asked)          ? &team->rule_bodies
+                                                 : &team->small_bodies,
                  &asked->letter);
 }
 
@@ -57,6 +70,11 @@ static void *read_small(void *team)
 static void *read_large(void *team)
 {
     return read_calls(team, &((workers *)team)->large_bodies);
+}
+
+static void *read_rules(void *team)
+{
+    return read_calls(team, &((workers *)team)->rule_bodies);
 }
 
 static void *copy_to(char **room, const void *from, size_t n_bytes)
@@ -226,6 +244,7 @@ bool start_workers(workers *team, engine_source source, uint64_t max_queue, isb_
         .calls.max_queue = max_queue,
         .small_bodies = NEW_MAILBOX(-1),
         .large_bodies = NEW_MAILBOX(-1),
+        .rule_bodies = NEW_MAILBOX(-1),
         .to_stepper = NEW_MAILBOX(-1),
         .to_network = NEW_MAILBOX(-1),
         .report_lock = PTHREAD_MUTEX_INITIALIZER,
@@ -237,9 +256,10 @@ bool start_workers(workers *team, engine_source source, uint64_t max_queue, isb_
     int error =
         team->to_network.bell < 0 ? errno : pthread_create(&team->stepper, NULL, run_stepper, team);
     team->has_stepper = error == 0;
+    void *(*const readers[])(void *) = {read_large, read_rules, read_small};
     while (error == 0 && team->n_readers < N_READERS) {
         error = pthread_create(&team->readers[team->n_readers], NULL,
-                               team->n_readers % 2 ? read_small : read_large, team);
+                               readers[team->n_readers % COUNT(readers)], team);
         team->n_readers += error == 0;
     }
     return error == 0 || fail(err, "cannot start the server's threads: %s", strerror(error));
@@ -250,6 +270,7 @@ void stop_workers(workers *team)
     close_mailbox(&team->to_network);
     close_mailbox(&team->small_bodies);
     close_mailbox(&team->large_bodies);
+    close_mailbox(&team->rule_bodies);
     for (size_t i = 0; i < team->n_readers; i++)
         pthread_join(team->readers[i], NULL);
     close_mailbox(&team->to_stepper);

@@ -6,8 +6,9 @@
 #include "app/server/lanes.h"
 
 enum {
-    /* Half of them take only small bodies, which large ones therefore never hold up. */
-    N_READERS = 4,
+    /* Two each for large bodies, for those with a rule to compile, and for the rest, which the
+     * first two kinds therefore never hold up. */
+    N_READERS = 6,
 };
 
 typedef struct engine_report {
@@ -34,7 +35,7 @@ typedef struct workers {
     bool is_paused, is_stopping, device_failed;
 
     letter last_call; /* tells the stepper that the server is shutting down */
-    mailbox small_bodies, large_bodies, to_stepper, to_network;
+    mailbox small_bodies, large_bodies, rule_bodies, to_stepper, to_network;
     pthread_t readers[N_READERS], stepper;
     size_t n_readers;
     bool has_stepper;
