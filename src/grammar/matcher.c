@@ -11,8 +11,8 @@ enum {
     MAX_WORK = 8 * 1000 * 1000,
 
     /* Past any of these, all is forgotten but the term that is left. */
-    KEPT_STATES = 4096,
-    KEPT_EDGES = 1 << 16,
+    KEPT_STATES = 2048,
+    KEPT_EDGES = 1 << 15,
 
     KEPT_MASKS = 4,
     DEAR_MASK_NODES = 2000, /* a mask that took fewer is made again rather than kept */

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 enum {
-    JSON_WORK = 16, /* for a value that is kept */
+    JSON_WORK = 40, /* for a value that is kept */
 };
 
 typedef struct note_key {

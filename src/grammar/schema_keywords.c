@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 enum {
+    MAX_TYPE_NAMES = 14, /* each of them twice */
     ALL = ISB_ALL_TYPES,
     NUMBER = ISB_NUMBER_TYPES,
     STRING = ISB_STRING_TYPE,
@@ -206,7 +207,8 @@ static const char *check_shape(isb_keyword_shape shape, json_t *value)
     case ISB_NAME_LIST:
         return is_list_of(value, is_name) ? NULL : "a list of names";
     case ISB_TYPE_NAMES:
-        return is_type_name(value) || is_list_of(value, is_type_name)
+        return is_type_name(value) ||
+                       (json_array_size(value) <= MAX_TYPE_NAMES && is_list_of(value, is_type_name))
                    ? NULL
                    : "null, boolean, integer, number, string, array or object, or a list of those";
     case ISB_ONE_STRING:

@@ -114,6 +114,7 @@ static bool may_have_key(isb_document *document, const isb_schemas *list, const 
                          int depth)
 {
     isb_schemas member = {0};
+    isb_terms_spend(document->terms, list->n * (2 + strlen(key) / 32));
     for (size_t i = 0; i < list->n; i++) {
         const json_t *schema = list->items[i];
         json_t *listed = json_object_get(json_object_get(schema, "properties"), key);
@@ -210,7 +211,8 @@ static void add_foreign_keys(isb_document *document, const isb_schemas *list, si
         return;
     for (size_t i = 0; i < n_own; i++)
         ISB_EACH_MEMBER (item, json_object_get(list->items[i], "properties"))
-            if (!json_object_get(json_object_get(closed, "properties"), json_object_iter_key(item)))
+            if (isb_terms_spend(document->terms, 1 + json_object_iter_key_len(item) / 32) &&
+                !json_object_get(json_object_get(closed, "properties"), json_object_iter_key(item)))
                 isb_append(document, ways,
                            isb_having_key(document, json_object_iter_key(item), json_true()));
 }

@@ -37,7 +37,7 @@ typedef struct object {
 static void add_key(object *o, json_t *places, const char *name, bool is_required)
 {
     const json_t *place = json_object_get(places, name);
-    if (!isb_terms_spend(o->terms, 8))
+    if (!isb_terms_spend(o->terms, 8 + strlen(name) / 8))
         return;
     size_t index = place ? (size_t)json_integer_value(place) : o->n_keys;
     if (index < o->n_keys)

@@ -199,11 +199,12 @@ static void push_listed(isb_document *document, isb_schemas *list, int types, is
 }
 
 /* We cannot write "any list but this one". */
-static int types_with_exceptions(const isb_schemas *list)
+static int types_with_exceptions(isb_terms *terms, const isb_schemas *list)
 {
     int types = 0;
     for (size_t i = 0; i < list->n; i++) {
         const json_t *values = json_object_get(list->items[i], ISB_NONE_OF);
+        isb_terms_spend(terms, json_array_size(values));
         for (size_t k = 0; k < json_array_size(values); k++)
             types |= isb_type_of_value(json_array_get(values, k));
     }
@@ -235,7 +236,7 @@ static void push_case(isb_document *document, isb_schemas *list, const void *use
         isb_push(terms, quoted(terms, quote,
                                text_term(document, list, quote->spelling, notation->is_for_names)));
     }
-    if (types & types_with_exceptions(list))
+    if (types & types_with_exceptions(terms, list))
         isb_refuse(
             document->compiler,
             "a const or an enum of lists or objects cannot be enforced under not, if or oneOf");

@@ -158,13 +158,17 @@ def test_a_cut_answer_and_a_contradiction_say_so(llm, token):
         ("<think>\n\n</think>\n\n", "yes|no"),
     ],
 )
-def test_a_chat_may_think_first(llm, token, opening, expected):
-    bias = {token("<think>"): 1, token("</think>"): 5}
-    params = SamplingParams(
-        structured_outputs={"choice": ["yes", "no"]}, logit_bias=bias, n=32, seed=0, temperature=2
-    )
-    (result,) = llm.chat(MESSAGES, params, chat_template_kwargs={"opening": opening})
-    texts = [llm.detokenize(output.token_ids[:-1]) for output in result.outputs]
+def test_a_chat_may_think_first(isobatch, llm, model, token, opening, expected):
+    request = {
+        "messages": MESSAGES,
+        "chat_template_kwargs": {"opening": opening},
+        "n": 32,
+        "seed": 0,
+    }
+    request |= {"structured_outputs": {"choice": ["yes", "no"]}, "temperature": 2}
+    request["logit_bias"] = {token("<think>"): 1, token("</think>"): 7}
+    results = isobatch.answer("generate", model, [request], *FLAGS)
+    texts = [llm.detokenize(result["token_ids"][:-1]) for result in results]
     assert all(re.fullmatch(expected, text, re.DOTALL) for text in texts)
     assert any(len(text) > 20 for text in texts) == ("think" in expected)
     assert any(len(text) < 4 for text in texts) == (opening != "<think>\n")
