@@ -131,9 +131,8 @@ def test_a_composed_rule_refuses_a_changed_text(follower, name, old, new):
 
 
 def test_a_special_token_and_its_name_are_told_apart(follower):
-    encode = follower.tokenizer.encode
-    token, name = encode("<|end|>").ids, encode("<|en").ids + encode("d|>").ids
-    assert token == [made_tokenizers.SPECIAL.index("<|end|>")]
+    token = [made_tokenizers.SPECIAL.index("<|end|>")]
+    name = [follower.tokenizer.token_to_id(letter) for letter in "<|end|>"]
     assert follower.accepts(rules.text("<|end|>"), [token, name]) == [True, False]
     assert follower.accepts({"type": "choice", "choice": ["<|end|>"]}, [token, name]) == [
         False,

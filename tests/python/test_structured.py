@@ -70,7 +70,7 @@ def test_what_finishes_satisfies_its_schema(llm, brief, name, n):
     finished = [output.text for output in outputs if output.finish_reason == "stop"]
     print(f"{name}: {len(finished)} finished")
     assert len(finished) > 0.8 * n
-    assert len(set(finished)) > 10
+    assert len(set(finished)) > n / 50 + 5
     for text in finished:
         assert rules.is_valid(schema, json.loads(text)), text
         if name.startswith("pydantic-"):
