@@ -1,8 +1,10 @@
-"""SmolLM2-135M-Instruct against transformers."""
+"""SmolLM2-135M-Instruct and GPT-2 against transformers."""
 
 import os
+from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from support import accuracy
@@ -33,3 +35,16 @@ def test_64_greedy_tokens_are_equal(isobatch, real_model, texts, index):
 def test_bf16_errs_no_more_than_transformers(isobatch, real_model, texts):
     device = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
     accuracy.assert_bf16_no_worse_than_transformers(isobatch, real_model, texts, device)
+
+
+@pytest.mark.slow
+def test_gpt2_matches_transformers(isobatch):
+    files = ["*config.json", "tokenizer.json", "model.safetensors"]
+    real_gpt2 = Path(
+        snapshot_download("openai-community/gpt2", allow_patterns=files, ignore_patterns="onnx/*")
+    )
+    texts = AutoTokenizer.from_pretrained(real_gpt2)(PASSAGES[:2]).input_ids
+    accuracy.assert_f32_matches(isobatch, real_gpt2, texts)
+    accuracy.assert_greedy_tokens_match(isobatch, real_gpt2, texts[1], n_tokens=16)
+    device = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
+    accuracy.assert_bf16_no_worse_than_transformers(isobatch, real_gpt2, texts, device)

@@ -143,7 +143,7 @@ MINISTRAL3_ROPE = YARN_ROPE | dict(
     mscale_all_dim=1.0,
     llama_4_scaling_beta=0.3,
 )
-VARIANTS |= {
+LATER_VARIANTS = {
     name: (model_type, keys | dict(pad_token_id=None), torch.bfloat16)
     for name, (model_type, keys) in {
         "gemma2": ("gemma2", dict(GEMMA, attn_logit_softcapping=2.0, query_pre_attn_scalar=30)),
@@ -226,6 +226,7 @@ VARIANTS |= {
         "gpt-neox-serial": ("gpt_neox", dict(use_parallel_residual=False, hidden_act="gelu_new")),
     }.items()
 }
+VARIANTS |= LATER_VARIANTS
 
 # A multimodal model for a variant: its model_type, and the config of its vision part.
 VISION = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)

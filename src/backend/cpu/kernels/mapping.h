@@ -3,7 +3,7 @@
  * Order:   a mean is a lane sum, and a norm's squares are summed as in functions.h.
  * Free:    threading over rows.
  * Padding: never read.
- * Test:    tests/right/mappings.c, tests/same/test_families.py */
+ * Test:    tests/right/mappings.c, tests/same/test_later_families.py */
 #ifndef ISB_BACKEND_CPU_KERNELS_MAPPING_H
 #define ISB_BACKEND_CPU_KERNELS_MAPPING_H
 

@@ -3,7 +3,7 @@
  * Order:   lane l chains the squares of a head's values l, l + 32 and so on; then a butterfly.
  * Rounds:  each head, once.
  * Padding: no row reaches another.
- * Test:    tests/right/test_families.py, tests/same/test_families.py */
+ * Test:    tests/right/test_families.py, tests/same/test_later_families.py */
 #include "backend/cuda/shared/activations.cuh"
 #include "backend/cuda/shared/launch.cuh"
 

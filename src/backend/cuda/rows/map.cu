@@ -3,7 +3,7 @@
  * Order:   thread t of 256 chains a group's values t, t + 256 and so on; then as in sum_block.
  * Rounds:  outputs that are activations.
  * Padding: no row reaches another.
- * Test:    tests/right/mappings.c, tests/same/test_families.py */
+ * Test:    tests/right/mappings.c, tests/same/test_later_families.py */
 #include "backend/cuda/attention/softmax.cuh"
 #include "backend/cuda/shared/activations.cuh"
 #include "backend/cuda/shared/launch.cuh"

@@ -1,0 +1,21 @@
+"""verify on each of the later families, on the device $ISOBATCH_TEST_DEVICE."""
+
+import os
+
+import pytest
+
+from support.tiny_models import LATER_VARIANTS, ODD, ROUND, write_model
+
+DEVICE = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
+# Between them these use every operation. The others are slow only together.
+QUICK = ("gemma4-shared", "gemma4-moe", "gpt-oss", "ministral3", "pythia", "gpt2")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "variant",
+    [pytest.param(one, marks=() if one in QUICK else pytest.mark.slow) for one in LATER_VARIANTS],
+)
+def test_verify_passes(isobatch, tmp_path, variant):
+    folder = write_model(tmp_path, variant, ODD if DEVICE == "cpu" else ROUND)
+    assert "Passed" in isobatch.run("verify", "--model", folder, "--device", DEVICE).stdout
