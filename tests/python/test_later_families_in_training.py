@@ -88,7 +88,9 @@ def test_a_policy_refuses_a_cap_that_its_gradient_would_lack(family_model):
 def test_longropes_gradient_has_the_engines_factors(tmp_path):
     rope = dict(rope_type="longrope", short_factor=[1.0] * 8, long_factor=[4.0] * 8)
     keys = dict(hidden_size=96, head_dim=16, partial_rotary_factor=1.0, rope_parameters=rope)
-    model = load_reference(write_model(tmp_path, "phi3", original_max_position_embeddings=64, **keys))
+    model = load_reference(
+        write_model(tmp_path, "phi3", original_max_position_embeddings=64, **keys)
+    )
     text = torch.tensor(random_texts([100]))
     expected = gradients(model, reference_values(model, text, torch.ones_like(text), 1)[:1, :, :40])
     with open_policy(model, dtype="f32") as policy:

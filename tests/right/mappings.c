@@ -107,7 +107,12 @@ static void the_steps_come_in_their_order(void **state)
 {
     (void)state;
     check((isb_mapping){.norm = ISB_RMS_NORM, .epsilon = 0.5F, .scale = 3}, false);
-    check((isb_mapping){.norm = ISB_LAYER_NORM, .epsilon = 0.5F, .scale = 3, .activation = ISB_GELU, .soft_cap = 2}, true);
+    check((isb_mapping){.norm = ISB_LAYER_NORM,
+                        .epsilon = 0.5F,
+                        .scale = 3,
+                        .activation = ISB_GELU,
+                        .soft_cap = 2},
+          true);
 }
 
 int main(void)

@@ -42,7 +42,9 @@ def score(isobatch, folder, *flags):
 def rewrite(folder, change):
     """`change` gives the new tensors from the old."""
     old = {name: one.clone() for name, one in load_file(folder / "model.safetensors").items()}
-    new = {name: one.clone(memory_format=torch.contiguous_format) for name, one in change(old).items()}
+    new = {
+        name: one.clone(memory_format=torch.contiguous_format) for name, one in change(old).items()
+    }
     (folder / "model.safetensors").unlink()
     save_file(new, folder / "model.safetensors")
 
@@ -186,7 +188,9 @@ def assert_same_results(isobatch, folder, expected_folder, same_fingerprint=True
 @pytest.mark.parametrize(
     "variant", ["qwen3-moe", "deepseek-v3", "mixtral", "granite-hybrid", "nemotron-3", "pythia"]
 )
-def test_tensors_as_transformers_holds_them_are_the_same_model(isobatch, original, tmp_path, variant):
+def test_tensors_as_transformers_holds_them_are_the_same_model(
+    isobatch, original, tmp_path, variant
+):
     folder = shutil.copytree(original(variant), tmp_path / "held")
     held = load_reference(folder, torch.bfloat16).state_dict()
     rewrite(folder, lambda _: {name: one.bfloat16() for name, one in held.items()})
@@ -218,7 +222,10 @@ def test_gpt2_loads_under_its_published_names(isobatch, original, tmp_path):
         (
             "olmo3",
             ["rope_parameters"],
-            dict(rope_theta=1e4, rope_scaling={k: v for k, v in YARN_ROPE.items() if k != "rope_theta"}),
+            dict(
+                rope_theta=1e4,
+                rope_scaling={k: v for k, v in YARN_ROPE.items() if k != "rope_theta"},
+            ),
         ),
         ("gpt-oss", ["layer_types"], dict(swiglu_limit=1.0, hidden_act="relu")),
         ("pythia", ["rope_parameters"], dict(rotary_pct=0.5, rotary_emb_base=10000)),
@@ -301,14 +308,21 @@ def test_longrope_takes_its_factors_from_the_context(isobatch, tmp_path):
         long_factor=[1 + i / 2 for i in range(36)],
     )
     folder = write_model(
-        tmp_path, "phi3", head_dim=96, hidden_size=576, rope_parameters=rope, original_max_position_embeddings=64
+        tmp_path,
+        "phi3",
+        head_dim=96,
+        hidden_size=576,
+        rope_parameters=rope,
+        original_max_position_embeddings=64,
     )
     (whole,) = score(isobatch, folder)
     assert accuracy.worst_error([whole], folder) < 1e-3
     start = [TEXTS[0][:50]]
     (alone,) = accuracy.score(isobatch, folder, start, "--dtype", "f32")
     assert alone["logprobs"] == whole["logprobs"][:50]
-    short = accuracy.score(isobatch, folder, start, "--dtype", "f32", "--config", "max_model_len=64")
+    short = accuracy.score(
+        isobatch, folder, start, "--dtype", "f32", "--config", "max_model_len=64"
+    )
     assert accuracy.worst_error(short, folder) < 1e-3 < accuracy.worst_error([alone], folder)
     assert short[0]["fingerprint"] != alone["fingerprint"]
 
@@ -325,7 +339,9 @@ def test_gemmas_embedding_scale_is_rounded_to_the_dtype(isobatch, tmp_path):
         model = load_reference(folder)
         model.model.embed_tokens.embed_scale.fill_(scale)
         logprobs = model(torch.tensor(TEXTS)).logits[0, :-1].log_softmax(-1)
-        errors[scale] = (logprobs.gather(1, comparison.tokens[0]).flatten() - comparison.ours).mean()
+        errors[scale] = (
+            logprobs.gather(1, comparison.tokens[0]).flatten() - comparison.ours
+        ).mean()
     assert abs(errors[8.8125]) < abs(errors[78**0.5]) / 3
 
 
@@ -349,7 +365,9 @@ def test_gemmas_embedding_scale_is_rounded_to_the_dtype(isobatch, tmp_path):
         ("gpt2", dict(activation_function="relu"), "activation_function"),
     ],
 )
-def test_what_we_lack_is_refused_from_the_config(isobatch, original, tmp_path, variant, keys, words):
+def test_what_we_lack_is_refused_from_the_config(
+    isobatch, original, tmp_path, variant, keys, words
+):
     shutil.copy(original(variant) / "config.json", tmp_path)
     edit_json(tmp_path / "config.json", **keys)
     assert words in isobatch.run("score", "--model", tmp_path, "--input", "-", status=1).stderr
@@ -377,7 +395,9 @@ def real_shapes():
 def test_a_real_shape_runs(isobatch, name, cut):
     small = {} if name == "gpt2" else dict(vocab_size=1024, vocab_size_per_layer_input=1024)
     keys = dict(num_hidden_layers=2) | small | cut
-    flags = [word for key, value in keys.items() for word in ("--config", f"{key}={json.dumps(value)}")]
+    flags = [
+        word for key, value in keys.items() for word in ("--config", f"{key}={json.dumps(value)}")
+    ]
     request = {"prompt_token_ids": [1, 2, 3]}
     (result,) = isobatch.answer("score", SHAPES / name, [request], "--random-weights", *flags)
     assert all(-math.inf < value < 0 for value in result["logprobs"][1:])
