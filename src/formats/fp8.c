@@ -42,7 +42,9 @@ static isb_status check_factors(const isb_tensor *tensor, const isb_tensor *fact
                         factors->name, factors->type_name);
     int64_t n_rows = ISB_CEIL_DIV(tensor->dims[0], block_rows);
     int64_t n_columns = ISB_CEIL_DIV(tensor->dims[1], block_columns);
-    if (factors->n_dims != 2 || factors->dims[0] != n_rows || factors->dims[1] != n_columns)
+    bool is_one = factors->n_bytes == isb_encoded_bytes(factors->encoding, 1);
+    if (!(is_one && n_rows == 1 && n_columns == 1) &&
+        (factors->n_dims != 2 || factors->dims[0] != n_rows || factors->dims[1] != n_columns))
         return isb_fail(err, ISB_DAMAGED,
                         "%s: tensor %s has %zu scales, but must have shape [%" PRId64 ", %" PRId64
                         "] for blocks of %" PRId64 " by %" PRId64,
@@ -70,6 +72,7 @@ static isb_status attach_factors(const isb_checkpoint *checkpoint, isb_tensor *t
         return isb_fail_memory(err);
     *tensor->scales = (isb_block_scales){*factors, (uint64_t)block_rows, (uint64_t)block_columns};
     tensor->scales->factors.name = NULL;
+    tensor->scales->factors.dims[1] = ISB_CEIL_DIV(tensor->dims[1], block_columns);
     is_factors[factors - checkpoint->tensors] = true;
 
     (void)snprintf(tensor->type_name, sizeof tensor->type_name, "BF16");

@@ -1,5 +1,6 @@
 /* Block-scaled FP8, as DeepSeek-V3 stores it: a matrix `<name>` of F8_E4M3, and in any shard a
- * matrix `<name>_scale_inv` with the factor of each block. Blocks at the edges may be partial. */
+ * matrix `<name>_scale_inv` with the factor of each block. Blocks at the edges may be partial, and
+ * the factor of an only block may be a scalar. */
 #ifndef ISB_FORMATS_FP8_H
 #define ISB_FORMATS_FP8_H
 

@@ -77,13 +77,15 @@ static bool read_quantization(const isb_config *config, int64_t block[2])
     if (isb_json_is(isb_config_get(&scheme, "quant_method"), "mxfp4"))
         return false;
     const json_t *sizes = isb_config_get(&scheme, "weight_block_size");
+    /* A null makes each matrix one block. */
+    bool is_whole = json_is_null(json_object_get(scheme.json, "weight_block_size"));
     for (size_t i = 0; i < 2; i++)
-        block[i] = json_integer_value(json_array_get(sizes, i));
-    if (!isb_json_is(isb_config_get(&scheme, "quant_method"), "fp8") || !sizes)
+        block[i] = is_whole ? ISB_MAX_SIZE : json_integer_value(json_array_get(sizes, i));
+    if (!isb_json_is(isb_config_get(&scheme, "quant_method"), "fp8") || (!sizes && !is_whole))
         isb_config_fail(
             config, ISB_UNSUPPORTED,
             "quantization_config is not supported, except fp8 with a weight_block_size, and mxfp4");
-    if (json_array_size(sizes) != 2 || ISB_MIN(block[0], block[1]) < 1 ||
+    if ((!is_whole && json_array_size(sizes) != 2) || ISB_MIN(block[0], block[1]) < 1 ||
         ISB_MAX(block[0], block[1]) > ISB_MAX_SIZE)
         isb_config_fail(config, ISB_DAMAGED, "weight_block_size must be two sizes from 1 to %d",
                         ISB_MAX_SIZE);

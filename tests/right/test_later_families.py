@@ -1,4 +1,4 @@
-"""What is particular to each of the later families: its traps, and the forms that its files take."""
+"""What is particular to each later family: its traps, and the forms that its files take."""
 
 import json
 import math
@@ -301,6 +301,22 @@ def test_mxfp4_gives_the_bits_of_its_copy_in_bf16(isobatch, tmp_path):
     assert "down_proj_blocks is MXFP4" in done.stderr
 
 
+def test_fp8_with_a_scale_for_each_matrix_gives_the_bits_of_its_copy(isobatch, original, tmp_path):
+    wide, narrow = (shutil.copytree(original("ministral3"), tmp_path / name) for name in "ab")
+    packed, widened = {}, {}
+    for name, tensor in load_file(wide / "model.safetensors").items():
+        if "_proj" in name:
+            scale = (tensor.abs().max() / 400).bfloat16()
+            packed[name] = (tensor / scale).to(torch.float8_e4m3fn)
+            packed[f"{name}_scale_inv"] = packed[name.replace("weight", "activation_scale")] = scale
+            widened[name] = (packed[name].float() * scale.float()).bfloat16()
+    rewrite(wide, lambda tensors: tensors | widened)
+    rewrite(narrow, lambda tensors: tensors | packed)
+    scheme = dict(quant_method="fp8", activation_scheme="static", weight_block_size=None)
+    edit_json(narrow / "config.json", quantization_config=scheme)
+    assert_same_results(isobatch, narrow, wide, same_fingerprint=False)
+
+
 def test_longrope_takes_its_factors_from_the_context(isobatch, tmp_path):
     rope = dict(
         rope_type="longrope",
@@ -379,13 +395,15 @@ def real_shapes():
         "gemma-4-E2B": dict(num_hidden_layers=7, num_kv_shared_layers=2),
         "Nemotron-3-Nano-30B-A3B": dict(num_hidden_layers=6, n_routed_experts=8),
         "granite-4.0-h-tiny": dict(num_hidden_layers=6),
-        "Devstral-Small-2-24B": dict(quantization_config=None),
         "Mixtral-8x7B": dict(num_hidden_layers=1, num_local_experts=2),
         "GLM-4.5-Air": dict(n_routed_experts=8),
         "gpt-oss-20b": dict(num_local_experts=4),
     }
-    others = """GLM-4.7-Flash Mistral-7B-v0.3 OLMo-2-7B Olmo-3.1-32B Phi-4-mini phi-4 SmolLM3-3B
-        gemma-3-1b gemma-3-4b gemma-4-26B-A4B gemma-4-31B gpt2 granite-4-8b pythia-6.9b""".split()
+    others = [
+        *("GLM-4.7-Flash", "Mistral-7B-v0.3", "OLMo-2-7B", "Olmo-3.1-32B", "Phi-4-mini", "phi-4"),
+        *("gemma-3-1b", "gemma-3-4b", "gemma-4-26B-A4B", "gemma-4-31B", "gpt2", "granite-4-8b"),
+        *("SmolLM3-3B", "pythia-6.9b", "Devstral-Small-2-24B"),
+    ]
     return [*cuts.items(), *((name, {}) for name in others)]
 
 

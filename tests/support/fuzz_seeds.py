@@ -29,7 +29,12 @@ def fields(*values):
 def safetensors():
     fp8 = {"w": torch.ones(3, 3).to(torch.float8_e4m3fn), "w_scale_inv": torch.ones(2, 2)}
     mixed = {"a": torch.ones(2, 3).bfloat16(), "b": torch.ones(0), "c": torch.tensor(1)}
-    for tensors in (fp8, mixed):
+    mxfp4 = {
+        "m.experts.down_proj_blocks": torch.ones(2, 2, 1, 16, dtype=torch.uint8),
+        "m.experts.down_proj_scales": torch.ones(2, 2, 1, dtype=torch.uint8),
+        "model.language_model.m.experts.gate_up_proj": torch.ones(2, 2, 3).bfloat16(),
+    }
+    for tensors in (fp8, mixed, mxfp4):
         file = save(tensors, {"format": "pt"})
         end = 8 + int.from_bytes(file[:8], "little")
         yield from (file, file[8:end] + b"\0" + file[end:])

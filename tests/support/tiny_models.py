@@ -185,6 +185,7 @@ LATER_VARIANTS = {
                 vocab_size_per_layer_input=1001,
             ),
         ),
+        "gemma4-unified": ("gemma4_unified_text", dict(GEMMA, global_head_dim=128)),
         "mistral": ("mistral", dict(sliding_window=21)),
         "ministral3": ("ministral3", dict(rope_parameters=MINISTRAL3_ROPE)),
         "mixtral": ("mixtral", dict(num_local_experts=5)),
@@ -235,6 +236,10 @@ WRAPPERS = {
     "gemma4-moe": ("gemma4", dict(VISION, num_key_value_heads=2, position_embedding_size=16)),
     "qwen3.5": ("qwen3_5", dict(VISION, depth=1, num_heads=2, num_position_embeddings=16)),
     "qwen3.5-moe": ("qwen3_5_moe", dict(VISION, depth=1, num_heads=2, num_position_embeddings=16)),
+    "gemma4-unified": (
+        "gemma4_unified",
+        dict(mm_embed_dim=16, output_proj_dims=16, mm_posemb_size=4, patch_size=2),
+    ),
     "ministral3": ("mistral3", dict(VISION, head_dim=8, image_size=28, patch_size=14)),
 }
 

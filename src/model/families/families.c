@@ -6,13 +6,14 @@
 #include <strings.h>
 
 static const isb_family *const families[] = {
-    &isb_llama,          &isb_qwen2,       &isb_qwen3,       &isb_mamba2_family, &isb_nemotron_h,
-    &isb_qwen3_moe,      &isb_deepseek_v3, &isb_ouro,        &isb_kimi_k2,       &isb_gemma2,
-    &isb_gemma3,         &isb_gemma4,      &isb_mistral,     &isb_ministral3,    &isb_mixtral,
-    &isb_olmo2,          &isb_olmo3,       &isb_phi3,        &isb_smollm3,       &isb_granite,
-    &isb_granite_hybrid, &isb_gpt_oss,     &isb_glm4_moe,    &isb_glm4_moe_lite, &isb_gpt2,
-    &isb_gpt_neox,       &isb_qwen3_5,     &isb_qwen3_5_moe, &isb_qwen3_next,    &isb_lfm2,
-    &isb_lfm2_moe,
+    &isb_llama,          &isb_qwen2,          &isb_qwen3,       &isb_mamba2_family,
+    &isb_nemotron_h,     &isb_qwen3_moe,      &isb_deepseek_v3, &isb_ouro,
+    &isb_kimi_k2,        &isb_gemma2,         &isb_gemma3,      &isb_gemma4,
+    &isb_gemma4_unified, &isb_mistral,        &isb_ministral3,  &isb_mixtral,
+    &isb_olmo2,          &isb_olmo3,          &isb_phi3,        &isb_smollm3,
+    &isb_granite,        &isb_granite_hybrid, &isb_gpt_oss,     &isb_glm4_moe,
+    &isb_glm4_moe_lite,  &isb_gpt2,           &isb_gpt_neox,    &isb_qwen3_5,
+    &isb_qwen3_5_moe,    &isb_qwen3_next,     &isb_lfm2,        &isb_lfm2_moe,
 };
 
 static const isb_wrapper wrappers[] = {
@@ -20,6 +21,8 @@ static const isb_wrapper wrappers[] = {
     {"gemma4", "Gemma4ForConditionalGeneration", ISB_NAMES("gemma4_text"), true},
     {"qwen3_5", "Qwen3_5ForConditionalGeneration", ISB_NAMES("qwen3_5_text"), false},
     {"qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", ISB_NAMES("qwen3_5_moe_text"), false},
+    {"gemma4_unified", "Gemma4UnifiedForConditionalGeneration", ISB_NAMES("gemma4_unified_text"),
+     true},
     {"mistral3", "Mistral3ForConditionalGeneration", ISB_NAMES("mistral", "ministral3"), true},
 };
 
@@ -77,7 +80,7 @@ static const isb_family *find_family(const isb_config *config)
                            ? read_text_type(config, wrapper)
                            : isb_config_string(config, "model_type",
                                                isb_config_has(config, "d_model") ? "mamba2" : NULL);
-    char known[512] = "";
+    char known[640] = "";
     for (size_t i = 0; i < ISB_COUNT(families); i++) {
         if (strcmp(type, families[i]->model_type) == 0) {
             check_architectures(config,

@@ -25,10 +25,10 @@ typedef struct isb_wrapper {
 
 extern const isb_family isb_llama, isb_qwen2, isb_qwen3, isb_mamba2_family, isb_nemotron_h,
     isb_qwen3_moe, isb_deepseek_v3, isb_kimi_k2, isb_ouro;
-extern const isb_family isb_gemma2, isb_gemma3, isb_gemma4, isb_mistral, isb_ministral3,
-    isb_mixtral, isb_olmo2, isb_olmo3, isb_phi3, isb_smollm3, isb_granite, isb_granite_hybrid,
-    isb_gpt_oss, isb_glm4_moe, isb_glm4_moe_lite, isb_qwen3_5, isb_qwen3_5_moe, isb_qwen3_next,
-    isb_lfm2, isb_lfm2_moe, isb_gpt2, isb_gpt_neox;
+extern const isb_family isb_gemma2, isb_gemma3, isb_gemma4, isb_gemma4_unified, isb_mistral,
+    isb_ministral3, isb_mixtral, isb_olmo2, isb_olmo3, isb_phi3, isb_smollm3, isb_granite,
+    isb_granite_hybrid, isb_gpt_oss, isb_glm4_moe, isb_glm4_moe_lite, isb_qwen3_5, isb_qwen3_5_moe,
+    isb_qwen3_next, isb_lfm2, isb_lfm2_moe, isb_gpt2, isb_gpt_neox;
 
 /* Fails the config unless it is of a family that we run. Gives that family's spelling. */
 isb_tensor_spelling isb_family_check(const isb_config *config);

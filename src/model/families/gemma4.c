@@ -160,9 +160,13 @@ static void describe(isb_builder *build)
         describe_block(build, &model, i);
 }
 
-const isb_family isb_gemma4 = {
-    "gemma4_text", "Gemma4ForCausalLM", describe,
-    .defaults = "{\"hidden_size_per_layer_input\": 256, \"num_key_value_heads\": 4, "
-                "\"rope_parameters\": {\"sliding_attention\": {}, \"full_attention\": "
-                "{\"rope_type\": \"proportional\", \"partial_rotary_factor\": 0.25, "
-                "\"rope_theta\": 1e6}}}"};
+#define DEFAULTS                                                                              \
+    "{\"num_key_value_heads\": 4, \"rope_parameters\": {\"sliding_attention\": {}, "          \
+    "\"full_attention\": {\"rope_type\": \"proportional\", \"partial_rotary_factor\": 0.25, " \
+    "\"rope_theta\": 1e6}}, "
+
+const isb_family isb_gemma4 = {"gemma4_text", "Gemma4ForCausalLM", describe,
+                               .defaults = DEFAULTS "\"hidden_size_per_layer_input\": 256}"};
+const isb_family isb_gemma4_unified = {
+    "gemma4_unified_text", "Gemma4UnifiedForCausalLM", describe,
+    .defaults = DEFAULTS "\"sliding_window\": 1024, \"max_position_embeddings\": 262144}"};

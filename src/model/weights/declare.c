@@ -123,11 +123,12 @@ static bool is_borrowed(const isb_weights *weights, const char *name)
            (strstr(name, ".self_attn.k_") || strstr(name, ".self_attn.v_"));
 }
 
-/* An unused head is a copy of the embeddings, and old files store rotary frequencies and masks. */
+/* An unused head is a copy of the embeddings, old files store rotary frequencies and masks, and
+ * activations are never quantised. */
 bool isb_weights_skip(const isb_weights *weights, const char *name)
 {
     static const char *const buffers[] = {".inv_freq", ".attn.bias", ".attention.bias",
-                                          ".masked_bias"};
+                                          ".masked_bias", ".activation_scale"};
     for (size_t i = 0; i < ISB_COUNT(buffers); i++)
         if (strstr(name, buffers[i]))
             return true;
