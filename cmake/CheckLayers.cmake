@@ -18,11 +18,12 @@ set(rules
     "model/families base json model/(layers|builder.h)"
     "model base json formats text grammar/rulebook.h hub ${interface}"
     "engine base text/stream.h grammar/matcher.h backend/(sampling|step).h model/(forward|cache|model).h"
-    "requests json"
+    "answers base/buffer.h json"
+    "requests json answers"
     "app/base json requests"
     "app/openai json requests app/base"
-    "app/jobs json requests app/(base|openai)"
-    "app/server base/utf8.h json requests app/(base|openai)"
+    "app/jobs json answers requests app/(base|openai)"
+    "app/server base/utf8.h json answers requests app/(base|openai)"
     "app/cli json requests app")
 
 file(GLOB_RECURSE files RELATIVE ${SOURCES} ${SOURCES}/*.[ch] ${SOURCES}/*.cu ${SOURCES}/*.cuh)

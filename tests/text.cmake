@@ -1,4 +1,5 @@
 isb_add_test(unit/text.c isb_text)
+isb_add_test(unit/answers.c isb_answers)
 
 # The command line over a back end whose sums depend on the batch, which `verify` must catch.
 add_executable(isobatch_faulty ${PROJECT_SOURCE_DIR}/src/app/cli/main.c)
@@ -11,7 +12,6 @@ target_link_libraries(isobatch_faulty PRIVATE split_sums isb_requests isb_engine
 add_executable(damage_checkpoint fuzz/damage_checkpoint.c)
 target_link_libraries(damage_checkpoint PRIVATE isb_formats PkgConfig::xxhash)
 isb_add_test(unit/mailbox.c isb_app_server)
-isb_add_test(unit/parts.c isb_app_openai)
 
 # Driven by fuzz/test_allocations.py.
 add_executable(fail_allocations fuzz/fail_allocations.c)

@@ -531,6 +531,46 @@ typedef struct isb_result {
     int32_t stop_token; /* that ended it */
 } isb_result;
 
+/* ---- Reasoning and tool calls ---------------------------------------------------------------- */
+
+typedef enum isb_part_kind {
+    ISB_PART_REASONING,
+    ISB_PART_CONTENT,
+    ISB_PART_CALL,
+} isb_part_kind;
+
+typedef enum isb_part_state {
+    ISB_PART_OPEN, /* its text may grow. Only the last part can be open */
+    ISB_PART_WHOLE,
+    ISB_PART_BROKEN, /* a call that went wrong: do not run it. What the model wrote is content */
+} isb_part_state;
+
+typedef struct isb_answer_part {
+    isb_part_kind kind;
+    isb_part_state state;
+    isb_string text;       /* never empty. A whole call's is its arguments, as a JSON object */
+    const char *name, *id; /* of a call; otherwise NULL */
+} isb_answer_part;
+
+/* Splits the text of one sample of a chat into parts, in the syntax of the model's chat template.
+ * The parts do not depend on where the text is cut as it arrives. It takes one call at a time. */
+typedef struct isb_answer_parser isb_answer_parser;
+
+/* `chat` has messages, or this fails with ISB_INVALID. The sample's seed and index decide the
+ * calls' ids. */
+ISB_API isb_status isb_answer_parser_create(const isb_parsed_request *chat, int64_t seed,
+                                            int32_t sample_index, isb_answer_parser **out,
+                                            isb_error *err);
+ISB_API void isb_answer_parser_destroy(isb_answer_parser *parser);
+
+/* Takes the next piece of a result's text, which is whole characters. */
+ISB_API isb_status isb_answer_parser_feed(isb_answer_parser *parser, const char *text,
+                                          size_t text_bytes, bool is_last, isb_error *err);
+
+/* The parts so far, from index 0 until NULL. They last until the parser is fed again. */
+ISB_API const isb_answer_part *isb_answer_parser_part(const isb_answer_parser *parser,
+                                                      size_t index);
+
 /* ---- Engines --------------------------------------------------------------------------------- */
 
 /* A queue of requests, a cache and the threads or stream that run them. */

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import numpy as np
 
 from isobatch import _keywords, _padded, _structs
+from isobatch._answers import with_parts
 from isobatch._capture import release, release_postponed
 from isobatch._completing import Call
 from isobatch._engine import Engine, Order
@@ -41,7 +42,7 @@ Params = SamplingParams | Sequence[SamplingParams | None] | None
 _Result = TypeVar("_Result")
 _TEMPLATE_OPTIONS = {
     *("add_generation_prompt", "continue_final_message", "tools", "chat_template_kwargs"),
-    *("date", "parse_special"),
+    *("date", "parse_special", "tool_choice", "parallel_tool_calls", "reasoning_effort"),
 }
 _NEUTRAL_CHAT_OPTIONS = {
     "lora_request": (),
@@ -54,6 +55,12 @@ class _Settings(NamedTuple):
     request: Any  # an isb_request
     n_samples: int
     reports: Reports
+
+
+def _settings_of(parsed: Parsed, params: SamplingParams | None) -> _Settings:
+    as_dicts = params is not None and params.logprobs is not None
+    reports = Reports(parsed.n_completion_top, parsed.n_prompt_top, as_dicts)
+    return _Settings(parsed.settings, parsed.n_samples, reports)
 
 
 def _one_for_each(params: Params, n_prompts: int) -> Sequence[SamplingParams | None]:
@@ -229,10 +236,13 @@ class LLM:
     def tokenize_chat(self, messages: Conversation, **template_options: Any) -> list[int]:
         """Through the model's chat template.
 
-        The keywords are add_generation_prompt, continue_final_message, tools, chat_template_kwargs,
-        parse_special and date: YYYY-MM-DD, for templates that print it.
+        The keywords are add_generation_prompt, continue_final_message, tools, tool_choice,
+        parallel_tool_calls, reasoning_effort, chat_template_kwargs, parse_special and date:
+        YYYY-MM-DD, for templates that print it.
         """
-        ids: list[int] = self._read_chat(messages, template_options, TO_TOKENIZE).token_ids.tolist()
+        ids: list[int] = self._read_chat(
+            messages, template_options, {}, TO_TOKENIZE
+        ).token_ids.tolist()
         return ids
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
@@ -425,11 +435,15 @@ class LLM:
         """Each call that runs the model begins with this."""
 
     def _read_chat(
-        self, messages: Conversation, options: Mapping[str, Any], purpose: int = TO_GENERATE
+        self,
+        messages: Conversation,
+        options: Mapping[str, Any],
+        keys: Mapping[str, Any],
+        purpose: int,
     ) -> Parsed:
         if unknown := options.keys() - _TEMPLATE_OPTIONS:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        return self._model.parse({**options, "messages": messages}, purpose)
+        return self._model.parse({**options, **keys, "messages": messages}, purpose)
 
     def _read_settings(
         self, params: Params, prompts: Sequence[Prompt], purpose: int, changes: Mapping[str, Any]
@@ -442,20 +456,18 @@ class LLM:
             key = id(one), salt_of(prompt)
             if key not in read:
                 whole = dataclasses.replace(one or SamplingParams(), **changes) if changes else one
-                read[key] = self._parse_settings(whole, salt_of(prompt), purpose)
+                keys = self._as_keys(whole, salt_of(prompt), purpose)
+                read[key] = _settings_of(self._model.parse_settings(keys, purpose), whole)
             each.append(read[key])
         return each
 
-    def _parse_settings(
+    def _as_keys(
         self, params: SamplingParams | None, salt: str | None, purpose: int
-    ) -> _Settings:
+    ) -> dict[str, Any]:
         keys = as_keys(params) | ({} if salt is None else {"cache_salt": salt})
         if keys.get("logprobs_mode") is None and (params or purpose == TO_GENERATE):
             keys["logprobs_mode"] = self._logprobs_mode
-        parsed = self._model.parse_settings(keys, purpose)
-        as_dicts = params is not None and params.logprobs is not None
-        reports = Reports(parsed.n_completion_top, parsed.n_prompt_top, as_dicts)
-        return _Settings(parsed.settings, parsed.n_samples, reports)
+        return keys
 
     def _plan(self, prompts: Sequence[Prompt], params: Params) -> list[list[Request]]:
         """The requests for each prompt's samples."""
@@ -467,15 +479,13 @@ class LLM:
             groups.append(samples(settings, ids, n, reports, self._seeds.getrandbits))
         return groups
 
-    def _generation(
-        self, prompts: Sequence[Prompt], params: Params, dates: Sequence[str | None] = ()
-    ) -> Call[RequestOutput]:
+    def _generation(self, prompts: Sequence[Prompt], params: Params) -> Call[RequestOutput]:
         groups = self._plan(prompts, params)
         names = [str(next(self._request_ids)) for _ in groups]
 
         def output(index: int, outputs: list[CompletionOutput]) -> RequestOutput:
-            ids, date = groups[index][0].prompt.tolist(), dates[index] if dates else None
-            return RequestOutput(text_of(prompts[index]), ids, outputs, date, names[index])
+            ids = groups[index][0].prompt.tolist()
+            return RequestOutput(text_of(prompts[index]), ids, outputs, None, names[index])
 
         return Call(groups, output)
 
@@ -489,15 +499,24 @@ class LLM:
         for name, neutral in _NEUTRAL_CHAT_OPTIONS.items():
             _keywords.refuse_unless(name, options.pop(name, None), *neutral)
         conversations = list_conversations(messages)
-        prompts, dates = [], []
+        self._before_running()
+        chats, groups = [], []
         for index, one in enumerate(_one_for_each(params, len(conversations))):
-            continues = getattr(one, "continue_final_message", False)
-            own = options | {"continue_final_message": True} if continues else options
+            # Read together, since the tools and the prompt's end shape the settings.
+            keys = self._as_keys(one, None, TO_GENERATE)
             with named(f"conversation {index}"):
-                parsed = self._read_chat(conversations[index], own)
-            prompts.append(parsed.token_ids)
-            dates.append(parsed.date)
-        return self._generation(prompts, params, dates)
+                chat = self._read_chat(conversations[index], options, keys, TO_GENERATE)
+            settings, n, reports = _settings_of(chat, one)
+            chats.append(chat)
+            groups.append(samples(settings, chat.token_ids, n, reports, self._seeds.getrandbits))
+        names = [str(next(self._request_ids)) for _ in groups]
+
+        def output(index: int, outputs: list[CompletionOutput]) -> RequestOutput:
+            chat = chats[index]
+            parsed = [with_parts(chat, sample) for sample in outputs]
+            return RequestOutput(None, chat.token_ids.tolist(), parsed, chat.date, names[index])
+
+        return Call(groups, output)
 
     def _scoring(
         self,

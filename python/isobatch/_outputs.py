@@ -1,6 +1,7 @@
 """What an LLM returns."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from isobatch._logprobs import Logprob, TopLogprobs
 
@@ -23,6 +24,17 @@ class CompletionOutput:
     stop_reason: str | int | None = None  # the stop string or token; None at the usual end token
     prompt_logprobs: PromptLogprobs | None = None  # if asked, with the first of sample 0
     num_cached_tokens: int = field(default=0, compare=False)  # of the prompt
+    # A chat's text in parts. They follow from it, so they take no part in comparisons.
+    content: str | None = field(default=None, compare=False)
+    reasoning_content: str | None = field(default=None, compare=False)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list, compare=False)  # as OpenAI's
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to a conversation."""
+        parts = {"reasoning_content": self.reasoning_content, "tool_calls": self.tool_calls}
+        content = self.text if self.content is None else self.content
+        return {"role": "assistant", "content": content} | {k: v for k, v in parts.items() if v}
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -58,6 +70,22 @@ class RequestOutput:
     @property
     def text(self) -> str:
         return self.outputs[0].text
+
+    @property
+    def content(self) -> str | None:
+        return self.outputs[0].content
+
+    @property
+    def reasoning_content(self) -> str | None:
+        return self.outputs[0].reasoning_content
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        return self.outputs[0].tool_calls
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return self.outputs[0].message
 
     @property
     def token_ids(self) -> list[int]:

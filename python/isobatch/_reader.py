@@ -35,6 +35,7 @@ class Parsed:
     def __init__(self, model: c_void_p, request: Mapping[str, Any], purpose: int) -> None:
         text = to_json(request)
         pointer = create("request_parse", model, text, c_size_t(len(text)), purpose)
+        self.pointer = pointer
         destroy = function("parsed_request_destroy", None, quick=True)
         weakref.finalize(self, destroy, pointer).atexit = False
         parsed = ctypes.cast(pointer, POINTER(_structs.ParsedRequest)).contents

@@ -138,6 +138,12 @@ Result = struct(
     fields(c_size_t, "text_bytes"),
     fields(c_int32, "stop_index stop_token"),
 )
+AnswerPart = struct(
+    "isb_answer_part",
+    fields(c_int32, "kind state"),
+    fields(String, "text"),
+    fields(c_char_p, "name id"),
+)
 EngineOptions = struct(
     "isb_engine_options",
     SIZE,

@@ -58,3 +58,34 @@ void isb_parsed_request_destroy(isb_parsed_request *parsed)
         release_request(&owned->parsed);
     free(owned);
 }
+
+isb_status isb_answer_parser_create(const isb_parsed_request *chat, int64_t seed,
+                                    int32_t sample_index, isb_answer_parser **out, isb_error *err)
+{
+    isb_error unread;
+    err = err ? err : &unread;
+    const chat_format *format = chat ? &((const owned_request *)chat)->parsed.answers : NULL;
+    bool is_chat = format && format->thinking;
+    *out = is_chat ? create_answer_parser(format, seed, sample_index) : NULL;
+    bool ok = (is_chat || fail(err, "the request has no messages")) && (*out || fail_memory(err));
+    return ok ? ISB_OK : err->status;
+}
+
+void isb_answer_parser_destroy(isb_answer_parser *parser)
+{
+    destroy_answer_parser(parser);
+}
+
+isb_status isb_answer_parser_feed(isb_answer_parser *parser, const char *text, size_t text_bytes,
+                                  bool is_last, isb_error *err)
+{
+    isb_error unread;
+    err = err ? err : &unread;
+    bool ok = feed_answer(parser, (isb_string){text, text_bytes}, is_last) || fail_memory(err);
+    return ok ? ISB_OK : err->status;
+}
+
+const isb_answer_part *isb_answer_parser_part(const isb_answer_parser *parser, size_t index)
+{
+    return answer_part(parser, index);
+}

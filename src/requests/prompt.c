@@ -1,5 +1,7 @@
 #include "requests/prompt.h"
 
+#include "requests/tools.h"
+
 #include <stdlib.h>
 
 enum {
@@ -65,42 +67,27 @@ static bool append_text(const request_context *context, parsed_request *out, con
            append_encoded(out, ids, n_ids, err);
 }
 
-char *render_probe(const isb_tokenizer *tokenizer, const char *messages_json, bool with_tool)
+/* Most templates know only whether to think, under one of two names. */
+static json_t *effort_variables(json_t *effort)
 {
-    static const char tool[] =
-        "{\"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"" PROBE_NAME "\", "
-        "\"description\": \"f\", \"parameters\": {\"type\": \"object\", \"properties\": {}}}}]}";
-    isb_chat chat = {sizeof chat, messages_json, with_tool ? tool : NULL, .date = "2000-01-01"};
-    char *text = NULL;
-    size_t n_bytes = 0;
-    (void)isb_tokenizer_render_chat(tokenizer, &chat, &text, &n_bytes, NULL);
-    return text;
+    bool thinks = !isb_json_is(effort, "none");
+    return effort ? json_pack("{sOsbsb}", "reasoning_effort", effort, "enable_thinking", thinks,
+                              "thinking", thinks)
+                  : json_object();
 }
 
-/* A template that knows nothing of tools writes the same prompt with them as without. */
-bool check_takes_tools(const isb_tokenizer *tokenizer, isb_error *err)
-{
-    static const char messages[] = "[{\"role\": \"user\", \"content\": \"?\"}]";
-    char *without = render_probe(tokenizer, messages, false);
-    char *with = render_probe(tokenizer, messages, true);
-    bool ignores = with && without && strcmp(with, without) == 0;
-    isb_free(without);
-    isb_free(with);
-    return !ignores || fail(err, "tools are not supported: the model's chat template ignores them");
-}
-
-/* chat_template_kwargs, and over those the keys that stand for a variable. The caller frees it. */
+/* chat_template_kwargs, between the keys that stand for a variable. The caller frees it. */
 static char *write_variables(const json_t *settings)
 {
-    static const char *const keys[] = {"tools", "add_generation_prompt", "continue_final_message"};
-    json_t *variables = json_object();
+    static const char *const keys[] = {"add_generation_prompt", "continue_final_message"};
+    json_t *variables = effort_variables(isb_json_member(settings, "reasoning_effort"));
     json_t *given = isb_json_member(settings, "chat_template_kwargs");
-    bool ok = variables && (!given || json_object_update(variables, given) == 0);
-    for (size_t i = 0; ok && i < COUNT(keys); i++) {
-        json_t *value = isb_json_member(settings, keys[i]);
-        if (json_is_boolean(value) || json_array_size(value) > 0)
-            ok = json_object_set(variables, keys[i], value) == 0;
-    }
+    bool ok = !given || json_object_update(variables, given) == 0;
+    if (offered_tools(settings))
+        variables = put(variables, "tools", json_incref(offered_tools(settings)));
+    for (size_t i = 0; i < COUNT(keys); i++)
+        if (isb_json_member(settings, keys[i]))
+            variables = put(variables, keys[i], json_incref(isb_json_member(settings, keys[i])));
     char *text = ok ? isb_json_write(variables, 0, NULL) : NULL;
     json_decref(variables);
     return text;
@@ -119,17 +106,18 @@ static bool chat_may_fit(const request_context *context, const isb_chat *chat, i
     return ok;
 }
 
-static bool append_chat(const request_context *context, parsed_request *out, const json_t *messages,
+static bool append_chat(const request_context *context, parsed_request *out, json_t *messages,
                         isb_error *err)
 {
     const json_t *settings = out->settings;
     if (json_is_true(isb_json_member(settings, "add_special_tokens")))
         return fail(err, "add_special_tokens must be false in a chat: its template writes them");
-    if (json_array_size(isb_json_member(settings, "tools")) &&
-        !check_takes_tools(context->tokenizer, err))
-        return false;
+    json_t *rendered = NULL;
+    bool ok = (messages || fail_memory(err)) &&
+              prepare_chat(context->tokenizer, messages, out, &rendered, err);
     const char *date = json_string_value(isb_json_member(settings, "date"));
-    char *messages_json = isb_json_write(messages, 0, NULL);
+    char *messages_json = isb_json_write(rendered, 0, NULL);
+    json_decref(rendered);
     char *variables_json = write_variables(settings);
     isb_chat chat = {
         .size = sizeof chat,
@@ -141,10 +129,10 @@ static bool append_chat(const request_context *context, parsed_request *out, con
     };
     int32_t *ids = NULL;
     size_t n_ids = 0;
-    bool ok = ((messages_json && variables_json) || fail_memory(err)) &&
-              chat_may_fit(context, &chat, err) &&
-              isb_tokenizer_encode_chat(context->tokenizer, &chat, &ids, &n_ids, err) == ISB_OK &&
-              append_encoded(out, ids, n_ids, err);
+    ok = ok && ((messages_json && variables_json) || fail_memory(err)) &&
+         chat_may_fit(context, &chat, err) &&
+         isb_tokenizer_encode_chat(context->tokenizer, &chat, &ids, &n_ids, err) == ISB_OK &&
+         append_encoded(out, ids, n_ids, err) && expect_answers(context->tokenizer, out, err);
     free(messages_json);
     free(variables_json);
     return ok;
@@ -154,6 +142,8 @@ static bool append_prompt(const request_context *context, const json_t *object, 
                           isb_error *err)
 {
     json_t *prompt = isb_json_member(object, "prompt");
+    if (!check_tool_choice(out->settings, err))
+        return false;
     if (isb_json_member(object, "messages"))
         return append_chat(context, out, isb_json_member(object, "messages"), err);
     if (prompt && !check_text("prompt", prompt, err))

@@ -12,11 +12,4 @@ bool read_prompt_tokens(const request_context *context, const json_t *object, pa
 bool append_listed(int32_t **ids, size_t *n_ids, const json_t *object, const char *key,
                    isb_error *err);
 
-/* To learn what a template does: its text for these messages, perhaps with one tool named
- * PROBE_NAME. NULL if it fails; otherwise the caller frees it. */
-#define PROBE_NAME "probed_tool"
-char *render_probe(const isb_tokenizer *tokenizer, const char *messages_json, bool with_tool);
-
-bool check_takes_tools(const isb_tokenizer *tokenizer, isb_error *err);
-
 #endif

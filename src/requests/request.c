@@ -237,6 +237,8 @@ bool parse_sibling(const request_context *context, const parsed_request *first, 
 void release_request(parsed_request *parsed)
 {
     json_decref(parsed->settings);
+    json_decref(parsed->answers.tools);
+    free(parsed->shown_token_ids);
     free(parsed->token_ids);
     free(parsed->stop_token_ids);
     free(parsed->allowed_token_ids);

@@ -2,6 +2,7 @@
 #ifndef ISB_REQUESTS_REQUEST_H
 #define ISB_REQUESTS_REQUEST_H
 
+#include "answers/parser.h"
 #include "requests/settings.h"
 
 typedef struct request_context {
@@ -23,10 +24,11 @@ typedef struct parsed_request {
     int32_t n_samples;
     int32_t n_completion_top, n_prompt_top; /* as in isb_parsed_request */
     char date[ISB_DATE_BYTES]; /* the day that the chat template was given, if it asked */
+    chat_format answers;
 
     /* What `request` points to. */
     json_t *settings;
-    int32_t *token_ids, *stop_token_ids, *allowed_token_ids;
+    int32_t *token_ids, *stop_token_ids, *allowed_token_ids, *shown_token_ids;
     isb_token_list *bad_words;
     isb_string *stop;
     isb_token_value *logit_bias;

@@ -36,6 +36,7 @@ const request_key request_keys[] = {
      "score the prompt too, with this many likeliest tokens"},
     {"logprobs_mode", KEY_MODE, 0, 0, "raw (the model's) or processed (the sampler's)"},
     {"chat_template_kwargs", KEY_OBJECT, 0, 0, "variables for the chat template"},
+    {"reasoning_effort", KEY_TEXT, 0, 0, "for the chat template: none, low, medium or high"},
     {"parse_special", KEY_BOOLEAN, 0, 0, "turn special-token text in messages into tokens"},
     {"continue_final_message", KEY_BOOLEAN, 0, 0, "go on inside a chat's last message"},
     {"cache_salt", KEY_TEXT, 0, 0, "share cached prefixes only under an equal salt"},
@@ -44,6 +45,8 @@ const request_key request_keys[] = {
 
 static const request_key keys_without_flags[] = {
     {"tools", KEY_TOOLS, 0, 0, NULL},
+    {"tool_choice", KEY_TOOL_CHOICE, 0, 0, NULL},
+    {"parallel_tool_calls", KEY_BOOLEAN, 0, 0, NULL},
     {"add_generation_prompt", KEY_BOOLEAN, 0, 0, NULL},
     {"add_special_tokens", KEY_BOOLEAN, 0, 0, NULL},
     {"date", KEY_TEXT, 0, 0, NULL},
@@ -133,12 +136,13 @@ static bool check_tools(const json_t *tools, isb_error *err)
 {
     if (!json_is_array(tools))
         return fail(err, "tools must be a list");
+    if (json_array_size(tools) > MAX_TOOLS)
+        return fail(err, "tools has %zu items, and the limit is %d", json_array_size(tools),
+                    MAX_TOOLS);
     for (size_t i = 0; i < json_array_size(tools); i++) {
         const json_t *tool = json_array_get(tools, i);
         if (!json_is_object(tool))
             return fail(err, "tools[%zu] must be an object", i);
-        if (json_is_true(isb_json_member(isb_json_member(tool, "function"), "strict")))
-            return fail(err, "tools[%zu].function.strict is not supported", i);
     }
     return true;
 }
@@ -191,6 +195,9 @@ bool check_setting(const request_key *key, json_t *value, isb_error *err)
         return check_text(key->name, value, err);
     case KEY_TOOLS:
         return check_tools(value, err);
+    case KEY_TOOL_CHOICE: /* the rest is checked beside the tools */
+        return json_is_string(value) || json_is_object(value) ||
+               fail(err, "%s must be a string or an object", key->name);
     case KEY_NEUTRAL:
         return check_neutral(key, value, err);
     default:

@@ -4,6 +4,10 @@
 
 #include "requests/values.h"
 
+enum {
+    MAX_TOOLS = 1024,
+};
+
 typedef enum key_kind {
     KEY_INTEGER,
     KEY_NUMBER,
@@ -14,6 +18,7 @@ typedef enum key_kind {
     KEY_OBJECT,
     KEY_TEXT,
     KEY_TOOLS,
+    KEY_TOOL_CHOICE,
     KEY_NEUTRAL, /* of a feature that isobatch lacks: only the value in `help` is taken */
 } key_kind;
 

@@ -1,4 +1,5 @@
 /* Messages to ids. */
+#include "text/jinja/builtins.h"
 #include "text/messages.h"
 #include "text/tokenizer.h"
 
@@ -70,6 +71,24 @@ static isb_value convert_messages(isb_jinja *jinja, json_t *given, uint32_t mark
     return messages;
 }
 
+static isb_value *member_of(isb_jinja *jinja, const isb_value *dict, const char *key)
+{
+    return dict && dict->kind == ISB_DICT ? member(jinja, dict->list, key) : NULL;
+}
+
+static void write_arguments_as_text(isb_jinja *jinja, const isb_list *messages)
+{
+    for (size_t i = 0; i < messages->n; i++) {
+        const isb_value *calls = member_of(jinja, &messages->items[i], "tool_calls");
+        for (size_t j = 0; calls && calls->kind == ISB_LIST && j < calls->list->n; j++) {
+            isb_value *arguments =
+                member_of(jinja, member_of(jinja, &calls->list->items[j], "function"), "arguments");
+            if (arguments && arguments->kind == ISB_DICT)
+                *arguments = isb_value_to_json(jinja, *arguments, &(isb_arguments){0});
+        }
+    }
+}
+
 static void define_all(isb_jinja *jinja, isb_list *dict, const isb_list *pairs)
 {
     for (size_t i = 0; i + 1 < pairs->n && jinja->status == ISB_OK; i += 2)
@@ -114,15 +133,19 @@ static isb_chars cut_at_end_mark(isb_jinja *jinja, isb_chars prompt)
     return isb_chars_part(prompt, 0, end);
 }
 
+/* `messages` are adapted. */
 static isb_status render(isb_jinja *jinja, const isb_chat_template *source, const isb_chat *chat,
-                         json_t *messages, json_t *more, isb_chars *prompt)
+                         json_t *messages, unsigned wishes, json_t *more, isb_chars *prompt)
 {
+    ISB_TRY(isb_messages_reshape(messages, wishes, jinja->err));
     ISB_TRY(read_date(chat->date, &jinja->now, jinja->err));
-    ISB_TRY(isb_messages_adapt(messages, jinja->err));
     isb_list variables =
         gather_variables(jinja, source, messages, more, chat->parse_special ? 0 : ISB_TYPED);
     const isb_value *tools = member(jinja, &variables, "tools");
+    const isb_value *converted = member(jinja, &variables, "messages");
     ISB_TRY(jinja->status);
+    if (wishes & ISB_ARGUMENTS_AS_TEXT)
+        write_arguments_as_text(jinja, converted->list);
     bool uses_tools = source->tool_statements && tools && isb_is_given(*tools);
     *prompt = isb_jinja_render(jinja, uses_tools ? source->tool_statements : source->statements,
                                variables);
@@ -133,6 +156,46 @@ static isb_status render(isb_jinja *jinja, const isb_chat_template *source, cons
     if (chat->date_used && jinja->asked_for_date)
         (void)strftime(chat->date_used, ISB_DATE_BYTES, "%Y-%m-%d", &jinja->now);
     return jinja->status;
+}
+
+/* Whether the template shows an earlier call's arguments, given it in this shape. */
+static isb_status try_shape(const isb_chat_template *source, unsigned wishes, bool *shows,
+                            isb_error *err)
+{
+    static const char talk[] =
+        "[{\"role\": \"user\", \"content\": \"?\"}, {\"role\": \"assistant\", \"content\": \"\", "
+        "\"tool_calls\": [{\"id\": \"123456789\", \"type\": \"function\", \"function\": "
+        "{\"name\": \"f\", \"arguments\": {\"probed_key\": 1}}}]}]";
+    isb_jinja jinja = {.err = err};
+    isb_chars prompt = {0};
+    json_t *messages = NULL;
+    json_t *more = json_object();
+    isb_status status = more ? load("messages", talk, &messages, err) : isb_fail_memory(err);
+    if (status == ISB_OK)
+        status = render(&jinja, source, &(isb_chat){.date = "2000-01-01"}, messages, wishes, more,
+                        &prompt);
+    *shows = status == ISB_OK &&
+             isb_chars_find(&jinja, prompt, isb_chars_of(&jinja, "probed_key"), 0) != SIZE_MAX;
+    bool lacks_memory = status == ISB_NO_MEMORY || jinja.status == ISB_NO_MEMORY;
+    json_decref(messages);
+    json_decref(more);
+    isb_jinja_release(&jinja);
+    return lacks_memory ? ISB_NO_MEMORY : ISB_OK;
+}
+
+static isb_status fit_messages(const isb_chat_template *source, json_t *messages, unsigned *wishes,
+                               isb_error *err)
+{
+    static const unsigned shapes[] = {0, ISB_ARGUMENTS_AS_TEXT, ISB_UNWRAPPED_CALLS,
+                                      ISB_ARGUMENTS_AS_TEXT | ISB_NO_CONTENT};
+    ISB_TRY(isb_messages_adapt(messages, err));
+    *wishes = strstr(source->source, "message.thinking") ? ISB_THINKING_KEY : 0;
+    bool is_settled = !isb_messages_have_calls(messages) || source->tool_statements;
+    for (size_t i = 0; !is_settled && i < ISB_COUNT(shapes); i++) {
+        ISB_TRY(try_shape(source, shapes[i], &is_settled, err));
+        *wishes |= is_settled ? shapes[i] : 0;
+    }
+    return ISB_OK;
 }
 
 /* The prompt's bytes, and for each of them whether a user typed it. The caller frees both. */
@@ -168,13 +231,16 @@ static isb_status render_chat(const isb_tokenizer *tokenizer, const isb_chat *gi
     json_t *more = NULL;
     isb_jinja jinja = {.err = err};
     isb_chars prompt = {0};
+    unsigned wishes = 0;
     isb_status status =
         load("messages", chat.messages_json ? chat.messages_json : "null", &messages, err);
     if (status == ISB_OK)
         status = load("the template's variables", chat.variables_json ? chat.variables_json : "{}",
                       &more, err);
     if (status == ISB_OK)
-        status = render(&jinja, source, &chat, messages, more, &prompt);
+        status = fit_messages(source, messages, &wishes, err);
+    if (status == ISB_OK)
+        status = render(&jinja, source, &chat, messages, wishes, more, &prompt);
     json_decref(messages);
     json_decref(more);
     if (status == ISB_OK)

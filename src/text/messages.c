@@ -156,3 +156,40 @@ isb_status isb_messages_adapt(json_t *messages, isb_error *err)
         ISB_TRY(adapt_message(json_array_get(messages, i), i, err));
     return ISB_OK;
 }
+
+bool isb_messages_have_calls(const json_t *messages)
+{
+    for (size_t i = 0; i < json_array_size(messages); i++)
+        if (json_object_get(json_array_get(messages, i), "tool_calls"))
+            return true;
+    return false;
+}
+
+static isb_status reshape_call(json_t *call, unsigned wishes, isb_error *err)
+{
+    json_t *function = json_object_get(call, "function");
+    bool unwraps = (wishes & ISB_UNWRAPPED_CALLS) && json_is_object(function);
+    json_incref(function); /* it may have a member of its own name */
+    bool failed = unwraps && json_object_update(call, function) != 0;
+    json_decref(function);
+    return failed ? isb_fail_memory(err) : ISB_OK;
+}
+
+isb_status isb_messages_reshape(json_t *messages, unsigned wishes, isb_error *err)
+{
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        json_t *message = json_array_get(messages, i);
+        const json_t *calls = json_object_get(message, "tool_calls");
+        json_t *reasoning = json_object_get(message, "reasoning_content");
+        /* gpt-oss's refuses a call that has both. */
+        bool has_room = !calls || isb_json_is(json_object_get(message, "content"), "");
+        if ((wishes & ISB_THINKING_KEY) && reasoning && has_room &&
+            !json_object_get(message, "thinking"))
+            ISB_TRY(set(message, "thinking", json_incref(reasoning), err));
+        if ((wishes & ISB_NO_CONTENT) && calls)
+            ISB_TRY(set(message, "content", json_null(), err));
+        for (size_t j = 0; j < json_array_size(calls); j++)
+            ISB_TRY(reshape_call(json_array_get(calls, j), wishes, err));
+    }
+    return ISB_OK;
+}

@@ -361,26 +361,9 @@ def test_tags_that_are_special_tokens_and_an_unclosed_call_are_parsed(isobatch, 
     assert message["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"a": 1}'}
 
 
-@pytest.mark.parametrize(
-    ("name", "is_parsed"),
-    [
-        *[("Qwen3-0.6B", True), ("Qwen2.5-Instruct", True), ("Granite-4", True)],
-        *[("Llama-3.1-8B-Instruct", False), ("Qwen3-Coder", False), ("Mistral-Nemo", False)],
-        *[("Nemotron-Nano-12B-v2", False), ("GLM-4.5", False), ("LFM2.5", False)],
-    ],
-)
-def test_tools_are_refused_where_calls_would_come_back_as_text(
-    isobatch, model, tmp_path, name, is_parsed
-):
-    published = Path(__file__).parents[3] / "shared/published" / name
-    if not published.exists():
-        pytest.skip("the published templates are absent")
-    if (published / "chat_template.jinja").exists():
-        template = (published / "chat_template.jinja").read_text()
-    else:
-        template = json.loads((published / "tokenizer_config.json").read_text())["chat_template"]
-    tools = [{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}]
+def test_tools_are_refused_where_calls_would_come_back_as_text(isobatch, model, tmp_path):
+    template = TEMPLATE.replace("tool_call>", "unheard_of>")
     with serving_with(isobatch, model, tmp_path / "m", template) as (server, _):
-        body = {"messages": [MESSAGES[0][0]], "tools": tools, "max_tokens": 1}
+        body = {"messages": [MESSAGES[0][0]], "tools": TOOLS, "max_tokens": 1}
         status, answer = server.ask("/v1/chat/completions", body)
-    assert (status != 200 and answer["error"]["param"] == "tools") != is_parsed, answer
+    assert (status, answer["error"]["param"]) == (400, "tools")

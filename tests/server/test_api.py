@@ -203,9 +203,9 @@ def test_the_other_routes(isobatch, model, server):
     ("name", "value"),
     [
         ("response_format", {"type": "yaml"}),
-        ("reasoning_effort", "low"),
+        ("reasoning_effort", 1),
         ("tool_choice", "required"),
-        ("parallel_tool_calls", False),
+        ("parallel_tool_calls", "no"),
         ("tools", TOOLS),  # these templates ignore them
         ("top_logprobs", 2),
         ("stream_options", {"include_usage": True}),

@@ -117,6 +117,14 @@ def template():
 def requests():
     answer = f"<think>\né\n</think>\n\nHi <tool_call>\n{json.dumps(CALL)}\n</tool_call> <tool"
     chat = {"messages": MESSAGES, "tools": TOOLS, "tool_choice": "auto", "logprobs": True}
+    flat = {"type": "function", "name": "f", "parameters": {}, "strict": True}
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": [flat]}
+    items = [
+        {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+        {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "b"}]},
+        {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c", "output": "d"},
+    ]
     objects = [
         {"id": [1], "prompt": answer, "stop": ["a"], "seed": 1, "logit_bias": {"1": -5}},
         {"prompt": answer, "bad_words": [" a"], "allowed_token_ids": [1], "prompt_logprobs": 1},
@@ -128,6 +136,10 @@ def requests():
         {"messages": MESSAGES, "structured_outputs": {"json": '{"type": "null"}', "regex": None}},
         {"prompt": "a", "response_format": {"type": "structural_tag", "structures": [{}]}},
         {"tokens": [1]},
+        chat | {"tool_choice": {"function": {"name": "f"}}, "parallel_tool_calls": False},
+        {"input": "a", "instructions": "b", "reasoning": {"effort": "low"}, "include": []},
+        {"input": items, "tools": [flat], "tool_choice": allowed, "max_output_tokens": 9},
+        {"input": "a", "text": {"format": {"type": "json_schema", "schema": {}}}, "store": False},
         {"token_ids": [1], "sampling_params": {"logprobs": 1, "n": 2}, "request_id": "r"},
     ]
     lines = [json.dumps(each, ensure_ascii=False) for each in objects]
@@ -147,6 +159,28 @@ def rule():
         yield fields(described, text)
 
 
+def answers():
+    """Each text in every syntax, since the first byte's meaning follows the table's order."""
+    properties = {"a": {"anyOf": [{"$ref": "#/b"}, {"enum": [None]}]}, "s": {"type": "string"}}
+    tools = {"f": {"properties": properties, "b": {"type": ["array", "integer"]}}}
+    whole, arguments = json.dumps(CALL), json.dumps({"s": TEXT, "a": "[1]"})
+    texts = [
+        f"<think>\né\n</think>\n\nHi <tool_call>\n{whole}\n</tool_call> <tool",
+        "<tool_call>\n<function=f>\n<parameter=a>\n[True]\n</parameter>\n</function>\n</tool_call>",
+        "<tool_call>f<arg_key>s</arg_key><arg_value>1</arg_value></tool_call>",
+        '<|tool_call>call:f{a:[{k:1e3}],s:<|"|>é<|"|>}<tool_call|>',
+        f"[TOOL_CALLS][{whole}, {whole}]<TOOLCALL>[{whole}]</TOOLCALL>",
+        f"[TOOL_CALLS]f[ARGS]{arguments}[TOOL_CALLS]f[CALL_ID]a1[ARGS]{arguments}",
+        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{arguments}<｜tool▁call▁end｜>",
+        "<|tool_call_start|>[f(s='a', a=('\\x41\\U0001f980', None)), f()]<|tool_call_end|>",
+        f'{{"arguments": {json.dumps(arguments)}, "name": "f"}}; {whole}',
+    ]
+    for choice in range(16):
+        yield from (bytes([choice]) + fields(tools, text) for text in texts)
+    thought = "<|channel|>analysis<|message|>a <|end|><|start|>assistant"
+    yield b"\xc0" + fields(tools, f"{thought} to=functions.f<|channel|>c<|message|>{arguments}")
+
+
 def json_texts():
     yield json.dumps({"id": [19.99, -0.0, 1e-7, 1e22, TEXT], "b": CALL, "a\0": True}).encode()
     yield json.dumps(MESSAGES, ensure_ascii=False, indent=1).encode()
@@ -164,5 +198,5 @@ def head():
 
 SEEDS = {"json": json_texts, "head": head} | {
     make.__name__: make
-    for make in (adapter, pytorch, requests, rule, safetensors, template, tiktoken, tokenizer)
+    for make in (adapter, answers, pytorch, requests, rule, safetensors, template, tiktoken, tokenizer)
 }

@@ -5,15 +5,14 @@ import json
 import random
 import shutil
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
 from support import made_tokenizers as made
-from support.made_chats import CHATS, DAY, with_parsed_arguments
+from support import published
+from support.made_chats import CHATS, DAY
 
-PUBLISHED = Path(__file__).resolve().parents[3] / "shared/published"
 SKIP_SPECIAL = 1
 # Python cannot load a sanitized library.
 pytestmark = pytest.mark.heavy
@@ -226,9 +225,12 @@ def test_the_bound_refuses_a_huge_text(build_folder, tmp_path, family):
 
 
 def published_folders():
-    if not PUBLISHED.is_dir():
+    if not published.PUBLISHED.is_dir():
         return [pytest.param(None, marks=pytest.mark.skip("the published files are absent"))]
-    files = [*PUBLISHED.glob("*/tokenizer_config.json"), *PUBLISHED.glob("*/*.jinja")]
+    files = [
+        *published.PUBLISHED.glob("*/tokenizer_config.json"),
+        *published.PUBLISHED.glob("*/*.jinja"),
+    ]
     return [pytest.param(path, id=path.name) for path in sorted({file.parent for file in files})]
 
 
@@ -247,7 +249,11 @@ def lend_vocabulary(folder):
 
 
 @pytest.mark.parametrize("source", published_folders())
-def test_a_published_folder_gives_transformers_ids_and_prompts(isobatch, tmp_path, source):
+def test_a_published_folder_gives_transformers_ids_and_prompts(
+    isobatch, tmp_path, source, monkeypatch
+):
+    # Kimi's template changes a list of its own, which transformers' sandbox forbids.
+    monkeypatch.setattr("jinja2.sandbox.modifies_known_mutable", lambda *_: False)
     for path in source.iterdir():
         shutil.copyfile(path, tmp_path / path.name)
     if not (source / "tokenizer.json").exists():
@@ -262,9 +268,8 @@ def test_a_published_folder_gives_transformers_ids_and_prompts(isobatch, tmp_pat
             "strftime_now": datetime.fromisoformat(DAY).strftime,
         }
         try:
-            ids = reference.apply_chat_template(
-                with_parsed_arguments(messages), **defaults | variables
-            )["input_ids"]
+            wanted = published.as_wanted(source.name, messages)
+            ids = reference.apply_chat_template(wanted, **defaults | variables)["input_ids"]
         except Exception:
             ids = None
         requests.append({"messages": messages, "chat_template_kwargs": variables})

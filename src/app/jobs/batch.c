@@ -23,7 +23,8 @@ typedef struct answer {
     json_t *id; /* until it is finished */
     char place[32];
     char date[sizeof "YYYY-MM-DD"];
-    int32_t n_completion_top, n_prompt_top;
+    int32_t sample_index, n_completion_top, n_prompt_top;
+    chat_format format;
     size_t n_prompt_tokens;
     size_t n_streamed_bytes;
     journal_entry entry;
@@ -67,10 +68,13 @@ static answer *open_answer(batch *job, const earlier_line *earlier)
     answer *slot = &job->window[job->n_opened++ % WINDOW];
     *slot = (answer){.id = json_incref(current->given.id),
                      .n_prompt_tokens = current->parsed.n_prompt_tokens,
+                     .sample_index = current->parsed.request.sample_index,
+                     .format = current->parsed.answers,
                      .n_completion_top = current->parsed.n_completion_top,
                      .n_prompt_top = current->parsed.n_prompt_top,
                      .entry = {.request_hash = current->hashes.as_encoded, .verdict = ANSWERED},
                      .earlier = {.fate = earlier->fate, .entry = earlier->entry}};
+    json_incref(slot->format.tools);
     memcpy(slot->place, current->given.place, sizeof slot->place);
     memcpy(slot->date, current->parsed.date, sizeof slot->date);
     return slot;
@@ -80,6 +84,7 @@ static void release_answer(batch *job, answer *slot)
 {
     job->n_waiting_bytes -= slot->line_bytes;
     json_decref(slot->id);
+    json_decref(slot->format.tools);
     free(slot->line);
 }
 
@@ -87,7 +92,8 @@ static void release_answer(batch *job, answer *slot)
 static void finish(batch *job, answer *slot, char *line, size_t n_bytes)
 {
     json_decref(slot->id);
-    slot->id = NULL;
+    json_decref(slot->format.tools);
+    slot->id = slot->format.tools = NULL;
     slot->line = line;
     slot->line_bytes = n_bytes;
     slot->entry.line_hash = hash_line((isb_string){line, n_bytes});
@@ -319,6 +325,7 @@ static bool take_result(batch *job, const isb_result *result, isb_error *err)
                          ? score_json(slot->id, result, slot->n_prompt_tokens, fingerprint)
                          : generation_json(slot->id, result, slot->n_completion_top,
                                            slot->n_prompt_top, fingerprint);
+    object = put_parts(object, result, &slot->format, slot->sample_index);
     return finish_with_result(job, slot, object, err);
 }
 

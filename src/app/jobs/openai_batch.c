@@ -14,10 +14,13 @@ static bool read_envelope(json_t *line, endpoint *to, isb_error *err)
     }
     if (isb_json_member(line, "method") && !isb_json_is(isb_json_member(line, "method"), "POST"))
         return fail(err, "method must be \"POST\"");
-    *to = isb_json_is(isb_json_member(line, "url"), "/v1/completions") ? COMPLETIONS : CHAT;
-    return *to == COMPLETIONS ||
-           isb_json_is(isb_json_member(line, "url"), "/v1/chat/completions") ||
-           fail(err, "url must be \"/v1/chat/completions\" or \"/v1/completions\"");
+    const json_t *url = isb_json_member(line, "url");
+    *to = isb_json_is(url, "/v1/completions") ? COMPLETIONS
+          : isb_json_is(url, "/v1/responses") ? RESPONSES
+                                              : CHAT;
+    return *to != CHAT || isb_json_is(url, "/v1/chat/completions") ||
+           fail(err,
+                "url must be \"/v1/chat/completions\", \"/v1/completions\" or \"/v1/responses\"");
 }
 
 static bool check_answerable(const openai_request *asked, isb_error *err)

@@ -1,5 +1,6 @@
 #include "app/jobs/result.h"
 
+#include "answers/message.h"
 #include "requests/values.h"
 
 #include <inttypes.h>
@@ -88,6 +89,26 @@ json_t *generation_json(json_t *id, const isb_result *result, int32_t n_completi
         put(object, "finish_reason", json_string(result->finish == ISB_STOP ? "stop" : "length"));
     object = put(object, "seed", json_integer(result->seed));
     return put(object, "fingerprint", json_string(fingerprint));
+}
+
+json_t *put_parts(json_t *object, const isb_result *result, const chat_format *format,
+                  int32_t sample_index)
+{
+    if (!format->thinking)
+        return object;
+    isb_answer_parser *parser = create_answer_parser(format, result->seed, sample_index);
+    bool ok = parser && feed_answer(parser, (isb_string){result->text, result->text_bytes}, true);
+    json_t *parts = ok ? message_news(parser, &(answer_progress){0}, false) : NULL;
+    destroy_answer_parser(parser);
+    if (!json_object_get(parts, "content"))
+        parts = put(parts, "content", json_string(""));
+    bool is_plain = json_equal(json_object_get(parts, "content"), json_object_get(object, "text"));
+    if (!is_plain && json_object_update(object, parts) != 0) {
+        json_decref(object);
+        object = NULL;
+    }
+    json_decref(parts);
+    return object;
 }
 
 json_t *score_json(json_t *id, const isb_result *result, size_t n_prompt_tokens,

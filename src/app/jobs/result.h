@@ -2,6 +2,7 @@
 #ifndef ISB_APP_JOBS_RESULT_H
 #define ISB_APP_JOBS_RESULT_H
 
+#include "answers/parser.h"
 #include "requests/failure.h"
 
 #include <jansson.h>
@@ -9,6 +10,10 @@
 /* The two counts are as in isb_parsed_request. */
 json_t *generation_json(json_t *id, const isb_result *result, int32_t n_completion_top,
                         int32_t n_prompt_top, const char *fingerprint);
+
+/* Takes over `object`, a generation, and adds a chat's parts unless its text is all content. */
+json_t *put_parts(json_t *object, const isb_result *result, const chat_format *format,
+                  int32_t sample_index);
 
 /* `n_prompt_tokens` leaves out the completion. */
 json_t *score_json(json_t *id, const isb_result *result, size_t n_prompt_tokens,

@@ -1,6 +1,6 @@
 #include "app/openai/openai.h"
 
-#include "requests/request.h"
+#include "requests/tools.h"
 
 #include <openssl/evp.h>
 
@@ -27,7 +27,9 @@ static const struct {
     {"model", EVERYWHERE, OTHER, NULL},
     {"messages", TEMPLATED, OTHER, NULL},
     {"tools", TEMPLATED, SETTING, NULL},
-    {"tool_choice", TEMPLATED, OTHER, NULL},
+    {"tool_choice", TEMPLATED, SETTING, NULL},
+    {"parallel_tool_calls", TEMPLATED, SETTING, NULL},
+    {"reasoning_effort", TEMPLATED, SETTING, NULL},
     {"chat_template_kwargs", TEMPLATED, SETTING, NULL},
     {"parse_special", TEMPLATED, SETTING, NULL},
     {"add_generation_prompt", TEMPLATED, SETTING, NULL},
@@ -53,7 +55,6 @@ static const struct {
     {"service_tier", GENERATING, OTHER, NULL},
     {"suffix", COMPLETIONS, NEUTRAL, "\"\""},
     {"store", CHAT, NEUTRAL, "false"},
-    {"parallel_tool_calls", CHAT, NEUTRAL, "true"},
     {"modalities", CHAT, NEUTRAL, "[\"text\"]"},
     {"verbosity", CHAT, NEUTRAL, "\"medium\""},
     {"functions", CHAT, NEUTRAL, "[]"},
@@ -146,22 +147,16 @@ static bool add_prompts(openai_request *out, json_t *settings, json_t *prompts, 
     return ok;
 }
 
-static bool choose_tools(const json_t *body, json_t *settings, openai_request *out, refusal *why)
+static bool check_functions(const json_t *settings, openai_request *out, refusal *why)
 {
-    const json_t *tools = isb_json_member(body, "tools");
-    const json_t *choice = isb_json_member(body, "tool_choice");
-    if (choice && !isb_json_is(choice, "auto") && !isb_json_is(choice, "none"))
-        return refuse(why, "tool_choice",
-                      "tool_choice is not supported, except as \"auto\" or \"none\"");
+    const json_t *tools = isb_json_member(settings, "tools");
     for (size_t i = 0; i < json_array_size(tools); i++) {
         const json_t *tool = json_array_get(tools, i);
         if (!isb_json_is(isb_json_member(tool, "type"), "function") ||
             !json_is_string(isb_json_member(isb_json_member(tool, "function"), "name")))
             return refuse(why, "tools", "tools[%zu] must be a function with a name", i);
     }
-    out->has_tools = json_array_size(tools) > 0 && !isb_json_is(choice, "none");
-    if (!out->has_tools)
-        json_object_del(settings, "tools");
+    out->has_tools = offered_tools(settings) != NULL;
     return true;
 }
 
@@ -195,12 +190,16 @@ static bool add_input(endpoint to, json_t *body, json_t *settings, openai_reques
                    : refuse(why, "prompt", "prompt must be a string, without messages or tools");
     if (!messages)
         return refuse(why, "messages", "messages must be a list of one message or more");
-    return choose_tools(body, settings, out, why) &&
+    return check_functions(settings, out, why) &&
            add_request(out, settings, "messages", messages, why);
 }
 
 bool translate_openai(endpoint to, json_t *body, openai_request *out, refusal *why)
 {
+    if (to == RESPONSES)
+        return translate_responses(body, out, why);
+    if (to == TOKENS_OF_TOKENS)
+        return translate_token_request(body, out, why);
     const json_t *max_tokens = isb_json_member(body, "max_tokens");
     const json_t *logprobs = isb_json_member(body, "logprobs");
     *out = (openai_request){
@@ -243,7 +242,7 @@ void complete_openai(endpoint to, const openai_request *asked, const isb_model *
                      parsed_request *parsed)
 {
     isb_request *request = &parsed->request;
-    if ((to == CHAT || to == TOKENS_OF_TOKENS) && model &&
+    if ((to & (CHAT | RESPONSES | TOKENS_OF_TOKENS)) && model &&
         !isb_json_member(parsed->settings, "max_tokens") &&
         !isb_model_describe(model)->max_new_tokens)
         request->max_tokens = INT32_MAX;
@@ -258,5 +257,6 @@ void release_openai(openai_request *translated)
     json_decref(translated->requests);
     json_decref(translated->model);
     json_decref(translated->request_id);
+    json_decref(translated->echoed);
     *translated = (openai_request){0};
 }

@@ -6,23 +6,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-    /* Enough for a tag and the space after it, though each byte be a token. */
-    PROMPT_END_TOKENS = 16,
-};
-
 static size_t index_of(const choice *one)
 {
     return (size_t)(one - one->call->choices);
 }
 
-static json_t *bytes_json(bytes text)
-{
-    return json_stringn(text.n ? text.data : "", text.n);
-}
-
-/* The prompt's text from token `first` on; empty without a tokenizer. */
-static json_t *prompt_text(const choice *one, size_t first)
+/* Empty without a tokenizer. */
+static json_t *prompt_text(const choice *one)
 {
     const isb_tokenizer *tokenizer = one->call->model->requests.tokenizer;
     const isb_request *request = &one->prompt->request;
@@ -30,59 +20,27 @@ static json_t *prompt_text(const choice *one, size_t first)
     size_t n_bytes = 0;
     if (!tokenizer)
         return json_string("");
-    (void)isb_tokenizer_decode(tokenizer, request->prompt + first, request->n_prompt_tokens - first,
-                               0, &text, &n_bytes, NULL);
+    (void)isb_tokenizer_decode(tokenizer, request->prompt, request->n_prompt_tokens, 0, &text,
+                               &n_bytes, NULL);
     json_t *made = json_stringn(text, n_bytes);
     isb_free(text);
     return made;
-}
-
-static bool start_chat(choice *one)
-{
-    size_t n_tokens = one->prompt->request.n_prompt_tokens;
-    json_t *end = prompt_text(one, n_tokens > PROMPT_END_TOKENS ? n_tokens - PROMPT_END_TOKENS : 0);
-    if (!end)
-        return false;
-    one->parts = start_parts((isb_string){json_string_value(end), json_string_length(end)},
-                             one->call->asked.has_tools);
-    json_decref(end);
-    return true;
-}
-
-static json_t *calls_json(choice *one)
-{
-    json_t *list = json_array();
-    for (size_t i = 0; i < json_array_size(one->parts.calls); i++, one->n_calls++) {
-        json_t *id = json_sprintf("call_%s_%zu_%zu", strchr(one->call->id, '-') + 1, index_of(one),
-                                  one->n_calls);
-        json_t *made = json_pack("{sosssO}", "id", id, "type", "function", "function",
-                                 json_array_get(one->parts.calls, i));
-        list = push(list, one->call->asked.stream
-                              ? put(made, "index", json_integer((json_int_t)one->n_calls))
-                              : made);
-    }
-    return list;
 }
 
 static json_t *chat_choice(const update *news, json_t *made)
 {
     choice *one = news->choice;
     const openai_request *asked = &one->call->asked;
-    const part_splitter *parts = &one->parts;
-    if ((!one->has_begun && !start_chat(one)) ||
-        !split_parts(&one->parts, news->text, news->finish != ISB_UNFINISHED)) {
-        json_decref(made);
-        return NULL;
+    json_t *gained = message_news(one->parser, &one->told, asked->stream);
+    json_t *content = json_object_get(gained, "tool_calls") ? json_null() : json_string("");
+    json_t *message = one->has_begun ? json_object()
+                                     : json_pack("{sssO}", "role", "assistant", "content", content);
+    if (json_object_update(message, gained) != 0) {
+        json_decref(message);
+        message = NULL;
     }
-    bool has_calls = json_array_size(parts->calls) > 0;
-    json_t *message = one->has_begun ? json_object() : json_pack("{ss}", "role", "assistant");
-    if (parts->content.n || !one->has_begun)
-        message = put(message, "content",
-                      has_calls && !parts->content.n ? json_null() : bytes_json(parts->content));
-    if (parts->thinking.n)
-        message = put(message, "reasoning_content", bytes_json(parts->thinking));
-    if (has_calls)
-        message = put(message, "tool_calls", calls_json(one));
+    json_decref(content);
+    json_decref(gained);
     if (!asked->stream)
         message = put(message, "refusal", json_null());
     made = put(made, asked->stream ? "delta" : "message", message);
@@ -109,7 +67,7 @@ static json_t *completion_choice(const update *news, json_t *made)
     bool echoes = asked->echo && !one->has_begun;
     json_t *given = isb_json_member(
         json_array_get(asked->requests, (size_t)(one->prompt - one->call->prompts)), "prompt");
-    json_t *echoed = !echoes ? NULL : given ? json_incref(given) : prompt_text(one, 0);
+    json_t *echoed = !echoes ? NULL : given ? json_incref(given) : prompt_text(one);
     made = put(made, "text",
                echoes ? joined_json(echoed, news->text)
                       : json_stringn(news->text.text, news->text.n_bytes));
@@ -129,10 +87,10 @@ static json_t *finish_json(const update *news)
 {
     if (news->finish == ISB_UNFINISHED)
         return json_null();
-    return json_string(news->finish == ISB_LENGTH      ? "length"
-                       : news->finish == ISB_CANCELLED ? "abort"
-                       : news->choice->n_calls         ? "tool_calls"
-                                                       : "stop");
+    return json_string(news->finish == ISB_LENGTH         ? "length"
+                       : news->finish == ISB_CANCELLED    ? "abort"
+                       : news->choice->told.n_whole_calls ? "tool_calls"
+                                                          : "stop");
 }
 
 static json_t *stop_reason_json(const update *news)
@@ -143,16 +101,31 @@ static json_t *stop_reason_json(const update *news)
     return json_stringn(stop.text, stop.n_bytes);
 }
 
-json_t *choice_json(const update *news)
+bool take_update(const update *news)
 {
     choice *one = news->choice;
     call *asked = one->call;
     const isb_request *request = &one->prompt->request;
-    size_t n_new = news->n_tokens - news->n_scored;
-    asked->n_completion_tokens += n_new;
+    asked->n_completion_tokens += news->n_tokens - news->n_scored;
     if (!one->has_begun && index_of(one) % (size_t)one->prompt->n_samples == 0)
         asked->n_cached_tokens += news->n_cached_tokens;
+    one->finish = news->finish;
+    if (!(asked->endpoint & (CHAT | RESPONSES)))
+        return true;
+    if (!one->parser)
+        one->parser =
+            create_answer_parser(&one->prompt->answers, request->seed, (int32_t)index_of(one));
+    return one->parser && feed_answer(one->parser, news->text, news->finish != ISB_UNFINISHED);
+}
 
+json_t *choice_json(const update *news)
+{
+    choice *one = news->choice;
+    const call *asked = one->call;
+    const isb_request *request = &one->prompt->request;
+    size_t n_new = news->n_tokens - news->n_scored;
+    if (!take_update(news))
+        return NULL;
     json_t *made = json_pack("{sI}", "index", (json_int_t)index_of(one));
     made = asked->endpoint == CHAT               ? chat_choice(news, made)
            : asked->endpoint == TOKENS_OF_TOKENS ? tokens_choice(news, made)

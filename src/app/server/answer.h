@@ -5,7 +5,10 @@
 
 #include "app/server/call.h"
 
-/* Also counts the update's tokens in its call. */
+/* Counts the update's tokens in its call, and parses a chat's text. False if memory runs out. */
+bool take_update(const update *news);
+
+/* Takes the update in too. */
 json_t *choice_json(const update *news);
 
 /* Takes over `choices`, a list. */

@@ -1,7 +1,5 @@
 #include "app/server/call.h"
 
-#include "requests/prompt.h"
-
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,54 +10,10 @@ enum {
     MAX_LISTED_TOKENS = 16384,
 };
 
-static bool holds_probed_call(const char *text)
-{
-    bool found = false;
-    for (const char *tag = text; !found && (tag = strstr(tag, part_tags[N_THINKING_TAGS])); tag++) {
-        part_splitter splitter = start_parts(isb_string_of(""), true);
-        found = split_parts(&splitter, isb_string_of(tag), true) &&
-                isb_json_is(isb_json_member(json_array_get(splitter.calls, 0), "name"), PROBE_NAME);
-        release_parts(&splitter);
-    }
-    return found;
-}
-
-/* A model writes calls as its template writes earlier ones. A template that leaves them out, or
- * shows them as plain name(arguments), teaches no syntax of its own. */
-static bool can_parse_calls(const isb_tokenizer *tokenizer)
-{
-    char *text = render_probe(
-        tokenizer,
-        "[{\"role\": \"user\", \"content\": \"?\"}, {\"role\": \"assistant\", \"tool_calls\": [{"
-        "\"id\": \"123456789\", \"type\": \"function\", \"function\": {\"name\": \"" PROBE_NAME
-        "\", \"arguments\": {\"probed_key\": 1}}}]}, "
-        "{\"role\": \"tool\", \"tool_call_id\": \"123456789\", \"content\": \"1\"}]",
-        true);
-    const char *source = isb_tokenizer_chat_template(tokenizer);
-    bool can = !source; /* a chat then fails with a better message */
-    if (text && strstr(text, "probed_key"))
-        can = holds_probed_call(text) || strstr(text, PROBE_NAME "({\"probed_key\": 1})");
-    else if (source)
-        can = !strstr(source, "tool_calls") && !strstr(source, "tool_call|");
-    isb_free(text);
-    return can;
-}
-
-static int32_t single_token(const isb_tokenizer *tokenizer, const char *text)
-{
-    int32_t *ids = NULL;
-    size_t n_ids = 0;
-    (void)isb_tokenizer_encode(tokenizer, text, strlen(text), ISB_ENCODE_BARE, &ids, &n_ids, NULL);
-    int32_t id = n_ids == 1 ? ids[0] : -1;
-    isb_free(ids);
-    return id;
-}
-
 served_model describe_served(const char *name, request_context requests)
 {
     const isb_model_info *info = isb_model_describe(requests.model);
-    return (served_model){name, info->vocab_size, info->context_tokens, requests,
-                          .takes_tools = can_parse_calls(requests.tokenizer)};
+    return (served_model){name, info->vocab_size, info->context_tokens, requests};
 }
 
 static size_t count_bytes(const json_t *strings)
@@ -118,20 +72,12 @@ static bool translate(call *asked)
     json_t *body = NULL;
     if (!load_body(asked, &body))
         return false;
-    bool ok = asked->endpoint == TOKENS_OF_TOKENS
-                  ? translate_token_request(body, &asked->asked, why)
-                  : translate_openai(asked->endpoint, body, &asked->asked, why);
+    bool ok = translate_openai(asked->endpoint, body, &asked->asked, why);
     json_decref(body);
     if (ok && asked->asked.model && !isb_json_is(asked->asked.model, model->name))
         return refuse_as(why, STATUS_NOT_FOUND, "model",
                          "the model \"%s\" is not served here: \"%s\" is",
                          json_string_value(asked->asked.model), model->name);
-    if (ok && asked->asked.has_tools && !check_takes_tools(model->requests.tokenizer, &why->cause))
-        return refuse_for_cause(why, "tools");
-    if (ok && asked->asked.has_tools && asked->endpoint == CHAT && !model->takes_tools)
-        return refuse(why, "tools",
-                      "tools are not supported: this model writes its calls in a syntax that "
-                      "isobatch cannot parse");
     return ok && check_lists(json_array_get(asked->asked.requests, 0), why);
 }
 
@@ -139,20 +85,16 @@ static void adjust(call *asked, parsed_request *parsed)
 {
     isb_request *request = &parsed->request;
     complete_openai(asked->endpoint, &asked->asked, asked->model->requests.model, parsed);
-    if (asked->asked.stream) /* a stream's own is refused, so this came from a flag */
+    if (asked->asked.stream || asked->endpoint == RESPONSES) /* these came from a flag */
         parsed->n_prompt_top = -1;
+    if (asked->endpoint == RESPONSES)
+        parsed->n_samples = 1;
     if (!asked->asked.logprobs)
         parsed->n_completion_top = 0;
     request->top_logprobs = parsed->n_prompt_top > parsed->n_completion_top
                                 ? parsed->n_prompt_top
                                 : parsed->n_completion_top;
     request->score_from = (asked->asked.echo && asked->asked.logprobs) || parsed->n_prompt_top >= 0;
-    if (asked->endpoint == CHAT) {
-        for (size_t i = 0; i < N_PART_TAGS; i++)
-            asked->asked.tag_ids[i] = single_token(asked->model->requests.tokenizer, part_tags[i]);
-        request->shown_token_ids = asked->asked.tag_ids;
-        request->n_shown_token_ids = asked->asked.has_tools ? N_PART_TAGS : N_THINKING_TAGS;
-    }
 }
 
 static bool parse_next_prompt(call *asked, const request_context *context)
@@ -166,6 +108,22 @@ static bool parse_next_prompt(call *asked, const request_context *context)
     return parse_sibling(context, first, object, parsed, err);
 }
 
+/* The parameter with which the request reader's message begins, or "". */
+static const char *blamed_parameter(const call *asked)
+{
+    static const char *const names[][2] = {
+        {"messages", "input"},
+        {"tools", "tools"},
+        {"tool_choice", "tool_choice"},
+        {"response_format", "text.format"},
+        {"structured_outputs", "structured_outputs"},
+    };
+    for (size_t i = 0; i < COUNT(names); i++)
+        if (strncmp(asked->refusal.cause.message, names[i][0], strlen(names[i][0])) == 0)
+            return names[i][asked->endpoint == RESPONSES];
+    return "";
+}
+
 static bool parse_prompts(call *asked)
 {
     refusal *why = &asked->refusal;
@@ -177,13 +135,14 @@ static bool parse_prompts(call *asked)
     if (!asked->prompts)
         return refuse_memory(why);
     while (asked->n_prompts < n_prompts) {
-        if (!parse_next_prompt(asked, &context)) {
-            bool is_of_messages = strncmp(why->cause.message, "messages", strlen("messages")) == 0;
-            return refuse_for_cause(why, is_of_messages ? "messages" : "");
-        }
+        if (!parse_next_prompt(asked, &context))
+            return refuse_for_cause(why, blamed_parameter(asked));
         adjust(asked, &asked->prompts[asked->n_prompts - 1]);
     }
-    return true;
+    return !asked->asked.has_tools || asked->prompts->answers.calls || !context.model ||
+           refuse(why, "tools",
+                  "tools are not supported: this model writes its calls in a syntax that isobatch "
+                  "cannot parse");
 }
 
 static void make_choices(call *asked)
@@ -247,7 +206,7 @@ void read_call(call *asked)
     bool ok = translate(asked) && parse_prompts(asked);
     free(asked->body);
     asked->body = NULL;
-    if (ok && (asked->endpoint & (CHAT | COMPLETIONS | TOKENS_OF_TOKENS)))
+    if (ok && (asked->endpoint & (CHAT | RESPONSES | COMPLETIONS | TOKENS_OF_TOKENS)))
         make_choices(asked);
     else if (ok)
         (void)reply_without_engine(asked);
@@ -258,7 +217,7 @@ void destroy_call(call *done)
     for (size_t i = 0; i < done->n_prompts; i++)
         release_request(&done->prompts[i]);
     for (size_t i = 0; i < done->n_choices; i++)
-        release_parts(&done->choices[i].parts);
+        destroy_answer_parser(done->choices[i].parser);
     release_openai(&done->asked);
     json_decref(done->reply);
     json_decref(done->finished_choices);

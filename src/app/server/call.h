@@ -4,8 +4,8 @@
 #ifndef ISB_APP_SERVER_CALL_H
 #define ISB_APP_SERVER_CALL_H
 
+#include "answers/message.h"
 #include "app/openai/openai.h"
-#include "app/openai/parts.h"
 #include "app/server/budget.h"
 #include "app/server/mailbox.h"
 #include "app/server/order.h"
@@ -24,7 +24,6 @@ typedef struct served_model {
     const char *name;
     int32_t vocab_size, context_tokens; /* copies, since an update rewrites the model's info */
     request_context requests;
-    bool takes_tools;
 } served_model;
 
 typedef struct choice {
@@ -38,8 +37,10 @@ typedef struct choice {
 
     /* The network's thread's. */
     bool has_begun;
-    part_splitter parts;
-    size_t n_calls, n_characters;
+    isb_finish finish;
+    isb_answer_parser *parser; /* of a chat */
+    answer_progress told;
+    size_t n_characters;
     char unfinished[4]; /* the start of a character, for text_offset */
     size_t n_unfinished_bytes;
 } choice;
@@ -80,7 +81,7 @@ typedef struct call {
     char id[40];
     int64_t created;
     json_t *finished_choices;
-    size_t n_completion_tokens, n_cached_tokens;
+    size_t n_completion_tokens, n_cached_tokens, n_events;
 } call;
 
 /* What a choice has gained. It is one block of memory. */

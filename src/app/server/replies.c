@@ -2,6 +2,7 @@
  */
 #include "app/base/terminal.h"
 #include "app/server/answer.h"
+#include "app/server/response.h"
 #include "app/server/server.h"
 #include "requests/values.h"
 #include "json/json.h"
@@ -119,15 +120,31 @@ static bool send_event(call *asked, json_t *value)
         asked->is_streaming = true;
     }
     struct evbuffer *out = evhttp_request_get_output_buffer(client->request);
-    bool ok = evbuffer_add_printf(out, "data: ") > 0;
+    const char *name = json_string_value(json_object_get(value, "type"));
+    bool ok = (!name || evbuffer_add_printf(out, "event: %s\n", name) > 0) &&
+              evbuffer_add_printf(out, "data: ") > 0;
     ok = write_json(out, value, ISB_JSON_ASCII) && ok && evbuffer_add_printf(out, "\n\n") > 0;
     if (ok)
         evhttp_send_reply_chunk(client->request, out);
     return ok;
 }
 
+static bool send_update(call *asked, const update *news)
+{
+    if (asked->endpoint != RESPONSES)
+        return send_event(asked, answer_json(asked, push(json_array(), choice_json(news)), false));
+    json_t *events = response_events(news);
+    bool ok = events != NULL;
+    for (size_t i = 0; ok && i < json_array_size(events); i++)
+        ok = send_event(asked, json_incref(json_array_get(events, i)));
+    json_decref(events);
+    return ok;
+}
+
 static bool keep_choice(call *asked, const update *news)
 {
+    if (asked->endpoint == RESPONSES)
+        return take_update(news);
     if (!asked->finished_choices) {
         asked->finished_choices = json_array();
         for (size_t i = 0; i < asked->n_choices; i++)
@@ -188,10 +205,11 @@ static void forget_answer(server *own, call *asked)
     asked->finished_choices = NULL;
     asked->answer_bytes = asked->n_completion_tokens = asked->n_cached_tokens = 0;
     for (choice *one = asked->choices; one < asked->choices + asked->n_choices; one++) {
-        release_parts(&one->parts);
-        one->parts = (part_splitter){0};
+        destroy_answer_parser(one->parser);
+        one->parser = NULL;
+        one->told = (answer_progress){0};
         one->has_begun = false;
-        one->n_calls = one->n_characters = one->n_unfinished_bytes = 0;
+        one->n_characters = one->n_unfinished_bytes = 0;
     }
 }
 
@@ -204,24 +222,33 @@ static void deliver_update(server *own, const update *news)
         forget_answer(own, asked);
     else if (!asked->asked.stream)
         gather(own, asked, news);
-    else if (!keeps_up(asked->connection) ||
-             !send_event(asked, answer_json(asked, push(json_array(), choice_json(news)), false)))
+    else if (!keeps_up(asked->connection) || !send_update(asked, news))
         drop_connection(asked->connection);
+}
+
+static bool send_last_events(call *asked)
+{
+    if (asked->endpoint == RESPONSES)
+        return send_event(asked, last_response_event(asked));
+    struct evhttp_request *request = asked->connection->request;
+    struct evbuffer *out = evhttp_request_get_output_buffer(request);
+    bool ok = asked->refusal.status ? send_event(asked, refusal_json(&asked->refusal))
+                                    : !asked->asked.include_usage ||
+                                          send_event(asked, answer_json(asked, json_array(), true));
+    if (!ok || evbuffer_add_printf(out, "data: [DONE]\n\n") < 0)
+        return false;
+    evhttp_send_reply_chunk(request, out);
+    return true;
 }
 
 static void end_stream(server *own, call *asked)
 {
     connection *client = asked->connection;
-    struct evbuffer *out = evhttp_request_get_output_buffer(client->request);
     int status = asked->refusal.status ? asked->refusal.status : STATUS_OK;
-    bool ok = status != STATUS_OK ? send_event(asked, refusal_json(&asked->refusal))
-                                  : !asked->asked.include_usage ||
-                                        send_event(asked, answer_json(asked, json_array(), true));
-    if (!ok || evbuffer_add_printf(out, "data: [DONE]\n\n") < 0) {
+    if (!send_last_events(asked)) {
         drop_connection(client);
         return;
     }
-    evhttp_send_reply_chunk(client->request, out);
     evhttp_send_reply_end(conclude(own, client, status));
 }
 
@@ -232,6 +259,8 @@ static void finish_call(server *own, call *asked)
         end_stream(own, asked);
     else if (client && asked->refusal.status)
         send_refusal(own, client, &asked->refusal);
+    else if (client && asked->endpoint == RESPONSES)
+        send_json(own, client, STATUS_OK, response_json(asked));
     else if (client)
         send_json(own, client, STATUS_OK,
                   asked->reply ? json_incref(asked->reply)

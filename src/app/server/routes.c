@@ -95,6 +95,7 @@ static const route routes[] = {
     {"/tokenize", .post = TOKENS_OF_TEXT},  {"/detokenize", .post = TEXT_OF_TOKENS},
     {"/v1/models", .get = send_models},     {one_model_path, .get = send_model},
     {"/health", .get = send_health},        {"/metrics", .get = send_metrics},
+    {"/v1/responses", .post = RESPONSES},
 };
 
 static const route trainer_routes[] = {
@@ -215,7 +216,10 @@ static bool start_call(server *own, connection *client, const route *found, refu
     evbuffer_remove(body, copy, asked->body_bytes);
     asked->connection = client;
     asked->created = time(NULL);
-    snprintf(asked->id, sizeof asked->id, "%s-%08x%08x%08x", to == CHAT ? "chatcmpl" : "cmpl",
+    snprintf(asked->id, sizeof asked->id, "%s%08x%08x%08x",
+             to == CHAT        ? "chatcmpl-"
+             : to == RESPONSES ? "resp_"
+                               : "cmpl-",
              id[0], id[1], id[2]);
     asked->letter.tenant = client->who.tenant;
     memcpy(asked->salt.owner, client->who.cache_owner, sizeof asked->salt.owner);

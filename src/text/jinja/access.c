@@ -42,9 +42,12 @@ isb_value isb_get_attribute(isb_jinja *jinja, isb_value value, isb_chars name)
         return loop_attribute(value, name);
     if (value.kind == ISB_STRING && !isb_need_plain(jinja, "call a method of", value))
         return missing(isb_text(name));
-    isb_builtin_fn *method = value.kind == ISB_STRING ? isb_builtin_find(isb_string_methods, name)
-                             : value.kind == ISB_DICT ? isb_builtin_find(isb_dict_methods, name)
-                                                      : NULL;
+    bool is_list = value.kind == ISB_LIST && value.subtype == ISB_PLAIN;
+    const isb_builtin *methods = value.kind == ISB_STRING ? isb_string_methods
+                                 : value.kind == ISB_DICT ? isb_dict_methods
+                                 : is_list                ? isb_list_methods
+                                                          : NULL;
+    isb_builtin_fn *method = methods ? isb_builtin_find(methods, name) : NULL;
     isb_value *self = method ? isb_jinja_allocate(jinja, sizeof *self) : NULL;
     if (self) {
         *self = value;

@@ -27,7 +27,7 @@ bool isb_apply_test(isb_jinja *jinja, isb_chars name, isb_value self,
 
 /* functions.c */
 extern const isb_builtin isb_global_functions[];
-extern const isb_builtin isb_dict_methods[];
+extern const isb_builtin isb_dict_methods[], isb_list_methods[];
 isb_builtin_fn isb_dict_items;
 
 /* string_methods.c */

@@ -1,4 +1,4 @@
-/* Global functions, and the methods of a dict. */
+/* Global functions, and the methods of a dict and a list. */
 #include "text/jinja/builtins.h"
 
 #include "base/utf8.h"
@@ -59,6 +59,35 @@ static ISB_BUILTIN(get)
 const isb_builtin isb_dict_methods[] = {
     {"get", get}, {"items", pairs_view}, {"keys", keys}, {"values", values}, {NULL, NULL},
 };
+
+static ISB_BUILTIN(append)
+{
+    if (arguments->positional.n != 1)
+        isb_jinja_fail(jinja, ISB_INVALID, "append takes one argument");
+    isb_list_push(jinja, self.list, isb_argument(arguments, 0, ""));
+    return (isb_value){.kind = ISB_NONE};
+}
+
+/* Another list may share the items, so they are copied and not moved. */
+static ISB_BUILTIN(pop)
+{
+    int64_t length = (int64_t)self.list->n;
+    int64_t index = isb_need_integer(jinja, isb_argument(arguments, 0, ""), -1);
+    if (index < -length || index >= length) {
+        isb_jinja_fail(jinja, ISB_INVALID, "pop's index is out of range");
+        return isb_undefined();
+    }
+    index += index < 0 ? length : 0;
+    isb_value taken = self.list->items[index];
+    isb_list rest = {0};
+    for (int64_t i = 0; i < length && isb_jinja_spend(jinja, 1); i++)
+        if (i != index)
+            isb_list_push(jinja, &rest, self.list->items[i]);
+    *self.list = rest;
+    return taken;
+}
+
+const isb_builtin isb_list_methods[] = {{"append", append}, {"pop", pop}, {NULL, NULL}};
 
 static isb_value gather(isb_jinja *jinja, isb_kind kind, const isb_arguments *arguments)
 {

@@ -1,4 +1,5 @@
-/* The values of a template, with Python's rules. Only a namespace changes once it is built. */
+/* The values of a template, with Python's rules. Only a namespace or a list changes once it is
+ * built. */
 #ifndef ISB_JINJA_VALUE_H
 #define ISB_JINJA_VALUE_H
 

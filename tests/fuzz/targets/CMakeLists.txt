@@ -11,6 +11,7 @@ add_link_options(-fsanitize=fuzzer,address,undefined)
 include_directories(${root}/include ${root}/src)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/app/base/*.c ${root}/src/app/openai/*.c
+     ${root}/src/answers/*.c
      ${root}/src/base/*.c ${root}/src/formats/*.c ${root}/src/json/*.c ${root}/src/requests/*.c
      ${root}/src/text/*.c ${root}/src/grammar/*.c ${root}/src/model/adapter/*.c)
 list(FILTER sources EXCLUDE REGEX "/parse\\.c$")
@@ -21,7 +22,7 @@ add_library(parsers STATIC harness.c ${sources} ${root}/src/model/config.c)
 target_link_libraries(parsers PUBLIC PkgConfig::jansson PkgConfig::pcre2 PkgConfig::utf8proc
                                      PkgConfig::xxhash PkgConfig::zip PkgConfig::crypto m)
 
-foreach(name adapter head json pytorch requests rule safetensors template tiktoken tokenizer)
+foreach(name adapter answers head json pytorch requests rule safetensors template tiktoken tokenizer)
     add_executable(${name} ${name}.c)
     target_link_libraries(${name} PRIVATE parsers)
 endforeach()

@@ -1,12 +1,10 @@
 /* The input is read as a file of requests. Each of those is also taken for the body of a call to
- * each endpoint of the server, and its prompt for a model's answer that is to be split. */
+ * each endpoint of the server. */
 #include "harness.h"
 
 #include "app/jobs/input.h"
 #include "app/jobs/openai_batch.h"
 #include "app/openai/openai.h"
-#include "app/openai/parts.h"
-#include "base/buffer.h"
 #include "requests/values.h"
 
 #include <stdlib.h>
@@ -51,8 +49,7 @@ static void translate(const request_context *context, endpoint to, const json_t 
     json_t *body = json_deep_copy(object);
     openai_request asked;
     refusal why = {0};
-    if (to == TOKENS_OF_TOKENS ? translate_token_request(body, &asked, &why)
-                               : translate_openai(to, body, &asked, &why)) {
+    if (translate_openai(to, body, &asked, &why)) {
         require(json_array_size(asked.requests) > 0);
         for (size_t i = 0; i < json_array_size(asked.requests); i++)
             parse(context, json_array_get(asked.requests, i));
@@ -65,53 +62,14 @@ static void translate(const request_context *context, endpoint to, const json_t 
     json_decref(body);
 }
 
-/* The thinking, content and calls of `answer`, when it comes in pieces of about `piece_bytes`. */
-static json_t *split(isb_string answer, const char *prompt_end, size_t piece_bytes)
-{
-    part_splitter splitter = start_parts(string_of(prompt_end), true);
-    isb_buffer thinking = {0};
-    isb_buffer content = {0};
-    json_t *calls = json_array();
-    for (size_t at = 0, end = 0; at < answer.n_bytes; at = end) {
-        end = ISB_MIN(at + piece_bytes, answer.n_bytes);
-        while ((answer.text[end] & 0xC0) == 0x80)
-            end++;
-        require(split_parts(&splitter, (isb_string){answer.text + at, end - at},
-                            end == answer.n_bytes));
-        isb_buffer_append(&thinking, splitter.thinking.data, splitter.thinking.n);
-        isb_buffer_append(&content, splitter.content.data, splitter.content.n);
-        json_array_extend(calls, splitter.calls);
-    }
-    json_t *parts = json_pack("[s%s%o]", thinking.bytes, thinking.n_bytes, content.bytes,
-                              content.n_bytes, calls);
-    free(thinking.bytes);
-    free(content.bytes);
-    release_parts(&splitter);
-    return parts;
-}
-
-static void split_whole_and_cut(const json_t *text, const char *prompt_end)
-{
-    isb_string answer = {json_string_value(text), json_string_length(text)};
-    if (answer.n_bytes == 0)
-        return;
-    json_t *whole = split(answer, prompt_end, answer.n_bytes);
-    json_t *cut = split(answer, prompt_end, 1 + answer.n_bytes % 5);
-    require(json_equal(whole, cut));
-    json_decref(whole);
-    json_decref(cut);
-}
-
 static void take(const request_context *context, json_t *object)
 {
-    static const endpoint endpoints[] = {CHAT, COMPLETIONS, TOKENS_OF_TEXT, TEXT_OF_TOKENS,
-                                         TOKENS_OF_TOKENS};
+    static const endpoint endpoints[] = {CHAT,           COMPLETIONS,      TOKENS_OF_TEXT,
+                                         TEXT_OF_TOKENS, TOKENS_OF_TOKENS, RESPONSES};
     json_t *body = isb_json_member(object, "body");
     parse(context, object);
     for (size_t i = 0; i < COUNT(endpoints); i++)
         translate(context, endpoints[i], body ? body : object);
-    split_whole_and_cut(isb_json_member(object, "prompt"), "");
-    split_whole_and_cut(isb_json_member(object, "prompt"), "<think>\n");
 }
 
 int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes)
