@@ -335,6 +335,14 @@ static bool read_header(isb_answer_parser *parser, scanner *text)
     return true;
 }
 
+bool can_name_call(const call_syntax *syntax, isb_string name)
+{
+    bool can = name.n_bytes > 0 && name.n_bytes <= MAX_WORD_BYTES / 2;
+    for (size_t i = 0; i < name.n_bytes; i++)
+        can &= syntax->arguments_key ? name.text[i] != '\0' : is_word_byte(name.text[i]);
+    return can;
+}
+
 isb_answer_parser *create_answer_parser(const chat_format *format, int64_t seed,
                                         int32_t sample_index)
 {

@@ -16,6 +16,9 @@ typedef struct chat_format {
     uint64_t prompt_hash;
 } chat_format;
 
+/* Whether the parser would read this back as a call's name. */
+bool can_name_call(const call_syntax *syntax, isb_string name);
+
 /* Keeps a reference to the format's tools. NULL if memory runs out. */
 isb_answer_parser *create_answer_parser(const chat_format *format, int64_t seed,
                                         int32_t sample_index);

@@ -52,25 +52,27 @@ const call_syntax call_syntaxes[] = {
     {.arguments = NULL},
 };
 
-static const call_syntax harmony_calls = {
-    .open_all = "",
-    .open = HARMONY_CHANNEL "commentary to=functions.",
-    .after_name = " <|constrain|>json" HARMONY_MESSAGE,
-    .close = "",
-    .between = "",
-    .close_all = "",
-    .arguments = &json,
-    .end_token = "<|call|>",
-    .is_single = true,
-};
+/* gpt-oss names a call's recipient on either side of its channel. */
+static const call_syntax harmony_recipient_first = {
+    "", " to=functions.",  HARMONY_CHANNEL "commentary json" HARMONY_MESSAGE, "", "",
+    "", .arguments = &json};
+static const call_syntax harmony_calls = {"",
+                                          HARMONY_CHANNEL "commentary to=functions.",
+                                          " <|constrain|>json" HARMONY_MESSAGE,
+                                          "",
+                                          "",
+                                          "",
+                                          .arguments = &json,
+                                          .end_token = "<|call|>",
+                                          .other_form = &harmony_recipient_first,
+                                          .is_single = true};
 
 static const thinking_syntax thinking_syntaxes[] = {
-    {HARMONY_CHANNEL, HARMONY_CHANNEL "analysis" HARMONY_MESSAGE,
-     HARMONY_END HARMONY_START "assistant", &harmony_calls,
-     HARMONY_CHANNEL "final" HARMONY_MESSAGE},
-    {"<|channel>", "<|channel>thought", "<channel|>", NULL, ""},
-    {"[THINK]", "[THINK]", "[/THINK]", NULL, ""},
-    {"", "<think>", "</think>", NULL, ""},
+    {HARMONY_CHANNEL, HARMONY_CHANNEL "analysis" HARMONY_MESSAGE, HARMONY_END HARMONY_TURN,
+     &harmony_calls},
+    {"<channel|>", "<|channel>thought", "<channel|>", NULL},
+    {"[/THINK]", "[THINK]", "[/THINK]", NULL},
+    {"", "<think>", "</think>", NULL},
 };
 
 const thinking_syntax *find_thinking_syntax(const char *source)

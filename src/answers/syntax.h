@@ -32,8 +32,9 @@ typedef struct call_syntax {
     /* If set, a call is the object {"name": NAME, arguments_key: ARGUMENTS}. */
     const char *arguments_key;
     const char *end_token; /* NULL, or what ends a turn of calls, though no config may say so */
-    bool is_single;        /* an answer has one call at most */
-    bool has_short_ids;    /* the template insists on nine letters or digits */
+    const struct call_syntax *other_form; /* NULL, or one that a rule allows as well */
+    bool is_single;                       /* an answer has one call at most */
+    bool has_short_ids;                   /* the template insists on nine letters or digits */
 } call_syntax;
 
 typedef struct thinking_syntax {
@@ -41,13 +42,13 @@ typedef struct thinking_syntax {
     const char *open, *close;
     /* Harmony: an answer is a series of messages, each with a header that names its channel. */
     const call_syntax *channel_calls;
-    const char *before_content;
 } thinking_syntax;
 
 #define HARMONY_START "<|start|>"
 #define HARMONY_CHANNEL "<|channel|>"
 #define HARMONY_MESSAGE "<|message|>"
 #define HARMONY_END "<|end|>"
+#define HARMONY_TURN HARMONY_START "assistant"
 
 /* Ends in NULL `arguments`. The first is Qwen's JSON, which most other models have learnt too. */
 extern const call_syntax call_syntaxes[];

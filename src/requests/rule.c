@@ -182,13 +182,16 @@ bool read_rule(const request_context *context, bool is_chat, parsed_request *par
 {
     const json_t *settings = parsed->settings;
     const char *key = asked_response(settings) ? "response_format" : "structured_outputs";
-    if (!asks_for_rule(settings))
-        return true;
     if (asked_response(settings) && isb_json_member(settings, "structured_outputs"))
         return fail(err, "give response_format or structured_outputs, not both");
+    parsed->answers.is_structured = asks_for_rule(settings) && !asked_tag(settings);
+    if (asks_for_tool_rule(parsed))
+        return read_tool_rule(context, parsed, err);
+    if (!asks_for_rule(settings))
+        return true;
     json_t *format = answer_format(settings);
     if (is_chat && !asked_tag(settings))
-        format = after_thinking(context, parsed, format);
+        format = after_thinking(context, parsed, as_content(parsed, format));
     bool ok = set_rule(context, parsed, format, err);
     json_decref(format);
     if (!ok && err->status != ISB_NO_MEMORY) {

@@ -10,7 +10,7 @@ enum {
     PROMPT_END_TOKENS = 24,
 };
 
-static const json_t *name_of(json_t *tool)
+const json_t *tool_name(json_t *tool)
 {
     const json_t *name = isb_json_member(function_of(tool), "name");
     return json_is_string(name) ? name : NULL;
@@ -19,7 +19,7 @@ static const json_t *name_of(json_t *tool)
 static bool lists_name(const json_t *tools, const json_t *name)
 {
     for (size_t i = 0; i < json_array_size(tools); i++)
-        if (json_equal(name_of(json_array_get(tools, i)), name))
+        if (json_equal(tool_name(json_array_get(tools, i)), name))
             return true;
     return false;
 }
@@ -40,26 +40,26 @@ static const json_t *allowed_tools(const json_t *settings, const char *key)
 bool must_call(const json_t *settings)
 {
     json_t *choice = isb_json_member(settings, "tool_choice");
-    return isb_json_is(choice, "required") || name_of(choice) ||
+    return isb_json_is(choice, "required") || tool_name(choice) ||
            isb_json_is(allowed_tools(settings, "mode"), "required");
 }
 
 bool may_call(const json_t *settings, const json_t *name)
 {
-    const json_t *named = name_of(isb_json_member(settings, "tool_choice"));
+    const json_t *named = tool_name(isb_json_member(settings, "tool_choice"));
     const json_t *allowed = allowed_tools(settings, "tools");
     return named ? json_equal(named, name) : !allowed || lists_name(allowed, name);
 }
 
 static bool check_chosen(const json_t *settings, json_t *tool, isb_error *err)
 {
-    if (!name_of(tool))
+    if (!tool_name(tool))
         return fail(err,
                     "tool_choice must be \"auto\", \"none\", \"required\", "
                     "{\"type\": \"function\", \"function\": {\"name\": ...}} or allowed_tools");
-    return lists_name(offered_tools(settings), name_of(tool)) ||
+    return lists_name(offered_tools(settings), tool_name(tool)) ||
            fail(err, "tool_choice names \"%s\", which is not among the tools",
-                json_string_value(name_of(tool)));
+                json_string_value(tool_name(tool)));
 }
 
 bool check_tool_choice(const json_t *settings, isb_error *err)
@@ -90,8 +90,8 @@ static json_t *parameters_by_name(const json_t *tools)
     for (size_t i = 0; i < json_array_size(tools); i++) {
         json_t *tool = json_array_get(tools, i);
         json_t *parameters = isb_json_member(function_of(tool), "parameters");
-        if (name_of(tool))
-            by_name = put(by_name, json_string_value(name_of(tool)),
+        if (tool_name(tool))
+            by_name = put(by_name, json_string_value(tool_name(tool)),
                           parameters ? json_incref(parameters) : json_object());
     }
     return by_name;
@@ -137,15 +137,6 @@ bool prepare_chat(const isb_tokenizer *tokenizer, json_t *messages, parsed_reque
     const json_t *tools = offered_tools(out->settings);
     template_habits habits = {.lists_tools = true};
     *rendered = NULL;
-    bool needs_rule = must_call(out->settings) || allowed_tools(out->settings, "tools") ||
-                      json_is_false(isb_json_member(out->settings, "parallel_tool_calls"));
-    for (size_t i = 0; i < json_array_size(tools); i++)
-        needs_rule |=
-            json_is_true(isb_json_member(function_of(json_array_get(tools, i)), "strict"));
-    if (tools && needs_rule)
-        return fail(
-            err,
-            "tools: strict, a forced tool_choice and parallel_tool_calls false are not supported");
     if (source && tools && !probe_template(tokenizer, &habits, err))
         return false;
     /* With a template that knows nothing of tools, only a rule can make the model call one. */
@@ -229,7 +220,8 @@ bool expect_answers(const isb_tokenizer *tokenizer, parsed_request *out, isb_err
                              err))
         return false;
     format->starts_thinking = ends_in(end, n_bytes, thinking->open);
-    format->has_thought = ends_in(end, n_bytes, thinking->close) && !thinking->channel_calls;
+    format->has_thought = thinking->channel_calls ? !ends_in(end, n_bytes, HARMONY_TURN)
+                                                  : ends_in(end, n_bytes, thinking->close);
     format->prompt_hash = XXH3_64bits(out->token_ids, n_ids * sizeof *out->token_ids);
     isb_free(end);
     const char *patterns[] = {thinking->open, thinking->close};

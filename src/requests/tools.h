@@ -11,6 +11,9 @@ static inline json_t *function_of(json_t *tool)
     return function ? function : tool;
 }
 
+/* NULL unless it has one that is a string. */
+const json_t *tool_name(json_t *tool);
+
 /* These read checked settings. The tools are NULL if there are none, or tool_choice is "none". */
 json_t *offered_tools(const json_t *settings);
 bool must_call(const json_t *settings);

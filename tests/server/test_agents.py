@@ -1,12 +1,14 @@
 """Tools, reasoning and /v1/responses, through real clients at their defaults."""
 
+import asyncio
 import json
 import os
+from typing import Literal
 
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
-from pydantic import TypeAdapter
+from pydantic import BaseModel, Field, TypeAdapter
 from served import Server
 
 from support.scripted import write_scripted_model
@@ -170,3 +172,107 @@ def test_a_call_that_is_cut_off_is_not_offered_as_one(server):
 def test_a_response_is_refused_by_its_parameter(server, name, value, status):
     got, answer = server.ask("/v1/responses", {"input": "add", name: value})
     assert (got, answer["error"]["param"]) == (status, name)
+
+
+class Name(BaseModel):
+    name: str
+    age: int
+
+
+class Person(BaseModel):
+    """Someone who is mentioned."""
+
+    name: str = Field(max_length=20)
+    age: int
+    mood: Literal["glad", "sad"] = "glad"
+
+
+@pytest.fixture(scope="module")
+def real_server(isobatch, real_model):
+    flags = ["--served-model-name", "m", "--seed", 1, "--temperature", 0]
+    with Server(isobatch.path, "--model", real_model, *flags) as running:
+        yield running
+
+
+ABOUT_ANN = 'Ann is 31 years old. Give her "name" and "age" as a JSON object.'
+
+
+def test_the_real_model_fills_in_a_class_for_the_openai_client(real_server):
+    client = client_of(real_server)
+    messages = [{"role": "user", "content": ABOUT_ANN}]
+    chat = client.chat.completions.parse(model="m", messages=messages, response_format=Person)
+    person = chat.choices[0].message.parsed
+    assert (person.name, person.age) == ("Ann", 31)
+    assert (
+        client.responses.parse(model="m", input=ABOUT_ANN, text_format=Person).output_parsed
+        == person
+    )
+    with client.responses.stream(model="m", input=ABOUT_ANN, text_format=Person) as stream:
+        assert stream.get_final_response().output_parsed == person
+    tools = [openai.pydantic_function_tool(Person)]
+    forced = client.chat.completions.parse(
+        model="m", messages=messages, tools=tools, tool_choice="required", parallel_tool_calls=False
+    )
+    assert isinstance(forced.choices[0].message.tool_calls[0].function.parsed_arguments, Person)
+
+
+@pytest.mark.parametrize("method", ["json_schema", "function_calling", "json_mode"])
+def test_the_real_model_fills_in_a_class_for_langchain(real_server, method):
+    from langchain_openai import ChatOpenAI
+
+    chat = ChatOpenAI(model="m", base_url=f"{real_server.url}/v1", api_key="none")
+    person = chat.with_structured_output(Person, method=method).invoke(ABOUT_ANN)
+    assert (person.name, person.age) == ("Ann", 31)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("api", ["responses", "chat_completions"])
+def test_an_agent_runs_its_tool_and_answers(server, api, streams):
+    import agents
+
+    seen = []
+
+    @agents.function_tool
+    def add(note: str, a: int, b: int) -> int:
+        """Adds two numbers."""
+        seen.append({"note": note, "a": a, "b": b})
+        return a + b
+
+    async def run(agent, question):
+        if not streams:
+            return await agents.Runner.run(agent, question)
+        result = agents.Runner.run_streamed(agent, question)
+        async for _ in result.stream_events():
+            pass
+        return result
+
+    async def run_both():
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+            agents.set_default_openai_client(client, use_for_tracing=False)
+            agent = agents.Agent(name="a", instructions="Be brief.", model="m", tools=[add])
+            return await run(agent, "add"), await run(agent.clone(output_type=Name), "person")
+
+    agents.set_tracing_disabled(True)
+    agents.set_default_openai_api(api)
+    added, typed = asyncio.run(run_both())
+    assert (seen, added.final_output) == ([ARGUMENTS], "It is five.")
+    assert typed.final_output == Name(name="Ann", age=31)
+
+
+def test_a_rule_overrules_what_the_model_would_say(server):
+    narrow = PARAMETERS | {"properties": {"a": {"const": 7}}, "required": ["a"]}
+    tool = {"type": "function", "function": {"name": "add", "parameters": narrow, "strict": True}}
+    request = {"messages": ADD, "tools": [tool], "seed": 1, "parallel_tool_calls": False}
+    message = server.ask("/v1/chat/completions", request)[1]["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("hmm", "Sure.")
+    assert [call["function"]["arguments"] for call in message["tool_calls"]] == ['{"a": 7}']
+
+
+def test_only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_enforced(server):
+    odd = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    for strict, status in [(True, 400), (False, 200)]:
+        function = {"name": "add", "parameters": odd, "strict": strict}
+        request = {"messages": ADD, "tools": [TOOL | {"function": function}], "max_tokens": 1}
+        got, answer = server.ask("/v1/chat/completions", request | {"tool_choice": "required"})
+        assert got == status
+        assert not strict or "uniqueItems" in answer["error"]["message"]

@@ -198,5 +198,15 @@ def head():
 
 SEEDS = {"json": json_texts, "head": head} | {
     make.__name__: make
-    for make in (adapter, answers, pytorch, requests, rule, safetensors, template, tiktoken, tokenizer)
+    for make in (
+        adapter,
+        answers,
+        pytorch,
+        requests,
+        rule,
+        safetensors,
+        template,
+        tiktoken,
+        tokenizer,
+    )
 }

@@ -41,7 +41,7 @@ static const example examples[] = {
     {NULL, "open", "so</think>yes", "R:so|C:yes|"},
     {NULL, "", "no</think>", "C:no</think>|"},
     {NULL, "", PLAIN_CALL, "C:" PLAIN_CALL "|"},
-    {NULL, "[THINK]", "[THINK]a[/THINK]b", "R:a|C:b|"},
+    {NULL, "[/THINK]", "[THINK]a[/THINK]b", "R:a|C:b|"},
     {QWEN, "", "<think>cut off </thi", "R:cut off </thi|"},
     {QWEN, "", " <thin", "C: <thin|"},
     {QWEN, "", "<think>" PLAIN_CALL "</think>", "R:" PLAIN_CALL "|"},

@@ -39,7 +39,7 @@ static void check_part(const isb_answer_part *whole, const isb_answer_part *cut)
 
 int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes)
 {
-    static const char *const marks[] = {"", "[THINK]", "<|channel>", HARMONY_CHANNEL};
+    static const char *const marks[] = {"", "[/THINK]", "<channel|>", HARMONY_CHANNEL};
     if (n_bytes == 0)
         return 0;
     unsigned choice = (unsigned char)data[0];
