@@ -130,6 +130,7 @@ static void attention_matches_float64(void **state)
         {{2, 1, 38, 0}, false, true, {40, 290}},    {{131, 1, 6, 0}, false, true, {40}},
         {{1, 1, 256, 0}, false, true, {70}},        {{3, 1, 576, 512}, true, true, {66, 3}},
         {{2, 1, 576, 512}, false, true, {20}},      {{5, 1, 43, 37}, false, true, {270}},
+        {{4, 2, 256, 0}, true, true, {130, 3}},     {{4, 2, 512, 0}, true, true, {270, 3}},
     };
     for (int dtype = 0; dtype < rig_count_dtypes(); dtype++) {
         test_rig rig = rig_open(NULL, rig_dtype(dtype), 0);

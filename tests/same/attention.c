@@ -11,6 +11,7 @@ static const attention_spec specs[] = {
     {{8, 1, 128, 0}, false, true, {66, 2, 100}},    {{3, 1, 2, 0}, true, true, {600, 5}},
     {{2, 1, 38, 0}, true, true, {40, 290}},         {{131, 1, 6, 0}, false, true, {40}},
     {{3, 1, 576, 512}, true, true, {35, 2}},        {{3, 1, 43, 37}, false, true, {270, 9}},
+    {{2, 1, 256, 0}, true, true, {130, 3}},         {{4, 2, 512, 0}, true, true, {260, 3}},
 };
 
 static const attention_schedule alone = {.alone = true};
@@ -60,10 +61,13 @@ static void long_sequences_decode_as_they_prefill(void **state)
 {
     (void)state;
     static const isb_heads heads[] = {{3, 1, 64, 0},  {2, 2, 128, 0}, {8, 2, 128, 0},
-                                      {7, 1, 128, 0}, {16, 2, 64, 0}, {16, 1, 576, 512}};
+                                      {7, 1, 128, 0}, {16, 2, 64, 0}, {16, 1, 576, 512},
+                                      {16, 2, 512, 0}};
     test_rig rig = rig_open(NULL, ISB_BF16, 2);
     for (size_t i = 0; i < (rig_is_cpu() ? 1 : ISB_COUNT(heads)); i++)
         check_schedules(&rig, (attention_spec){heads[i], i % 2, true, {1570, 40, 513}});
+    if (!rig_is_cpu()) /* these heads' segments are longer */
+        check_schedules(&rig, (attention_spec){{8, 4, 256, 0}, true, true, {4200, 40, 513}});
     rig_close(&rig);
 }
 

@@ -294,6 +294,8 @@ int main(int argc, char **argv)
         cmocka_unit_test(no_schedule_changes_deepseek_v3),
         cmocka_unit_test(no_schedule_changes_ouro),
         cmocka_unit_test_prestate(no_schedule_changes_this_family, "gemma2"),
+        cmocka_unit_test_prestate(no_schedule_changes_this_family, "gemma4_text"),
+        cmocka_unit_test_prestate(no_schedule_changes_this_family, "gpt_oss"),
         cmocka_unit_test_prestate(no_schedule_changes_this_family, "qwen3_5_text"),
         cmocka_unit_test_prestate(scoring_gives_the_bits_of_generating, "qwen3"),
         cmocka_unit_test_prestate(scoring_gives_the_bits_of_generating, "nemotron_h"),

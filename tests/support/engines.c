@@ -37,6 +37,13 @@ static const struct {
                    "\"num_attention_heads\": 2, \"head_dim\": 64, \"mamba_num_heads\": 8, "
                    "\"mamba_head_dim\": 16, \"n_groups\": 2, \"ssm_state_size\": 64"},
     {"gemma2", "\"num_attention_heads\": 2, \"head_dim\": 64, \"sliding_window\": 70"},
+    {"gemma4_text",
+     "\"num_attention_heads\": 2, \"head_dim\": 64, \"sliding_window\": 70, "
+     "\"num_hidden_layers\": 4, \"num_kv_shared_layers\": 2, \"layer_types\": "
+     "[\"sliding_attention\", \"full_attention\", \"sliding_attention\", "
+     "\"full_attention\"], \"hidden_size_per_layer_input\": 0, \"global_head_dim\": 64"},
+    {"gpt_oss", "\"num_attention_heads\": 2, \"sliding_window\": 70, \"num_local_experts\": 4, "
+                "\"num_experts_per_tok\": 2"},
     {"mistral", "\"num_attention_heads\": 2, \"head_dim\": 64, \"sliding_window\": 70"},
     {"qwen3_5_text",
      "\"num_attention_heads\": 2, \"head_dim\": 256, \"full_attention_interval\": 2, "
@@ -57,7 +64,7 @@ isb_status try_random_model(const char *family, const char *dtype, const char *o
     size_t index = 0;
     while (strcmp(families[index].name, family) != 0)
         assert_true(++index < ISB_COUNT(families));
-    char config[512];
+    char config[1024];
     (void)snprintf(config, sizeof config,
                    "{\"model_type\": \"%s\", \"vocab_size\": %d, \"max_position_embeddings\": %d, "
                    "\"hidden_size\": 128, \"intermediate_size\": 192, \"num_hidden_layers\": 2, "
