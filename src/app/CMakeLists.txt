@@ -8,7 +8,7 @@ endfunction()
 
 isb_add_app_part(base isb_requests isobatch)
 isb_add_app_part(openai isb_app_base PkgConfig::crypto)
-isb_add_app_part(jobs isb_app_openai PkgConfig::xxhash)
+isb_add_app_part(jobs isb_app_openai PkgConfig::xxhash PkgConfig::utf8proc ${csv_library})
 isb_add_app_part(server isb_app_openai PkgConfig::event Threads::Threads)
 isb_add_app_part(cli isb_app_jobs isb_app_server)
 

@@ -115,6 +115,8 @@ def template():
 
 
 def requests():
+    for padding in range(8):
+        yield b'Title\r\nid;Prompt;n;stop\n1;"a\n""b""";2;5" c\r;;\n' + b"\n" * padding
     answer = f"<think>\né\n</think>\n\nHi <tool_call>\n{json.dumps(CALL)}\n</tool_call> <tool"
     chat = {"messages": MESSAGES, "tools": TOOLS, "tool_choice": "auto", "logprobs": True}
     flat = {"type": "function", "name": "f", "parameters": {}, "strict": True}

@@ -1,11 +1,14 @@
 #include "app/cli/options.h"
 
+#include "app/jobs/reader.h"
+#include "app/jobs/rows.h"
 #include "app/server/budget.h"
 #include "json/json.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -57,8 +60,14 @@ static const flag flags[] = {
      "a folder or hub id to take the tokenizer from"},
     {"prompt", "TEXT", WORDS, WITH_REQUESTS, AT(job.prompts), "may be repeated"},
     {"input", "FILE", WORD, WITH_REQUESTS, AT(job.input),
-     "JSON requests, or prompts in *.txt; - is standard input"},
+     "JSON, *.csv, *.tsv, or prompts in *.txt; - is standard input"},
+    {"input-format", "jsonl|csv|tsv", CHOICE, WITH_REQUESTS, AT(input_format),
+     "default: by the file's name"},
+    {"prompt-key", "NAME", WORD, WITH_REQUESTS, AT(job.prompt_key),
+     "the prompt's column or key; the others are carried along"},
     {"output", "FILE", WORD, WITH_RESULTS, AT(job.output), "default: standard output"},
+    {"output-format", "jsonl|csv|tsv", CHOICE, WITH_RESULTS, AT(output_format),
+     "default: by the file's name"},
     {"overwrite", "", SWITCH, WITH_RESULTS, AT(job.overwrite), "replace the output if it exists"},
     {"resume", "", SWITCH, GENERATE | SCORE, AT(job.resume), "carry on with an unfinished output"},
     {"chat", "", SWITCH, WITH_REQUESTS, AT(job.chat), "send each prompt as a user's message"},
@@ -206,26 +215,6 @@ static bool set_flag(options *out, const flag *found, cursor *at, isb_error *err
     return true;
 }
 
-/* NULL if the text is not of the key's kind. */
-static json_t *setting_json(const request_key *key, const char *text)
-{
-    if (key->kind == KEY_STRINGS)
-        return json_pack("[s]", text);
-    if (key->kind == KEY_MODE || key->kind == KEY_TEXT)
-        return json_string(text);
-    if (key->kind == KEY_NUMBER) { /* JSON would refuse ".5" */
-        char *end = NULL;
-        double number = strtod(text, &end);
-        return end == text || *end ? NULL : json_real(number);
-    }
-    json_t *list = key->kind == KEY_INTEGERS && text[0] != '[' ? json_sprintf("[%s]", text) : NULL;
-    json_t *value = NULL;
-    (void)isb_json_load(isb_string_of(list ? json_string_value(list) : text),
-                        (isb_json_rules){.from_user = true}, &value, NULL);
-    json_decref(list);
-    return value;
-}
-
 /* --no-KEY sets a boolean key to false. */
 static const char *negated_name(const request_key *key, const cursor *at)
 {
@@ -336,6 +325,36 @@ static bool check_serving(serving_options *serving, isb_error *err)
     return true;
 }
 
+static bool has_extension(const char *path, const char *extension)
+{
+    const char *dot = path ? strrchr(path, '.') : NULL;
+    return dot && strcasecmp(dot + 1, extension) == 0;
+}
+
+static file_format choose_format(const char *named, const char *path)
+{
+    for (file_format format = 0; format < COUNT(format_names); format++)
+        if (named ? strcmp(named, format_names[format]) == 0
+                  : is_table(format) && has_extension(path, format_names[format]))
+            return format;
+    return JSON_FILE;
+}
+
+static bool choose_formats(options *out, isb_error *err)
+{
+    job_options *job = &out->job;
+    job->input_format = choose_format(out->input_format, job->input);
+    job->output_format = choose_format(out->output_format, job->output);
+    job->json |= out->output_format != NULL;
+    if (job->prompt_key && job->prompts.n)
+        return fail(err, "--prompt-key is for --input, not for --prompt");
+    if (!out->output_format && has_extension(job->output, "parquet"))
+        return fail(err, "--output cannot be " ADVICE_ON_PARQUET);
+    return out->output_format ||
+           !(has_extension(job->output, "xlsx") || has_extension(job->output, "xls")) ||
+           fail(err, "--output cannot be an Excel file: name it *.csv, which Excel opens");
+}
+
 static bool check_together(options *out, isb_error *err)
 {
     if (!out->job.model)
@@ -361,8 +380,8 @@ static bool check_together(options *out, isb_error *err)
         out->generation_config && strcmp(out->generation_config, "none") == 0;
     out->job.loading.config_overrides = out->config.items;
     out->job.loading.n_config_overrides = out->config.n;
-    return check_engine_limits(&out->job.engine, err) && check_serving(&out->serving, err) &&
-           (!out->job.resume || check_resume(out, err));
+    return choose_formats(out, err) && check_engine_limits(&out->job.engine, err) &&
+           check_serving(&out->serving, err) && (!out->job.resume || check_resume(out, err));
 }
 
 static bool read_word(options *out, cursor *at, isb_error *err)

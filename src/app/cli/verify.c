@@ -230,8 +230,7 @@ static bool add_from_input(verifier *job, input *source, isb_error *err)
         input_request line;
         event = next_request(source, true, &line, err);
         bool ok = event != INPUT_BROKEN && (event != INPUT_REQUEST || add_twins(job, &line, err));
-        json_decref(line.object);
-        json_decref(line.id);
+        release_input_request(&line);
         if (!ok)
             return false;
         if (interruption())

@@ -20,7 +20,7 @@ enum {
 
 /* The place of one sample in the output. */
 typedef struct answer {
-    json_t *id; /* until it is finished */
+    json_t *id, *row; /* until it is finished */
     char place[32];
     char date[sizeof "YYYY-MM-DD"];
     int32_t sample_index, n_completion_top, n_prompt_top;
@@ -50,10 +50,11 @@ typedef struct batch {
     input source;
     bool source_ended;
     isb_error source_failure; /* reported once all that was read is answered */
+    table_writer table;
     output out;
     journal log;
     replay past;
-    bool writes_text, writes_to_terminal;
+    bool writes_text, writes_to_terminal, has_older_origin;
 
     current_request current;
     answer window[WINDOW];
@@ -67,6 +68,7 @@ static answer *open_answer(batch *job, const earlier_line *earlier)
     const current_request *current = &job->current;
     answer *slot = &job->window[job->n_opened++ % WINDOW];
     *slot = (answer){.id = json_incref(current->given.id),
+                     .row = json_incref(current->given.row),
                      .n_prompt_tokens = current->parsed.n_prompt_tokens,
                      .sample_index = current->parsed.request.sample_index,
                      .format = current->parsed.answers,
@@ -85,6 +87,7 @@ static void release_answer(batch *job, answer *slot)
     job->n_waiting_bytes -= slot->line_bytes;
     json_decref(slot->id);
     json_decref(slot->format.tools);
+    json_decref(slot->row);
     free(slot->line);
 }
 
@@ -93,7 +96,8 @@ static void finish(batch *job, answer *slot, char *line, size_t n_bytes)
 {
     json_decref(slot->id);
     json_decref(slot->format.tools);
-    slot->id = slot->format.tools = NULL;
+    json_decref(slot->row);
+    slot->id = slot->row = slot->format.tools = NULL;
     slot->line = line;
     slot->line_bytes = n_bytes;
     slot->entry.line_hash = hash_line((isb_string){line, n_bytes});
@@ -113,7 +117,10 @@ static bool finish_with_copy(batch *job, answer *slot, isb_string text, isb_erro
 static bool finish_with_json(batch *job, answer *slot, json_t *object, isb_error *err)
 {
     size_t n_bytes = 0;
-    char *line = isb_json_write(object, ISB_JSON_SPACED, &n_bytes);
+    if (slot->row)
+        object = put(object, "input", json_incref(slot->row));
+    char *line = job->out.table ? write_row(job->out.table, object, &n_bytes)
+                                : isb_json_write(object, ISB_JSON_SPACED, &n_bytes);
     json_decref(object);
     if (!line)
         return fail_memory(err);
@@ -145,8 +152,7 @@ static bool finish_with_result(batch *job, answer *slot, json_t *result, isb_err
 
 static void drop_current(batch *job)
 {
-    json_decref(job->current.given.object);
-    json_decref(job->current.given.id);
+    release_input_request(&job->current.given);
     release_request(&job->current.parsed);
     job->current = (current_request){0};
 }
@@ -205,12 +211,12 @@ static bool keep_sample(batch *job, const earlier_line *earlier, isb_error *err)
 }
 
 /* A request with no seed of its own goes on with the one that the earlier run drew for it. */
-static void take_seed(parsed_request *parsed, const earlier_line *earlier)
+static void take_seed(const replay *past, parsed_request *parsed, const earlier_line *earlier)
 {
     const json_t *own = isb_json_member(parsed->settings, "seed");
     bool is_needed =
         earlier->fate == COMPARE || parsed->request.sample_index + 1 < parsed->n_samples;
-    int64_t seed = is_needed && (!own || json_number_value(own) < 0) ? seed_of(earlier) : -1;
+    int64_t seed = is_needed && (!own || json_number_value(own) < 0) ? seed_of(past, earlier) : -1;
     if (seed >= 0)
         parsed->request.seed = seed;
 }
@@ -225,7 +231,7 @@ static bool take_sample(batch *job, isb_error *err)
         if (earlier.fate == NO_LINE) /* it waits until the files are ready for new lines */
             return true;
         current->has_no_more_lines = earlier.entry.verdict == REFUSED_FOR_MEMORY;
-        take_seed(&current->parsed, &earlier);
+        take_seed(&job->past, &current->parsed, &earlier);
     }
     return earlier.fate == KEEP ? keep_sample(job, &earlier, err)
                                 : start_sample(job, &earlier, err);
@@ -241,6 +247,21 @@ static int32_t count_samples(const batch *job, const json_t *object)
     return n_samples >= 1 && n_samples <= INT32_MAX ? (int32_t)n_samples : 1;
 }
 
+static bool parse_current(batch *job, isb_error *cause)
+{
+    parsed_request *parsed = &job->current.parsed;
+    if (parse_any_request(&job->loaded.requests, job->current.given.object, parsed, cause))
+        return !job->out.table || (parsed->request.top_logprobs == 0 && parsed->n_prompt_top < 0) ||
+               fail(cause,
+                    "a table has no room for top_logprobs or prompt_logprobs: write JSON Lines");
+    /* An earlier release's line must come out as it did. */
+    if (strncmp(cause->message, "unknown key", strlen("unknown key")) == 0 &&
+        !job->has_older_origin)
+        set_failure(cause, "%s (to carry other keys along, name the prompt's with --prompt-key)",
+                    cause->message);
+    return false;
+}
+
 /* `cause` says why the request has no object, if it has none. */
 static bool begin_current(batch *job, isb_error *cause, isb_error *err)
 {
@@ -251,8 +272,7 @@ static bool begin_current(batch *job, isb_error *cause, isb_error *err)
         return fail_memory(err);
     if (json_is_array(object))
         set_failure(cause, "a request must be a JSON object (" ADVICE_ON_ARRAYS ")");
-    if (!object || json_is_array(object) ||
-        !parse_any_request(&job->loaded.requests, object, parsed, cause)) {
+    if (!object || json_is_array(object) || !parse_current(job, cause)) {
         release_request(parsed);
         current->refusal = *cause;
         parsed->n_samples = count_samples(job, object);
@@ -262,7 +282,7 @@ static bool begin_current(batch *job, isb_error *cause, isb_error *err)
         parsed->request.max_tokens = 0;
         parsed->n_samples = 1;
     }
-    return !job->log.file || hash_request(object, &parsed->request, &current->hashes) ||
+    return !job->log.file || hash_request(&current->given, &parsed->request, &current->hashes) ||
            fail_memory(err);
 }
 
@@ -406,19 +426,41 @@ static bool may_overwrite(batch *job, isb_error *err)
            fail(err, "%s. No request could be read, so %s was kept", err->message, flags->output);
 }
 
+/* A table goes on with its input's delimiter, which is that of its user's spreadsheet. */
+static bool set_up_table(batch *job, isb_error *err)
+{
+    const job_options *flags = job->flags;
+    const table_reader *given = &job->source.table;
+    if (!find_columns(&job->source, err))
+        return false;
+    if (given->n_title_lines > 0)
+        report("%s: rows passed over above the header: %" PRIu64, flags->input,
+               given->n_title_lines);
+    if (!is_table(flags->output_format))
+        return true;
+    char delimiter = (char)(flags->output_format == TSV_FILE ? '\t'
+                            : given->delimiter == ';'        ? ';'
+                                                             : ',');
+    job->out.table = &job->table;
+    return start_table(&job->table, flags, delimiter, flags->prompt_key ? given->names : NULL, err);
+}
+
 static bool set_up(batch *job, isb_error *err)
 {
     const job_options *flags = job->flags;
     if (!open_input(&job->source, flags, err) || !check_output(flags, err) ||
-        !check_journal(flags, err) || !may_overwrite(job, err) ||
-        !load_model(&job->loaded, flags, &job->source, err))
+        !check_journal(flags, err) || !foresee_columns(&job->source, err) ||
+        !may_overwrite(job, err) || !load_model(&job->loaded, flags, &job->source, err))
         return false;
     if (job->loaded.model &&
         isb_engine_create(job->loaded.model, &flags->engine, &job->engine, err))
         return false;
-    if (!open_output(&job->out, flags, err) ||
+    if (!open_output(&job->out, flags, err) || !set_up_table(job, err) ||
         !open_job_files(&job->past, &job->log, &job->out, &job->source, &job->loaded, err))
         return false;
+    if (job->out.table && !job->past.is_active)
+        write_output(&job->out, job->table.header, strlen(job->table.header));
+    job->has_older_origin = job->past.has_older_reading;
     job->writes_text = writes_text(flags);
     job->writes_to_terminal = isatty(fileno(job->out.file));
     if (job->writes_text && job->writes_to_terminal)
@@ -467,6 +509,7 @@ bool run_requests(const job_options *flags, isb_error *err)
     for (uint64_t index = job->n_written; index < job->n_opened; index++)
         release_answer(job, &job->window[index % WINDOW]);
     drop_current(job);
+    release_table_writer(&job->table);
     close_input(&job->source);
     unload_model(&job->loaded);
     free(job);

@@ -13,6 +13,20 @@ typedef enum command {
     SERVE = 32,
 } command;
 
+typedef enum file_format {
+    JSON_FILE, /* or plain text */
+    CSV_FILE,
+    TSV_FILE,
+    OPENAI_FILE, /* only for results */
+} file_format;
+
+static const char *const format_names[] = {"jsonl", "csv", "tsv", "openai"};
+
+static inline bool is_table(file_format format)
+{
+    return format == CSV_FILE || format == TSV_FILE;
+}
+
 typedef struct word_list {
     const char **items; /* and then NULL */
     size_t n;
@@ -21,7 +35,8 @@ typedef struct word_list {
 /* It borrows all that it points to. */
 typedef struct job_options {
     command command;
-    const char *model, *tokenizer, *adapter, *input, *output, *date;
+    const char *model, *tokenizer, *adapter, *input, *output, *date, *prompt_key;
+    file_format input_format, output_format;
     word_list prompts;
     bool chat, json, digest, overwrite, resume;
     isb_model_options loading;
@@ -32,7 +47,8 @@ typedef struct job_options {
 /* Whether the results are plain text, and not JSON Lines. */
 static inline bool writes_text(const job_options *given)
 {
-    return given->command == GENERATE && !given->input && !given->json && !given->digest;
+    return given->command == GENERATE && !given->input && !given->json && !given->digest &&
+           given->output_format == JSON_FILE;
 }
 
 #endif

@@ -99,6 +99,10 @@ json_t *describe_origin(const job_options *flags, const input *source, const loa
     origin = put(origin, "generation_config", hash_generation_config(config_folder(loaded), err));
     if (flags->loading.no_sampling_defaults)
         origin = put(origin, "--generation-config", json_string("none"));
+    if (flags->prompt_key)
+        origin = put(origin, "--prompt-key", message_json(flags->prompt_key));
+    if (flags->output_format != JSON_FILE)
+        origin = put(origin, "--output-format", json_string(format_names[flags->output_format]));
     if (flags->command == GENERATE)
         origin = put(origin, "vocabulary", hash_vocabulary(loaded));
     origin = put(origin, "input",
@@ -156,8 +160,9 @@ bool is_same_origin(json_t *earlier, json_t *now, isb_error *err)
     return true;
 }
 
-bool hash_request(const json_t *object, const isb_request *request, request_hashes *out)
+bool hash_request(const input_request *given, const isb_request *request, request_hashes *out)
 {
+    const json_t *object = given->row ? given->row : given->object;
     char *text = object ? isb_json_write(object, 0, NULL) : strdup("");
     if (!text)
         return false;

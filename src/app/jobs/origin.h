@@ -21,6 +21,6 @@ typedef struct request_hashes {
 } request_hashes;
 
 /* `object` may be NULL. False without memory. */
-bool hash_request(const json_t *object, const isb_request *request, request_hashes *out);
+bool hash_request(const input_request *given, const isb_request *request, request_hashes *out);
 
 #endif

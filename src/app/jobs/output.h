@@ -2,13 +2,14 @@
 #ifndef ISB_APP_JOBS_OUTPUT_H
 #define ISB_APP_JOBS_OUTPUT_H
 
-#include "app/jobs/options.h"
+#include "app/jobs/table_writer.h"
 
 #include <sys/stat.h>
 
 /* Starts zeroed. */
 typedef struct output {
     const job_options *flags;
+    const table_writer *table; /* NULL unless the results are one */
     FILE *file;
     bool is_own_file;     /* a regular file that --output names, which the job has locked */
     struct stat measured; /* before the job wrote to it */

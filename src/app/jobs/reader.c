@@ -23,7 +23,9 @@ static const struct {
     {"\0\0\xFE\xFF", "UTF-32: save it as UTF-8"},
     {"\x1F\x8B\x08\0", "compressed: pipe it through zcat"},
     {"\x1F\x8B\x08\x08", "compressed: pipe it through zcat"},
-    {"PK\3\4", "a zip archive or a spreadsheet: save the requests as JSON Lines"},
+    {"PK\3\4", "a zip archive or a spreadsheet: save the requests as CSV or JSON Lines"},
+    {"\xD0\xCF\x11\xE0", "an old Excel file: save the requests as CSV"},
+    {"PAR1", ADVICE_ON_PARQUET},
 };
 
 bool open_reader(reader *in, const char *path, isb_error *err)

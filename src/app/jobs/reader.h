@@ -6,6 +6,10 @@
 
 #include <sys/stat.h>
 
+#define ADVICE_ON_PARQUET                                                                      \
+    "Parquet: in Python, give pandas.read_parquet(PATH)[COLUMN].tolist() to LLM.generate and " \
+    "save with to_parquet, or use isobatch.ray"
+
 typedef enum encoding {
     UNKNOWN_ENCODING,
     UTF8,

@@ -8,7 +8,6 @@
 #include <strings.h>
 
 enum {
-    MAX_RECORD_BYTES = 256 << 20,
     MARK_BYTES = 3,
 };
 
@@ -160,10 +159,9 @@ static input_event cut_item(record_cutter *cutter, reader *in, record *out, isb_
 }
 
 /* No parser judges plain text, and UTF-16 that was not recognised is often valid UTF-8. */
-static bool check_text(const record_cutter *cutter, const reader *in, isb_error *err)
+static bool has_no_zeros(const reader *in, isb_string text, isb_error *err)
 {
-    isb_string text = untaken(in);
-    return !memchr(text.text + cutter->n_scanned, 0, text.n_bytes - cutter->n_scanned) ||
+    return !memchr(text.text, 0, text.n_bytes) ||
            fail(err,
                 "%s has zero bytes, as UTF-16 without a byte-order mark does: save it as UTF-8",
                 in->path);
@@ -176,7 +174,9 @@ static input_event cut_record(record_cutter *cutter, reader *in, record *out, is
             choose_layout(cutter, in);
         if (cutter->layout == UNKNOWN_LAYOUT)
             return INPUT_NOT_YET;
-        if (cutter->layout == TEXT_LINES && !check_text(cutter, in, err))
+        isb_string unscanned = {untaken(in).text + cutter->n_scanned,
+                                untaken(in).n_bytes - cutter->n_scanned};
+        if (cutter->layout == TEXT_LINES && !has_no_zeros(in, unscanned, err))
             return INPUT_BROKEN;
         if (cutter->layout != ARRAY_ITEMS)
             return cut_line(cutter, in, out);
@@ -266,4 +266,53 @@ input_event next_record(record_cutter *cutter, reader *in, bool waits, record *o
     if (event == INPUT_REQUEST && (cutter->outline.why || out->bytes.n_bytes > MAX_RECORD_BYTES))
         give_outline(&cutter->outline, out, err);
     return event;
+}
+
+input_event scan_text_line(record_cutter *cutter, reader *in, bool waits, isb_string *out,
+                           isb_error *err)
+{
+    cutter->layout = TEXT_LINES;
+    while (!scan_line(cutter, in)) {
+        if (in->ended || !is_readable(in, waits))
+            return in->ended ? INPUT_END : INPUT_NOT_YET;
+        if (cutter->n_scanned > MAX_RECORD_BYTES) {
+            set_failure(err, "%s: line %" PRIu64 " is longer than %d MiB", in->path,
+                        cutter->n_lines + 1, MAX_RECORD_BYTES >> 20);
+            return INPUT_BROKEN;
+        }
+        if (!read_more(in, err))
+            return INPUT_BROKEN;
+    }
+    isb_string lines = {untaken(in).text, cutter->n_scanned};
+    if (!has_no_zeros(in, lines, err))
+        return INPUT_BROKEN;
+    size_t start = cutter->n_lines == 0 ? skip_marks(lines, 0) : 0;
+    cutter->n_lines++;
+    *out = start < lines.n_bytes ? (isb_string){lines.text + start, lines.n_bytes - start}
+                                 : isb_string_of("\n");
+    return INPUT_REQUEST;
+}
+
+void take_text_lines(record_cutter *cutter, reader *in)
+{
+    (void)take_scanned(cutter, in);
+}
+
+input_event look_for_json(reader *in, bool waits, bool *is_json, isb_error *err)
+{
+    for (;;) {
+        isb_string text = untaken(in);
+        size_t first = skip_space(text, skip_marks(text, 0));
+        size_t second = skip_space(text, first + 1);
+        *is_json =
+            second < text.n_bytes && ((text.text[first] == '{' && text.text[second] == '"') ||
+                                      (text.text[first] == '[' && text.text[second] == '{'));
+        if (in->ended || (second < text.n_bytes && text.n_bytes > MARK_BYTES) ||
+            text.n_bytes > MAX_RECORD_BYTES)
+            return INPUT_REQUEST;
+        if (!is_readable(in, waits))
+            return INPUT_NOT_YET;
+        if (!read_more(in, err))
+            return INPUT_BROKEN;
+    }
 }

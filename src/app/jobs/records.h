@@ -4,6 +4,10 @@
 
 #include "app/jobs/reader.h"
 
+enum {
+    MAX_RECORD_BYTES = 256 << 20
+};
+
 typedef enum file_layout {
     UNKNOWN_LAYOUT,
     JSON_LINES,
@@ -49,5 +53,14 @@ typedef struct record {
 } record;
 
 input_event next_record(record_cutter *cutter, reader *in, bool waits, record *out, isb_error *err);
+
+/* For another reader of text. The first adds a line to those that are scanned, and gives them all,
+ * without a byte-order mark but with their line ends. The second lets them go. */
+input_event scan_text_line(record_cutter *cutter, reader *in, bool waits, isb_string *out,
+                           isb_error *err);
+void take_text_lines(record_cutter *cutter, reader *in);
+
+/* Whether the file begins as JSON requests do, once that can be told: else INPUT_NOT_YET. */
+input_event look_for_json(reader *in, bool waits, bool *is_json, isb_error *err);
 
 #endif

@@ -40,26 +40,85 @@ static bool compare_origins(replay *past, json_t *earlier, json_t *origin, loade
             fail(err, "%s %s" NOTHING_WAS_CHANGED, output_name(past), err->message));
 }
 
+/* The output's next line, or its next row if it is a table; as getline. */
+static ssize_t get_record(replay *past)
+{
+    ssize_t n_read = getline(&past->line, &past->line_capacity, past->lines);
+    past->scan = (row_scan){0};
+    if (n_read <= 0 || !past->out->table)
+        return n_read;
+    scan_row(past->out->table, &past->scan, isb_string_of(past->line));
+    char *more = NULL;
+    size_t capacity = 0;
+    for (bool goes_on = strlen(past->line) == (size_t)n_read;
+         goes_on && past->scan.is_in_quotes && !past->scan.is_damaged;) {
+        ssize_t n_more = getline(&more, &capacity, past->lines);
+        char *longer = n_more > 0 ? realloc(past->line, (size_t)(n_read + n_more) + 1) : NULL;
+        if (!longer) {
+            n_read = n_more < 0 && feof(past->lines) ? n_read : -1;
+            break;
+        }
+        past->line = longer;
+        memcpy(longer + n_read, more, (size_t)n_more + 1);
+        n_read += n_more;
+        past->line_capacity = (size_t)n_read + 1;
+        scan_row(past->out->table, &past->scan, isb_string_of(more));
+        goes_on = strlen(more) == (size_t)n_more;
+    }
+    free(more);
+    return n_read;
+}
+
+/* The text of the seed or the date, without quotes; or {NULL, 0}. */
+static isb_string find_plain(const replay *past, isb_string line, const char *key)
+{
+    if (past->out->table)
+        return plain_cell(past->out->table, line, key);
+    isb_string value = isb_json_member_text(line, key);
+    return value.text && *value.text == '"' ? (isb_string){value.text + 1, value.n_bytes - 2}
+                                            : value;
+}
+
 /* Only the results can now say which date the job had. */
 static bool restore_origin(replay *past, json_t *origin, loaded_model *loaded, isb_error *err)
 {
     isb_string date = {0};
-    for (ssize_t n_read = 0;
-         !date.text && (n_read = getline(&past->line, &past->line_capacity, past->lines)) > 0;)
-        date = isb_json_member_text((isb_string){past->line, (size_t)n_read}, "date");
-    rewind(past->lines);
-    if (date.n_bytes == sizeof "\"YYYY-MM-DD\"" - 1 &&
-        !take_date(origin, (isb_string){date.text + 1, date.n_bytes - 2}, loaded, err))
+    for (ssize_t n_read = 0; !date.text && (n_read = get_record(past)) > 0;)
+        date = find_plain(past, (isb_string){past->line, (size_t)n_read}, "date");
+    if (fseeko(past->lines, past->lines_end, SEEK_SET) != 0)
+        return fail_on_file(output_name(past), err);
+    if (date.n_bytes == strlen("YYYY-MM-DD") && !take_date(origin, date, loaded, err))
         return false;
     return draft_entries(&past->next, past->log, 0, err) &&
            (write_origin(past->next.entries, origin) || fail_memory(err));
 }
 
+/* Passes a table's header. The first row follows it only if all of it is there. */
+static bool read_table_header(replay *past, bool *is_whole, isb_error *err)
+{
+    const char *header = past->out->table ? past->out->table->header : "";
+    int byte = 0;
+    while (header[past->lines_end] &&
+           (byte = fgetc(past->lines)) == (unsigned char)header[past->lines_end])
+        past->lines_end++;
+    *is_whole = !header[past->lines_end];
+    return *is_whole || (byte == EOF && !ferror(past->lines)) ||
+           (byte == 0 && look_past_zeros(past->lines, past->lines_end) != OTHER_BYTES_FOLLOW) ||
+           fail(err, "%s does not begin with this job's header" NOTHING_WAS_CHANGED,
+                output_name(past));
+}
+
+/* Leaves `past` inactive if the output holds nothing but the start of a header. */
 static bool start_replay(replay *past, json_t *origin, loaded_model *loaded, isb_error *err)
 {
     past->lines = fopen(output_name(past), "re");
     if (!past->lines)
         return fail_on_file(output_name(past), err);
+    bool has_header = false;
+    if (!read_table_header(past, &has_header, err))
+        return false;
+    if (!has_header)
+        return true;
     json_t *earlier = NULL;
     past->is_active = reopen_journal(past->log, &earlier, err) &&
                       (earlier ? compare_origins(past, earlier, origin, loaded, err)
@@ -81,10 +140,10 @@ bool open_job_files(replay *past, journal *log, output *out, const input *source
         return false;
     name_journal(log, flags);
     json_t *origin = describe_origin(flags, source, loaded, err);
-    bool ok = origin && recover_draft(log, err) &&
-              (flags->resume && out->n_bytes > 0
-                   ? start_replay(past, origin, loaded, err)
-                   : empty_output(out, err) && start_journal(log, flags, origin, err));
+    bool ok =
+        origin && recover_draft(log, err) &&
+        (!flags->resume || out->n_bytes == 0 || start_replay(past, origin, loaded, err)) &&
+        (past->is_active || (empty_output(out, err) && start_journal(log, flags, origin, err)));
     json_decref(origin);
     return ok;
 }
@@ -142,6 +201,8 @@ static bool read_last_line(replay *past, isb_string text, bool has_zeros, isb_st
     bool is_known = past->has_origin || past->n_recalled > 0;
     if (after == OTHER_BYTES_FOLLOW || (after == A_BLOCK_FOLLOWS && !is_known))
         return fail_edited(past, err);
+    if (past->out->table)
+        return true;
     past->lacks_newline = is_whole_object(text);
     if (past->lacks_newline)
         *line = text;
@@ -155,14 +216,16 @@ static bool read_line(replay *past, isb_string *line, isb_error *err)
 {
     if (past->lacks_newline)
         return true;
-    ssize_t n_read = getline(&past->line, &past->line_capacity, past->lines);
+    ssize_t n_read = get_record(past);
     if (ferror(past->lines) || (n_read < 0 && !feof(past->lines)))
         return fail_on_file(output_name(past), err);
     if (n_read <= 0)
         return true;
     isb_string text = isb_string_of(past->line);
     bool has_zeros = text.n_bytes < (size_t)n_read;
-    if (has_zeros || text.text[n_read - 1] != '\n')
+    if (past->scan.is_damaged)
+        return fail_edited(past, err);
+    if (has_zeros || text.text[n_read - 1] != '\n' || past->scan.is_in_quotes)
         return read_last_line(past, text, has_zeros, line, err);
     *line = (isb_string){text.text, text.n_bytes - 1};
     return true;
@@ -248,9 +311,9 @@ bool recall_line(replay *past, const char *place, request_hashes asked, earlier_
     return true;
 }
 
-int64_t seed_of(const earlier_line *line)
+int64_t seed_of(const replay *past, const earlier_line *line)
 {
-    isb_string seed = isb_json_member_text(line->text, "seed");
+    isb_string seed = find_plain(past, line->text, "seed");
     return seed.text ? strtoll(seed.text, NULL, 10) : -1;
 }
 

@@ -33,6 +33,7 @@ typedef struct replay {
     FILE *lines;
     char *line;
     size_t line_capacity;
+    row_scan scan; /* of `line`, in a table */
     bool lacks_newline;
     off_t lines_end, entries_end; /* of what has been recalled */
     uint64_t n_recalled, n_passed, n_replaced;
@@ -50,7 +51,7 @@ bool recall_line(replay *past, const char *place, request_hashes asked, earlier_
                  isb_error *err);
 
 /* Negative if the line reports none. */
-int64_t seed_of(const earlier_line *line);
+int64_t seed_of(const replay *past, const earlier_line *line);
 
 /* From the first line that is not kept, every line must be given back to pass_line, in order. */
 bool wants_lines_back(const replay *past);

@@ -15,12 +15,14 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/app/base/*.c ${root}/src
      ${root}/src/base/*.c ${root}/src/formats/*.c ${root}/src/json/*.c ${root}/src/requests/*.c
      ${root}/src/text/*.c ${root}/src/grammar/*.c ${root}/src/model/adapter/*.c)
 list(FILTER sources EXCLUDE REGEX "/parse\\.c$")
-foreach(name jobs/input jobs/openai_batch jobs/reader jobs/records server/head)
+foreach(name jobs/input jobs/openai_batch jobs/reader jobs/records jobs/rows jobs/table_reader
+             server/head)
     list(APPEND sources ${root}/src/app/${name}.c)
 endforeach()
 add_library(parsers STATIC harness.c ${sources} ${root}/src/model/config.c)
 target_link_libraries(parsers PUBLIC PkgConfig::jansson PkgConfig::pcre2 PkgConfig::utf8proc
-                                     PkgConfig::xxhash PkgConfig::zip PkgConfig::crypto m)
+                                     PkgConfig::xxhash PkgConfig::zip PkgConfig::crypto
+                                     ${csv_library} m)
 
 foreach(name adapter answers head json pytorch requests rule safetensors template tiktoken tokenizer)
     add_executable(${name} ${name}.c)

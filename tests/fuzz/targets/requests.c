@@ -82,6 +82,9 @@ int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes)
     context.chat = n_bytes % 2;
     const char *name = n_bytes % 8 ? "requests.jsonl" : "prompts.txt";
     job_options flags = {.input = write_file(name, (isb_string){data, n_bytes})};
+    /* JSON stays JSON under a table's name. */
+    flags.input_format = n_bytes % 8 > 2 ? CSV_FILE : JSON_FILE;
+    flags.prompt_key = n_bytes % 5 ? NULL : "prompt";
     input source;
     isb_error err;
     require(open_input(&source, &flags, &err));
@@ -90,8 +93,7 @@ int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes)
         require(next.id);
         if (next.object)
             take(&context, next.object);
-        json_decref(next.object);
-        json_decref(next.id);
+        release_input_request(&next);
     }
     close_input(&source);
     return 0;
