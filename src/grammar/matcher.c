@@ -10,7 +10,7 @@ enum {
     TOKEN_WORK = 250 * 1000,
     MAX_WORK = 8 * 1000 * 1000,
 
-    /* Past any of these, all is forgotten but the term that is left. */
+    /* Past about this many, all is forgotten but the term that is left. */
     KEPT_STATES = 2048,
     KEPT_EDGES = 1 << 15,
 
@@ -33,6 +33,7 @@ struct isb_matcher {
     isb_terms terms;
     isb_term rest; /* what is left of the rule */
     size_t n_spare_bytes;
+    size_t most_edges_made; /* by one mask, which after forgetting may make them all again */
 
     state *states;
     isb_term *state_terms;
@@ -190,7 +191,8 @@ uint32_t *isb_matcher_mask(isb_matcher *matcher)
 {
     size_t n_words = matcher->rule->index->n_words + 1;
     if (matcher->terms.status == ISB_OK &&
-        (matcher->n_states > KEPT_STATES || matcher->terms.n_edges > KEPT_EDGES))
+        (matcher->n_states > KEPT_STATES ||
+         matcher->terms.n_edges > KEPT_EDGES + 2 * matcher->most_edges_made))
         forget(matcher);
     if (matcher->terms.status != ISB_OK)
         return memset(matcher->mask, 0, n_words * sizeof(uint32_t));
@@ -198,7 +200,9 @@ uint32_t *isb_matcher_mask(isb_matcher *matcher)
         if (matcher->kept[i] == matcher->rest)
             return memcpy(matcher->mask, matcher->mask + (1 + i) * n_words,
                           n_words * sizeof(uint32_t));
+    size_t n_edges = matcher->terms.n_edges;
     make_mask(matcher);
+    matcher->most_edges_made = ISB_MAX(matcher->most_edges_made, matcher->terms.n_edges - n_edges);
     if (matcher->n_visited >= DEAR_MASK_NODES) {
         size_t place = matcher->n_kept++ % KEPT_MASKS;
         matcher->kept[place] = matcher->rest;

@@ -141,7 +141,8 @@ static isb_term listed_member(object *o, const char *name, bool has_name_rule)
     isb_term text = isb_spelled(terms, isb_string_of(name), o->spelling);
     if (has_name_rule && !isb_both(terms, text, o->names))
         return ISB_NOTHING;
-    for (key_pattern *pattern = o->patterns; pattern < o->patterns + o->n_patterns; pattern++) {
+    for (size_t i = 0; i < o->n_patterns; i++) {
+        key_pattern *pattern = &o->patterns[i];
         pattern->may_match = isb_both(terms, text, pattern_term(o, pattern, ISB_WIDE));
         pattern->must_match = isb_both(terms, text, pattern_term(o, pattern, ISB_NARROW));
     }

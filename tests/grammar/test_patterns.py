@@ -150,6 +150,12 @@ def test_a_long_text_outlasts_what_the_matcher_keeps(follower):
     assert follower.accepts(rule, texts) == [True, False]
 
 
+def test_a_pattern_under_a_long_least_length_stays_within_the_limit(follower):
+    schema = {"pattern": "fox", "minLength": 800, "maxLength": 5000}
+    texts = [json.dumps("a fox " * n) for n in (134, 133)]
+    assert follower.accepts({"type": "json_schema", "json_schema": schema}, texts) == [True, False]
+
+
 @pytest.mark.parametrize(
     ("pattern", "cause"),
     [

@@ -169,6 +169,9 @@ def test_a_chat_may_think_first(isobatch, llm, model, token, opening, expected):
     request["logit_bias"] = {token("<think>"): 1, token("</think>"): 7}
     results = isobatch.answer("generate", model, [request], *FLAGS)
     texts = [llm.detokenize(result["token_ids"][:-1]) for result in results]
+    messages, variables = request.pop("messages"), request.pop("chat_template_kwargs")
+    (chat,) = llm.chat(messages, SamplingParams(**request), chat_template_kwargs=variables)
+    assert [list(output.token_ids) for output in chat.outputs] == [r["token_ids"] for r in results]
     assert all(re.fullmatch(expected, text, re.DOTALL) for text in texts)
     assert any(len(text) > 20 for text in texts) == ("think" in expected)
     assert any(len(text) < 4 for text in texts) == (opening != "<think>\n")
@@ -188,6 +191,14 @@ def test_a_chat_may_think_first(isobatch, llm, model, token, opening, expected):
 def test_a_wrong_rule_is_named(llm, rule, cause):
     with pytest.raises(ValueError, match=cause):
         sample(llm, rule)
+
+
+def test_a_rule_that_passes_the_limit_fails_alone(isobatch, model):
+    pattern = "(?=.*a.{14}b$)(?=.*c.{12}d).{300,}"
+    lines = [{"prompt": "a", "structured_outputs": {"regex": each}} for each in (pattern, "b")]
+    failed, answered = isobatch.answer("generate", model, lines, *FLAGS, status=1)
+    assert re.search("too many ways|too large", failed["error"])
+    assert answered["text"] == "b"
 
 
 def test_every_door_gives_the_same_answer(isobatch, llm, model):
