@@ -6,7 +6,8 @@ add_executable(isobatch_faulty ${PROJECT_SOURCE_DIR}/src/app/cli/main.c)
 foreach(part base cli jobs openai server)
     target_sources(isobatch_faulty PRIVATE $<TARGET_OBJECTS:isb_app_${part}>)
 endforeach()
-target_link_libraries(isobatch_faulty PRIVATE split_sums isb_requests isb_engine PkgConfig::event)
+target_link_libraries(isobatch_faulty PRIVATE split_sums isb_requests isb_engine PkgConfig::event
+                                              ${csv_library})
 
 # Driven by fuzz/test_pytorch_damage.py.
 add_executable(damage_checkpoint fuzz/damage_checkpoint.c)
