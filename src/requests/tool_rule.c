@@ -73,8 +73,10 @@ static json_t *schema_of(const rule_maker *maker, json_t *tool)
     json_t *given = isb_json_member(function_of(tool), "parameters");
     if (!maker->enforces_all && !is_strict(tool))
         return json_pack("{ss}", "type", "object");
-    json_t *schema = put(json_is_object(given) ? json_copy(given) : json_object(), "type",
-                         json_string("object"));
+    json_t *schema =
+        put(json_is_object(given) && !isb_json_verbatim_text(given).text ? json_copy(given)
+                                                                         : json_object(),
+            "type", json_string("object"));
     bool is_closed = !given || json_object_get(given, "properties");
     for (size_t i = 0; i < COUNT(widening); i++)
         is_closed &= !json_object_get(given, widening[i]);

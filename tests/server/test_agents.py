@@ -276,3 +276,8 @@ def test_only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_enforced(serv
         got, answer = server.ask("/v1/chat/completions", request | {"tool_choice": "required"})
         assert got == status
         assert not strict or "uniqueItems" in answer["error"]["message"]
+
+
+@pytest.mark.parametrize("body", [10**30, {"input": "add", "a\0": 1}])
+def test_an_odd_body_is_the_clients_fault(server, body):
+    assert server.ask("/v1/responses", body)[0] == 400

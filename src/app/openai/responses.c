@@ -6,10 +6,10 @@ enum {
     MAX_INPUT_ITEMS = 16384,
 };
 
-/* Takes over `value`. */
+/* Takes over `value`. A key may hold ISB_JSON_NUL_IN_KEY, which is no UTF-8. */
 static bool set(json_t *object, const char *key, json_t *value, refusal *why)
 {
-    return json_object_set_new(object, key, value) == 0 || refuse_memory(why);
+    return json_object_set_new_nocheck(object, key, value) == 0 || refuse_memory(why);
 }
 
 /* The list under `key`, which is made if it is absent. NULL if memory runs out. */
@@ -271,7 +271,7 @@ static json_t *echo_of(const json_t *body)
 bool translate_responses(json_t *body, openai_request *out, refusal *why)
 {
     *out = (openai_request){0};
-    if (!json_is_object(body))
+    if (!json_is_object(body) || isb_json_verbatim_text(body).text)
         return refuse(why, "", "the body must be a JSON object");
     json_t *chat = json_object();
     bool ok = chat || refuse_memory(why);

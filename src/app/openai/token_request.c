@@ -10,7 +10,7 @@ static bool is_one_of(const char *name, const char *const *names)
 
 static bool copy_member(json_t *flat, const char *name, json_t *value, refusal *why)
 {
-    return json_object_set(flat, name, value) == 0 || refuse_memory(why);
+    return json_object_set_nocheck(flat, name, value) == 0 || refuse_memory(why);
 }
 
 static bool flatten(json_t *body, json_t *flat, refusal *why)
