@@ -21,7 +21,9 @@ def assert_errors_and_no_leaks(build_folder, folder):
     assert [line for line in errors if not line.startswith("0,0,0 no-memory")] == []
 
 
-@pytest.mark.parametrize("variant", ["qwen3", "mamba2", "nemotron-h", "deepseek-v3", "ouro"])
+@pytest.mark.parametrize(
+    "variant", ["qwen3", "mamba2", "nemotron-h", "deepseek-v3", "ouro", "gpt-oss"]
+)
 def test_each_family(build_folder, tmp_path, variant):
     tiny_models.write_model(tmp_path, variant, vocab_size=320, max_shard_size="200KB")
     made_tokenizers.save(tmp_path, "qwen", TEMPLATE, vocab_size=280)

@@ -29,6 +29,8 @@ class Chooser:
         topk, choose_exits = torch.topk, getattr(model, "choose_exits", None)
 
         by_method = model.config.model_type == "granitemoehybrid"
+        # A share of a logit says nothing of how close a choice is.
+        ranks_logits = model.config.model_type in ("granitemoehybrid", "gpt_oss")
 
         def choose(shape, decide):
             index = len(self.made)
@@ -37,7 +39,8 @@ class Chooser:
             return self.made[-1]
 
         def choose_experts(scores, k, **options):
-            chosen = choose(scores.shape, lambda scale: topk(scores * scale, k, **options)[1])
+            shares = scores.float().softmax(-1) if ranks_logits else scores
+            chosen = choose(scores.shape, lambda scale: topk(shares * scale, k, **options)[1])
             return scores.gather(-1, chosen), chosen
 
         def choose_passes(outputs):
