@@ -241,6 +241,7 @@ def test_a_config_as_published_gives_the_same_results(
     assert_same_results(isobatch, folder, original(variant), same_fingerprint=False)
 
 
+@pytest.mark.heavy
 def test_mistral_has_a_window_unless_it_says_otherwise(isobatch, tmp_path):
     folder = write_model(tmp_path, "mistral", max_position_embeddings=8192)
     edit_json(folder / "config.json", ["sliding_window"])
