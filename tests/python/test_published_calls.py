@@ -240,6 +240,7 @@ def check_call(made, names):
 def test_a_random_model_makes_the_calls_that_are_demanded(text_model, tmp_path, name, n_samples):
     with with_template(text_model, tmp_path, name) as llm:
         bias = dict.fromkeys(ids_of(llm, THINKING_ENDS), 4)  # so that the thinking ends soon
+        bias |= dict.fromkeys(ids_of(llm, ["<|stop|>"]), 3)  # and the calls, before max_tokens
         params = SamplingParams(n=n_samples, seed=1, max_tokens=3000, logit_bias=bias)
         for options, names, most in [
             ({"tool_choice": NAMED}, {"g-2"}, 1),
