@@ -15,6 +15,9 @@ foreach(unit device pool system)
     isb_add_test(unit/cpu_${unit}.c isb_cpu)
 endforeach()
 
+add_executable(decode_blocks support/decode_blocks.c)
+target_link_libraries(decode_blocks PRIVATE isb_base)
+
 set(digest_sources same/cpu_digests.c support/recurrent_case.c ${rig_sources})
 add_executable(same_cpu_digests ${digest_sources})
 target_compile_definitions(same_cpu_digests PRIVATE RIG_CPU_ONLY)

@@ -14,19 +14,43 @@ typedef enum isb_encoding {
     ISB_ENCODING_BF16,
     ISB_ENCODING_F16,
     ISB_ENCODING_F32,
+    /* The quantised ones, byte for byte as in GGUF: see blocks.h. */
+    ISB_ENCODING_Q8_0,
+    ISB_ENCODING_Q4_0,
+    ISB_ENCODING_Q4_1,
+    ISB_ENCODING_Q5_0,
+    ISB_ENCODING_Q5_1,
+    ISB_ENCODING_Q2_K,
+    ISB_ENCODING_Q3_K,
+    ISB_ENCODING_Q4_K,
+    ISB_ENCODING_Q5_K,
+    ISB_ENCODING_Q6_K,
+    ISB_ENCODING_IQ4_NL,
+    ISB_ENCODING_IQ4_XS,
+    ISB_ENCODING_MXFP4,
     ISB_N_ENCODINGS,
 } isb_encoding;
 
 typedef struct isb_encoding_info {
-    const char *name; /* as safetensors spells it. Fingerprints hash it, so it must not change */
+    const char *name; /* as files spell it. Fingerprints hash it, so it must not change */
     uint32_t block_values, block_bytes;
 } isb_encoding_info;
 
 static inline isb_encoding_info isb_describe_encoding(isb_encoding encoding)
 {
     static const isb_encoding_info table[ISB_N_ENCODINGS] = {
-        {"", 1, 0}, {"BF16", 1, 2}, {"F16", 1, 2}, {"F32", 1, 4}};
+        {"", 1, 0},         {"BF16", 1, 2},     {"F16", 1, 2},      {"F32", 1, 4},
+        {"Q8_0", 32, 34},   {"Q4_0", 32, 18},   {"Q4_1", 32, 20},   {"Q5_0", 32, 22},
+        {"Q5_1", 32, 24},   {"Q2_K", 256, 84},  {"Q3_K", 256, 110}, {"Q4_K", 256, 144},
+        {"Q5_K", 256, 176}, {"Q6_K", 256, 210}, {"IQ4_NL", 32, 18}, {"IQ4_XS", 256, 136},
+        {"MXFP4", 32, 17},
+    };
     return table[encoding];
+}
+
+ISB_INLINE bool isb_is_quantised(isb_encoding encoding)
+{
+    return encoding > ISB_ENCODING_F32;
 }
 
 /* ISB_NO_ENCODING if none has this name. */
@@ -55,7 +79,7 @@ ISB_INLINE isb_element isb_plain_element(isb_encoding encoding)
     return (isb_element)(encoding - ISB_ENCODING_BF16);
 }
 
-/* One of the values that begin at `data`. */
+/* One of the values that begin at `data`, in a plain encoding. */
 ISB_INLINE float isb_decode_value(isb_encoding encoding, const void *data, size_t index)
 {
     return isb_element_read(isb_plain_element(encoding), data, index);

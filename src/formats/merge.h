@@ -19,8 +19,8 @@ typedef struct isb_merge {
 } isb_merge;
 
 /* From now on `tensor` is `source`, which may be itself, plus a product of zeroed factors for the
- * caller to fill in. It takes the source's shape and keeps its own encoding. Both have an encoding,
- * and with a rank the source is a matrix. */
+ * caller to fill in. It takes the source's shape and keeps its own encoding, or becomes F32
+ * if that was quantised. Both have an encoding, and with a rank the source is a matrix. */
 isb_status isb_merge_attach(isb_tensor *tensor, const isb_tensor *source, size_t rank,
                             isb_error *err);
 

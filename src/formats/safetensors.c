@@ -80,6 +80,8 @@ static isb_status read_entry(const json_t *entry, uint64_t data_offset, isb_tens
     tensor->n_bytes = (uint64_t)(range[1] - range[0]);
     (void)snprintf(tensor->type_name, sizeof tensor->type_name, "%s", json_string_value(type));
     tensor->encoding = isb_find_encoding(json_string_value(type));
+    if (isb_is_quantised(tensor->encoding))
+        tensor->encoding = ISB_NO_ENCODING;
     if (tensor->encoding != ISB_NO_ENCODING && !shape_fills_bytes(tensor))
         return isb_fail(err, ISB_DAMAGED, "its shape does not match its %" PRIu64 " bytes",
                         tensor->n_bytes);

@@ -33,7 +33,9 @@ static isb_status open_if_fit(const isb_network *network, const char *name, cons
                               const char *dtype, isb_device **out, isb_notice *notice,
                               isb_error *err)
 {
-    isb_encoding stored = isb_weights_encoding(&network->weights);
+    isb_encoding stored = isb_weights_are_quantised(&network->weights)
+                              ? ISB_ENCODING_BF16
+                              : isb_weights_encoding(&network->weights);
     bool automatic = strcmp(dtype, "auto") == 0;
     bool bf16 = automatic ? stored == ISB_ENCODING_BF16 || isb_cuda_index(name) >= 0
                           : strcmp(dtype, "bf16") == 0;

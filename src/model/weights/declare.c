@@ -88,8 +88,9 @@ static isb_status match_part(isb_weight *weight, int32_t part, const isb_checkpo
 
     ISB_TRY(isb_weight_check_shape(weight, part, tensor, tensor->file->path, ISB_DAMAGED, err));
     isb_matrix_shape *shape = &weight->matrix.shape;
-    shape->encoding =
-        part == 0 || shape->encoding == tensor->encoding ? tensor->encoding : ISB_ENCODING_F32;
+    bool is_alike = part == 0 || shape->encoding == tensor->encoding;
+    weight->is_quantised |= isb_weight_is_matrix(weight) && isb_is_quantised(tensor->encoding);
+    shape->encoding = is_alike && !weight->is_quantised ? tensor->encoding : ISB_ENCODING_F32;
     return ISB_OK;
 }
 
@@ -169,6 +170,14 @@ isb_encoding isb_weights_encoding(const isb_weights *weights)
             most = shape->encoding;
     }
     return most;
+}
+
+bool isb_weights_are_quantised(const isb_weights *weights)
+{
+    const isb_weight *weight = weights->first;
+    while (weight && !weight->is_quantised)
+        weight = weight->next;
+    return weight != NULL;
 }
 
 size_t isb_weight_bytes(const isb_weight *weight, const isb_device *device)

@@ -3,6 +3,7 @@
 #include "model/weights/load.h"
 
 #include "backend/mamba2.h"
+#include "base/blocks.h"
 #include "base/memory.h"
 #include "base/random.h"
 
@@ -117,14 +118,42 @@ static isb_status pack_on_gpu(reading *read, const isb_weight *weight, int32_t f
     return device->ops->matrix_pack(device, &weight->matrix, first_row, rows, err);
 }
 
-/* Drops from the piece's rows the columns that are not the matrix's. */
-static void keep_columns(char *piece, const isb_weight *weight, const isb_tensor *tensor,
-                         size_t n_rows)
+/* Replaces the values at the start of the piece by their fp32. It has room for both. */
+static void decode_piece(isb_loader *loader, isb_encoding encoding, size_t n_values)
 {
-    size_t kept_bytes = isb_encoded_bytes(tensor->encoding, (size_t)weight->matrix.shape.n_inputs);
-    size_t row_bytes = isb_encoded_bytes(tensor->encoding, (size_t)tensor->dims[1]);
-    const char *first =
-        piece + isb_encoded_bytes(tensor->encoding, (size_t)weight->cut.first_column);
+    char *stored = loader->piece.data + n_values * sizeof(float);
+    memcpy(stored, loader->piece.data, isb_encoded_bytes(encoding, n_values));
+    isb_decode_values(encoding, stored, n_values, (float *)loader->piece.data);
+}
+
+/* Reads whole rows into the piece, and decodes them if `as` is not their encoding. */
+static isb_status read_values(reading *read, size_t first_value, size_t n_values, isb_encoding as,
+                              isb_error *err)
+{
+    isb_loader *loader = read->loader;
+    isb_encoding stored = read->from.tensor->encoding;
+    size_t n_bytes = isb_encoded_bytes(stored, n_values);
+    if (as != stored)
+        ISB_TRY(isb_host_buffer_reserve(&loader->piece, loader->device,
+                                        n_values * sizeof(float) + n_bytes, err));
+    ISB_TRY(read_piece(read, isb_encoded_bytes(stored, first_value), n_bytes, err));
+    if (as != stored)
+        decode_piece(loader, stored, n_values);
+    return ISB_OK;
+}
+
+static isb_encoding plain_encoding(const isb_tensor *tensor)
+{
+    return isb_is_quantised(tensor->encoding) ? ISB_ENCODING_F32 : tensor->encoding;
+}
+
+/* Drops from the piece's rows the columns that are not the matrix's. */
+static void keep_columns(char *piece, const isb_weight *weight, isb_encoding encoding,
+                         size_t n_columns, size_t n_rows)
+{
+    size_t kept_bytes = isb_encoded_bytes(encoding, (size_t)weight->matrix.shape.n_inputs);
+    size_t row_bytes = isb_encoded_bytes(encoding, n_columns);
+    const char *first = piece + isb_encoded_bytes(encoding, (size_t)weight->cut.first_column);
     for (size_t row = 0; row < n_rows && kept_bytes < row_bytes; row++)
         memmove(piece + row * kept_bytes, first + row * row_bytes, kept_bytes);
 }
@@ -136,31 +165,34 @@ static isb_status write_rows(reading *read, const isb_weight *weight, int32_t pa
     int32_t first_read = weight->cut.first_row + part * weight->cut.part_rows;
     isb_loader *loader = read->loader;
     const isb_tensor *tensor = read->from.tensor;
-    size_t row_bytes = isb_encoded_bytes(tensor->encoding, (size_t)tensor->dims[1]);
+    isb_encoding encoding = plain_encoding(tensor);
+    size_t n_columns = (size_t)tensor->dims[1];
+    size_t row_bytes = isb_encoded_bytes(encoding, n_columns);
     int32_t piece_rows =
         (int32_t)ISB_ROUND_UP(piece_bytes(loader) / row_bytes + 1, PIECE_ROW_MULTIPLE);
     for (int32_t row = 0; row < n_rows; row += piece_rows) {
         int32_t n_read = ISB_MIN(piece_rows, n_rows - row);
-        ISB_TRY(read_piece(read, (first_read + row) * row_bytes, n_read * row_bytes, err));
-        keep_columns(loader->piece.data, weight, tensor, (size_t)n_read);
-        isb_encoded_rows rows = {tensor->encoding, n_read, loader->piece.data};
+        ISB_TRY(
+            read_values(read, (first_read + row) * n_columns, n_read * n_columns, encoding, err));
+        keep_columns(loader->piece.data, weight, encoding, n_columns, (size_t)n_read);
+        isb_encoded_rows rows = {encoding, n_read, loader->piece.data};
         ISB_TRY(loader->device->ops->matrix_write(loader->device, &weight->matrix, first_row + row,
                                                   rows, err));
     }
     return ISB_OK;
 }
 
-/* The weight has one part, which is whole rows of a tensor in a plain encoding. */
+/* The weight has one part, which is whole rows of a tensor. */
 static isb_status write_transposed(reading *read, const isb_weight *weight, isb_error *err)
 {
     isb_loader *loader = read->loader;
-    isb_encoding encoding = read->from.tensor->encoding;
+    isb_encoding encoding = plain_encoding(read->from.tensor);
     size_t n_rows = (size_t)weight->matrix.shape.n_rows;
     size_t n_inputs = (size_t)weight->matrix.shape.n_inputs;
     size_t value_bytes = isb_encoded_bytes(encoding, 1);
     size_t n_bytes = n_rows * n_inputs * value_bytes;
     ISB_TRY(isb_host_buffer_reserve(&loader->piece, loader->device, 2 * n_bytes, err));
-    ISB_TRY(read_piece(read, weight->cut.first_row * n_rows * value_bytes, n_bytes, err));
+    ISB_TRY(read_values(read, weight->cut.first_row * n_rows, n_rows * n_inputs, encoding, err));
     char *turned = loader->piece.data + n_bytes;
     for (size_t row = 0; row < n_rows; row++)
         for (size_t input = 0; input < n_inputs; input++)
@@ -194,8 +226,7 @@ static isb_status write_vector(reading *read, const isb_weight *weight, int32_t 
     float *values = calloc(n_values, sizeof *values);
     if (!values)
         return isb_fail_memory(err);
-    for (size_t i = 0; i < n_values; i++)
-        values[i] = isb_decode_value(tensor->encoding, read->loader->piece.data, i);
+    isb_decode_values(tensor->encoding, read->loader->piece.data, n_values, values);
     size_t first = (size_t)first_row * (size_t)weight->matrix.shape.n_inputs;
     return upload_values(read->loader->device, weight, first, values, n_values, err);
 }

@@ -47,6 +47,7 @@ typedef struct isb_weight {
     isb_weight_kind kind;
     isb_matrix matrix; /* of a vector, only the sizes and the address */
     bool joins_stack;  /* it follows the one before it, and must be packed alike */
+    bool is_quantised; /* some part is */
     isb_cut cut;
     int32_t n_parts;
     struct {
@@ -104,6 +105,8 @@ size_t isb_weights_count_unused(const isb_weights *weights, const isb_checkpoint
 
 /* The encoding of most of the values. */
 isb_encoding isb_weights_encoding(const isb_weights *weights);
+
+bool isb_weights_are_quantised(const isb_weights *weights);
 
 size_t isb_weight_bytes(const isb_weight *weight, const isb_device *device);
 uint64_t isb_weights_bytes(const isb_weights *weights, const isb_device *device);
