@@ -24,7 +24,7 @@ set(rules
     "app/openai json requests app/base"
     "app/jobs json answers requests app/(base|openai)"
     "app/server base/utf8.h json answers requests app/(base|openai)"
-    "app/cli json requests app")
+    "app/cli json answers requests app")
 
 file(GLOB_RECURSE files RELATIVE ${SOURCES} ${SOURCES}/*.[ch] ${SOURCES}/*.cu ${SOURCES}/*.cuh)
 foreach(file ${files})

@@ -8,6 +8,7 @@ pkg_check_modules(crypto REQUIRED IMPORTED_TARGET libcrypto>=3)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
 pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip)
 pkg_check_modules(event REQUIRED IMPORTED_TARGET libevent>=2.1.12)
+pkg_check_modules(edit REQUIRED IMPORTED_TARGET libedit)
 # It has no pkg-config file.
 find_library(csv_library csv REQUIRED)
 if(ISB_TESTS)

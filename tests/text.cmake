@@ -7,7 +7,7 @@ foreach(part base cli jobs openai server)
     target_sources(isobatch_faulty PRIVATE $<TARGET_OBJECTS:isb_app_${part}>)
 endforeach()
 target_link_libraries(isobatch_faulty PRIVATE split_sums isb_requests isb_engine PkgConfig::event
-                                              ${csv_library})
+                                              PkgConfig::edit ${csv_library})
 
 # Driven by fuzz/test_pytorch_damage.py.
 add_executable(damage_checkpoint fuzz/damage_checkpoint.c)

@@ -154,6 +154,12 @@ ISB_API int32_t isb_tokenizer_named_token(const isb_tokenizer *tokenizer, const 
 ISB_API size_t isb_tokenizer_least_tokens(const isb_tokenizer *tokenizer, const char *text,
                                           size_t text_bytes);
 
+/* Takes the chat template from the file `template_path`, and puts the system message `system`
+ * before each chat that begins with none. Either may be NULL. Call it before any other use of
+ * `tokenizer`. */
+ISB_API isb_status isb_tokenizer_set_chat(isb_tokenizer *tokenizer, const char *template_path,
+                                          const char *system, isb_error *err);
+
 /* The source of the chat template, which lives as long as the tokenizer; NULL if there is none. */
 ISB_API const char *isb_tokenizer_chat_template(const isb_tokenizer *tokenizer);
 
@@ -239,6 +245,13 @@ typedef struct isb_model_options {
     /* The folder of a PEFT LoRA adapter, which is merged into the weights as they load, and so is
      * in the fingerprint. Default: the model's own folder, if that holds one. */
     const char *adapter;
+
+    /* For isb_tokenizer_set_chat, on the model's tokenizer. */
+    const char *chat_template, *system;
+
+    /* 0, or the longest sequence, if that is less than the model's context. With LongRoPE it
+     * chooses the factors, and so is in the fingerprint. */
+    int64_t max_context;
 } isb_model_options;
 
 /* The instruction sets that this CPU can run, from index 0, "scalar", until NULL. */
@@ -280,6 +293,8 @@ typedef struct isb_model_info {
     /* Layers with a sliding window cache only so many tokens of a sequence. 0: there are none. */
     int32_t window_tokens;
     uint64_t window_bytes_per_token; /* their part of cache_bytes_per_token */
+
+    uint64_t device_bytes; /* all of the GPU's memory; 0 on the CPU */
 } isb_model_info;
 
 /* Both live as long as the model. The tokenizer is NULL if the folder has none. */

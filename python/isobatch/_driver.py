@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator
-from ctypes import byref, c_int, c_size_t, c_void_p
+from ctypes import byref, c_int, c_void_p
 
 _RELAXED_CAPTURE = 2
 
@@ -33,12 +33,6 @@ def _entered(device: str) -> Iterator[None]:
         yield
     finally:
         _call("cuCtxPopCurrent_v2", byref(c_void_p()))
-
-
-def total_bytes(device: str) -> int:
-    total = c_size_t()
-    _call("cuDeviceTotalMem_v2", byref(total), int(device.removeprefix("cuda:")))
-    return total.value
 
 
 def wait(device: str, stream: int) -> None:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from isobatch import _driver
 from isobatch._library import integer
 from isobatch._model import Model
 
@@ -37,7 +36,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "scheduling_policy": ("fcfs",),
     "hf_token": (True,),
     "download_dir": (),
-    "chat_template": (),
     "override_generation_config": ({},),
     "enable_lora": (False,),
     "enable_prompt_embeds": (False,),
@@ -98,10 +96,9 @@ def check_memory_share(share: float | None) -> None:
 
 def cache_bytes(model: Model, share: float | None) -> int:
     """What the weights leave of that share of the GPU's memory. 0 is no limit."""
-    device = model.info.device.decode()
-    if share is None or device == "cpu":
+    if share is None or not model.info.device_bytes:
         return 0
-    n_bytes, n_taken = int(share * _driver.total_bytes(device)), int(model.info.weight_bytes)
+    n_bytes, n_taken = int(share * model.info.device_bytes), int(model.info.weight_bytes)
     if n_bytes <= n_taken:
         raise MemoryError(
             f"gpu_memory_utilization={share} allows {n_bytes / 1e9:.1f} GB, "

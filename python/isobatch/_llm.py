@@ -92,6 +92,8 @@ class LLM:
         config: Mapping[str, Any] | None = None,
         passes: int = 0,
         generation_config: str = "auto",
+        chat_template: str | os.PathLike[str] | None = None,
+        system: str | None = None,
         threads: int = 0,
         max_batch: int = 0,
         max_step_tokens: int = 0,
@@ -133,6 +135,9 @@ class LLM:
         if generation_config not in ("auto", "none", "vllm"):  # the last is vLLM's name for none
             raise ValueError(f'generation_config is "{generation_config}", not auto or none')
         loading.no_sampling_defaults = generation_config != "auto"
+        fill(loading, chat_template=chat_template, system=system)
+        if max_model_len is not None and integer("max_model_len", max_model_len) > 0:
+            fill(loading, max_context=max_model_len)
         caches_nothing = None if enable_prefix_caching is None else not enable_prefix_caching
         self._limits = make(
             _structs.EngineOptions,

@@ -49,7 +49,8 @@ ModelOptions = struct(
     _PROGRESS,
     fields(c_char_p, "tokenizer"),
     fields(c_int64, "passes no_sampling_defaults"),
-    fields(c_char_p, "adapter"),
+    fields(c_char_p, "adapter chat_template system"),
+    fields(c_int64, "max_context"),
 )
 ModelInfo = struct(
     "isb_model_info",
@@ -59,7 +60,7 @@ ModelInfo = struct(
     fields(c_uint64, "cache_bytes_per_token state_bytes_per_sequence"),
     fields(c_int64, "max_new_tokens"),
     fields(c_int32, "hidden_size n_layers n_token_experts n_sampled_ids window_tokens"),
-    fields(c_uint64, "window_bytes_per_token"),
+    fields(c_uint64, "window_bytes_per_token device_bytes"),
 )
 NamedTensor = struct(
     "isb_named_tensor",

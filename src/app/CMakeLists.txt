@@ -10,7 +10,7 @@ isb_add_app_part(base isb_requests isobatch)
 isb_add_app_part(openai isb_app_base PkgConfig::crypto)
 isb_add_app_part(jobs isb_app_openai PkgConfig::xxhash PkgConfig::utf8proc ${csv_library})
 isb_add_app_part(server isb_app_openai PkgConfig::event Threads::Threads)
-isb_add_app_part(cli isb_app_jobs isb_app_server)
+isb_add_app_part(cli isb_app_jobs isb_app_server PkgConfig::edit)
 
 add_executable(isobatch_command cli/main.c)
 target_link_libraries(isobatch_command PRIVATE isb_app_cli)

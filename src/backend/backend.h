@@ -36,6 +36,7 @@ typedef struct isb_device {
     isb_element dtype; /* ISB_BF16 or ISB_F32 */
     int32_t activation_bytes;
     bool on_host; /* its memory is the host's, and rows may be of any element type and alignment */
+    uint64_t own_bytes; /* of memory; 0 if it is the host's */
     int32_t page_tokens;
     /* 0, or attention's heads are this wide times a power of two, and others are filled up. */
     int32_t least_head_width;

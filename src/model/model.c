@@ -6,6 +6,7 @@
 #include "hub/hub.h"
 #include "model/adapter/adapter.h"
 #include "model/families/families.h"
+#include "model/rotary.h"
 #include "text/tokenizer.h"
 
 #include <inttypes.h>
@@ -143,12 +144,38 @@ static isb_status blame_files(isb_model *model, const opening *from, const isb_e
     return isb_fail(err, fault->status, "%s", fault->message);
 }
 
+/* The limit enters the config, and so the fingerprint, only if the family reads it. */
+static isb_status describe_within_context(isb_model *model, opening *from, isb_error *err)
+{
+    isb_config *config = &from->config;
+    int64_t most = from->options.max_context;
+    if (most != 0) {
+        char assignment[64];
+        ISB_TRY(isb_check_count("max_context", most, 1, INT32_MAX, err));
+        (void)snprintf(assignment, sizeof assignment, ISB_CONTEXT_KEY "=%" PRId64, most);
+        json_t *offered = json_deep_copy(config->json);
+        isb_config trial = *config;
+        trial.json = offered;
+        isb_status status =
+            offered ? isb_config_override(&trial, assignment, err) : isb_fail_memory(err);
+        if (status == ISB_OK)
+            isb_family_describe(&model->network, &trial, from->checkpoint);
+        bool is_read = json_object_del(config->unread, ISB_CONTEXT_KEY) != 0;
+        json_decref(is_read ? config->json : offered);
+        config->json = is_read ? offered : config->json;
+        model->network.context_tokens = (int32_t)ISB_MIN(model->network.context_tokens, most);
+        return status;
+    }
+    isb_family_describe(&model->network, config, from->checkpoint);
+    return ISB_OK;
+}
+
 static isb_status describe_network(isb_model *model, opening *from, isb_error *err)
 {
     /* A config that is refused says more than the files it lacks, so it is reported first. */
     isb_error checkpoint_fault = {ISB_OK, ""};
     open_checkpoint(from, &checkpoint_fault);
-    isb_family_describe(&model->network, &from->config, from->checkpoint);
+    ISB_TRY(describe_within_context(model, from, err));
     isb_generation_read(&from->config, &model->network, !from->options.no_sampling_defaults,
                         &model->generation, &model->notice);
     if (isb_config_failed(&from->config))
@@ -180,7 +207,9 @@ static isb_status open_tokenizer(isb_model *model, const opening *from, isb_erro
     const char *own =
         isb_has_tokenizer(from->named_folder) ? from->named_folder : from->config.folder;
     isb_status status = isb_tokenizer_open(named ? named : own, &model->tokenizer, err);
-    return status == ISB_NOT_FOUND && !named ? ISB_OK : status;
+    ISB_TRY(status == ISB_NOT_FOUND && !named ? ISB_OK : status);
+    return isb_tokenizer_set_chat(model->tokenizer, from->options.chat_template,
+                                  from->options.system, err);
 }
 
 /* A folder with no tokenizer borrows GPT-NeoX's. Whether that is at hand must change no result. */
@@ -255,6 +284,7 @@ isb_status isb_model_fill_info(isb_model *model, isb_error *err)
         .window_bytes_per_token = needs.window_page_bytes / (uint64_t)device->page_tokens,
         .cache_bytes_per_token = needs.page_bytes / (uint64_t)device->page_tokens,
         .state_bytes_per_sequence = needs.slot_bytes,
+        .device_bytes = device->own_bytes,
         .hidden_size = network->hidden_size,
         .n_layers = network->n_layers * network->n_passes,
         .n_token_experts = needs.n_token_experts,

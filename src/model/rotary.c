@@ -97,7 +97,7 @@ static void scale_longrope(const isb_config *config, const isb_config *scheme,
     double gain =
         factor <= 1 ? 1 : sqrt(1 + isb_log(factor) / isb_log(ISB_MAX(original_context, 2)));
     out->scale = (float)isb_config_positive(scheme, "attention_factor", gain);
-    *context_tokens = isb_config_count(config, "max_model_len", *context_tokens, *context_tokens);
+    *context_tokens = isb_config_count(config, ISB_CONTEXT_KEY, *context_tokens, *context_tokens);
 
     const char *key = *context_tokens > original_context ? "long_factor" : "short_factor";
     const json_t *factors = isb_config_get(scheme, key);

@@ -7,6 +7,8 @@
 #define ISB_MAX_HEAD_WIDTH 1024
 /* Up to here a float holds a position exactly. */
 #define ISB_MAX_CONTEXT (1 << 24)
+/* Not transformers' key: the caller's limit on a sequence's length. */
+#define ISB_CONTEXT_KEY "max_model_len"
 
 typedef struct isb_frequencies {
     int32_t n_pairs;

@@ -189,6 +189,12 @@ static isb_status fit_messages(const isb_chat_template *source, json_t *messages
     static const unsigned shapes[] = {0, ISB_ARGUMENTS_AS_TEXT, ISB_UNWRAPPED_CALLS,
                                       ISB_ARGUMENTS_AS_TEXT | ISB_NO_CONTENT};
     ISB_TRY(isb_messages_adapt(messages, err));
+    if (source->system &&
+        !isb_json_is(json_object_get(json_array_get(messages, 0), "role"), "system") &&
+        json_array_insert_new(
+            messages, 0,
+            json_pack("{ssso}", "role", "system", "content", json_copy(source->system))) != 0)
+        return isb_fail_memory(err);
     *wishes = strstr(source->source, "message.thinking") ? ISB_THINKING_KEY : 0;
     bool is_settled = !isb_messages_have_calls(messages) || source->tool_statements;
     for (size_t i = 0; !is_settled && i < ISB_COUNT(shapes); i++) {

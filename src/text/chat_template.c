@@ -111,8 +111,24 @@ isb_status isb_chat_template_read(isb_chat_template *chat, const char *folder,
     return status == ISB_NO_MEMORY ? isb_fail_memory(err) : ISB_OK;
 }
 
+isb_status isb_chat_template_replace(isb_chat_template *chat, const char *path, isb_error *err)
+{
+    char *source = NULL;
+    size_t n_bytes = 0;
+    ISB_TRY(isb_path_format(&chat->path, err, "%s", path));
+    ISB_TRY(isb_file_read_text(path, MAX_TEMPLATE_BYTES, &source, &n_bytes, err));
+    free(chat->source);
+    chat->source = NULL;
+    chat->tool_statements = NULL;
+    chat->memory.status = ISB_OK;
+    isb_status status = chat->problem.status = parse(chat, source, n_bytes, &chat->statements);
+    free(source);
+    return status == ISB_OK ? ISB_OK : isb_fail(err, status, "%s", chat->problem.message);
+}
+
 void isb_chat_template_release(isb_chat_template *chat)
 {
+    json_decref(chat->system);
     isb_jinja_release(&chat->memory);
     free(chat->source);
 }

@@ -14,12 +14,15 @@ typedef struct isb_chat_template {
     const isb_node *statements;
     const isb_node *tool_statements; /* NULL unless there is a template of its own for tools */
     isb_list special_tokens;         /* bos_token and the like, as a dict's keys and values */
+    json_t *system; /* NULL, or the text for chats that begin with no system message */
 } isb_chat_template;
 
 /* Fills a zeroed `chat`. A missing or wrong template goes into `problem`: the call itself fails
  * only when memory runs out. */
 isb_status isb_chat_template_read(isb_chat_template *chat, const char *folder,
                                   const isb_tokenizer_config *config, isb_error *err);
+/* A template that is named must be right, so this fails if it is not. */
+isb_status isb_chat_template_replace(isb_chat_template *chat, const char *path, isb_error *err);
 void isb_chat_template_release(isb_chat_template *chat);
 
 #endif

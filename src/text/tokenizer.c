@@ -206,6 +206,19 @@ int32_t isb_tokenizer_named_token(const isb_tokenizer *tokenizer, const char *na
     return tokenizer ? (int32_t)isb_id_of_json(json_object_get(tokenizer->named_ids, name)) : -1;
 }
 
+isb_status isb_tokenizer_set_chat(isb_tokenizer *tokenizer, const char *template_path,
+                                  const char *system, isb_error *err)
+{
+    if (!template_path && !system)
+        return ISB_OK;
+    ISB_TRY(isb_tokenizer_require(tokenizer, err));
+    json_decref(tokenizer->chat.system);
+    tokenizer->chat.system = system ? json_string(system) : NULL;
+    if (system && !tokenizer->chat.system)
+        return isb_fail(err, ISB_INVALID, "the system message is not valid UTF-8");
+    return template_path ? isb_chat_template_replace(&tokenizer->chat, template_path, err) : ISB_OK;
+}
+
 const char *isb_tokenizer_chat_template(const isb_tokenizer *tokenizer)
 {
     return tokenizer ? tokenizer->chat.source : NULL;

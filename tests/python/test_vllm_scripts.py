@@ -9,7 +9,7 @@ import types
 
 import pytest
 
-from isobatch import LLM, SamplingParams, TokensPrompt, _driver, _keywords
+from isobatch import LLM, SamplingParams, TokensPrompt, _keywords
 from support.llms import open_llm
 from support.recurrent import DEVICE
 
@@ -80,18 +80,23 @@ def test_max_model_len_is_a_shorter_context(text_model):
             llm.score([5] * 21)
 
 
-def test_the_cache_keeps_within_its_share_of_memory(text_model, llm, monkeypatch):
+def test_the_cache_keeps_within_its_share_of_memory(text_model, llm):
     n_bytes = 256 * llm._model.info.cache_bytes_per_token
     with (
         open_llm(text_model, cache_tokens=0, kv_cache_memory_bytes=n_bytes) as small,
         pytest.raises(ValueError, match="the cache holds 256"),
     ):
         small.generate([5] * 300)
-    monkeypatch.setattr(_driver, "total_bytes", lambda device: 80 * 10**9)
-    info = types.SimpleNamespace(device=b"cuda:0", weight_bytes=16 * 10**9)
+    info = types.SimpleNamespace(device_bytes=80 * 10**9, weight_bytes=16 * 10**9)
     assert _keywords.cache_bytes(types.SimpleNamespace(info=info), 0.5) == 24 * 10**9
     with pytest.raises(MemoryError, match="gpu_memory_utilization"):
         _keywords.cache_bytes(types.SimpleNamespace(info=info), 0.1)
+
+
+def test_a_template_and_a_system_message_can_be_given(text_model, tmp_path):
+    (tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }}.{% endfor %}")
+    with open_llm(text_model, chat_template=tmp_path / "t.jinja", system="S") as llm:
+        assert llm.detokenize(llm.tokenize_chat(MESSAGES)) == "S.Hi."
 
 
 def test_the_llms_logprobs_mode_is_a_default(text_model, llm):

@@ -337,9 +337,7 @@ def test_longrope_takes_its_factors_from_the_context(isobatch, tmp_path):
     start = [TEXTS[0][:50]]
     (alone,) = accuracy.score(isobatch, folder, start, "--dtype", "f32")
     assert alone["logprobs"] == whole["logprobs"][:50]
-    short = accuracy.score(
-        isobatch, folder, start, "--dtype", "f32", "--config", "max_model_len=64"
-    )
+    short = accuracy.score(isobatch, folder, start, "--dtype", "f32", "--max-model-len", 64)
     assert accuracy.worst_error(short, folder) < 1e-3 < accuracy.worst_error([alone], folder)
     assert short[0]["fingerprint"] != alone["fingerprint"]
 

@@ -10,9 +10,8 @@ Module = Any  # a torch.nn.Module
 Tensor = Any  # a torch.Tensor
 
 
-def _as_at_full_context(run: Any, config: Any, hidden: Tensor, position_ids: Tensor) -> Any:
+def _as_at_full_context(run: Any, context: int, hidden: Tensor, position_ids: Tensor) -> Any:
     """LongRoPE picks its factors by the largest position, and the engine's are the context's."""
-    context = getattr(config, "max_model_len", None) or config.max_position_embeddings
     longer = torch.nn.functional.pad(position_ids, (0, 1), value=context - 1)
     return tuple(table[:, :-1] for table in run(hidden, longer))
 
@@ -29,6 +28,7 @@ class Parts:
         self.outer: Module = getattr(model, "_orig_mod", model)
         self.core = core
         self.config = core.config.get_text_config()
+        self.context = 0  # the engine's, once there is one
         self.stack: Module = getattr(core.base_model, "language_model", core.base_model)
         own = {id(parameter) for parameter in core.parameters()}
         for name, parameter in model.named_parameters():
@@ -63,7 +63,7 @@ class Parts:
             return None
         exact = type(own)(own.config)
         if getattr(own, "rope_type", None) == "longrope":
-            exact.forward = functools.partial(_as_at_full_context, exact.forward, own.config)
+            exact.forward = functools.partial(_as_at_full_context, exact.forward, self.context)
         return exact
 
     @property

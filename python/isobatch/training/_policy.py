@@ -111,6 +111,7 @@ class Policy:
         self.llm: LLM = _FollowingLLM(
             parts, follower, self._folder.name, tokenizer=tokenizer, **llm_options
         )
+        parts.context = self.llm.max_model_len
         n_given, n_needed = sum(w.tensor.numel() for w in weights), self._info.n_parameters
         if n_given < n_needed:
             raise ValueError(f"the model has {n_given} parameters, and its config needs {n_needed}")

@@ -48,6 +48,12 @@ int interruption(void)
     return caught_signal;
 }
 
+void forget_interruption(void)
+{
+    caught_signal = 0;
+    catch_interruptions();
+}
+
 void clear_progress(void)
 {
     if (progress.on_screen)

@@ -11,6 +11,8 @@ void catch_interruptions(void);
 
 /* The signal that came, or 0. */
 int interruption(void);
+/* Goes on as if none had. */
+void forget_interruption(void);
 
 /* Writes "isobatch: <message>". */
 PRINTF(1) void report(const char *format, ...);

@@ -7,6 +7,7 @@
 
 bool run_verify(const options *flags, isb_error *err);
 bool run_bench(const options *flags, isb_error *err);
+bool run_chat(const options *flags, isb_error *err);
 bool run_server(const options *flags, isb_error *err);
 
 #endif

@@ -25,6 +25,8 @@ static bool run(const options *flags, isb_error *err)
         silence_progress();
     if (flags->job.command == SERVE)
         return run_server(flags, err);
+    if (flags->job.command == CONVERSE)
+        return run_chat(flags, err);
     if (flags->job.command == VERIFY)
         return run_verify(flags, err);
     return flags->job.command == BENCH ? run_bench(flags, err) : run_requests(&flags->job, err);

@@ -1,5 +1,6 @@
 #include "app/cli/options.h"
 
+#include "app/cli/spellings.h"
 #include "app/jobs/reader.h"
 #include "app/jobs/rows.h"
 #include "app/server/budget.h"
@@ -15,20 +16,26 @@
 enum {
     WITH_REQUESTS = GENERATE | SCORE | TOKENIZE | VERIFY,
     WITH_RESULTS = GENERATE | SCORE | TOKENIZE,
-    WITH_WEIGHTS = GENERATE | SCORE | VERIFY | BENCH | SERVE,
-    EVERY_COMMAND = WITH_REQUESTS | BENCH | SERVE,
+    WITH_WEIGHTS = GENERATE | SCORE | VERIFY | BENCH | SERVE | CONVERSE,
+    WITH_CHATS = WITH_REQUESTS | SERVE | CONVERSE,
+    EVERY_COMMAND = WITH_CHATS | BENCH,
 };
+
+#define EXAMPLE_MODEL "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 static const struct {
     command command;
-    const char *name, *help;
+    const char *name, *help, *example_flags;
 } commands[] = {
-    {GENERATE, "generate", "complete prompts"},
-    {SCORE, "score", "give the log-probability of each token of a text"},
-    {TOKENIZE, "tokenize", "show the token ids that generate would feed the model"},
-    {VERIFY, "verify", "check, on this machine, that no batch changes one bit"},
-    {BENCH, "bench", "measure speed"},
-    {SERVE, "serve", "answer OpenAI's API over HTTP"},
+    {GENERATE, "generate", "complete prompts", " --chat --prompt \"Why is the sky blue?\""},
+    {CONVERSE, "chat", "talk with a model in the terminal", " --system \"Be brief.\""},
+    {SCORE, "score", "give the log-probability of each token of a text",
+     " -i texts.jsonl -o scores.jsonl"},
+    {TOKENIZE, "tokenize", "show the token ids that generate would feed the model",
+     " --chat --prompt Hello"},
+    {VERIFY, "verify", "check, on this machine, that no batch changes one bit", ""},
+    {BENCH, "bench", "measure speed", " --sequences 16 --prompt-tokens 128"},
+    {SERVE, "serve", "answer OpenAI's API over HTTP", " --port 8000"},
 };
 
 typedef enum flag_kind {
@@ -40,6 +47,7 @@ typedef enum flag_kind {
     COUNT_32,
     COUNT_64,
     PORT,
+    SHARE,
 } flag_kind;
 
 typedef struct flag {
@@ -54,8 +62,8 @@ typedef struct flag {
 
 static const flag flags[] = {
     {"Input and output", "", HEADING, EVERY_COMMAND, 0, ""},
-    {"model", "M", WORD, EVERY_COMMAND, AT(job.model),
-     "a folder, or a hub id with an optional @revision"},
+    {"model", "M", WORD, EVERY_COMMAND, AT(job.model), "or -m, or M alone: a folder, or a hub id"},
+    {"revision", "R", WORD, EVERY_COMMAND, AT(revision), "of the hub id; the same as M@R"},
     {"tokenizer", "T", WORD, EVERY_COMMAND, AT(job.tokenizer),
      "a folder or hub id to take the tokenizer from"},
     {"prompt", "TEXT", WORDS, WITH_REQUESTS, AT(job.prompts), "may be repeated"},
@@ -71,7 +79,11 @@ static const flag flags[] = {
     {"overwrite", "", SWITCH, WITH_RESULTS, AT(job.overwrite), "replace the output if it exists"},
     {"resume", "", SWITCH, GENERATE | SCORE, AT(job.resume), "carry on with an unfinished output"},
     {"chat", "", SWITCH, WITH_REQUESTS, AT(job.chat), "send each prompt as a user's message"},
-    {"date", "YYYY-MM-DD", WORD, WITH_REQUESTS | SERVE, AT(job.date),
+    {"system", "TEXT", WORD, WITH_CHATS, AT(job.loading.system),
+     "for chats that have no system message; implies --chat"},
+    {"chat-template", "FILE", WORD, WITH_CHATS, AT(job.loading.chat_template),
+     "in place of the model's"},
+    {"date", "YYYY-MM-DD", WORD, WITH_CHATS, AT(job.date),
      "for chat templates that print the date"},
     {"json", "", SWITCH, WITH_RESULTS | BENCH, AT(job.json), "write JSON, not text"},
     {"digest", "", SWITCH, GENERATE | SCORE, AT(job.digest), "add a hash of all the logits"},
@@ -85,8 +97,11 @@ static const flag flags[] = {
     {"random-weights", "", SWITCH, WITH_WEIGHTS, AT(job.loading.random_weights),
      "seeded weights: only config.json is needed"},
     {"config", "KEY=VALUE", WORDS, WITH_WEIGHTS, AT(config), "override a key of config.json"},
-    {"generation-config", "auto|none", CHOICE, GENERATE | SCORE | VERIFY | SERVE,
-     AT(generation_config), "none: take no sampling defaults from the model"},
+    {"hf-overrides", "JSON", WORD, WITH_WEIGHTS, AT(hf_overrides), "the same, as one object"},
+    {"max-model-len", "N", COUNT_64, WITH_WEIGHTS, AT(job.loading.max_context),
+     "shorten the context"},
+    {"generation-config", "auto|none", CHOICE, WITH_WEIGHTS & ~BENCH, AT(generation_config),
+     "none: take no sampling defaults from the model"},
     {"passes", "N", COUNT_64, WITH_WEIGHTS, AT(job.loading.passes),
      "through a looped model's layers"},
 
@@ -99,6 +114,8 @@ static const flag flags[] = {
     {"pad-to", "N", COUNT_32, WITH_WEIGHTS, AT(job.engine.pad_to),
      "round each step up to a multiple of N tokens"},
     {"cache-tokens", "N", COUNT_64, WITH_WEIGHTS, AT(job.engine.cache_tokens), "room in the cache"},
+    {"gpu-memory-utilization", "X", SHARE, WITH_WEIGHTS, AT(job.gpu_share),
+     "share for the weights and the cache"},
     {"no-prefix-cache", "", SWITCH, WITH_WEIGHTS, AT(job.engine.no_prefix_cache),
      "compute shared prefixes again"},
 
@@ -131,12 +148,6 @@ static const flag flags[] = {
      "for a request to arrive; default 60"},
 };
 
-/* The spellings of Mamba's own generation script. */
-static const char *const aliases[][2] = {
-    {"model-name", "model"}, {"topp", "top-p"},        {"topk", "top-k"},
-    {"minp", "min-p"},       {"genlen", "max-tokens"},
-};
-
 /* One flag of the command line, and the words after it. */
 typedef struct cursor {
     char name[64]; /* without "--", and with "-" for "_" */
@@ -149,9 +160,6 @@ static void spell_as_flag(char name[64], const char *text, size_t length)
     snprintf(name, 64, "%.*s", (int)length, text);
     for (char *at = strchr(name, '_'); at; at = strchr(at, '_'))
         *at = '-';
-    for (size_t i = 0; i < COUNT(aliases); i++)
-        if (strcmp(name, aliases[i][0]) == 0)
-            snprintf(name, 64, "%s", aliases[i][1]);
 }
 
 static bool take_value(cursor *at, bool is_switch, const char **value, isb_error *err)
@@ -185,6 +193,9 @@ static bool set_count(const flag *found, void *field, const char *value, isb_err
         return (end != value && !*end && count == (uint16_t)count) ||
                fail(err, "--%s needs a number from 0 to 65535, not \"%s\"", found->name, value);
     }
+    /* As in vLLM, k is 1,000 and K is 1,024. */
+    if (is_choice(end, "k|K") && count < INT32_MAX && count > 0)
+        count *= *end++ == 'k' ? 1000 : 1024;
     if (*end || errno || count < 1 || (found->kind == COUNT_32 && count > INT32_MAX))
         return fail(err, "--%s needs a whole number from 1, not \"%s\"", found->name, value);
     if (found->kind == COUNT_32)
@@ -194,11 +205,20 @@ static bool set_count(const flag *found, void *field, const char *value, isb_err
     return true;
 }
 
+static bool set_share(const flag *found, double *field, const char *value, isb_error *err)
+{
+    char *end = NULL;
+    *field = strtod(value, &end);
+    return (!*end && *field > 0 && *field <= 1) ||
+           fail(err, "--%s needs a number above 0 and at most 1, not \"%s\"", found->name, value);
+}
+
 static bool set_flag(options *out, const flag *found, cursor *at, isb_error *err)
 {
     const char *value = NULL;
     if (!take_value(at, found->kind == SWITCH, &value, err))
         return false;
+    value = own_flag_value(found->name, value);
     void *field = (char *)out + found->offset;
     if (found->kind == CHOICE && !is_choice(value, found->value_name))
         return fail(err, "--%s must be %s, not \"%s\"", found->name, found->value_name, value);
@@ -209,6 +229,8 @@ static bool set_flag(options *out, const flag *found, cursor *at, isb_error *err
         list->items[list->n++] = value;
     } else if (found->kind == WORD || found->kind == CHOICE) {
         *(const char **)field = value;
+    } else if (found->kind == SHARE) {
+        return set_share(found, field, value, err);
     } else {
         return set_count(found, field, value, err);
     }
@@ -238,10 +260,37 @@ static bool set_default(options *out, const request_key *key, cursor *at, isb_er
     return ok;
 }
 
+static bool pass_over(const idle_flag *idle, cursor *at, isb_error *err)
+{
+    const char *value = NULL;
+    return take_value(at, !idle->takes_value, &value, err) &&
+           (!idle->values || is_choice(value, idle->values) ||
+            fail(err, "--%s %s is not supported, only %s", idle->name, value, idle->values));
+}
+
+static bool fail_unknown_flag(const options *given, const char *dashes, const char *typed,
+                              isb_error *err)
+{
+    guess closest = {.typed = typed};
+    for (size_t i = 0; i < COUNT(flags); i++)
+        if (flags[i].kind != HEADING && flags[i].commands & given->job.command)
+            consider_name(&closest, flags[i].name);
+    for (const request_key *key = request_keys; key->name; key++) {
+        char name[64];
+        spell_as_flag(name, key->name, strlen(key->name));
+        consider_name(&closest, name);
+    }
+    consider_other_engines(&closest);
+    return closest.best[0]
+               ? fail(err, "unknown flag %s%s: did you mean --%s?", dashes, typed, closest.best)
+               : fail(err, "unknown flag %s%s", dashes, typed);
+}
+
 static bool read_flag(options *out, cursor *at, isb_error *err)
 {
+    const char *own_name = own_flag_name(at->name);
     for (size_t i = 0; i < COUNT(flags); i++) {
-        if (flags[i].kind == HEADING || strcmp(flags[i].name, at->name) != 0)
+        if (flags[i].kind == HEADING || strcmp(flags[i].name, own_name) != 0)
             continue;
         /* tokenize lets the engine's flags pass, so that it can stand in for generate. */
         if (!(flags[i].commands & (out->job.command == TOKENIZE ? GENERATE : out->job.command)))
@@ -252,12 +301,13 @@ static bool read_flag(options *out, cursor *at, isb_error *err)
         char name[64];
         spell_as_flag(name, key->name, strlen(key->name));
         const char *negated = negated_name(key, at);
-        if (strcmp(name, negated ? negated : at->name) == 0)
+        if (strcmp(name, negated ? negated : own_name) == 0)
             return out->job.command == BENCH
                        ? fail(err, "--%s does not apply to this command", at->name)
                        : set_default(out, key, at, err);
     }
-    return fail(err, "unknown flag --%s", at->name);
+    const idle_flag *idle = find_idle_flag(at->name);
+    return idle ? pass_over(idle, at, err) : fail_unknown_flag(out, "--", at->name, err);
 }
 
 static bool is_device(const char *name)
@@ -355,10 +405,60 @@ static bool choose_formats(options *out, isb_error *err)
            fail(err, "--output cannot be an Excel file: name it *.csv, which Excel opens");
 }
 
+/* Returns its text, which lives as long as the options; NULL if memory ran out. */
+static const char *keep(options *out, json_t *text)
+{
+    return json_array_append_new(out->texts, text) == 0 ? json_string_value(text) : NULL;
+}
+
+/* A folder has no revisions. */
+static bool pin_revision(options *out, isb_error *err)
+{
+    const char *own = strchr(out->job.model, '@');
+    if (!out->revision || access(out->job.model, F_OK) == 0)
+        return true;
+    if (own)
+        return strcmp(own + 1, out->revision) == 0 ||
+               fail(err, "--revision is %s, but the model names another", out->revision);
+    out->job.model = keep(out, json_sprintf("%s@%s", out->job.model, out->revision));
+    return out->job.model || fail(err, "the model and --revision must be UTF-8");
+}
+
+/* They go before --config's, which therefore win. */
+static bool gather_overrides(options *out, isb_error *err)
+{
+    json_t *overrides = NULL;
+    if (!out->hf_overrides)
+        return true;
+    (void)isb_json_load(isb_string_of(out->hf_overrides), (isb_json_rules){0}, &overrides, NULL);
+    size_t n_new = json_object_size(overrides);
+    const char **items = (const char **)calloc(n_new + out->config.n + 1, sizeof *items);
+    bool ok = json_is_object(overrides) ? items || fail_memory(err)
+                                        : fail(err, "--hf-overrides needs a JSON object");
+    size_t n = 0;
+    for (void *at = json_object_iter(overrides); ok && at;
+         at = json_object_iter_next(overrides, at)) {
+        char *value = isb_json_write(json_object_iter_value(at), 0, NULL);
+        items[n] = value ? keep(out, json_sprintf("%s=%s", json_object_iter_key(at), value)) : NULL;
+        ok = items[n++] || fail_memory(err);
+        free(value);
+    }
+    for (size_t i = 0; ok && i < out->config.n; i++)
+        items[n++] = out->config.items[i];
+    free((void *)out->config.items);
+    out->config = (word_list){items, n};
+    json_decref(overrides);
+    return ok;
+}
+
 static bool check_together(options *out, isb_error *err)
 {
     if (!out->job.model)
         return fail(err, "--model is required");
+    out->serving.name = out->serving.name ? out->serving.name : out->job.model;
+    out->job.chat |= out->job.loading.system && out->job.command != SERVE;
+    if (!pin_revision(out, err) || !gather_overrides(out, err))
+        return false;
     if (out->job.input && out->job.prompts.n)
         return fail(err, "give --prompt or --input, not both");
     if (out->job.loading.device && !is_device(out->job.loading.device))
@@ -384,6 +484,21 @@ static bool check_together(options *out, isb_error *err)
            check_serving(&out->serving, err) && (!out->job.resume || check_resume(out, err));
 }
 
+static bool read_command(options *out, const char *word, isb_error *err)
+{
+    guess closest = {.typed = word};
+    for (size_t i = 0; i < COUNT(commands); i++) {
+        if (strcmp(word, commands[i].name) == 0)
+            out->job.command = commands[i].command;
+        consider_name(&closest, commands[i].name);
+    }
+    if (out->job.command)
+        return true;
+    return closest.best[0]
+               ? fail(err, "unknown command \"%s\": did you mean %s?", word, closest.best)
+               : fail(err, "unknown command \"%s\"", word);
+}
+
 static bool read_word(options *out, cursor *at, isb_error *err)
 {
     const char *word = *at->rest++;
@@ -391,17 +506,24 @@ static bool read_word(options *out, cursor *at, isb_error *err)
     out->version = strcmp(word, "--version") == 0;
     if (out->help || out->version)
         return true;
-    if (!out->job.command) {
-        for (size_t i = 0; i < COUNT(commands); i++)
-            if (strcmp(word, commands[i].name) == 0)
-                out->job.command = commands[i].command;
-        return out->job.command || fail(err, "unknown command \"%s\"", word);
+    if (!out->job.command)
+        return read_command(out, word, err);
+    if (word[0] != '-') {
+        if (out->job.model)
+            return fail(err, "unexpected argument \"%s\"", word);
+        out->job.model = word;
+        return true;
     }
-    if (strncmp(word, "--", 2) != 0)
-        return fail(err, "unexpected argument \"%s\"", word);
     size_t length = strcspn(word, "=");
-    spell_as_flag(at->name, word + 2, length - 2);
+    size_t n_dashes = word[1] == '-' ? 2 : 1;
+    spell_as_flag(at->name, word + n_dashes, length - n_dashes);
     at->attached_value = word[length] ? word + length + 1 : NULL;
+    if (n_dashes == 1) {
+        const char *name = long_flag_name(at->name);
+        if (!name)
+            return fail_unknown_flag(out, "-", at->name, err);
+        spell_as_flag(at->name, name, strlen(name));
+    }
     return read_flag(out, at, err);
 }
 
@@ -413,6 +535,7 @@ bool parse_options(int n_words, char **words, options *out, isb_error *err)
         .job.loading.size = sizeof out->job.loading,
         .job.engine.size = sizeof out->job.engine,
         .job.defaults = json_object(),
+        .texts = json_array(),
         .serving = {.host = "127.0.0.1",
                     .port = 8000,
                     .api_keys.items = calloc((size_t)n_words + 1, sizeof(char *)),
@@ -423,11 +546,11 @@ bool parse_options(int n_words, char **words, options *out, isb_error *err)
                     .max_body_bytes = 4 << 20,
                     .idle_seconds = 60},
     };
-    if (!out->job.prompts.items || !out->config.items || !out->job.defaults ||
+    if (!out->job.prompts.items || !out->config.items || !out->job.defaults || !out->texts ||
         !out->serving.api_keys.items || !out->serving.origins.items || !out->serving.hosts.items)
         return fail_memory(err);
     if (n_words < 2)
-        return fail(err, "name a command: generate, score, tokenize, verify, bench or serve");
+        return fail(err, "name a command: generate, chat, score, tokenize, verify, bench or serve");
     for (cursor at = {.rest = words + 1}; *at.rest;) {
         if (!read_word(out, &at, err))
             return false;
@@ -445,6 +568,7 @@ void release_options(options *parsed)
     free((void *)parsed->serving.origins.items);
     free((void *)parsed->serving.hosts.items);
     json_decref(parsed->job.defaults);
+    json_decref(parsed->texts);
 }
 
 static void print_flag(const char *name, const char *value_name, const char *help)
@@ -465,7 +589,7 @@ void print_help(command chosen)
     };
     unsigned shown = chosen ? chosen : EVERY_COMMAND;
     puts("Inference in which every sequence gets the bits it would get alone.\n\n"
-         "Usage: isobatch COMMAND --model M [FLAG]...\n       isobatch --help | --version\n");
+         "Usage: isobatch COMMAND M [FLAG]...\n       isobatch --help | --version\n");
     for (size_t i = 0; i < COUNT(commands); i++)
         if (commands[i].command & shown)
             printf("  %-10s%s\n", commands[i].name, commands[i].help);
@@ -475,17 +599,23 @@ void print_help(command chosen)
         else if (flags[i].commands & shown)
             print_flag(flags[i].name, flags[i].value_name, flags[i].help);
     }
-    if (shown & (WITH_REQUESTS | SERVE)) {
-        puts(chosen == SERVE ? "\nDefaults for what a request leaves out:"
-                             : "\nA request is one line such as "
-                               "{\"id\": \"a\", \"prompt\": \"Hi\", \"max_tokens\": 3}, with\n"
-                               "prompt, prompt_token_ids or messages. "
-                               "These set defaults for its other keys:");
+    if (shown & WITH_CHATS) {
+        puts(chosen & (SERVE | CONVERSE)
+                 ? "\nDefaults for what a request leaves out:"
+                 : "\nA request is one line such as "
+                   "{\"id\": \"a\", \"prompt\": \"Hi\", \"max_tokens\": 3}, with\n"
+                   "prompt, prompt_token_ids or messages. "
+                   "These set defaults for its other keys:");
         for (const request_key *key = request_keys; key->name; key++) {
             char name[64];
             spell_as_flag(name, key->name, strlen(key->name));
             print_flag(name, value_names[key->kind], key->help);
         }
     }
+    puts("\nFor example:");
+    for (size_t i = 0; i < COUNT(commands); i++)
+        if (commands[i].command & shown)
+            printf("  isobatch %s " EXAMPLE_MODEL "%s\n", commands[i].name,
+                   commands[i].example_flags);
     puts("\nExit status: 0 all done; 1 something failed; 2 wrong usage.");
 }

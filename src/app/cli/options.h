@@ -17,7 +17,8 @@ typedef struct serving_options {
 typedef struct options {
     job_options job;
     bool help, version, quiet;
-    const char *generation_config, *input_format, *output_format;
+    const char *generation_config, *input_format, *output_format, *revision, *hf_overrides;
+    json_t *texts; /* the strings that are not in argv */
     word_list config;
     int32_t sequences, prompt_tokens, new_tokens, repeats;
     serving_options serving;

@@ -59,7 +59,7 @@ typedef struct batch {
     current_request current;
     answer window[WINDOW];
     size_t n_waiting_bytes;
-    uint64_t n_opened, n_written, n_failed, n_reported;
+    uint64_t n_opened, n_written, n_failed, n_reported, n_cut;
     double start_time;
 } batch;
 
@@ -336,6 +336,7 @@ static bool take_result(batch *job, const isb_result *result, isb_error *err)
         return finish_with_error(
             job, slot, result->error->status == ISB_NO_MEMORY ? FAILED_FOR_MEMORY : FAILED,
             result->error->message, err);
+    job->n_cut += result->finish == ISB_LENGTH && job->flags->command == GENERATE;
     if (job->writes_text)
         return take_text(job, slot, result, err);
     if (result->finish == ISB_UNFINISHED)
@@ -453,7 +454,7 @@ static bool set_up(batch *job, isb_error *err)
         !may_overwrite(job, err) || !load_model(&job->loaded, flags, &job->source, err))
         return false;
     if (job->loaded.model &&
-        isb_engine_create(job->loaded.model, &flags->engine, &job->engine, err))
+        isb_engine_create(job->loaded.model, &job->loaded.engine, &job->engine, err))
         return false;
     if (!open_output(&job->out, flags, err) || !set_up_table(job, err) ||
         !open_job_files(&job->past, &job->log, &job->out, &job->source, &job->loaded, err))
@@ -484,6 +485,11 @@ static bool answer_all(batch *job, isb_error *err)
 
 static bool sum_up(const batch *job, isb_error *err)
 {
+    /* Other outputs say so in finish_reason. */
+    if (job->writes_text && job->n_cut > 0)
+        report("%" PRIu64 " of %" PRIu64 " answers reached max_tokens or the end of the context, "
+               "and %s cut: --max-tokens allows more",
+               job->n_cut, job->n_opened, job->n_cut == 1 ? "was" : "were");
     if (job->n_failed && (job->n_opened > 1 || !job->n_reported))
         return fail(err, "%" PRIu64 " of %" PRIu64 " requests failed", job->n_failed,
                     job->n_opened);

@@ -50,7 +50,7 @@ static bool locate_tokenizer(loaded_model *loaded, const job_options *flags, inp
         return fail(err, "--tokenizer: %s", cause.message);
 
     bool all_need_it = flags->command == TOKENIZE || flags->prompts.n > 0;
-    if (all_need_it || flags->command == SERVE || (source && foresee_text(source))) {
+    if (all_need_it || flags->command & (SERVE | CONVERSE) || (source && foresee_text(source))) {
         locating.offline = false;
         if (!isb_tokenizer_locate(loaded->folder, NULL, &locating, folder, &cause))
             return true;
@@ -63,10 +63,12 @@ static bool locate_tokenizer(loaded_model *loaded, const job_options *flags, inp
     return true;
 }
 
-static bool open_tokenizer(loaded_model *loaded, isb_error *err)
+static bool open_tokenizer(loaded_model *loaded, const job_options *flags, isb_error *err)
 {
     const char *folder = loaded->tokenizer_folder ? loaded->tokenizer_folder : loaded->folder;
-    bool ok = isb_tokenizer_open(folder, &loaded->tokenizer, err) == ISB_OK;
+    bool ok = isb_tokenizer_open(folder, &loaded->tokenizer, err) == ISB_OK &&
+              isb_tokenizer_set_chat(loaded->tokenizer, flags->loading.chat_template,
+                                     flags->loading.system, err) == ISB_OK;
     loaded->requests.tokenizer = loaded->tokenizer;
     return ok;
 }
@@ -74,7 +76,7 @@ static bool open_tokenizer(loaded_model *loaded, isb_error *err)
 static bool samples(const job_options *flags)
 {
     const json_t *mode = json_object_get(flags->defaults, "logprobs_mode");
-    return flags->command == GENERATE || flags->command == SERVE ||
+    return flags->command & (GENERATE | SERVE | CONVERSE) ||
            (flags->command == SCORE && isb_json_is(mode, "processed"));
 }
 
@@ -113,6 +115,23 @@ static void mention_defaults(const loaded_model *loaded, const job_options *flag
                access(path, F_OK) == 0 ? "generation_" : "", taken + 2);
 }
 
+static bool fit_limits(loaded_model *loaded, const job_options *flags, isb_error *err)
+{
+    const isb_model_info *info = loaded->info;
+    loaded->engine = flags->engine;
+    if (flags->loading.max_context > info->context_tokens)
+        return fail(err, "--max-model-len is more than the model's context of %d",
+                    info->context_tokens);
+    double allowed = flags->gpu_share * (double)info->device_bytes;
+    double left = allowed - (double)info->weight_bytes;
+    if (allowed > 0 && left < 1)
+        return fail(err, "--gpu-memory-utilization allows %.1f GB, and the weights take %.1f GB",
+                    allowed / 1e9, (double)info->weight_bytes / 1e9);
+    if (allowed > 0 && !loaded->engine.max_cache_bytes)
+        loaded->engine.max_cache_bytes = (int64_t)left;
+    return true;
+}
+
 bool load_model(loaded_model *loaded, const job_options *flags, input *source, isb_error *err)
 {
     bool only_text = flags->command == TOKENIZE;
@@ -139,7 +158,8 @@ bool load_model(loaded_model *loaded, const job_options *flags, input *source, i
     ok = ok && isb_model_locate(flags->model, &locating, &loaded->folder, err) == ISB_OK &&
          isb_model_find_base(loaded->folder, &loaded->base_folder, err) == ISB_OK &&
          locate_tokenizer(loaded, flags, source, err) &&
-         (only_text ? open_tokenizer(loaded, err) : reload_model(loaded, flags, NULL, err));
+         (only_text ? open_tokenizer(loaded, flags, err)
+                    : reload_model(loaded, flags, NULL, err) && fit_limits(loaded, flags, err));
     clear_progress();
     if (ok && samples(flags))
         mention_defaults(loaded, flags);

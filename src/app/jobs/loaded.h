@@ -12,7 +12,8 @@ typedef struct loaded_model {
     isb_model *model;         /* NULL for tokenize */
     isb_tokenizer *tokenizer; /* only for tokenize */
     const isb_model_info *info;
-    double load_seconds; /* without any download */
+    isb_engine_options engine; /* the flags', with the bounds that depend on the model */
+    double load_seconds;       /* without any download */
     char date[32];
     request_context requests;
 } loaded_model;

@@ -11,6 +11,7 @@ typedef enum command {
     VERIFY = 8,
     BENCH = 16,
     SERVE = 32,
+    CONVERSE = 64,
 } command;
 
 typedef enum file_format {
@@ -41,6 +42,7 @@ typedef struct job_options {
     bool chat, json, digest, overwrite, resume;
     isb_model_options loading;
     isb_engine_options engine;
+    double gpu_share; /* of its memory, for the weights and the cache; 0: no limit */
     json_t *defaults; /* of the requests' keys */
 } job_options;
 

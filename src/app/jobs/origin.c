@@ -99,6 +99,8 @@ json_t *describe_origin(const job_options *flags, const input *source, const loa
     origin = put(origin, "generation_config", hash_generation_config(config_folder(loaded), err));
     if (flags->loading.no_sampling_defaults)
         origin = put(origin, "--generation-config", json_string("none"));
+    if (flags->loading.max_context)
+        origin = put(origin, "--max-model-len", json_integer(flags->loading.max_context));
     if (flags->prompt_key)
         origin = put(origin, "--prompt-key", message_json(flags->prompt_key));
     if (flags->output_format != JSON_FILE)

@@ -11,8 +11,8 @@
 
 /* The cells from the seed or the date on never hold a delimiter: see plain_cell. */
 static const char *const generation_keys[] = {
-    "id",     "input",         "text",   "reasoning", "tool_calls", "finish_reason",
-    "error",  "prompt_tokens", "tokens", "logprob",   "seed",       "date",
+    "id",     "input",         "text",   "reasoning_content", "tool_calls", "finish_reason",
+    "error",  "prompt_tokens", "tokens", "logprob",           "seed",       "date",
     "digest", "fingerprint",   NULL};
 static const char *const score_keys[] = {"id",      "input", "error",  "prompt_tokens", "tokens",
                                          "logprob", "date",  "digest", "fingerprint",   NULL};

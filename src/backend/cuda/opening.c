@@ -134,6 +134,7 @@ static isb_status describe_gpu(isb_cuda_device *gpu, int32_t index, isb_error *e
         return isb_fail(err, ISB_INVALID, "ISOBATCH_CUDA_KERNELS is \"%s\", not \"portable\"",
                         kernels);
     gpu->queue.stream = cudaStreamPerThread;
+    base->own_bytes = properties.totalGlobalMem;
     gpu->queue.n_multiprocessors = properties.multiProcessorCount;
     gpu->queue.max_shared_bytes = (int32_t)properties.sharedMemPerBlockOptin;
     gpu->queue.hopper = capability == HOPPER && !(kernels && *kernels);
