@@ -21,7 +21,7 @@ from support.tiny_models import LATER_VARIANTS, ROUND, load_reference, write_mod
 
 PARAMS = SamplingParams(seed=0, max_tokens=4, ignore_eos=True)
 # One for each way in which transformers holds or routes things. The others are slow only together.
-QUICK = ("gemma2", "gemma4-moe", "gpt-oss", "granite-hybrid", "gpt2", "pythia")
+QUICK = ("gemma2", "gemma4-moe", "gpt-oss", "granite-hybrid", "gpt2", "pythia", "qwen3-next")
 VARIANTS = [
     pytest.param(one, marks=() if one in QUICK else pytest.mark.slow) for one in LATER_VARIANTS
 ]
@@ -70,7 +70,7 @@ def test_a_policy_has_the_samplers_bits_and_transformers_gradients(family_model,
         open_policy(model)
 
 
-@pytest.mark.parametrize("variant", ["gemma4-moe", "ministral3"])
+@pytest.mark.parametrize("variant", ["gemma4-moe", "ministral3", "qwen3.5"])
 def test_a_multimodal_model_trains_its_text_part(tmp_path, variant):
     folder = write_model(tmp_path / "old", variant, ROUND, wrapped=True, pad_token_id=0)
     check_update(folder, tmp_path / "new")
@@ -95,3 +95,7 @@ def test_longropes_gradient_has_the_engines_factors(tmp_path):
     expected = gradients(model, reference_values(model, text, torch.ones_like(text), 1)[:1, :, :40])
     with open_policy(model, dtype="f32") as policy:
         assert worst_error(gradients(model, [policy.logprobs(text[:, :40])]), expected) < 1e-3
+    short = text[:, :40]
+    expected = gradients(model, reference_values(model, short, torch.ones_like(short), 1)[:1])
+    with open_policy(model, dtype="f32", max_model_len=64) as policy:
+        assert worst_error(gradients(model, [policy.logprobs(short)]), expected) < 1e-3

@@ -18,12 +18,15 @@ from support.tiny_models import (
     WRAPPERS,
     YARN_ROPE,
     edit_json,
+    family_sizes,
     load_reference,
     write_model,
 )
 
 TEXTS = accuracy.random_texts(ODD["vocab_size"], [100])
 SHAPES = Path(__file__).resolve().parents[3] / "shared/shapes"
+WHOLE_ROTARY = dict(rope_type="default", partial_rotary_factor=1.0)
+KEY_WIDTH = family_sizes("qwen3_5_text", ODD)["linear_key_head_dim"]
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +70,19 @@ def regroup(n_groups, dim=0):
     return lambda x: x.unflatten(dim, (n_groups, -1)).transpose(dim, dim + 1).flatten(dim, dim + 1)
 
 
+def regroup_heads(n_parts, width):
+    """[parts][heads][width] becomes [heads][parts][width]."""
+    return lambda x: x.unflatten(0, (n_parts, -1, width)).transpose(0, 1).flatten(0, 2)
+
+
 def swap_halves(dim):
     return lambda x: x.roll(x.shape[dim] // 2, dim)
+
+
+def swap_key_heads(x):
+    """The queries and keys of Qwen3.5's two key heads."""
+    n_rows = 4 * KEY_WIDTH
+    return torch.cat([x[:n_rows].unflatten(0, (2, 2, -1)).flip(1).flatten(0, 2), x[n_rows:]])
 
 
 def gemma4_rope(**full):
@@ -82,6 +96,24 @@ def gemma4_rope(**full):
 
 # Each makes isobatch compute what an engine that fell into the trap would.
 TRAPS = {
+    "qwen3.5: gains are 1 + w": ("qwen3.5", with_tensors("layernorm", lambda w: w - 1)),
+    "qwen3.5: but not the gated norm's": ("qwen3.5", with_tensors("attn.norm", lambda w: w + 1)),
+    "qwen3.5: gates by head": ("qwen3.5", with_tensors("q_proj", regroup_heads(2, 256))),
+    "qwen3.5: partial rotary": ("qwen3.5", with_keys(rope_parameters=WHOLE_ROTARY)),
+    "qwen3.5: a value head's key head": (
+        "qwen3.5",
+        with_tensors("in_proj_qkv|conv1d", swap_key_heads),
+    ),
+    "qwen3.5: A_log is a logarithm": ("qwen3.5", with_tensors("A_log", lambda w: w.abs().log())),
+    "qwen3.5: the shared expert's gate": (
+        "qwen3.5-moe",
+        with_tensors("shared_expert_gate", torch.zeros_like),
+    ),
+    "qwen3-next: renormalising": ("qwen3-next", with_keys(norm_topk_prob=False)),
+    "qwen3-next: grouped by key head": ("qwen3-next", with_tensors("in_proj_ba", regroup(2))),
+    "lfm2: B, C, x": ("lfm2", with_tensors("conv.in_proj", lambda w: w.roll(len(w) // 3, 0))),
+    "lfm2: the final norm": ("lfm2", with_tensors("embedding_norm", torch.ones_like)),
+    "lfm2: expert_bias chooses": ("lfm2-moe", with_tensors("expert_bias", torch.zeros_like)),
     "gemma2: the scores' cap": ("gemma2", with_keys(attn_logit_softcapping=None)),
     "gemma2: the logits' cap": ("gemma2", with_keys(final_logit_softcapping=None)),
     "gemma2: query_pre_attn_scalar": ("gemma2", with_keys(query_pre_attn_scalar=22)),
@@ -123,7 +155,7 @@ TRAPS = {
     ),
     "phi3: partial rotary": (
         "phi3",
-        with_keys(rope_parameters=dict(rope_type="default", partial_rotary_factor=1.0)),
+        with_keys(rope_parameters=WHOLE_ROTARY),
     ),
     "phi3: gates come first": ("phi3", with_tensors("gate_up_proj", swap_halves(0))),
     "olmo2: a gain for every head": (
@@ -142,7 +174,7 @@ TRAPS = {
     "granite: no rotary": ("granite-hybrid", with_keys(position_embedding_type="rope")),
     "glm4: half rotary": (
         "glm4-moe",
-        with_keys(rope_parameters=dict(rope_type="default", partial_rotary_factor=1.0)),
+        with_keys(rope_parameters=WHOLE_ROTARY),
     ),
     "nemotron-3: the shared expert": (
         "nemotron-3",
@@ -186,7 +218,16 @@ def assert_same_results(isobatch, folder, expected_folder, same_fingerprint=True
 
 
 @pytest.mark.parametrize(
-    "variant", ["qwen3-moe", "deepseek-v3", "mixtral", "granite-hybrid", "nemotron-3", "pythia"]
+    "variant",
+    [
+        "qwen3-moe",
+        "deepseek-v3",
+        "mixtral",
+        "granite-hybrid",
+        "nemotron-3",
+        "pythia",
+        "qwen3.5-moe",
+    ],
 )
 def test_tensors_as_transformers_holds_them_are_the_same_model(
     isobatch, original, tmp_path, variant
@@ -229,6 +270,8 @@ def test_gpt2_loads_under_its_published_names(isobatch, original, tmp_path):
         ),
         ("gpt-oss", ["layer_types"], dict(swiglu_limit=1.0, hidden_act="relu")),
         ("pythia", ["rope_parameters"], dict(rotary_pct=0.5, rotary_emb_base=10000)),
+        ("qwen3.5", ["layer_types"], dict(full_attention_interval=2)),
+        ("lfm2", ["layer_types"], dict(full_attn_idxs=[1])),
         ("smollm3", ["no_rope_layers"], dict(no_rope_layer_interval=2)),
         ("granite-hybrid", [], dict(layer_types=["mamba", "attention"])),
     ],
@@ -397,6 +440,10 @@ def real_shapes():
         "Mixtral-8x7B": dict(num_hidden_layers=1, num_local_experts=2),
         "GLM-4.5-Air": dict(n_routed_experts=8),
         "gpt-oss-20b": dict(num_local_experts=4),
+        "Qwen3.5-9B": dict(num_hidden_layers=4),
+        "Qwen3.6-35B-A3B": dict(num_hidden_layers=4, num_experts=16),
+        "Qwen3-Next-80B-A3B": dict(num_hidden_layers=4, num_experts=16),
+        "LFM2-1.2B": dict(num_hidden_layers=3),
     }
     others = [
         *("GLM-4.7-Flash", "Mistral-7B-v0.3", "OLMo-2-7B", "Olmo-3.1-32B", "Phi-4-mini", "phi-4"),

@@ -8,7 +8,16 @@ from support.tiny_models import LATER_VARIANTS, ODD, ROUND, write_model
 
 DEVICE = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
 # Between them these use every operation. The others are slow only together.
-QUICK = ("gemma4-shared", "gemma4-moe", "gpt-oss", "ministral3", "pythia", "gpt2")
+QUICK = (
+    "gemma4-shared",
+    "gemma4-moe",
+    "gpt-oss",
+    "ministral3",
+    "pythia",
+    "gpt2",
+    "qwen3.5-moe",
+    "lfm2",
+)
 
 
 @pytest.mark.heavy
