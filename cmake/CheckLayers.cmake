@@ -21,9 +21,9 @@ set(rules
     "answers base/buffer.h json"
     "requests json answers"
     "app/base json requests"
-    "app/openai json requests app/base"
+    "app/openai base/utf8.h json answers requests app/base"
     "app/jobs json answers requests app/(base|openai)"
-    "app/server base/utf8.h json answers requests app/(base|openai)"
+    "app/server json answers requests app/(base|openai)"
     "app/cli json answers requests app")
 
 file(GLOB_RECURSE files RELATIVE ${SOURCES} ${SOURCES}/*.[ch] ${SOURCES}/*.cu ${SOURCES}/*.cuh)

@@ -74,8 +74,10 @@ static const flag flags[] = {
     {"prompt-key", "NAME", WORD, WITH_REQUESTS, AT(job.prompt_key),
      "the prompt's column or key; the others are carried along"},
     {"output", "FILE", WORD, WITH_RESULTS, AT(job.output), "default: standard output"},
-    {"output-format", "jsonl|csv|tsv", CHOICE, WITH_RESULTS, AT(output_format),
+    {"output-format", "jsonl|csv|tsv|openai", CHOICE, WITH_RESULTS, AT(output_format),
      "default: by the file's name"},
+    {"served-model-name", "NAME", WORD, GENERATE | SERVE, AT(job.served_name),
+     "in answers of OpenAI's form; default: M"},
     {"overwrite", "", SWITCH, WITH_RESULTS, AT(job.overwrite), "replace the output if it exists"},
     {"resume", "", SWITCH, GENERATE | SCORE, AT(job.resume), "carry on with an unfinished output"},
     {"chat", "", SWITCH, WITH_REQUESTS, AT(job.chat), "send each prompt as a user's message"},
@@ -137,7 +139,6 @@ static const flag flags[] = {
      "of a web page that may ask, or *; may be repeated"},
     {"allow-host", "NAME", WORDS, SERVE, AT(serving.hosts),
      "another name for this server, or *; may be repeated"},
-    {"served-model-name", "NAME", WORD, SERVE, AT(serving.name), "default: M"},
     {"max-connections", "N", COUNT_32, SERVE, AT(serving.max_connections), "default 512"},
     {"max-queue", "N", COUNT_32, SERVE, AT(serving.max_queue),
      "sequences beyond a full batch; default 1024"},
@@ -398,6 +399,10 @@ static bool choose_formats(options *out, isb_error *err)
     job->json |= out->output_format != NULL;
     if (job->prompt_key && job->prompts.n)
         return fail(err, "--prompt-key is for --input, not for --prompt");
+    if (job->output_format == OPENAI_FILE &&
+        (job->command != GENERATE || !job->input || job->prompt_key || job->digest))
+        return fail(err, "--output-format openai is for generate, with an OpenAI batch file as its "
+                         "input, and without --prompt-key or --digest");
     if (!out->output_format && has_extension(job->output, "parquet"))
         return fail(err, "--output cannot be " ADVICE_ON_PARQUET);
     return out->output_format ||
@@ -455,7 +460,7 @@ static bool check_together(options *out, isb_error *err)
 {
     if (!out->job.model)
         return fail(err, "--model is required");
-    out->serving.name = out->serving.name ? out->serving.name : out->job.model;
+    out->job.served_name = out->job.served_name ? out->job.served_name : out->job.model;
     out->job.chat |= out->job.loading.system && out->job.command != SERVE;
     if (!pin_revision(out, err) || !gather_overrides(out, err))
         return false;
@@ -577,7 +582,8 @@ static void print_flag(const char *name, const char *value_name, const char *hel
         HELP_COLUMN = 32
     };
     int width = printf("  --%s %s", name, value_name);
-    printf("%*s%s\n", *help ? HELP_COLUMN - width : 0, "", help);
+    int gap = width < HELP_COLUMN ? HELP_COLUMN - width : 1;
+    printf("%*s%s\n", *help ? gap : 0, "", help);
 }
 
 void print_help(command chosen)

@@ -5,7 +5,7 @@
 #include "app/jobs/options.h"
 
 typedef struct serving_options {
-    const char *host, *name;
+    const char *host;
     word_list api_keys, origins, hosts;
     bool serves_trainer;
     uint16_t port;

@@ -1,6 +1,7 @@
 #include "app/jobs/batch.h"
 #include "app/base/terminal.h"
 #include "app/jobs/openai_batch.h"
+#include "app/jobs/openai_output.h"
 #include "app/jobs/replay.h"
 #include "app/jobs/result.h"
 #include "json/json.h"
@@ -18,9 +19,10 @@ enum {
     MAX_REPORTED_FAILURES = 10,
 };
 
-/* The place of one sample in the output. */
+/* The place of one line in the output: of a sample, or in OpenAI's format of a whole request. */
 typedef struct answer {
-    json_t *id, *row; /* until it is finished */
+    json_t *id, *row; /* until it is finished, as are the next and the format's tools */
+    openai_line *openai;
     char place[32];
     char date[sizeof "YYYY-MM-DD"];
     int32_t sample_index, n_completion_top, n_prompt_top;
@@ -38,7 +40,8 @@ typedef struct answer {
 typedef struct current_request {
     input_request given;
     parsed_request parsed;
-    isb_error refusal; /* if it could not be parsed */
+    openai_line *openai; /* in its place, for OpenAI's format */
+    isb_error refusal;   /* if it could not be parsed */
     request_hashes hashes;
     bool has_no_more_lines; /* in the earlier run's output */
 } current_request;
@@ -46,7 +49,8 @@ typedef struct current_request {
 typedef struct batch {
     const job_options *flags;
     loaded_model loaded;
-    isb_engine *engine; /* NULL for tokenize */
+    served_model served; /* for OpenAI's format */
+    isb_engine *engine;  /* NULL for tokenize */
     input source;
     bool source_ended;
     isb_error source_failure; /* reported once all that was read is answered */
@@ -59,7 +63,7 @@ typedef struct batch {
     current_request current;
     answer window[WINDOW];
     size_t n_waiting_bytes;
-    uint64_t n_opened, n_written, n_failed, n_reported, n_cut;
+    uint64_t n_opened, n_finished, n_written, n_failed, n_reported, n_cut;
     double start_time;
 } batch;
 
@@ -82,22 +86,28 @@ static answer *open_answer(batch *job, const earlier_line *earlier)
     return slot;
 }
 
-static void release_answer(batch *job, answer *slot)
+static void release_question(answer *slot)
 {
-    job->n_waiting_bytes -= slot->line_bytes;
     json_decref(slot->id);
     json_decref(slot->format.tools);
     json_decref(slot->row);
+    destroy_openai_line(slot->openai);
+    slot->id = slot->row = slot->format.tools = NULL;
+    slot->openai = NULL;
+}
+
+static void release_answer(batch *job, answer *slot)
+{
+    job->n_waiting_bytes -= slot->line_bytes;
+    release_question(slot);
     free(slot->line);
 }
 
 /* Takes over `line`. */
 static void finish(batch *job, answer *slot, char *line, size_t n_bytes)
 {
-    json_decref(slot->id);
-    json_decref(slot->format.tools);
-    json_decref(slot->row);
-    slot->id = slot->row = slot->format.tools = NULL;
+    release_question(slot);
+    job->n_finished++;
     slot->line = line;
     slot->line_bytes = n_bytes;
     slot->entry.line_hash = hash_line((isb_string){line, n_bytes});
@@ -137,6 +147,9 @@ static bool finish_with_error(batch *job, answer *slot, verdict given, const cha
     job->n_failed++;
     if (job->n_reported++ < MAX_REPORTED_FAILURES)
         report("%s", placed.message);
+    if (slot->openai)
+        return finish_with_json(job, slot, openai_line_json(slot->openai, slot->id, placed.message),
+                                err);
     if (!job->writes_text)
         return finish_with_json(job, slot, error_json(slot->id, placed.message), err);
     finish(job, slot, NULL, 0);
@@ -154,6 +167,7 @@ static void drop_current(batch *job)
 {
     release_input_request(&job->current.given);
     release_request(&job->current.parsed);
+    destroy_openai_line(job->current.openai);
     job->current = (current_request){0};
 }
 
@@ -165,9 +179,9 @@ static void end_sample(batch *job, bool ends_request)
 }
 
 /* A larger cache would take a prompt that fits the model's context. */
-static bool lacks_memory(batch *job, const isb_error *cause)
+static bool lacks_memory(batch *job, const isb_request *request, const isb_error *cause)
 {
-    int64_t n_tokens = (int64_t)job->current.parsed.request.n_prompt_tokens;
+    int64_t n_tokens = request ? (int64_t)request->n_prompt_tokens : 0;
     return cause->status == ISB_NO_MEMORY ||
            (job->engine && n_tokens > (int64_t)isb_engine_describe(job->engine)->cache_tokens &&
             n_tokens <= job->loaded.info->context_tokens);
@@ -176,15 +190,16 @@ static bool lacks_memory(batch *job, const isb_error *cause)
 static bool start_sample(batch *job, const earlier_line *earlier, isb_error *err)
 {
     isb_request *request = &job->current.parsed.request;
-    isb_error *refusal = &job->current.refusal;
+    isb_error *cause = &job->current.refusal;
     answer *slot = open_answer(job, earlier);
     request->user = slot;
-    bool is_refused = refusal->status != ISB_OK ||
-                      (job->engine && isb_engine_submit(job->engine, request, NULL, refusal));
+    bool is_refused = cause->status != ISB_OK ||
+                      (job->engine && isb_engine_submit(job->engine, request, NULL, cause));
     bool ok = true;
     if (is_refused)
-        ok = finish_with_error(job, slot, lacks_memory(job, refusal) ? REFUSED_FOR_MEMORY : REFUSED,
-                               refusal->message, err);
+        ok = finish_with_error(job, slot,
+                               lacks_memory(job, request, cause) ? REFUSED_FOR_MEMORY : REFUSED,
+                               cause->message, err);
     else if (!job->engine)
         ok = finish_with_result(
             job, slot,
@@ -192,6 +207,37 @@ static bool start_sample(batch *job, const earlier_line *earlier, isb_error *err
             err);
     end_sample(job, is_refused || !job->engine);
     return ok;
+}
+
+static bool finish_openai(batch *job, answer *slot, isb_error *err)
+{
+    openai_line *line = slot->openai;
+    refusal *why = &line->api.refusal;
+    if (!why->status &&
+        finish_with_json(job, slot, openai_line_json(line, slot->id, NULL), &why->cause))
+        return true;
+    if (!why->status)
+        (void)refuse_memory(why);
+    bool was_prepared = line->first_failed != SIZE_MAX;
+    const isb_request *failed =
+        was_prepared ? &line->api.choices[line->first_failed].prompt->request : NULL;
+    verdict given = lacks_memory(job, failed, &why->cause) ? FAILED_FOR_MEMORY
+                    : was_prepared                         ? FAILED
+                                                           : REFUSED;
+    return finish_with_error(job, slot, given, why->cause.message, err);
+}
+
+static bool start_openai(batch *job, const earlier_line *earlier, isb_error *err)
+{
+    openai_line *line = job->current.openai;
+    answer *slot = line->user = open_answer(job, earlier);
+    slot->openai = line;
+    job->current.openai = NULL;
+    if (earlier->fate == COMPARE)
+        take_earlier_seeds(line, earlier->text);
+    start_openai_line(line, job->engine, job->n_opened, job->current.hashes.as_given);
+    drop_current(job);
+    return line->n_running > 0 || finish_openai(job, slot, err);
 }
 
 static bool keep_sample(batch *job, const earlier_line *earlier, isb_error *err)
@@ -202,7 +248,7 @@ static bool keep_sample(batch *job, const earlier_line *earlier, isb_error *err)
         if (!finish_with_copy(job, slot, earlier->text, err))
             return false;
     } else {
-        job->n_written = ++job->n_opened;
+        job->n_written = job->n_finished = ++job->n_opened;
         show_progress("resuming: %" PRIu64 " answers checked", job->n_written);
     }
     job->n_failed += earlier->entry.verdict != ANSWERED;
@@ -231,9 +277,11 @@ static bool take_sample(batch *job, isb_error *err)
         if (earlier.fate == NO_LINE) /* it waits until the files are ready for new lines */
             return true;
         current->has_no_more_lines = earlier.entry.verdict == REFUSED_FOR_MEMORY;
-        take_seed(&job->past, &current->parsed, &earlier);
+        if (!current->openai)
+            take_seed(&job->past, &current->parsed, &earlier);
     }
     return earlier.fate == KEEP ? keep_sample(job, &earlier, err)
+           : current->openai    ? start_openai(job, &earlier, err)
                                 : start_sample(job, &earlier, err);
 }
 
@@ -262,6 +310,16 @@ static bool parse_current(batch *job, isb_error *cause)
     return false;
 }
 
+static bool begin_openai(batch *job, json_t *object, const isb_error *cause)
+{
+    current_request *current = &job->current;
+    current->openai = read_openai_line(&job->served, object, cause);
+    const parsed_request *first = current->openai && current->openai->api.n_choices > 0
+                                      ? current->openai->api.prompts
+                                      : &current->parsed;
+    return current->openai && hash_request(&current->given, &first->request, &current->hashes);
+}
+
 /* `cause` says why the request has no object, if it has none. */
 static bool begin_current(batch *job, isb_error *cause, isb_error *err)
 {
@@ -272,6 +330,8 @@ static bool begin_current(batch *job, isb_error *cause, isb_error *err)
         return fail_memory(err);
     if (json_is_array(object))
         set_failure(cause, "a request must be a JSON object (" ADVICE_ON_ARRAYS ")");
+    if (job->flags->output_format == OPENAI_FILE)
+        return begin_openai(job, json_is_array(object) ? NULL : object, cause) || fail_memory(err);
     if (!object || json_is_array(object) || !parse_current(job, cause)) {
         release_request(parsed);
         current->refusal = *cause;
@@ -331,6 +391,10 @@ static bool take_text(batch *job, answer *slot, const isb_result *result, isb_er
 
 static bool take_result(batch *job, const isb_result *result, isb_error *err)
 {
+    if (job->flags->output_format == OPENAI_FILE) {
+        const openai_line *line = take_openai_result(job->engine, result);
+        return !line || finish_openai(job, line->user, err);
+    }
     answer *slot = result->user;
     if (result->finish == ISB_FAILED)
         return finish_with_error(
@@ -412,8 +476,7 @@ static bool step(batch *job, isb_error *err)
             return false;
     const isb_engine_stats *stats = isb_engine_describe(job->engine);
     show_progress("%" PRIu64 " of %" PRIu64 "%s answered, %" PRIu64 " running, %.0f tokens/s",
-                  job->n_opened - stats->n_running - stats->n_waiting, job->n_opened,
-                  job->source_ended ? "" : "+", stats->n_running,
+                  job->n_finished, job->n_opened, job->source_ended ? "" : "+", stats->n_running,
                   (double)stats->n_computed_tokens / (seconds_now() - job->start_time));
     return true;
 }
@@ -461,6 +524,10 @@ static bool set_up(batch *job, isb_error *err)
         return false;
     if (job->out.table && !job->past.is_active)
         write_output(&job->out, job->table.header, strlen(job->table.header));
+    if (flags->output_format == OPENAI_FILE) {
+        job->served = describe_served(flags->served_name, job->loaded.requests);
+        job->served.requests.chat = false; /* the url says whether a line is a chat */
+    }
     job->has_older_origin = job->past.has_older_reading;
     job->writes_text = writes_text(flags);
     job->writes_to_terminal = isatty(fileno(job->out.file));

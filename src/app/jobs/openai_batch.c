@@ -1,7 +1,5 @@
 #include "app/jobs/openai_batch.h"
 
-#include "app/openai/openai.h"
-
 #include <string.h>
 
 static bool read_envelope(json_t *line, endpoint *to, isb_error *err)
@@ -23,10 +21,18 @@ static bool read_envelope(json_t *line, endpoint *to, isb_error *err)
                 "url must be \"/v1/chat/completions\", \"/v1/completions\" or \"/v1/responses\"");
 }
 
+bool translate_batch_line(json_t *line, endpoint *to, openai_request *out, refusal *why)
+{
+    *out = (openai_request){0};
+    if (!read_envelope(line, to, &why->cause))
+        return refuse_for_cause(why, "");
+    return translate_openai(*to, isb_json_member(line, "body"), out, why) &&
+           (!out->stream || refuse(why, "stream", "stream is not supported in a batch"));
+}
+
+/* In results of our own form. */
 static bool check_answerable(const openai_request *asked, isb_error *err)
 {
-    if (asked->stream)
-        return fail(err, "stream is not supported in a batch");
     if (asked->echo || asked->only_scores)
         return fail(err, "echo and max_tokens 0 are not supported in a batch: use score");
     return json_array_size(asked->requests) == 1 ||
@@ -40,15 +46,13 @@ bool parse_any_request(const request_context *context, json_t *object, parsed_re
         return parse_request(context, object, out, err);
     *out = (parsed_request){0};
     endpoint to = CHAT;
-    if (!read_envelope(object, &to, err))
-        return false;
 
     /* The url says whether this is a chat, whatever --chat says. */
     request_context plain = *context;
     plain.chat = false;
     openai_request asked;
     refusal why;
-    bool ok = translate_openai(to, isb_json_member(object, "body"), &asked, &why);
+    bool ok = translate_batch_line(object, &to, &asked, &why);
     if (!ok)
         *err = why.cause;
     ok = ok && check_answerable(&asked, err) &&

@@ -3,7 +3,10 @@
 #ifndef ISB_APP_JOBS_OPENAI_BATCH_H
 #define ISB_APP_JOBS_OPENAI_BATCH_H
 
-#include "requests/request.h"
+#include "app/openai/openai.h"
+
+/* Sets `*to` from the line's url, and translates its body. Release `out` either way. */
+bool translate_batch_line(json_t *line, endpoint *to, openai_request *out, refusal *why);
 
 /* parse_request, for such a line or one of our own. */
 bool parse_any_request(const request_context *context, json_t *object, parsed_request *out,

@@ -37,6 +37,7 @@ typedef struct word_list {
 typedef struct job_options {
     command command;
     const char *model, *tokenizer, *adapter, *input, *output, *date, *prompt_key;
+    const char *served_name; /* of the model, in answers of OpenAI's form */
     file_format input_format, output_format;
     word_list prompts;
     bool chat, json, digest, overwrite, resume;

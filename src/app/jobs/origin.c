@@ -105,6 +105,8 @@ json_t *describe_origin(const job_options *flags, const input *source, const loa
         origin = put(origin, "--prompt-key", message_json(flags->prompt_key));
     if (flags->output_format != JSON_FILE)
         origin = put(origin, "--output-format", json_string(format_names[flags->output_format]));
+    if (flags->output_format == OPENAI_FILE)
+        origin = put(origin, "--served-model-name", message_json(flags->served_name));
     if (flags->command == GENERATE)
         origin = put(origin, "vocabulary", hash_vocabulary(loaded));
     origin = put(origin, "input",

@@ -2,6 +2,7 @@
 
 #include "app/base/terminal.h"
 #include "app/jobs/durable.h"
+#include "app/jobs/openai_output.h"
 #include "json/json.h"
 
 #include <inttypes.h>
@@ -74,7 +75,9 @@ static isb_string find_plain(const replay *past, isb_string line, const char *ke
 {
     if (past->out->table)
         return plain_cell(past->out->table, line, key);
-    isb_string value = isb_json_member_text(line, key);
+    if (past->out->flags->output_format == OPENAI_FILE)
+        line = find_openai_body(line);
+    isb_string value = line.text ? isb_json_member_text(line, key) : line;
     return value.text && *value.text == '"' ? (isb_string){value.text + 1, value.n_bytes - 2}
                                             : value;
 }

@@ -32,7 +32,7 @@ void set_refusal(refusal *why, int status, const char *param);
 #define refuse_as(why, status, param, ...) \
     (set_refusal((why), (status), (param)), fail(&(why)->cause, __VA_ARGS__))
 #define refuse(why, param, ...) refuse_as((why), STATUS_BAD_REQUEST, (param), __VA_ARGS__)
-#define refuse_memory(why) refuse_as((why), STATUS_INTERNAL, "", "out of memory")
+#define refuse_memory(why) (set_refusal((why), STATUS_INTERNAL, ""), fail_memory(&(why)->cause))
 
 /* The same for a call that has failed with why->cause. */
 #define refuse_for_cause(why, param) (set_refusal((why), status_of(&(why)->cause), (param)), false)

@@ -12,19 +12,14 @@ static const char *fingerprint_of(const workers *team)
 
 static void mail_empty_update(choice *one, bool starts_over, letters *outgoing)
 {
-    update *news = malloc(sizeof *news);
-    if (!news) {
-        (void)refuse_memory(&one->call->refusal);
+    mailed_update *mail = malloc(sizeof *mail);
+    if (!mail) {
+        (void)refuse_memory(&one->exchange->refusal);
         return;
     }
-    *news = (update){.letter.is_update = true,
-                     .choice = one,
-                     .starts_over = starts_over,
-                     .finish = ISB_CANCELLED,
-                     .stop_index = -1,
-                     .stop_token = -1,
-                     .text = {"", 0}};
-    add_letter(outgoing, &news->letter);
+    update news = {one, ISB_CANCELLED, .stop_index = -1, .stop_token = -1, .text = {"", 0}};
+    *mail = (mailed_update){.letter.is_update = true, .starts_over = starts_over, .news = news};
+    add_letter(outgoing, &mail->letter);
 }
 
 /* Takes every call out of the engine and the lanes. With `outgoing` NULL their output is dropped.
@@ -45,22 +40,22 @@ static void abort_calls(workers *team, letters *outgoing)
 {
     letters calls = empty_lanes(team, outgoing);
     for (call *asked; (asked = (call *)pop_letter(&calls));) {
-        for (size_t i = 0; i < asked->n_choices && !asked->refusal.status; i++)
-            if (!asked->choices[i].has_ended)
-                mail_empty_update(&asked->choices[i], false, outgoing);
+        for (size_t i = 0; i < asked->api.n_choices && !asked->api.refusal.status; i++)
+            if (!asked->api.choices[i].has_ended)
+                mail_empty_update(&asked->api.choices[i], false, outgoing);
         add_letter(outgoing, &asked->letter);
     }
 }
 
 static void start_over(call *asked, letters *outgoing)
 {
-    for (choice *one = asked->choices; one < asked->choices + asked->n_choices; one++) {
+    for (choice *one = asked->api.choices; one < asked->api.choices + asked->api.n_choices; one++) {
         one->n_sent_tokens = one->n_sent_bytes = one->n_logprobs = 0;
         one->has_ended = false;
     }
     asked->n_logprobs = 0;
     asked->has_started_over = true;
-    mail_empty_update(asked->choices, true, outgoing);
+    mail_empty_update(asked->api.choices, true, outgoing);
 }
 
 /* They go before the calls that came later. */
@@ -70,12 +65,12 @@ static void restart_calls(workers *team, const char *cause, letters *outgoing)
     letters later = team->held;
     team->held = (letters){0};
     for (call *asked; (asked = (call *)pop_letter(&calls));) {
-        if (!asked->refusal.status && asked->asked.stream && asked->has_mailed)
-            (void)refuse_as(&asked->refusal, STATUS_UNAVAILABLE, "",
+        if (!asked->api.refusal.status && asked->api.asked.stream && asked->has_mailed)
+            (void)refuse_as(&asked->api.refusal, STATUS_UNAVAILABLE, "",
                             "%s while this stream was paused: send the request again", cause);
-        if (!asked->refusal.status)
+        if (!asked->api.refusal.status)
             start_over(asked, outgoing);
-        add_letter(asked->refusal.status ? outgoing : &team->held, &asked->letter);
+        add_letter(asked->api.refusal.status ? outgoing : &team->held, &asked->letter);
     }
     for (letter *next; (next = pop_letter(&later));)
         add_letter(&team->held, next);
@@ -124,7 +119,7 @@ static isb_status update_weights(workers *team, const order *given, letters *out
 static void carry_out(workers *team, call *asked, letters *outgoing)
 {
     const order *given = &asked->order;
-    refusal *why = &asked->refusal;
+    refusal *why = &asked->api.refusal;
     isb_status status = ISB_OK;
     json_t *reply = json_pack("{ss}", "status",
                               given->kind == PAUSE    ? "paused"
@@ -193,14 +188,15 @@ void admit_held(workers *team, letters *outgoing)
     team->held = (letters){0};
     for (call *asked; (asked = (call *)pop_letter(&held));) {
         if (may_run) {
-            snprintf(asked->fingerprint, sizeof asked->fingerprint, "%s", fingerprint_of(team));
+            snprintf(asked->api.fingerprint, sizeof asked->api.fingerprint, "%s",
+                     fingerprint_of(team));
             if (enter_lane(&team->calls, asked))
                 continue;
         } else if (team->is_stopping && !team->calls.engine) {
-            (void)refuse_as(&asked->refusal, STATUS_UNAVAILABLE, "",
+            (void)refuse_as(&asked->api.refusal, STATUS_UNAVAILABLE, "",
                             "the server is asleep, and shutting down");
         }
-        bool has_ended = asked->refusal.status || atomic_load(&asked->abandoned);
+        bool has_ended = asked->api.refusal.status || atomic_load(&asked->abandoned);
         add_letter(has_ended ? outgoing : &team->held, &asked->letter);
     }
 }

@@ -20,19 +20,13 @@ typedef struct lane {
 
 static bool submit(lanes *all, const lane *own, call *asked, size_t index)
 {
-    choice *one = &asked->choices[index];
-    isb_request request = one->prompt->request;
-    request.user = one;
-    request.sample_index = (int32_t)(index % (size_t)one->prompt->n_samples);
+    choice *one = &asked->api.choices[index];
+    isb_request request = request_of_choice(one);
     request.group = own->group;
-    if (scores_prompt_once(asked) && index > 0) {
-        request.score_from = 0;
-        request.top_logprobs = one->prompt->n_completion_top;
-    }
     request.cache_salt = (isb_string){(const char *)&asked->salt, sizeof asked->salt};
-    if (isb_engine_submit(all->engine, &request, &one->id, &asked->refusal.cause) != ISB_OK) {
+    if (isb_engine_submit(all->engine, &request, &one->id, &asked->api.refusal.cause) != ISB_OK) {
         asked->n_unsubmitted = 0;
-        return refuse_for_cause(&asked->refusal, "");
+        return refuse_for_cause(&asked->api.refusal, "");
     }
     asked->n_unsubmitted--;
     asked->n_in_engine++;
@@ -51,13 +45,13 @@ static bool has_valid_tokens(const isb_request *request, int32_t vocab_size)
  * goes first, so that a bad call is refused before any work or output. */
 static size_t most_doubtful_choice(const call *asked)
 {
-    size_t n_samples = asked->n_choices / asked->n_prompts;
+    size_t n_samples = asked->api.n_choices / asked->api.n_prompts;
     size_t longest = 0;
-    for (size_t i = 0; i < asked->n_prompts; i++) {
-        const isb_request *request = &asked->prompts[i].request;
-        if (!has_valid_tokens(request, asked->model->vocab_size))
+    for (size_t i = 0; i < asked->api.n_prompts; i++) {
+        const isb_request *request = &asked->api.prompts[i].request;
+        if (!has_valid_tokens(request, asked->api.model->vocab_size))
             return i * n_samples;
-        if (request->n_prompt_tokens > asked->prompts[longest].request.n_prompt_tokens)
+        if (request->n_prompt_tokens > asked->api.prompts[longest].request.n_prompt_tokens)
             longest = i;
     }
     return longest * n_samples;
@@ -78,11 +72,11 @@ static bool check_queue(const lanes *all, call *asked)
 {
     size_t max_batch = (size_t)isb_engine_describe(all->engine)->max_batch;
     uint64_t room = max_batch + all->max_queue;
-    if (asked->n_choices > room)
-        return refuse_as(&asked->refusal, STATUS_TOO_LARGE, "n",
+    if (asked->api.n_choices > room)
+        return refuse_as(&asked->api.refusal, STATUS_TOO_LARGE, "n",
                          "prompts times n is %zu, and the server holds %" PRIu64 " sequences",
-                         asked->n_choices, room);
-    size_t total = asked->n_choices < max_batch ? asked->n_choices : max_batch;
+                         asked->api.n_choices, room);
+    size_t total = asked->api.n_choices < max_batch ? asked->api.n_choices : max_batch;
     size_t n_own = 0;
     for (const lane *one = all->first; one; one = one->next) {
         size_t n_sequences = count_sequences(one, max_batch);
@@ -90,7 +84,7 @@ static bool check_queue(const lanes *all, call *asked)
         n_own += one->tenant == asked->letter.tenant ? n_sequences : 0;
     }
     return total <= room || n_own * QUEUE_SHARE < room ||
-           refuse_as(&asked->refusal, STATUS_TOO_MANY, "",
+           refuse_as(&asked->api.refusal, STATUS_TOO_MANY, "",
                      "the queue of %" PRIu64 " sequences is full", all->max_queue);
 }
 
@@ -112,7 +106,7 @@ static lane *choose_lane(lanes *all, const call *asked)
 {
     size_t step_tokens = (size_t)isb_engine_describe(all->engine)->max_step_tokens;
     bool is_small =
-        asked->n_choices == 1 && asked->prompts[0].request.n_prompt_tokens <= step_tokens;
+        asked->api.n_choices == 1 && asked->api.prompts[0].request.n_prompt_tokens <= step_tokens;
     candidates of_tenant = {0};
     candidates of_user = {0};
     lane **end = &all->first;
@@ -137,13 +131,13 @@ bool enter_lane(lanes *all, call *asked)
         return false;
     lane *own = choose_lane(all, asked);
     if (!own)
-        return refuse_memory(&asked->refusal);
+        return refuse_memory(&asked->api.refusal);
     call **end = &own->calls;
     while (*end)
         end = &(*end)->next_in_lane;
     *end = asked;
     asked->next_in_lane = NULL;
-    asked->n_unsubmitted = asked->n_choices;
+    asked->n_unsubmitted = asked->api.n_choices;
     asked->first_choice = most_doubtful_choice(asked);
     (void)submit(all, own, asked, asked->first_choice);
     return true;
@@ -157,7 +151,7 @@ static bool submit_next(lanes *all, lane *own)
         asked = asked->next_in_lane;
     if (!asked)
         return false;
-    size_t index = asked->n_choices - 1 - asked->n_unsubmitted;
+    size_t index = asked->api.n_choices - 1 - asked->n_unsubmitted;
     own->n_in_engine += submit(all, own, asked, index + (index >= asked->first_choice));
     return true;
 }
@@ -185,9 +179,9 @@ void feed_engine(lanes *all)
 static void cancel_call(lanes *all, call *asked)
 {
     asked->n_unsubmitted = 0;
-    for (size_t i = 0; i < asked->n_choices; i++)
-        if (asked->choices[i].id)
-            isb_engine_cancel(all->engine, asked->choices[i].id);
+    for (size_t i = 0; i < asked->api.n_choices; i++)
+        if (asked->api.choices[i].id)
+            isb_engine_cancel(all->engine, asked->api.choices[i].id);
 }
 
 void cancel_lanes(lanes *all)
@@ -210,7 +204,7 @@ static void sweep_lane(lanes *all, lane *own, letters *done)
 {
     for (call **link = &own->calls; *link;) {
         call *asked = *link;
-        if (asked->refusal.status || atomic_load(&asked->abandoned))
+        if (asked->api.refusal.status || atomic_load(&asked->abandoned))
             cancel_call(all, asked);
         if (asked->n_in_engine + asked->n_unsubmitted > 0) {
             link = &asked->next_in_lane;

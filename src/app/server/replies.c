@@ -1,8 +1,8 @@
 /* Writes answers to clients, whole or as server-sent events. The log names only routes and counts.
  */
 #include "app/base/terminal.h"
-#include "app/server/answer.h"
-#include "app/server/response.h"
+#include "app/openai/answer.h"
+#include "app/openai/response.h"
 #include "app/server/server.h"
 #include "requests/values.h"
 #include "json/json.h"
@@ -37,13 +37,13 @@ static struct evhttp_request *conclude(server *own, connection *client, int stat
 {
     const call *asked = client->work;
     double seconds = seconds_now() - client->start_time;
-    bool has_generated = asked && asked->n_choices > 0 && status == STATUS_OK;
+    bool has_generated = asked && asked->api.n_choices > 0 && status == STATUS_OK;
     own->counts.n_answers[status]++;
     if (has_generated)
-        count_completion(&own->counts, count_prompt_tokens(asked), seconds);
+        count_completion(&own->counts, count_prompt_tokens(&asked->api), seconds);
     if (has_generated && !own->is_quiet)
-        report("%s %d in %.3f s: %s, %zu + %zu tokens", client->route, status, seconds, asked->id,
-               count_prompt_tokens(asked), asked->n_completion_tokens);
+        report("%s %d in %.3f s: %s, %zu + %zu tokens", client->route, status, seconds,
+               asked->api.id, count_prompt_tokens(&asked->api), asked->api.n_completion_tokens);
     else if (status >= STATUS_BAD_REQUEST && !own->is_quiet)
         report("%s %d in %.3f s", client->route, status, seconds);
     struct evhttp_request *request = client->request;
@@ -131,8 +131,9 @@ static bool send_event(call *asked, json_t *value)
 
 static bool send_update(call *asked, const update *news)
 {
-    if (asked->endpoint != RESPONSES)
-        return send_event(asked, answer_json(asked, push(json_array(), choice_json(news)), false));
+    if (asked->api.endpoint != RESPONSES)
+        return send_event(asked,
+                          answer_json(&asked->api, push(json_array(), choice_json(news)), false));
     json_t *events = response_events(news);
     bool ok = events != NULL;
     for (size_t i = 0; ok && i < json_array_size(events); i++)
@@ -141,22 +142,9 @@ static bool send_update(call *asked, const update *news)
     return ok;
 }
 
-static bool keep_choice(call *asked, const update *news)
-{
-    if (asked->endpoint == RESPONSES)
-        return take_update(news);
-    if (!asked->finished_choices) {
-        asked->finished_choices = json_array();
-        for (size_t i = 0; i < asked->n_choices; i++)
-            asked->finished_choices = push(asked->finished_choices, json_null());
-    }
-    return json_array_set_new(asked->finished_choices, (size_t)(news->choice - asked->choices),
-                              choice_json(news)) == 0;
-}
-
 static size_t cost_of(const update *news)
 {
-    const openai_request *asked = &news->choice->call->asked;
+    const openai_request *asked = &news->choice->exchange->asked;
     size_t n_tokens = news->n_tokens;
     if (asked->echo || asked->return_token_ids)
         n_tokens += news->choice->prompt->request.n_prompt_tokens;
@@ -176,7 +164,7 @@ static void gather(server *own, call *asked, const update *news)
     if (asked->answer_bytes <= MAX_FREE_ANSWER_BYTES ||
         can_hold(memory, client->who.tenant, n_more)) {
         hold(memory, &asked->held, client->who.tenant, n_bytes);
-        if (keep_choice(asked, news))
+        if (keep_choice(news))
             return;
         (void)refuse_memory(&why);
     } else if (n_bytes > memory->max_bytes / 2) {
@@ -201,10 +189,10 @@ static void forget_answer(server *own, call *asked)
 {
     hold(&own->clients.memory, &asked->held, asked->connection->who.tenant,
          asked->held.n_bytes - asked->answer_bytes);
-    json_decref(asked->finished_choices);
-    asked->finished_choices = NULL;
-    asked->answer_bytes = asked->n_completion_tokens = asked->n_cached_tokens = 0;
-    for (choice *one = asked->choices; one < asked->choices + asked->n_choices; one++) {
+    json_decref(asked->api.finished_choices);
+    asked->api.finished_choices = NULL;
+    asked->answer_bytes = asked->api.n_completion_tokens = asked->api.n_cached_tokens = 0;
+    for (choice *one = asked->api.choices; one < asked->api.choices + asked->api.n_choices; one++) {
         destroy_answer_parser(one->parser);
         one->parser = NULL;
         one->told = (answer_progress){0};
@@ -213,14 +201,15 @@ static void forget_answer(server *own, call *asked)
     }
 }
 
-static void deliver_update(server *own, const update *news)
+static void deliver_update(server *own, const mailed_update *mail)
 {
-    call *asked = news->choice->call;
+    const update *news = &mail->news;
+    call *asked = call_of(news->choice);
     if (!asked->connection)
         return;
-    if (news->starts_over)
+    if (mail->starts_over)
         forget_answer(own, asked);
-    else if (!asked->asked.stream)
+    else if (!asked->api.asked.stream)
         gather(own, asked, news);
     else if (!keeps_up(asked->connection) || !send_update(asked, news))
         drop_connection(asked->connection);
@@ -228,13 +217,14 @@ static void deliver_update(server *own, const update *news)
 
 static bool send_last_events(call *asked)
 {
-    if (asked->endpoint == RESPONSES)
-        return send_event(asked, last_response_event(asked));
+    if (asked->api.endpoint == RESPONSES)
+        return send_event(asked, last_response_event(&asked->api));
     struct evhttp_request *request = asked->connection->request;
     struct evbuffer *out = evhttp_request_get_output_buffer(request);
-    bool ok = asked->refusal.status ? send_event(asked, refusal_json(&asked->refusal))
-                                    : !asked->asked.include_usage ||
-                                          send_event(asked, answer_json(asked, json_array(), true));
+    bool ok = asked->api.refusal.status
+                  ? send_event(asked, refusal_json(&asked->api.refusal))
+                  : !asked->api.asked.include_usage ||
+                        send_event(asked, answer_json(&asked->api, json_array(), true));
     if (!ok || evbuffer_add_printf(out, "data: [DONE]\n\n") < 0)
         return false;
     evhttp_send_reply_chunk(request, out);
@@ -244,7 +234,7 @@ static bool send_last_events(call *asked)
 static void end_stream(server *own, call *asked)
 {
     connection *client = asked->connection;
-    int status = asked->refusal.status ? asked->refusal.status : STATUS_OK;
+    int status = asked->api.refusal.status ? asked->api.refusal.status : STATUS_OK;
     if (!send_last_events(asked)) {
         drop_connection(client);
         return;
@@ -257,14 +247,11 @@ static void finish_call(server *own, call *asked)
     connection *client = asked->connection;
     if (client && asked->is_streaming)
         end_stream(own, asked);
-    else if (client && asked->refusal.status)
-        send_refusal(own, client, &asked->refusal);
-    else if (client && asked->endpoint == RESPONSES)
-        send_json(own, client, STATUS_OK, response_json(asked));
+    else if (client && asked->api.refusal.status)
+        send_refusal(own, client, &asked->api.refusal);
     else if (client)
         send_json(own, client, STATUS_OK,
-                  asked->reply ? json_incref(asked->reply)
-                               : answer_json(asked, json_incref(asked->finished_choices), true));
+                  asked->reply ? json_incref(asked->reply) : whole_answer_json(&asked->api));
     hold(&own->clients.memory, &asked->held, 0, 0);
     destroy_call(asked);
 }
@@ -276,7 +263,7 @@ bool deliver_mail(server *own)
         if (!next)
             return false;
         if (next->is_update) {
-            deliver_update(own, (update *)next);
+            deliver_update(own, (mailed_update *)next);
             free(next);
         } else {
             finish_call(own, (call *)next);

@@ -208,19 +208,15 @@ static bool start_call(server *own, connection *client, const route *found, refu
         free(asked);
         return refuse_memory(why);
     }
-    asked->model = &own->model;
-    asked->endpoint = to;
+    asked->api.model = &own->model;
+    asked->api.endpoint = to;
     asked->order.kind = found->order;
     asked->body = copy;
     asked->body_bytes = evbuffer_get_length(body);
     evbuffer_remove(body, copy, asked->body_bytes);
     asked->connection = client;
-    asked->created = time(NULL);
-    snprintf(asked->id, sizeof asked->id, "%s%08x%08x%08x",
-             to == CHAT        ? "chatcmpl-"
-             : to == RESPONSES ? "resp_"
-                               : "cmpl-",
-             id[0], id[1], id[2]);
+    asked->api.created = time(NULL);
+    name_exchange(&asked->api, id);
     asked->letter.tenant = client->who.tenant;
     memcpy(asked->salt.owner, client->who.cache_owner, sizeof asked->salt.owner);
     hold(&own->clients.memory, &asked->held, client->who.tenant, BODY_COST * asked->body_bytes);

@@ -42,7 +42,7 @@ static void write_reply(call *asked)
     asked->reply = text ? isb_json_verbatim((isb_string){text, n_bytes}) : NULL;
     free(text);
     if (!asked->reply)
-        (void)refuse_memory(&asked->refusal);
+        (void)refuse_memory(&asked->api.refusal);
 }
 
 static void *read_calls(workers *team, mailbox *box)
@@ -55,9 +55,10 @@ static void *read_calls(workers *team, mailbox *box)
         pthread_rwlock_unlock(&team->model_lock);
         if (asked->reply)
             write_reply(asked);
-        memcpy(asked->salt.identity, asked->asked.identity_hash, sizeof asked->salt.identity);
-        bool is_order = is_wanted && asked->order.kind && !asked->refusal.status;
-        post(asked->n_choices || is_order ? &team->to_stepper : &team->to_network, &asked->letter);
+        memcpy(asked->salt.identity, asked->api.asked.identity_hash, sizeof asked->salt.identity);
+        bool is_order = is_wanted && asked->order.kind && !asked->api.refusal.status;
+        post(asked->api.n_choices || is_order ? &team->to_stepper : &team->to_network,
+             &asked->letter);
     }
     return NULL;
 }
@@ -84,46 +85,23 @@ static void *copy_to(char **room, const void *from, size_t n_bytes)
     return n_bytes ? memcpy(start, from, n_bytes) : start;
 }
 
-static update *make_update(choice *one, const isb_result *result)
+/* NULL if memory runs out. */
+static mailed_update *copy_update(update news)
 {
-    size_t first = one->n_sent_tokens;
-    size_t n_tokens = result->n_reported - first;
-    size_t n_top = (size_t)result->n_top;
-    size_t n_bytes = result->text_bytes - one->n_sent_bytes;
-    update *news =
-        malloc(sizeof *news + n_bytes +
-               n_tokens * (sizeof(int32_t) + sizeof(float) + n_top * sizeof(isb_token_value)));
-    if (!news)
+    size_t ids_bytes = news.n_tokens * sizeof *news.token_ids;
+    size_t logprobs_bytes = news.n_tokens * sizeof *news.logprobs;
+    size_t top_bytes = news.n_tokens * (size_t)news.n_top * sizeof *news.top;
+    mailed_update *mail =
+        malloc(sizeof *mail + ids_bytes + logprobs_bytes + top_bytes + news.text.n_bytes);
+    if (!mail)
         return NULL;
-    *news = (update){.letter.is_update = true,
-                     .choice = one,
-                     .finish = result->finish,
-                     .n_cached_tokens = result->n_cached_tokens,
-                     .n_tokens = n_tokens,
-                     .n_scored = first ? 0 : result->n_prompt_tokens - result->first_reported,
-                     .n_top = result->n_top,
-                     .stop_index = result->stop_index,
-                     .stop_token = result->stop_token};
-    char *room = (char *)(news + 1);
-    if (n_tokens > 0) {
-        news->token_ids = copy_to(&room, result->token_ids + result->first_reported + first,
-                                  n_tokens * sizeof(int32_t));
-        news->logprobs = copy_to(&room, result->logprobs + first, n_tokens * sizeof(float));
-    }
-    if (n_tokens * n_top > 0)
-        news->top = copy_to(&room, result->top_logprobs + first * n_top,
-                            n_tokens * n_top * sizeof *news->top);
-    news->text = (isb_string){copy_to(&room, result->text + one->n_sent_bytes, n_bytes), n_bytes};
-    one->n_sent_tokens = result->n_reported;
-    one->n_sent_bytes = result->text_bytes;
-    return news;
-}
-
-/* A sequence that has outgrown the cache would do so again, so its client must not retry. */
-static int failure_status(const workers *team, const isb_result *result)
-{
-    int64_t cache_tokens = isb_engine_describe(team->calls.engine)->cache_tokens;
-    return (int64_t)result->n_tokens > cache_tokens ? STATUS_BAD_REQUEST : status_of(result->error);
+    char *room = (char *)(mail + 1);
+    news.token_ids = copy_to(&room, news.token_ids, ids_bytes);
+    news.logprobs = copy_to(&room, news.logprobs, logprobs_bytes);
+    news.top = copy_to(&room, news.top, top_bytes);
+    news.text.text = copy_to(&room, news.text.text, news.text.n_bytes);
+    *mail = (mailed_update){.letter.is_update = true, .news = news};
+    return mail;
 }
 
 static bool has_generated(const isb_result *result)
@@ -134,8 +112,8 @@ static bool has_generated(const isb_result *result)
 static bool take_result(const workers *team, const isb_result *result, letters *outgoing)
 {
     choice *one = result->user;
-    call *asked = one->call;
-    refusal *why = &asked->refusal;
+    call *asked = call_of(one);
+    refusal *why = &asked->api.refusal;
     if (result->finish != ISB_UNFINISHED) {
         one->id = 0;
         asked->n_in_engine--;
@@ -143,22 +121,21 @@ static bool take_result(const workers *team, const isb_result *result, letters *
     if (why->status || !outgoing || (result->finish == ISB_CANCELLED && !has_generated(result)))
         return true;
     if (result->finish == ISB_FAILED)
-        return refuse_as(why, failure_status(team, result), "", "%s", result->error->message);
-    if (asked->asked.logprobs && !asked->asked.stream) {
+        return refuse_result(team->calls.engine, result, why);
+    if (asked->api.asked.logprobs && !asked->api.asked.stream) {
         asked->n_logprobs += result->n_reported * (size_t)(result->n_top + 1) - one->n_logprobs;
         one->n_logprobs = result->n_reported * (size_t)(result->n_top + 1);
         if (asked->n_logprobs > MAX_LOGPROBS)
             return refuse_as(why, STATUS_TOO_LARGE, "logprobs",
                              "the answer has more than %d logprobs: stream it", MAX_LOGPROBS);
     }
-    if (!asked->asked.stream && result->finish == ISB_UNFINISHED)
+    if (!asked->api.asked.stream && result->finish == ISB_UNFINISHED)
         return true;
-    update *news = make_update(one, result);
-    one->has_ended = result->finish != ISB_UNFINISHED;
+    mailed_update *mail = copy_update(next_update(result));
     asked->has_mailed = true;
-    if (news)
-        add_letter(outgoing, &news->letter);
-    return news || refuse_memory(why);
+    if (mail)
+        add_letter(outgoing, &mail->letter);
+    return mail || refuse_memory(why);
 }
 
 void step_engine(workers *team, letters *outgoing)
@@ -180,7 +157,7 @@ static void publish_report(workers *team)
         report.stats.n_waiting = report.stats.n_running = report.stats.cache_tokens_held = 0;
     report.stats.n_waiting += count_unsubmitted(&team->calls);
     for (const letter *one = team->held.first; one; one = one->next)
-        report.stats.n_waiting += ((const call *)one)->n_choices;
+        report.stats.n_waiting += ((const call *)one)->api.n_choices;
     snprintf(report.fingerprint, sizeof report.fingerprint, "%s",
              isb_model_describe(team->source.model)->fingerprint);
     pthread_mutex_lock(&team->report_lock);

@@ -1,6 +1,7 @@
-#include "app/server/answer.h"
+#include "app/openai/answer.h"
 
-#include "app/server/logprobs.h"
+#include "app/openai/logprobs.h"
+#include "app/openai/response.h"
 #include "requests/values.h"
 
 #include <stdlib.h>
@@ -8,13 +9,13 @@
 
 static size_t index_of(const choice *one)
 {
-    return (size_t)(one - one->call->choices);
+    return (size_t)(one - one->exchange->choices);
 }
 
 /* Empty without a tokenizer. */
 static json_t *prompt_text(const choice *one)
 {
-    const isb_tokenizer *tokenizer = one->call->model->requests.tokenizer;
+    const isb_tokenizer *tokenizer = one->exchange->model->requests.tokenizer;
     const isb_request *request = &one->prompt->request;
     char *text = NULL;
     size_t n_bytes = 0;
@@ -30,7 +31,7 @@ static json_t *prompt_text(const choice *one)
 static json_t *chat_choice(const update *news, json_t *made)
 {
     choice *one = news->choice;
-    const openai_request *asked = &one->call->asked;
+    const openai_request *asked = &one->exchange->asked;
     json_t *gained = message_news(one->parser, &one->told, asked->stream);
     json_t *content = json_object_get(gained, "tool_calls") ? json_null() : json_string("");
     json_t *message = one->has_begun ? json_object()
@@ -63,10 +64,10 @@ static json_t *joined_json(const json_t *start, isb_string rest)
 static json_t *completion_choice(const update *news, json_t *made)
 {
     const choice *one = news->choice;
-    const openai_request *asked = &one->call->asked;
+    const openai_request *asked = &one->exchange->asked;
     bool echoes = asked->echo && !one->has_begun;
     json_t *given = isb_json_member(
-        json_array_get(asked->requests, (size_t)(one->prompt - one->call->prompts)), "prompt");
+        json_array_get(asked->requests, (size_t)(one->prompt - one->exchange->prompts)), "prompt");
     json_t *echoed = !echoes ? NULL : given ? json_incref(given) : prompt_text(one);
     made = put(made, "text",
                echoes ? joined_json(echoed, news->text)
@@ -80,7 +81,7 @@ static json_t *completion_choice(const update *news, json_t *made)
 static json_t *tokens_choice(const update *news, json_t *made)
 {
     return put(made, "logprobs",
-               news->choice->call->asked.logprobs ? chat_logprobs_json(news) : json_null());
+               news->choice->exchange->asked.logprobs ? chat_logprobs_json(news) : json_null());
 }
 
 static json_t *finish_json(const update *news)
@@ -104,7 +105,7 @@ static json_t *stop_reason_json(const update *news)
 bool take_update(const update *news)
 {
     choice *one = news->choice;
-    call *asked = one->call;
+    exchange *asked = one->exchange;
     const isb_request *request = &one->prompt->request;
     asked->n_completion_tokens += news->n_tokens - news->n_scored;
     if (!one->has_begun && index_of(one) % (size_t)one->prompt->n_samples == 0)
@@ -121,7 +122,7 @@ bool take_update(const update *news)
 json_t *choice_json(const update *news)
 {
     choice *one = news->choice;
-    const call *asked = one->call;
+    const exchange *asked = one->exchange;
     const isb_request *request = &one->prompt->request;
     size_t n_new = news->n_tokens - news->n_scored;
     if (!take_update(news))
@@ -145,7 +146,7 @@ json_t *choice_json(const update *news)
     return made;
 }
 
-size_t count_prompt_tokens(const call *asked)
+size_t count_prompt_tokens(const exchange *asked)
 {
     size_t n_tokens = 0;
     for (size_t i = 0; i < asked->n_prompts; i++)
@@ -164,7 +165,7 @@ static json_t *lift_prompt_logprobs(json_t *answer)
     return put(answer, "prompt_logprobs", scores);
 }
 
-json_t *answer_json(const call *asked, json_t *choices, bool with_usage)
+json_t *answer_json(const exchange *asked, json_t *choices, bool with_usage)
 {
     const char *kind = asked->endpoint != CHAT ? "text_completion"
                        : asked->asked.stream   ? "chat.completion.chunk"
@@ -190,4 +191,25 @@ json_t *answer_json(const call *asked, json_t *choices, bool with_usage)
                          n_completion, "total_tokens", n_prompt + n_completion,
                          "prompt_tokens_details", "cached_tokens",
                          (json_int_t)asked->n_cached_tokens));
+}
+
+bool keep_choice(const update *news)
+{
+    exchange *asked = news->choice->exchange;
+    if (asked->endpoint == RESPONSES)
+        return take_update(news);
+    if (!asked->finished_choices) {
+        asked->finished_choices = json_array();
+        for (size_t i = 0; i < asked->n_choices; i++)
+            asked->finished_choices = push(asked->finished_choices, json_null());
+    }
+    return json_array_set_new(asked->finished_choices, (size_t)(news->choice - asked->choices),
+                              choice_json(news)) == 0;
+}
+
+json_t *whole_answer_json(const exchange *asked)
+{
+    return asked->endpoint == RESPONSES
+               ? response_json(asked)
+               : answer_json(asked, json_incref(asked->finished_choices), true);
 }

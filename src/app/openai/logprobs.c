@@ -1,4 +1,4 @@
-#include "app/server/logprobs.h"
+#include "app/openai/logprobs.h"
 
 #include "base/utf8.h"
 #include "requests/values.h"
@@ -17,7 +17,7 @@ typedef struct token_bytes {
 
 static const isb_tokenizer *tokenizer_of(const update *news)
 {
-    return news->choice->call->model->requests.tokenizer;
+    return news->choice->exchange->model->requests.tokenizer;
 }
 
 static token_bytes bytes_of(const update *news, int32_t id, uint32_t flags)
@@ -55,7 +55,7 @@ static json_t *chat_entry(const update *news, isb_token_value entry)
     json_t *values = json_array();
     for (size_t i = 0; i < token.n; i++)
         values = push(values, json_integer((unsigned char)token.data[i]));
-    bool names_by_id = news->choice->call->endpoint == TOKENS_OF_TOKENS;
+    bool names_by_id = news->choice->exchange->endpoint == TOKENS_OF_TOKENS;
     json_t *name = name_json(entry.token, names_by_id ? (token_bytes){0} : token);
     json_t *object =
         json_pack("{sososo}", "token", name, "logprob", logprob_json(entry.value), "bytes", values);

@@ -1,9 +1,9 @@
 /* An update's log-probabilities in OpenAI's two forms and vLLM's. Each is NULL if memory runs out.
  */
-#ifndef ISB_APP_SERVER_LOGPROBS_H
-#define ISB_APP_SERVER_LOGPROBS_H
+#ifndef ISB_APP_OPENAI_LOGPROBS_H
+#define ISB_APP_OPENAI_LOGPROBS_H
 
-#include "app/server/call.h"
+#include "app/openai/exchange.h"
 
 json_t *chat_logprobs_json(const update *news);
 

@@ -1,6 +1,6 @@
-#include "app/server/response.h"
+#include "app/openai/response.h"
 
-#include "app/server/answer.h"
+#include "app/openai/answer.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,7 +16,7 @@ static const struct {
 
 /* One part, with its text or as it is before it has any. */
 typedef struct item {
-    const call *asked;
+    const exchange *asked;
     size_t index;
     const isb_answer_part *part;
     bool is_done;
@@ -42,7 +42,7 @@ static json_t *text_part_json(item one)
                : made;
 }
 
-static bool was_cut(const call *asked)
+static bool was_cut(const exchange *asked)
 {
     return asked->choices->finish == ISB_LENGTH || asked->choices->finish == ISB_CANCELLED;
 }
@@ -67,7 +67,7 @@ static json_t *item_json(item one)
 }
 
 /* A stream has shown a broken call, and must still list it. */
-static json_t *output_json(const call *asked)
+static json_t *output_json(const exchange *asked)
 {
     json_t *output = json_array();
     for (item one = {asked, 0, NULL, true};
@@ -78,7 +78,7 @@ static json_t *output_json(const call *asked)
 }
 
 /* The answer's text does not say where its tokens end, so the reasoning is encoded again. */
-static size_t count_reasoning_tokens(const call *asked)
+static size_t count_reasoning_tokens(const exchange *asked)
 {
     size_t n_tokens = 0;
     const isb_answer_part *part = NULL;
@@ -94,7 +94,7 @@ static size_t count_reasoning_tokens(const call *asked)
     return n_tokens < asked->n_completion_tokens ? n_tokens : asked->n_completion_tokens;
 }
 
-static json_t *usage_json(const call *asked)
+static json_t *usage_json(const exchange *asked)
 {
     json_int_t n_input = (json_int_t)count_prompt_tokens(asked);
     json_int_t n_output = (json_int_t)asked->n_completion_tokens;
@@ -112,7 +112,7 @@ static json_t *setting_json(float value)
     return isb_json_verbatim(isb_string_of(digits));
 }
 
-static json_t *empty_response(const call *asked, const char *status)
+static json_t *empty_response(const exchange *asked, const char *status)
 {
     const parsed_request *prompt = asked->prompts;
     json_t *made = json_pack("{sssssIsssosssIsososbs[]snsnsn}", "id", asked->id, "object",
@@ -129,7 +129,7 @@ static json_t *empty_response(const call *asked, const char *status)
     return prompt->date[0] ? put(made, "date", json_string(prompt->date)) : made;
 }
 
-json_t *response_json(const call *asked)
+json_t *response_json(const exchange *asked)
 {
     json_t *made = empty_response(asked, was_cut(asked) ? "incomplete" : "completed");
     if (asked->choices->finish == ISB_LENGTH)
@@ -137,33 +137,34 @@ json_t *response_json(const call *asked)
     return put(put(made, "output", output_json(asked)), "usage", usage_json(asked));
 }
 
-static json_t *event_json(call *asked, const char *subject, const char *verb)
+static json_t *event_json(exchange *asked, const char *subject, const char *verb)
 {
     return json_pack("{sosI}", "type", json_sprintf("response.%s%s", subject, verb),
                      "sequence_number", (json_int_t)asked->n_events++);
 }
 
-static json_t *item_event(call *asked, item one, const char *verb)
+static json_t *item_event(exchange *asked, item one, const char *verb)
 {
     json_t *made = event_json(asked, "output_item", verb);
     made = put(made, "output_index", json_integer((json_int_t)one.index));
     return put(made, "item", item_json(one));
 }
 
-static json_t *inner_event(call *asked, item one, const char *subject, const char *verb)
+static json_t *inner_event(exchange *asked, item one, const char *subject, const char *verb)
 {
     json_t *made = put(event_json(asked, subject, verb), "item_id", item_id(one));
     made = put(made, "output_index", json_integer((json_int_t)one.index));
     return one.part->kind == ISB_PART_CALL ? made : put(made, "content_index", json_integer(0));
 }
 
-static json_t *text_event(call *asked, item one, const char *verb, const char *key, json_t *text)
+static json_t *text_event(exchange *asked, item one, const char *verb, const char *key,
+                          json_t *text)
 {
     json_t *made = put(inner_event(asked, one, kinds[one.part->kind].event, verb), key, text);
     return one.part->kind == ISB_PART_CONTENT ? put(made, "logprobs", json_array()) : made;
 }
 
-static json_t *push_part_event(json_t *events, call *asked, item one, const char *verb)
+static json_t *push_part_event(json_t *events, exchange *asked, item one, const char *verb)
 {
     if (one.part->kind == ISB_PART_CALL)
         return events;
@@ -171,7 +172,7 @@ static json_t *push_part_event(json_t *events, call *asked, item one, const char
                 put(inner_event(asked, one, "content_part", verb), "part", text_part_json(one)));
 }
 
-static json_t *push_item_events(json_t *events, call *asked, item one, size_t n_told_bytes)
+static json_t *push_item_events(json_t *events, exchange *asked, item one, size_t n_told_bytes)
 {
     isb_string text = one.part->text;
     if (n_told_bytes == 0) {
@@ -195,7 +196,7 @@ static json_t *push_item_events(json_t *events, call *asked, item one, size_t n_
 json_t *response_events(const update *news)
 {
     choice *only = news->choice;
-    call *asked = only->call;
+    exchange *asked = only->exchange;
     answer_progress *told = &only->told;
     if (!take_update(news))
         return NULL;
@@ -215,7 +216,7 @@ json_t *response_events(const update *news)
     return events;
 }
 
-json_t *last_response_event(call *asked)
+json_t *last_response_event(exchange *asked)
 {
     if (!asked->refusal.status)
         return put(event_json(asked, was_cut(asked) ? "incomplete" : "completed", ""), "response",
