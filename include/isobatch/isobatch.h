@@ -115,7 +115,9 @@ typedef struct isb_locate_options {
  * the caller frees. An id is downloaded into the hub's standard cache, unless it is there already.
  * Honours the variables of huggingface_hub, such as HF_TOKEN, HF_HOME and HF_HUB_OFFLINE. If it is
  * an adapter, its base model is downloaded too. Only the three _locate functions use the network.
- */
+ *
+ * A GGUF file stands for a folder, here and wherever a model's or a tokenizer's is named. The id
+ * "OWNER/NAME:Q4_K_M" gives the repository's file of that type, or its first part. */
 ISB_API isb_status isb_model_locate(const char *name, const isb_locate_options *options,
                                     char **folder, isb_error *err);
 
@@ -257,8 +259,9 @@ typedef struct isb_model_options {
 /* The instruction sets that this CPU can run, from index 0, "scalar", until NULL. */
 ISB_API const char *isb_cpu_isa(size_t index);
 
-/* Loads a folder in Hugging Face layout. A config feature that is not implemented is refused by
- * name with ISB_UNSUPPORTED, and a model too big for the device with ISB_NO_MEMORY. */
+/* Loads a folder in Hugging Face layout, or a GGUF file. A config feature that is not implemented
+ * is refused by name with ISB_UNSUPPORTED, and a model too big for the device with ISB_NO_MEMORY.
+ */
 ISB_API isb_status isb_model_open(const char *folder, const isb_model_options *options,
                                   isb_model **out, isb_error *err);
 
@@ -300,6 +303,10 @@ typedef struct isb_model_info {
 /* Both live as long as the model. The tokenizer is NULL if the folder has none. */
 ISB_API const isb_model_info *isb_model_describe(const isb_model *model);
 ISB_API const isb_tokenizer *isb_model_tokenizer(const isb_model *model);
+
+/* The model's config.json with its overrides, or the one that its GGUF file stands for. The caller
+ * frees the text. */
+ISB_API isb_status isb_model_config(const isb_model *model, char **json, isb_error *err);
 
 /* ---- Training -------------------------------------------------------------------------------- */
 

@@ -69,8 +69,8 @@ def either(name: str, value: _Value, vllm_name: str, vllm_value: _Value | None) 
 
 
 def pin(name: str | os.PathLike[str], revision: str | None) -> str | os.PathLike[str]:
-    """A folder has no revisions."""
-    if revision is None or os.path.isdir(name):
+    """A folder or a file has no revisions."""
+    if revision is None or os.path.exists(name):
         return name
     repository, _, own = os.fspath(name).partition("@")
     if own not in ("", revision):

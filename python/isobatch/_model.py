@@ -96,7 +96,7 @@ class Model:
         self._tokenizer = c_void_p(function("model_tokenizer", c_void_p)(self.pointer))
         if self.info.notice:
             self.notices.append(self.info.notice.decode(errors="replace"))
-        self.config = self.read_file("config.json") | dict(overrides or {})
+        self.config = self._read_config() | dict(overrides or {})
         self.settings = self._read_settings()
         if options.no_sampling_defaults:
             self.settings = _special_tokens(self.settings)
@@ -123,6 +123,13 @@ class Model:
         """The keys of one of the model's JSON files, but for those that are null."""
         path = Path(self._config_folder, name)
         keys = json.loads(path.read_text("utf-8-sig")) if path.exists() else {}
+        return {key: value for key, value in keys.items() if value is not None}
+
+    def _read_config(self) -> dict[str, Any]:
+        """Without nulls. It comes from the library, since a GGUF file has no config.json."""
+        text = create("model_config", self.pointer)
+        keys = json.loads(ctypes.string_at(text))
+        _free(text)
         return {key: value for key, value in keys.items() if value is not None}
 
     def _read_settings(self) -> dict[str, Any]:

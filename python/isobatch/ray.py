@@ -150,7 +150,7 @@ def generate(
         "threads": num_cpus,
         **(engine_kwargs or {}),
     }
-    name = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
+    name = os.path.abspath(model) if os.path.exists(model) else os.fspath(model)
     return dataset.map_batches(
         _Stage,
         fn_constructor_args=(name, settings, options),

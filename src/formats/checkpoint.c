@@ -236,8 +236,7 @@ isb_status isb_tensor_read_stored(const isb_tensor *tensor, uint64_t first_byte,
     if (tensor->scales)
         return isb_fp8_read(tensor, first_byte / sizeof(uint16_t), data, n_bytes / sizeof(uint16_t),
                             err);
-    return isb_file_read_at(tensor->file->descriptor, tensor->file->path,
-                            tensor->offset + first_byte, data, n_bytes, err);
+    return isb_shuffle_read(tensor, first_byte, data, n_bytes, err);
 }
 
 isb_status isb_tensor_read(const isb_tensor *tensor, uint64_t first_byte, void *data,

@@ -4,6 +4,7 @@
 
 #include "base/encoding.h"
 #include "base/error.h"
+#include "formats/shuffle.h"
 
 #define ISB_MAX_DIMS 8
 
@@ -28,6 +29,7 @@ typedef struct isb_tensor {
     /* If not NULL, the file holds MXFP4, and its scales are there: see mxfp4.h. */
     const isb_tensor_file *exponents_file;
     uint64_t exponents_offset;
+    isb_shuffle shuffle;
     /* These two are set by spelling.h. */
     uint64_t skipped_bytes; /* it is a piece of a larger tensor, which begins this much earlier */
     bool is_transposed;     /* a matrix whose values lie column after column */

@@ -66,8 +66,8 @@ static bool is_stack(const isb_tensor *tensor, const char *name)
 {
     return tensor->n_dims == 3 && tensor->encoding != ISB_NO_ENCODING && tensor->dims[0] > 0 &&
            tensor->dims[0] <= MAX_STACKED &&
-           (ends_with(name, ".experts.gate_up_proj") || ends_with(name, ".experts.up_proj") ||
-            ends_with(name, ".experts.down_proj"));
+           (ends_with(name, ".experts.gate_up_proj") || ends_with(name, ".experts.gate_proj") ||
+            ends_with(name, ".experts.up_proj") || ends_with(name, ".experts.down_proj"));
 }
 
 static size_t count_halves(const isb_tensor_spelling *spelling, const isb_tensor *stack,

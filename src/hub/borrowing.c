@@ -1,6 +1,7 @@
 /* Which tokenizer a model uses when its folder has none. */
 #include "base/file.h"
 #include "base/memory.h"
+#include "formats/gguf/gguf.h"
 #include "formats/json.h"
 #include "hub/hub.h"
 
@@ -15,7 +16,7 @@ bool isb_has_tokenizer(const char *folder)
     for (size_t i = 0; i < ISB_COUNT(names); i++)
         if (isb_folder_has(folder, names[i]))
             return true;
-    return false;
+    return isb_is_gguf(folder);
 }
 
 /* A config that cannot be read is reported when the model is opened. */

@@ -3,10 +3,12 @@
 
 #include "base/memory.h"
 #include "formats/checkpoint.h"
+#include "formats/gguf/gguf.h"
 #include "formats/json.h"
 #include "formats/spelling.h"
 #include "hub/cache.h"
 #include "hub/environment.h"
+#include "hub/gguf_files.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -37,6 +39,8 @@ typedef struct locator {
     isb_hub_check_fn *check; /* NULL once it has passed */
     isb_path id;
     const char *revision;
+    isb_path gguf_wanted; /* what follows the colon; empty for a folder */
+    isb_path gguf_chosen;
     isb_path snapshot;
     isb_hub_cache cache;
     isb_hub_client client;
@@ -53,18 +57,26 @@ static bool is_id_part(const char *part, size_t length)
     return length > 0 && strspn(part, allowed) == length && part[0] != '.' && part[0] != '-';
 }
 
-/* Anything but [OWNER/]NAME[@REVISION] is taken for a mistyped folder, without asking the hub. The
- * cache writes the slash as two hyphens, so no id has those. */
+/* Anything but [OWNER/]NAME[:TYPE][@REVISION] is taken for a mistyped folder, without asking the
+ * hub. The cache writes the slash as two hyphens, so no id has those. */
 static isb_status read_name(locator *job, const char *name, isb_error *err)
 {
-    size_t id_length = strcspn(name, "@");
-    size_t first_length = strcspn(name, "/@");
+    size_t id_length = strcspn(name, ":@");
+    size_t first_length = strcspn(name, "/:@");
+    size_t type_length = name[id_length] == ':' ? strcspn(name + id_length + 1, "@") : 0;
+    if (!name[id_length] && isb_has_gguf_suffix(name))
+        return isb_fail(err, ISB_NOT_FOUND, "%s: no such file", name);
     if (!is_id_part(name, first_length) || memmem(name, id_length, "--", 2) ||
         (first_length < id_length &&
-         !is_id_part(name + first_length + 1, id_length - first_length - 1)))
+         !is_id_part(name + first_length + 1, id_length - first_length - 1)) ||
+        (name[id_length] == ':' && (type_length == 0 || job->wanted == ADAPTER)))
         return isb_fail(err, ISB_NOT_FOUND, "%s: no such folder, and not a hub id (OWNER/NAME)",
                         name);
-    job->revision = name[id_length] ? name + id_length + 1 : "main";
+    if (type_length > 0)
+        ISB_TRY(isb_path_format(&job->gguf_wanted, err, "%.*s", (int)type_length,
+                                name + id_length + 1));
+    const char *pin = strchr(name, '@');
+    job->revision = pin ? pin + 1 : "main";
     if (!isb_path_stays_inside(job->revision))
         return isb_fail(err, ISB_INVALID, "%s: \"%s\" is no revision", name, job->revision);
     return isb_path_format(&job->id, err, "%.*s", (int)id_length, name);
@@ -302,6 +314,14 @@ static isb_status fetch_model(locator *job, const json_t *config, isb_error *err
 {
     if (isb_is_only_adapter(has_file, job, config))
         return fetch_only_adapter(job, err);
+    isb_gguf_names ggufs = isb_name_ggufs(job->listing);
+    bool has_only_ggufs = ggufs.text[0] && !json_object_get(config, ISB_WEIGHTS_KEY) &&
+                          !(job->options.skip_weights && is_available(job, "config.json"));
+    for (const isb_checkpoint_layout *layout = isb_checkpoint_layouts; layout->name; layout++)
+        has_only_ggufs &= !is_available(job, layout->name);
+    if (has_only_ggufs)
+        return isb_fail(err, ISB_INVALID, "it holds GGUF files, so add a type, as in %s:Q4_K_M: %s",
+                        job->id.text, ggufs.text);
     ISB_TRY(fetch(job, "config.json", err));
     /* Mamba's own repositories hold only a config and weights. */
     bool is_bare = json_object_get(config, "d_model") && !json_object_get(config, "model_type");
@@ -315,12 +335,39 @@ static isb_status fetch_model(locator *job, const json_t *config, isb_error *err
     return is_available(job, ISB_ADAPTER_FILE) ? fetch_adapter(job, err) : ISB_OK;
 }
 
+static isb_status fetch_gguf(locator *job, isb_error *err)
+{
+    json_t *files = job->listing ? json_incref(job->listing) : isb_list_files(job->snapshot.text);
+    isb_status status = files
+                            ? isb_choose_gguf(files, job->gguf_wanted.text, &job->gguf_chosen, err)
+                            : isb_fail_memory(err);
+    json_decref(files);
+    ISB_TRY(status);
+    const char *first = job->gguf_chosen.text;
+    ISB_TRY(fetch(job, first, err));
+    /* The first part holds the tokenizer, but the config rests on the tensors of all. */
+    const isb_model_options *opening = job->options.opening;
+    if (job->wanted == TOKENIZER ||
+        (job->options.skip_weights && !(opening && opening->random_weights)))
+        return ISB_OK;
+    isb_gguf_part part = isb_gguf_read_name(first);
+    for (part.number = 2; part.number <= part.count; part.number++) {
+        isb_path name;
+        ISB_TRY(isb_path_format(&name, err, ISB_GGUF_PART_FORMAT, part.stem_bytes, first,
+                                part.number, part.count));
+        ISB_TRY(fetch(job, name.text, err));
+    }
+    return ISB_OK;
+}
+
 /* Without a listing, this only checks that the snapshot is whole. */
 static isb_status fill_snapshot(locator *job, isb_error *err)
 {
     job->doubted.text[0] = '\0';
     ISB_TRY(isb_path_format(&job->snapshot, err, "%s/snapshots/%s", job->cache.folder.text,
                             job->commit));
+    if (job->gguf_wanted.text[0])
+        return fetch_gguf(job, err);
     if (job->wanted == TOKENIZER) {
         ISB_TRY(fetch_tokenizer(job, REFUSE, err));
         /* It may say which class of tokenizer this is. */
@@ -437,7 +484,7 @@ static isb_status find_folder(const char *name, wish wanted, isb_hub_check_fn *c
         return isb_fail(err, ISB_INVALID, "no %s was named", nouns[wanted]);
     struct stat found;
     if (stat(name, &found) == 0)
-        return S_ISDIR(found.st_mode)
+        return S_ISDIR(found.st_mode) || (wanted != ADAPTER && isb_is_gguf(name))
                    ? hand_over(name, folder, err)
                    : isb_fail(err, ISB_INVALID, "%s: a file: give the folder with %s", name,
                               files[wanted]);
@@ -452,8 +499,12 @@ static isb_status find_folder(const char *name, wish wanted, isb_hub_check_fn *c
     job->client.notice = ours.notice;
     job->client.progress_user = ours.progress_user;
     isb_status status = locate(job, name, err);
+    isb_path path;
     if (status == ISB_OK)
-        status = hand_over(job->snapshot.text, folder, err);
+        status = isb_path_format(&path, err, "%s%s%s", job->snapshot.text,
+                                 job->gguf_chosen.text[0] ? "/" : "", job->gguf_chosen.text);
+    if (status == ISB_OK)
+        status = hand_over(path.text, folder, err);
     isb_hub_disconnect(&job->client);
     json_decref(job->listing);
     free(job);

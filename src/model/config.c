@@ -66,7 +66,8 @@ void isb_config_fail(const isb_config *config, isb_status status, const char *fo
     va_start(arguments, format);
     (void)vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
-    isb_error_set(config->fault, status, "%s/%s: %s", config->folder, config->file, cause);
+    isb_error_set(config->fault, status, "%s%s%s: %s", config->folder, config->file ? "/" : "",
+                  config->file ? config->file : "", cause);
 }
 
 static void fail_value(const isb_config *config, const char *key, const char *expected)

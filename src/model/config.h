@@ -17,7 +17,7 @@
 typedef struct isb_config {
     json_t *json;
     const char *folder;
-    const char *file;
+    const char *file; /* NULL if `folder` is a GGUF file */
     isb_error *fault; /* its status is ISB_OK until something is wrong */
     json_t *unread;   /* NULL, or overridden keys, each removed when it is first read */
 } isb_config;

@@ -99,7 +99,8 @@ static void mention_unapplied(const isb_config *config, int32_t context_tokens, 
         !isb_config_has(config, "max_new_tokens"))
         (void)snprintf(keys + used, sizeof keys - used, ", max_length");
     if (keys[0])
-        isb_notice_add(notice, "these settings of %s are not applied: %s", config->file, keys + 2);
+        isb_notice_add(notice, "these settings of %s are not applied: %s",
+                       config->file ? config->file : "the GGUF file", keys + 2);
 }
 
 void isb_generation_read(const isb_config *model_config, const isb_network *network,

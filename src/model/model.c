@@ -3,6 +3,8 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "formats/fp8.h"
+#include "formats/gguf/gguf.h"
+#include "hub/gguf_files.h"
 #include "hub/hub.h"
 #include "model/adapter/adapter.h"
 #include "model/families/families.h"
@@ -52,10 +54,35 @@ static isb_status find_adapter(opening *from, isb_error *err)
     return adapter ? isb_lora_settings_read(adapter, &from->adapter_settings, err) : ISB_OK;
 }
 
+static isb_status read_folder_config(isb_config *config, isb_error *err)
+{
+    isb_status status = isb_json_read(config->folder, config->file, &config->json, err);
+    json_t *files = status == ISB_NOT_FOUND ? isb_list_files(config->folder) : NULL;
+    isb_gguf_names ggufs = isb_name_ggufs(files);
+    json_decref(files);
+    if (ggufs.text[0])
+        return isb_fail(err, ISB_INVALID, "%s: it has no config.json. Name a GGUF file itself: %s",
+                        config->folder, ggufs.text);
+    return status;
+}
+
+/* A GGUF file gives its checkpoint too. */
+static isb_status read_gguf_config(opening *from, isb_error *err)
+{
+    from->config.file = NULL;
+    ISB_TRY(isb_gguf_open(from->config.folder, &from->config.json, &from->checkpoint, err));
+    if (from->options.random_weights) {
+        isb_checkpoint_destroy(from->checkpoint);
+        from->checkpoint = NULL;
+    }
+    return ISB_OK;
+}
+
 static isb_status read_config(opening *from, isb_error *err)
 {
     isb_config *config = &from->config;
-    ISB_TRY(isb_json_read(config->folder, config->file, &config->json, err));
+    ISB_TRY(isb_is_gguf(config->folder) ? read_gguf_config(from, err)
+                                        : read_folder_config(config, err));
     config->unread = json_object();
     if (!config->unread)
         return isb_fail_memory(err);
@@ -114,6 +141,15 @@ static isb_status apply_adapter(opening *from, isb_error *err)
     return status;
 }
 
+static isb_status open_files(opening *from, const isb_tensor_spelling *spelling,
+                             const int64_t *fp8_block, const char *named, isb_error *err)
+{
+    ISB_TRY(isb_checkpoint_open_named(from->config.folder, named, &from->checkpoint, err));
+    if (fp8_block)
+        ISB_TRY(isb_checkpoint_widen_fp8(from->checkpoint, fp8_block[0], fp8_block[1], err));
+    return isb_checkpoint_respell(from->checkpoint, spelling, err);
+}
+
 static void open_checkpoint(opening *from, isb_error *fault)
 {
     int64_t block[2];
@@ -122,12 +158,10 @@ static void open_checkpoint(opening *from, isb_error *fault)
     const char *named = isb_config_has(&from->config, ISB_WEIGHTS_KEY)
                             ? isb_config_string(&from->config, ISB_WEIGHTS_KEY, NULL)
                             : NULL;
-    if (from->options.random_weights || from->config_only || isb_config_failed(&from->config) ||
-        isb_checkpoint_open_named(from->config.folder, named, &from->checkpoint, fault) != ISB_OK)
+    if (from->options.random_weights || from->config_only || isb_config_failed(&from->config))
         return;
-    if ((is_fp8 &&
-         isb_checkpoint_widen_fp8(from->checkpoint, block[0], block[1], fault) != ISB_OK) ||
-        isb_checkpoint_respell(from->checkpoint, &spelling, fault) != ISB_OK ||
+    if ((!from->checkpoint &&
+         open_files(from, &spelling, is_fp8 ? block : NULL, named, fault) != ISB_OK) ||
         (from->adapter_folder && apply_adapter(from, fault) != ISB_OK)) {
         isb_checkpoint_destroy(from->checkpoint);
         from->checkpoint = NULL;
@@ -195,6 +229,10 @@ static isb_status describe_network(isb_model *model, opening *from, isb_error *e
     ISB_TRY(isb_weights_match(&model->network.weights, from->checkpoint, err));
     const char *name = NULL;
     size_t n_unused = isb_weights_count_unused(&model->network.weights, from->checkpoint, &name);
+    /* A GGUF file holds only what llama.cpp uses, so without it the result would be another. */
+    if (n_unused > 0 && !from->config.file && from->options.n_config_overrides == 0)
+        return isb_fail(err, ISB_UNSUPPORTED, "%s: a %s model has no use for its tensor %s",
+                        from->config.folder, model->network.family, name);
     if (n_unused > 0)
         isb_notice_add(&model->notice, "the config leaves %zu of the tensors unused, such as %s",
                        n_unused, name);
@@ -428,6 +466,12 @@ isb_status isb_model_wake(isb_model *model, isb_error *err)
 const isb_model_info *isb_model_describe(const isb_model *model)
 {
     return &model->info;
+}
+
+isb_status isb_model_config(const isb_model *model, char **json, isb_error *err)
+{
+    *json = isb_json_write(model->config, 0, NULL);
+    return *json ? ISB_OK : isb_fail_memory(err);
 }
 
 const isb_tokenizer *isb_model_tokenizer(const isb_model *model)

@@ -172,6 +172,21 @@ static void fill_frequencies(const isb_config *config, int32_t width, double the
     }
 }
 
+/* A GGUF file holds Llama 3's scaling, and Gemma 4's pairs that stand still, as these. */
+static void take_divisors(const isb_config *scheme, isb_frequencies *out)
+{
+    const json_t *divisors = isb_config_get(scheme, "divisors");
+    for (int32_t pair = 0; divisors && pair < out->n_pairs; pair++) {
+        double own = json_number_value(json_array_get(divisors, (size_t)pair));
+        if (json_array_size(divisors) == (size_t)out->n_pairs && own >= 1e-3)
+            out->values[pair] = own > 1e29 ? 0 : (float)(out->values[pair] / own);
+        else
+            isb_config_fail(scheme, ISB_DAMAGED, "rope_freqs must hold %d positive divisors",
+                            out->n_pairs);
+    }
+    (void)json_object_del(scheme->json, "divisors");
+}
+
 static void take_query_growth(const isb_config *scheme, isb_frequencies *out)
 {
     out->query_growth =
@@ -196,6 +211,7 @@ void isb_frequencies_read(const isb_config *config, const isb_rotary_keys *keys,
     bool is_proportional = strcmp(type, "proportional") == 0;
     fill_frequencies(config, is_proportional ? head_width : (int32_t)(head_width * share), theta,
                      out);
+    take_divisors(&scheme, out);
     if (keys->grows_queries)
         take_query_growth(&scheme, out);
 

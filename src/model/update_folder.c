@@ -2,6 +2,7 @@
  * written, so that even a disk that fails half way changes nothing. */
 #include "base/file.h"
 #include "base/memory.h"
+#include "formats/gguf/gguf.h"
 #include "model/model.h"
 
 #include <stdlib.h>
@@ -126,6 +127,9 @@ static isb_status read_tensor(isb_tensor *tensor, isb_named_tensor *named, isb_e
 static isb_status read_folder(const isb_model *model, folder_update *job, isb_error *err)
 {
     const char *folder = job->config.folder;
+    if (isb_is_gguf(folder))
+        return isb_fail(err, ISB_UNSUPPORTED, "%s: an update takes a folder, not a GGUF file",
+                        folder);
     if (isb_folder_has(folder, ISB_ADAPTER_FILE))
         return isb_fail(err, ISB_UNSUPPORTED, "%s holds an adapter: an update takes whole weights",
                         folder);

@@ -152,6 +152,45 @@ isb_status isb_bpe_read(isb_bpe *bpe, const json_t *model, isb_error *err)
     return read_merges(bpe, json_object_get(model, "merges"), err);
 }
 
+isb_status isb_bpe_take_merges(isb_bpe *bpe, const json_t *merges, isb_error *err)
+{
+    ISB_TRY(bpe->vocabulary.has_pieces ? find_fallbacks(bpe, err) : find_bytes(bpe, NULL, err));
+    return read_merges(bpe, merges, err);
+}
+
+/* Counts the merges that make each piece, and enters them if there is a table. */
+static size_t cut_pieces(isb_bpe *bpe, const uint32_t *ranks)
+{
+    const isb_vocabulary *vocabulary = &bpe->vocabulary;
+    size_t n_merges = 0;
+    for (size_t slot = 0; slot <= vocabulary->slot_mask; slot++) {
+        merge found = {0};
+        isb_string key = isb_vocabulary_key(vocabulary, slot, &found.merged);
+        for (size_t cut = 1; cut < key.n_bytes && ranks[found.merged] > 0; cut++) {
+            found.rank = ranks[found.merged];
+            found.left = isb_vocabulary_find(vocabulary, key.text, cut);
+            found.right = found.left < 0
+                              ? -1
+                              : isb_vocabulary_find(vocabulary, key.text + cut, key.n_bytes - cut);
+            n_merges += found.right >= 0;
+            if (found.right >= 0 && bpe->merges)
+                *find_merge(bpe, found.left, found.right) = found;
+        }
+    }
+    return n_merges;
+}
+
+isb_status isb_bpe_derive_merges(isb_bpe *bpe, const uint32_t *ranks, isb_error *err)
+{
+    ISB_TRY(find_fallbacks(bpe, err));
+    bpe->merge_mask = isb_table_mask(cut_pieces(bpe, ranks));
+    bpe->merges = calloc(bpe->merge_mask + 1, sizeof(merge));
+    if (!bpe->merges)
+        return isb_fail_memory(err);
+    cut_pieces(bpe, ranks);
+    return ISB_OK;
+}
+
 void isb_bpe_release(isb_bpe *bpe)
 {
     isb_vocabulary_release(&bpe->vocabulary);

@@ -23,6 +23,11 @@ typedef struct isb_bpe {
 
 /* Reads tokenizer.json's model into a `bpe` that is zeroed but for vocabulary.has_pieces. */
 isb_status isb_bpe_read(isb_bpe *bpe, const json_t *model, isb_error *err);
+/* Or, once the vocabulary is there: takes a list of merges as tokenizer.json has it. */
+isb_status isb_bpe_take_merges(isb_bpe *bpe, const json_t *merges, isb_error *err);
+/* Or lets any two pieces merge that spell a third. `ranks` has one for each id: the lower, the
+ * sooner, and 0 for never. */
+isb_status isb_bpe_derive_merges(isb_bpe *bpe, const uint32_t *ranks, isb_error *err);
 void isb_bpe_release(isb_bpe *bpe);
 
 /* Memory that one thread reuses from word to word. Starts zeroed. */

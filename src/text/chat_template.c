@@ -52,6 +52,17 @@ static const json_t *find_template(const json_t *templates, const char *name)
     return strcmp(name, "default") == 0 ? templates : NULL;
 }
 
+static isb_status parse_both(isb_chat_template *chat, const json_t *plain, const json_t *tools)
+{
+    if (!json_is_string(plain))
+        return isb_fail(&chat->problem, ISB_NOT_FOUND,
+                        "the model has no chat template: give a plain prompt");
+    if (json_is_string(tools) && !chat->tool_statements)
+        ISB_TRY(parse(chat, json_string_value(tools), json_string_length(tools),
+                      &chat->tool_statements));
+    return parse(chat, json_string_value(plain), json_string_length(plain), &chat->statements);
+}
+
 static isb_status read_templates(isb_chat_template *chat, const char *folder, const json_t *config)
 {
     isb_status status =
@@ -63,15 +74,8 @@ static isb_status read_templates(isb_chat_template *chat, const char *folder, co
 
     ISB_TRY(isb_path_format(&chat->path, &chat->problem, "%s/tokenizer_config.json", folder));
     const json_t *templates = json_object_get(config, "chat_template");
-    const json_t *plain = find_template(templates, "default");
-    const json_t *tools = find_template(templates, "tool_use");
-    if (!json_is_string(plain))
-        return isb_fail(&chat->problem, ISB_NOT_FOUND,
-                        "the model has no chat template: give a plain prompt");
-    if (json_is_string(tools) && !chat->tool_statements)
-        ISB_TRY(parse(chat, json_string_value(tools), json_string_length(tools),
-                      &chat->tool_statements));
-    return parse(chat, json_string_value(plain), json_string_length(plain), &chat->statements);
+    return parse_both(chat, find_template(templates, "default"),
+                      find_template(templates, "tool_use"));
 }
 
 static void read_special_tokens(isb_chat_template *chat, json_t *named)
@@ -124,6 +128,17 @@ isb_status isb_chat_template_replace(isb_chat_template *chat, const char *path, 
     isb_status status = chat->problem.status = parse(chat, source, n_bytes, &chat->statements);
     free(source);
     return status == ISB_OK ? ISB_OK : isb_fail(err, status, "%s", chat->problem.message);
+}
+
+isb_status isb_chat_template_take(isb_chat_template *chat, const json_t *plain, const json_t *tools,
+                                  json_t *named, isb_error *err)
+{
+    chat->memory.err = &chat->problem;
+    chat->path = (isb_path){"the GGUF file"};
+    read_special_tokens(chat, named);
+    isb_status status = chat->memory.status;
+    chat->problem.status = status = status == ISB_OK ? parse_both(chat, plain, tools) : status;
+    return status == ISB_NO_MEMORY ? isb_fail_memory(err) : ISB_OK;
 }
 
 void isb_chat_template_release(isb_chat_template *chat)

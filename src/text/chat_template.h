@@ -23,6 +23,9 @@ isb_status isb_chat_template_read(isb_chat_template *chat, const char *folder,
                                   const isb_tokenizer_config *config, isb_error *err);
 /* A template that is named must be right, so this fails if it is not. */
 isb_status isb_chat_template_replace(isb_chat_template *chat, const char *path, isb_error *err);
+/* The same from a GGUF file's templates, which may be NULL, and its tokens by name. */
+isb_status isb_chat_template_take(isb_chat_template *chat, const json_t *plain, const json_t *tools,
+                                  json_t *named, isb_error *err);
 void isb_chat_template_release(isb_chat_template *chat);
 
 #endif

@@ -2,6 +2,8 @@
 #include "text/tokenizer.h"
 
 #include "base/file.h"
+#include "formats/gguf/gguf.h"
+#include "text/gguf.h"
 #include "text/tiktoken.h"
 #include "text/token_list.h"
 
@@ -168,7 +170,8 @@ isb_status isb_tokenizer_open(const char *folder, isb_tokenizer **out, isb_error
     isb_tokenizer *tokenizer = calloc(1, sizeof *tokenizer);
     if (!tokenizer)
         return isb_fail_memory(err);
-    isb_status status = read_folder(tokenizer, folder, err);
+    isb_status status = isb_is_gguf(folder) ? isb_gguf_read_tokenizer(tokenizer, folder, err)
+                                            : read_folder(tokenizer, folder, err);
     if (status == ISB_OK)
         *out = tokenizer;
     else

@@ -88,6 +88,13 @@ int32_t isb_vocabulary_find(const isb_vocabulary *vocabulary, const char *bytes,
     return found->n_bytes ? found->id : -1;
 }
 
+isb_string isb_vocabulary_key(const isb_vocabulary *vocabulary, size_t index, int32_t *id)
+{
+    slot found = vocabulary->slots[index];
+    *id = found.id;
+    return (isb_string){found.n_bytes ? vocabulary->bytes.bytes + found.offset : "", found.n_bytes};
+}
+
 /* Gives `id` the bytes from `offset` to the end of the store. */
 static isb_status set_entry(isb_vocabulary *vocabulary, int64_t index, size_t offset, bool special,
                             isb_error *err)

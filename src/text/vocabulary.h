@@ -55,6 +55,9 @@ isb_status isb_vocabulary_define(isb_vocabulary *vocabulary, int64_t id, isb_str
 /* The id of these bytes, or -1. */
 int32_t isb_vocabulary_find(const isb_vocabulary *vocabulary, const char *bytes, size_t n_bytes);
 
+/* What the token in a slot, up to slot_mask, is found by. A free slot has no bytes. */
+isb_string isb_vocabulary_key(const isb_vocabulary *vocabulary, size_t index, int32_t *id);
+
 /* Empty for an unknown id. */
 isb_string isb_vocabulary_bytes(const isb_vocabulary *vocabulary, int32_t id, bool skip_special);
 

@@ -3,6 +3,7 @@
 #include "app/base/terminal.h"
 #include "json/json.h"
 
+#include <errno.h>
 #include <limits.h>
 #include <time.h>
 #include <unistd.h>
@@ -110,9 +111,11 @@ static void mention_defaults(const loaded_model *loaded, const job_options *flag
     }
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/generation_config.json", config_folder(loaded));
+    const char *source = access(path, F_OK) == 0 ? "generation_config.json"
+                         : errno == ENOTDIR      ? "the GGUF file"
+                                                 : "config.json";
     if (taken[0])
-        report("sampling defaults from %sconfig.json: %s",
-               access(path, F_OK) == 0 ? "generation_" : "", taken + 2);
+        report("sampling defaults from %s: %s", source, taken + 2);
 }
 
 static bool fit_limits(loaded_model *loaded, const job_options *flags, isb_error *err)

@@ -28,6 +28,7 @@ static bool build_delta(isb_builder *build, int32_t block, isb_norm_weights norm
         .value_width = isb_config_count(config, "linear_value_head_dim", 128, MAX_WIDTH),
         .conv_width = isb_config_count(config, "linear_conv_kernel_dim", 4, MAX_WIDTH),
         .grouped = grouped,
+        .tiles_output = isb_config_flag(config, "linear_tiled_output", false), /* as in GGUF */
     };
     isb_build_under(build, "model.layers.%d.linear_attn.", block);
     isb_build_delta(build, &spec, norm);

@@ -115,6 +115,22 @@ static void ungroup(const isb_pass *pass, const delta_layer *layer, const buffer
     }
 }
 
+static void tile_heads(const isb_pass *pass, const delta_layer *layer, void *from, void *to)
+{
+    const isb_delta_spec *spec = &layer->spec;
+    int32_t n_sharing = spec->n_value_heads / spec->n_key_heads;
+    int64_t width = spec->value_width;
+    for (int32_t i = 0; i < n_sharing; i++) {
+        isb_mapping copy = {.x = {.places = {from, layer->n_values, n_sharing * width}},
+                            .output = {.places = {to, layer->n_values, width}},
+                            .n_groups = spec->n_key_heads,
+                            .width = spec->value_width};
+        pass->ops->map(pass->runner, &copy);
+        from = isb_skip_activations(&pass->scratch, from, width);
+        to = isb_skip_activations(&pass->scratch, to, spec->n_key_heads * width);
+    }
+}
+
 static void run(isb_pass *pass, const isb_layer *base)
 {
     const delta_layer *layer = (const delta_layer *)base;
@@ -153,7 +169,10 @@ static void run(isb_pass *pass, const isb_layer *base)
     all.norm.z = isb_activation_rows(device, own.projected, n_projected, n_channels);
     all.norm.y = isb_activation_rows(device, own.convolved, layer->n_values, 0);
     pass->ops->gated_norm(pass->runner, &all.norm);
-    isb_pass_add(pass, base, own.convolved, layer->out);
+    bool tiles = layer->spec.tiles_output && layer->spec.n_value_heads > layer->spec.n_key_heads;
+    if (tiles)
+        tile_heads(pass, layer, own.convolved, own.recalled);
+    isb_pass_add(pass, base, tiles ? own.recalled : own.convolved, layer->out);
 }
 
 void isb_build_delta(isb_builder *build, const isb_delta_spec *spec, isb_norm_weights norm)
@@ -184,6 +203,7 @@ void isb_build_delta(isb_builder *build, const isb_delta_spec *spec, isb_norm_we
     layer->a = isb_build_vector(build, ISB_DECAYS, "A_log", n_heads);
     layer->dt_bias = isb_build_vector(build, ISB_STEP_BIASES, "dt_bias", n_heads);
     layer->gains = isb_build_vector(build, ISB_GAINS, "norm", spec->value_width);
-    layer->out = isb_build_linear(build, ISB_MATRIX, ISB_PARTS({"out_proj", hidden}),
-                                  layer->n_values, false);
+    /* Under another name, so that no update or adapter gives it columns in the usual order. */
+    isb_part out = {spec->tiles_output ? "tiled_out_proj" : "out_proj", hidden};
+    layer->out = isb_build_linear(build, ISB_MATRIX, ISB_PARTS(out), layer->n_values, false);
 }

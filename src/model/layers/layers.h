@@ -84,6 +84,8 @@ typedef struct isb_delta_spec {
     int32_t key_width, value_width;
     int32_t conv_width;
     bool grouped; /* the first GEMM has Qwen3-Next's two tensors, whose rows go by key head */
+    /* The last GEMM takes each key head's first value head, then each one's second, and so on. */
+    bool tiles_output;
 } isb_delta_spec;
 
 void isb_build_delta(isb_builder *build, const isb_delta_spec *spec, isb_norm_weights norm);
