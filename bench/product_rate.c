@@ -57,7 +57,7 @@ static double measure(const isb_device *device, isb_pool *pool, int32_t n_thread
     static float rows[N_ROWS * MAX_INPUTS];
     for (size_t i = 0; i < ISB_COUNT(rows); i++)
         rows[i] = (float)(i % 251) - 125;
-    isb_matrix matrix = {{N_OUTPUTS, n_inputs, ISB_ENCODING_BF16, false}, NULL};
+    isb_matrix matrix = {.shape = {N_OUTPUTS, n_inputs, .encoding = ISB_ENCODING_BF16}};
     matrix.data = allocate(device, isb_cpu_matrix_bytes(device, &matrix.shape));
     isb_cpu_matrix_write(device, &matrix, 0, (isb_encoded_rows){ISB_ENCODING_F32, N_OUTPUTS, rows},
                          NULL);

@@ -1,6 +1,6 @@
 # The tests of the back end table run on the device that $ISOBATCH_TEST_DEVICE names.
 set(rig_sources support/rig.c support/attention_case.c support/experts_case.c
-                support/product_case.c support/sampler_case.c)
+                support/product_case.c support/quantised_case.c support/sampler_case.c)
 add_library(kernel_rig STATIC ${rig_sources})
 target_include_directories(kernel_rig PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(kernel_rig PUBLIC isb_backend)
@@ -9,6 +9,7 @@ foreach(kernel attention experts product sampler)
     isb_add_test(right/${kernel}.c kernel_rig)
     isb_add_test(same/${kernel}.c kernel_rig)
 endforeach()
+isb_add_test(same/quantised_product.c kernel_rig)
 isb_add_test(same/sharing.c kernel_rig)
 isb_add_test(right/mappings.c kernel_rig m)
 foreach(unit device pool system)
@@ -61,17 +62,21 @@ if(ISB_QEMU_ARM AND ISB_ARM_COMPILER)
     set(cpu ${PROJECT_SOURCE_DIR}/src/backend/cpu)
     set(base ${PROJECT_SOURCE_DIR}/src/base)
     file(GLOB arm_sources ${cpu}/*.c)
-    list(APPEND arm_sources ${cpu}/isa/scalar.c ${cpu}/isa/neon.c ${base}/error.c ${base}/utf8.c)
+    list(APPEND arm_sources ${cpu}/isa/scalar.c ${cpu}/isa/neon.c ${cpu}/isa/integers_scalar.c
+         ${base}/blocks.c ${base}/error.c ${base}/utf8.c)
     separate_arguments(flags UNIX_COMMAND "${CMAKE_C_FLAGS}")
     list(FILTER flags INCLUDE REGEX "^-(W[^lp]|ffp-contract|fno-.*math)")
     set(program ${CMAKE_CURRENT_BINARY_DIR}/same_cpu_digests_neon)
+    set(compile ${ISB_ARM_COMPILER} -std=c11 -O2 ${flags} -D_GNU_SOURCE -DRIG_CPU_ONLY -I.
+                -I../include -I../src)
     add_custom_command(
         OUTPUT ${program}
-        COMMAND ${ISB_ARM_COMPILER} -std=c11 -O2 ${flags} -D_GNU_SOURCE -DRIG_CPU_ONLY -I.
-                -I../include -I../src ${digest_sources} ${arm_sources} -static -pthread -lm
+        COMMAND ${compile} -march=armv8.2-a+dotprod -c ${cpu}/isa/integers_neon_dot.c
+                -o ${program}_dot.o
+        COMMAND ${compile} ${digest_sources} ${arm_sources} ${program}_dot.o -static -pthread -lm
                 -o ${program}
         # The native program is rebuilt whenever a header or source that they share changes.
-        DEPENDS same_cpu_digests ${cpu}/isa/neon.c
+        DEPENDS same_cpu_digests ${cpu}/isa/neon.c ${cpu}/isa/neon.h ${cpu}/isa/integers_neon_dot.c
         WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
         COMMENT "Cross-compiling the kernel digests for AArch64")
     add_custom_target(arm_digests ALL DEPENDS ${program})

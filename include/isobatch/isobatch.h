@@ -254,6 +254,10 @@ typedef struct isb_model_options {
     /* 0, or the longest sequence, if that is less than the model's context. With LongRoPE it
      * chooses the factors, and so is in the fingerprint. */
     int64_t max_context;
+
+    /* NULL, "q8_0", "q4_0" or "fp8": matrices are quantised as they load and as they are updated.
+     * It changes results, and so the fingerprint. */
+    const char *quantize;
 } isb_model_options;
 
 /* The instruction sets that this CPU can run, from index 0, "scalar", until NULL. */
@@ -355,7 +359,8 @@ ISB_API isb_status isb_model_sleep(isb_model *model, isb_error *err);
 ISB_API isb_status isb_model_wake(isb_model *model, isb_error *err);
 
 /* Sleeps without keeping the weights, on any device, and changes the fingerprint. After waking,
- * requests are refused until updates have given every weight again. */
+ * requests are refused until updates have given every weight again. A model whose files are
+ * quantised takes no updates, so it only sleeps. */
 ISB_API void isb_model_discard(isb_model *model);
 
 /* Where the engine leaves what a layer saw, so that a trainer can differentiate the layer at

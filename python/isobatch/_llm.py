@@ -88,6 +88,7 @@ class LLM:
         adapter: str | os.PathLike[str] | None = None,
         device: object = "auto",
         dtype: object = "auto",
+        quantize: str | None = None,
         random_weights: bool = False,
         config: Mapping[str, Any] | None = None,
         passes: int = 0,
@@ -135,7 +136,7 @@ class LLM:
         if generation_config not in ("auto", "none", "vllm"):  # the last is vLLM's name for none
             raise ValueError(f'generation_config is "{generation_config}", not auto or none')
         loading.no_sampling_defaults = generation_config != "auto"
-        fill(loading, chat_template=chat_template, system=system)
+        fill(loading, chat_template=chat_template, system=system, quantize=quantize)
         if max_model_len is not None and integer("max_model_len", max_model_len) > 0:
             fill(loading, max_context=max_model_len)
         caches_nothing = None if enable_prefix_caching is None else not enable_prefix_caching

@@ -51,6 +51,7 @@ ModelOptions = struct(
     fields(c_int64, "passes no_sampling_defaults"),
     fields(c_char_p, "adapter chat_template system"),
     fields(c_int64, "max_context"),
+    fields(c_char_p, "quantize"),
 )
 ModelInfo = struct(
     "isb_model_info",

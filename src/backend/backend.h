@@ -37,6 +37,7 @@ typedef struct isb_device {
     int32_t activation_bytes;
     bool on_host; /* its memory is the host's, and rows may be of any element type and alignment */
     uint64_t own_bytes; /* of memory; 0 if it is the host's */
+    bool keeps_blocks;  /* it holds quantised matrices as they are, and takes their rows so */
     int32_t page_tokens;
     /* 0, or attention's heads are this wide times a power of two, and others are filled up. */
     int32_t least_head_width;
@@ -137,10 +138,11 @@ struct isb_backend {
 
     size_t (*matrix_bytes)(const isb_device *device, const isb_matrix_shape *shape);
     /* Packs any run of rows, given on the host. They have the shape's encoding, unless that is F32
-     * or the device's dtype is ISB_BF16. */
+     * or the device's dtype is ISB_BF16. Quantised rows come as F32, unless the device
+     * keeps_blocks: then they have exactly their run's encoding. */
     isb_status (*matrix_write)(const isb_device *device, const isb_matrix *matrix,
                                int32_t first_row, isb_encoded_rows rows, isb_error *err);
-    /* Only on an f32 device: one row's values, on the host. */
+    /* Only on the CPU: one row's values. */
     void (*matrix_read)(const isb_device *device, const isb_matrix *matrix, int32_t row,
                         float *values);
     /* Sets [row][input] to isb_random_weight(seed, row * n_inputs + input, bound). The shape's

@@ -7,11 +7,24 @@
 
 /* ---- Weights --------------------------------------------------------------------------------- */
 
+#define ISB_MAX_PARTS 4
+
+/* Consecutive rows of a matrix that have one encoding. */
+typedef struct isb_row_run {
+    int32_t n_rows;
+    isb_encoding encoding;
+} isb_row_run;
+
 typedef struct isb_matrix_shape {
     int32_t n_rows; /* one per output; in a gated matrix all the gates, then as many values */
     int32_t n_inputs;
-    isb_encoding encoding; /* the checkpoint's. An f32 device keeps it; a bf16 one rounds to bf16 */
+    /* The checkpoint's. An f32 device keeps a plain one, and a bf16 device rounds it to bf16. A
+     * quantised one is decoded, unless the device keeps_blocks. */
+    isb_encoding encoding;
     bool gated;
+    /* All empty, or the rows differ in encoding, and `encoding` is a quantised one of theirs. A
+     * gated matrix then has two runs, its gates and its values, and both are quantised. */
+    isb_row_run runs[ISB_MAX_PARTS];
 } isb_matrix_shape;
 
 static inline int32_t isb_count_outputs(const isb_matrix_shape *shape)
@@ -23,6 +36,9 @@ static inline int32_t isb_count_outputs(const isb_matrix_shape *shape)
 typedef struct isb_matrix {
     isb_matrix_shape shape;
     void *data; /* device, of `matrix_bytes` */
+    /* In a stack, NULL or the next matrix that has another encoding. It is n_alike places on. */
+    const struct isb_matrix *next_unlike;
+    int32_t n_alike;
 } isb_matrix;
 
 /* ---- Operations ------------------------------------------------------------------------------ */
@@ -156,7 +172,7 @@ typedef struct isb_grouped_projection {
     /* What `route` filled in this step, which picks each place's matrix. NULL: place i has matrix
      * i. */
     const void *routes;
-    const isb_matrix *first_matrix; /* the others follow it, `matrix_bytes` apart */
+    const isb_matrix *first_matrix; /* the others follow it, each after `matrix_bytes` */
     int32_t n_matrices;             /* up to ISB_MAX_STACKED */
     isb_activation activation;      /* as in isb_epilogue */
 } isb_grouped_projection;

@@ -36,7 +36,8 @@ typedef struct isb_encoding_info {
     uint32_t block_values, block_bytes;
 } isb_encoding_info;
 
-static inline isb_encoding_info isb_describe_encoding(isb_encoding encoding)
+static inline __attribute__((always_inline)) isb_encoding_info
+isb_describe_encoding(isb_encoding encoding)
 {
     static const isb_encoding_info table[ISB_N_ENCODINGS] = {
         {"", 1, 0},         {"BF16", 1, 2},     {"F16", 1, 2},      {"F32", 1, 4},

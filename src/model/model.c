@@ -338,6 +338,9 @@ static isb_status fill_model(isb_model *model, opening *from, isb_error *err)
     ISB_TRY(find_adapter(from, err));
     ISB_TRY(read_config(from, err));
     ISB_TRY(describe_network(model, from, err));
+    if (options->quantize)
+        ISB_TRY(isb_weights_quantise(&model->network.weights, options->quantize,
+                                     model->network.embeddings, model->network.head, err));
     if (from->asks_device)
         ISB_TRY(isb_place_network(&model->network, options, &model->device, &model->notice, err));
     if (from->config_only)
@@ -451,7 +454,12 @@ isb_status isb_model_sleep(isb_model *model, isb_error *err)
 
 void isb_model_discard(isb_model *model)
 {
-    isb_weights_discard(&model->network.weights);
+    /* No update could bring these back. If they cannot be parked either, they stay where they are.
+     */
+    if (isb_weights_find_fixed(&model->network.weights))
+        (void)isb_weights_park(&model->network.weights, NULL);
+    else
+        isb_weights_discard(&model->network.weights);
     isb_model_take_fingerprint(model);
     fall_asleep(model);
 }

@@ -36,6 +36,7 @@ void isb_model_take_fingerprint(isb_model *model);
 
 /* Refuses NULL too. */
 isb_status isb_model_check_awake(const isb_model *model, isb_error *err);
+isb_status isb_model_check_updatable(const isb_model *model, isb_error *err);
 
 /* Fails while any weight that was discarded has not been given again. */
 isb_status isb_model_check_whole(const isb_model *model, isb_error *err);

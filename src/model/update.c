@@ -165,7 +165,7 @@ static isb_status check_part(update *job, const isb_weight *weight, int32_t part
 {
     isb_encoding held = weight->matrix.shape.encoding;
     bool takes_any = !isb_weight_is_matrix(weight) || job->loader.device->dtype == ISB_BF16 ||
-                     held == ISB_ENCODING_F32;
+                     held == ISB_ENCODING_F32 || weight->rounding;
     given_tensor *first = find_given(job, weight, part);
     for (given_tensor *given = first;
          given && given < job->given + job->n_given && compare_keys(given, first) == 0; given++) {
@@ -234,10 +234,22 @@ static isb_status write_all(update *job, isb_error *err)
     return isb_weights_write(&job->network->weights, sources, (isb_progress){0}, err);
 }
 
+isb_status isb_model_check_updatable(const isb_model *model, isb_error *err)
+{
+    ISB_TRY(isb_model_check_awake(model, err));
+    const isb_weight *fixed = isb_weights_find_fixed(&model->network.weights);
+    if (fixed)
+        return isb_fail(err, ISB_UNSUPPORTED,
+                        "%s is quantised in its file, so the model takes no new weights; a 16-bit "
+                        "model that is loaded with quantize does",
+                        fixed->parts[0].name);
+    return ISB_OK;
+}
+
 isb_status isb_model_update(isb_model *model, const isb_named_tensor *const *tensors,
                             size_t n_tensors, isb_error *err)
 {
-    ISB_TRY(isb_model_check_awake(model, err));
+    ISB_TRY(isb_model_check_updatable(model, err));
     update job = {.network = &model->network,
                   .loader = {.device = model->device},
                   .given = calloc(ISB_MAX(n_tensors, 1), sizeof *job.given),

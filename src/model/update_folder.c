@@ -155,7 +155,7 @@ static isb_status read_folder(const isb_model *model, folder_update *job, isb_er
 isb_status isb_model_update_from(isb_model *model, const char *folder,
                                  const isb_model_options *options, isb_error *err)
 {
-    ISB_TRY(isb_model_check_awake(model, err));
+    ISB_TRY(isb_model_check_updatable(model, err));
     if (!folder || !folder[0])
         return isb_fail(err, ISB_INVALID, "no folder of weights was given");
     folder_update job = {.config = {.folder = folder, .file = "config.json"}};

@@ -52,7 +52,7 @@ isb_status isb_module_load_matrix(isb_module *module, const char *name, isb_valu
     const isb_device *device = module->ops.device;
     ISB_TRY(check_values(name, values, err));
     isb_encoding encoding = isb_plain_encoding(values.element);
-    out->shape = (isb_matrix_shape){n_rows, n_inputs, encoding, false};
+    out->shape = (isb_matrix_shape){.n_rows = n_rows, .n_inputs = n_inputs, .encoding = encoding};
     ISB_TRY(isb_measure_matrix(device, name, &out->shape, err));
     ISB_TRY(isb_module_allocate(module, device->ops->matrix_bytes(device, &out->shape), &out->data,
                                 err));

@@ -218,8 +218,8 @@ static void random_weights_follow_their_formula(void **state)
 {
     (void)state;
     test_rig rig = rig_open(NULL, ISB_BF16, 0);
-    isb_matrix table = {
-        {1001, ISB_ROUND_UP(300, rig_input_multiple(&rig)), ISB_ENCODING_BF16, false}, NULL};
+    isb_matrix table = {.shape = {1001, ISB_ROUND_UP(300, rig_input_multiple(&rig)),
+                                  .encoding = ISB_ENCODING_BF16}};
     table.data = rig_allocate(&rig, rig.ops->matrix_bytes(rig.device, &table.shape));
     assert_ok(rig.ops->matrix_randomize(rig.device, &table, 7, 0.3F, &err));
     size_t n_weights = (size_t)table.shape.n_rows * (size_t)table.shape.n_inputs;

@@ -6,7 +6,7 @@
 #include "base/random.h"
 #include "support/attention_case.h"
 #include "support/experts_case.h"
-#include "support/product_case.h"
+#include "support/quantised_case.h"
 #include "support/recurrent_case.h"
 #include "support/sampler_case.h"
 
@@ -56,6 +56,23 @@ static uint64_t digest_relu2(test_rig *rig)
     uint64_t digest = absorb(0, product_run(rig, &c, &matrix, 0, c.spec.n_rows, 2),
                              (size_t)c.spec.n_rows * (size_t)c.spec.n_outputs * sizeof(float));
     product_free(&c);
+    return digest;
+}
+
+/* Each encoding, with many rows and with one. */
+static uint64_t digest_quantised(test_rig *rig)
+{
+    uint64_t digest = 0;
+    for (isb_encoding encoding = ISB_ENCODING_Q8_0; encoding < ISB_N_ENCODINGS; encoding++) {
+        product_spec spec = {15, 21, 256, ISB_F32, PRODUCT_STORE, encoding % 2, true};
+        product_case c = quantised_make(spec, encoding, encoding);
+        isb_matrix matrix = quantised_load(rig, &c, NULL);
+        size_t row_bytes = (size_t)spec.n_outputs * sizeof(float);
+        digest = absorb(digest, product_run(rig, &c, &matrix, 0, spec.n_rows, 2),
+                        (size_t)spec.n_rows * row_bytes);
+        digest = absorb(digest, product_run(rig, &c, &matrix, 2, 1, 0), row_bytes);
+        product_free(&c);
+    }
     return digest;
 }
 
@@ -141,6 +158,7 @@ static const struct {
     {"products, bf16", digest_products, ISB_BF16, 2, 0x15CBDE5A05B7A377U},
     {"products, f32", digest_products, ISB_F32, 2, 0x45D28CB6BD30770FU},
     {"squared ReLU", digest_relu2, ISB_BF16, 2, 0xE4588CBD9669038CU},
+    {"quantised", digest_quantised, ISB_BF16, 2, 0xFCF101D9FC811045U},
     {"attention, bf16", digest_attention, ISB_BF16, 2, 0x714E3C433E3D32A1U},
     {"attention, f32", digest_attention, ISB_F32, 2, 0x6F722171A398F412U},
     {"latent", digest_latent, ISB_BF16, 2, 0xA56CF4DA6A52026EU},

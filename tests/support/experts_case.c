@@ -53,9 +53,9 @@ static isb_matrix load_stack(test_rig *rig, const isb_router *router, isb_matrix
 {
     int32_t n_matrices = isb_count_experts(router);
     size_t n_bytes = rig->ops->matrix_bytes(rig->device, &shape);
-    isb_matrix stack = {shape, rig_allocate(rig, (size_t)n_matrices * n_bytes)};
+    isb_matrix stack = {.shape = shape, .data = rig_allocate(rig, (size_t)n_matrices * n_bytes)};
     for (int32_t i = 0; i < n_matrices; i++) {
-        isb_matrix one = {shape, (char *)stack.data + (size_t)i * n_bytes};
+        isb_matrix one = {.shape = shape, .data = (char *)stack.data + (size_t)i * n_bytes};
         RIG_OK(rig->ops->matrix_randomize(rig->device, &one, seed_of(&stack, i), bound_of(&stack),
                                           &err));
     }
@@ -66,12 +66,12 @@ expert_stacks experts_load(test_rig *rig, const experts_case *c)
 {
     const experts_spec *spec = &c->spec;
     expert_stacks stacks;
-    stacks.in =
-        load_stack(rig, &spec->router,
-                   (isb_matrix_shape){2 * spec->width, spec->hidden, ISB_ENCODING_BF16, true});
+    stacks.in = load_stack(
+        rig, &spec->router,
+        (isb_matrix_shape){2 * spec->width, spec->hidden, ISB_ENCODING_BF16, .gated = true});
     stacks.out =
         load_stack(rig, &spec->router,
-                   (isb_matrix_shape){spec->hidden, spec->width, ISB_ENCODING_BF16, false});
+                   (isb_matrix_shape){spec->hidden, spec->width, .encoding = ISB_ENCODING_BF16});
     return stacks;
 }
 

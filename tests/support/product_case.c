@@ -38,7 +38,7 @@ product_case product_make(product_spec spec)
     product_case c = {
         .spec = spec,
         .shape = {spec.n_outputs * (gated ? 2 : 1), spec.n_inputs, isb_plain_encoding(spec.element),
-                  gated},
+                  .gated = gated},
     };
     size_t n_inputs = (size_t)spec.n_inputs;
     c.weights = make_weights(&state, spec.element, (size_t)c.shape.n_rows * n_inputs);
@@ -87,8 +87,8 @@ void product_describe(const test_rig *rig, product_spec spec)
 
 isb_matrix product_load(test_rig *rig, const product_case *c)
 {
-    isb_matrix matrix = {c->shape,
-                         rig_allocate(rig, rig->ops->matrix_bytes(rig->device, &c->shape))};
+    isb_matrix matrix = {.shape = c->shape,
+                         .data = rig_allocate(rig, rig->ops->matrix_bytes(rig->device, &c->shape))};
     size_t row_bytes = isb_encoded_bytes(c->shape.encoding, (size_t)c->shape.n_inputs);
     for (int32_t first = 0, n_rows; first < c->shape.n_rows; first += n_rows) {
         n_rows = ISB_MIN(2 * first + 3, c->shape.n_rows - first);

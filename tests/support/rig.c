@@ -65,7 +65,7 @@ void rig_close(test_rig *rig)
 
 int32_t rig_input_multiple(const test_rig *rig)
 {
-    isb_matrix_shape shape = {1, 1, ISB_ENCODING_BF16, false};
+    isb_matrix_shape shape = {1, 1, .encoding = ISB_ENCODING_BF16};
     while (rig->ops->measure_matrix(rig->device, &shape, NULL) != ISB_OK)
         shape.n_inputs++;
     return shape.n_inputs;

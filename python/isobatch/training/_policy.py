@@ -99,7 +99,8 @@ class Policy:
     def __init__(self, model: Module, *, tokenizer: Any = None, **llm_options: Any) -> None:
         self._parts = parts = Parts(model)
         parts.refuse_other_networks()
-        for key in llm_options.keys() & {"config", "hf_overrides", "passes", "random_weights"}:
+        changes = {"config", "hf_overrides", "passes", "quantize", "random_weights"}
+        for key in llm_options.keys() & changes:
             raise TypeError(f"{key} would make the engine's model differ from the trainer's")
         parts.refuse_other_adapters()
         follower = Follower(parts)

@@ -163,6 +163,7 @@ isb_status isb_cpu_open(const char *isa, isb_element dtype, isb_device **out, is
     if (!device)
         return isb_fail_memory(err);
     device->kernels = kernels;
+    device->integers = isb_integer_kernels_choose(isa);
     device->base = (isb_device){
         .ops = &cpu_backend,
         .id = "cpu",
@@ -170,6 +171,7 @@ isb_status isb_cpu_open(const char *isa, isb_element dtype, isb_device **out, is
         .dtype = dtype,
         .activation_bytes = sizeof(float),
         .on_host = true,
+        .keeps_blocks = dtype == ISB_BF16,
         .page_tokens = ISB_PAGE_TOKENS,
         .n_matrix_writers = isb_system_cores(""),
         .max_batch = 64,

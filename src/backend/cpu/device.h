@@ -7,6 +7,7 @@
 typedef struct isb_cpu_device {
     isb_device base;
     const isb_kernels *kernels;
+    const isb_integer_kernels *integers;
 } isb_cpu_device;
 
 static inline const isb_kernels *isb_cpu_kernels(const isb_device *device)
@@ -25,8 +26,20 @@ static inline isb_packing isb_cpu_packing(const isb_device *device, isb_element 
 static inline isb_packing isb_cpu_matrix_packing(const isb_device *device,
                                                  const isb_matrix_shape *shape)
 {
-    return isb_cpu_packing(device, isb_plain_element(shape->encoding));
+    return isb_cpu_packing(
+        device, isb_is_quantised(shape->encoding) ? ISB_F32 : isb_plain_element(shape->encoding));
 }
+
+/* Whether it lies as panels.h says, and not as layout.h does. */
+static inline bool isb_cpu_has_panels(const isb_device *device, const isb_matrix_shape *shape)
+{
+    return device->keeps_blocks && isb_is_quantised(shape->encoding);
+}
+
+/* A matrix whose rows differ in encoding is held as several, one after another, unless it is gated.
+ * Any other is its own only piece. Returns how many there are. */
+int32_t isb_cpu_cut_matrix(const isb_device *device, const isb_matrix *matrix,
+                           isb_matrix pieces[ISB_MAX_PARTS]);
 
 size_t isb_cpu_matrix_bytes(const isb_device *device, const isb_matrix_shape *shape);
 isb_status isb_cpu_matrix_write(const isb_device *device, const isb_matrix *matrix,

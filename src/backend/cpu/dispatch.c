@@ -6,6 +6,8 @@
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#else
+#include <sys/auxv.h>
 #endif
 
 /* Slowest first. */
@@ -120,6 +122,14 @@ static const isb_kernels *kernels_of(isa set, isb_element dtype)
     }
 }
 
+static const isb_integer_kernels *integers_of(isa set)
+{
+    if (set == SCALAR)
+        return &isb_integers_scalar;
+    return set != AVX2 && (cpuid(7, 0).ecx & bit_AVX512VNNI) ? &isb_integers_vnni
+                                                             : &isb_integers_avx2;
+}
+
 /* Intel runs vdpbf16ps slower than the two FMAs that it replaces. */
 static bool is_slow_here(isa set)
 {
@@ -132,6 +142,12 @@ static const isb_kernels *kernels_of(isa set, isb_element dtype)
 {
     (void)dtype;
     return set == SCALAR ? &isb_kernels_scalar : set == NEON ? &isb_kernels_neon : NULL;
+}
+
+static const isb_integer_kernels *integers_of(isa set)
+{
+    return set == NEON && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) ? &isb_integers_neon_dot
+                                                                : &isb_integers_scalar;
 }
 
 static bool is_slow_here(isa set)
@@ -164,6 +180,11 @@ static isa named(const char *name)
     while (set < N_ISAS && strcmp(name, isa_names[set]) != 0)
         set++;
     return set;
+}
+
+const isb_integer_kernels *isb_integer_kernels_choose(const char *name)
+{
+    return integers_of(named(name));
 }
 
 isb_status isb_kernels_choose(const char **name, isb_element dtype, const isb_kernels **out,

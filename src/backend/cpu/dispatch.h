@@ -8,4 +8,7 @@
 isb_status isb_kernels_choose(const char **name, isb_element dtype, const isb_kernels **out,
                               isb_error *err);
 
+/* Those that go with an instruction set that was chosen. */
+const isb_integer_kernels *isb_integer_kernels_choose(const char *name);
+
 #endif

@@ -3,7 +3,7 @@
 #ifndef ISB_BACKEND_CPU_KERNELS_H
 #define ISB_BACKEND_CPU_KERNELS_H
 
-#include "backend/cpu/layout.h"
+#include "backend/cpu/integers.h"
 #include "backend/cpu/pool.h"
 #include "backend/cpu/public_kernels.h"
 #include "backend/cpu/slots.h"
@@ -64,6 +64,9 @@ typedef struct isb_product_job {
     /* NULL, or the rows are these places of `grouped`, each row * n_places + place. */
     const int32_t *members;
     const isb_grouped_projection *grouped;
+    /* NULL, or the matrix has panels. The inputs are then rounded rows, one after another. */
+    const isb_integer_kernels *integers;
+    isb_strip_layout strip;
 } isb_product_job;
 
 static inline float *isb_locate_place(isb_places places, ptrdiff_t row, ptrdiff_t place)

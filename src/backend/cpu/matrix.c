@@ -1,25 +1,37 @@
-/* Moving rows into and out of the layout of layout.h. */
+/* Moving rows into and out of the layouts of layout.h and panels.h. */
 #include "backend/cpu/device.h"
 #include "backend/cpu/system.h"
 #include "base/random.h"
 
+#include <assert.h>
+
 /* Enough to be worth a thread. */
 #define RANDOM_WEIGHTS_PER_TASK ((size_t)1 << 18)
+
+enum {
+    PIECE_ALIGNMENT_BYTES = 256 /* as weights are aligned, so a stack has no gaps */
+};
 
 typedef struct packed_row {
     isb_packing packing;
     char *start; /* of input 0 */
 } packed_row;
 
+/* Its place among the outputs of all the strips. */
+static size_t place_row(const isb_matrix_shape *shape, int32_t row)
+{
+    size_t output = (size_t)row;
+    if (!shape->gated)
+        return output;
+    size_t n_gates = (size_t)shape->n_rows / 2;
+    size_t gate = output % n_gates;
+    return gate / ISB_LANES * ISB_STRIP + output / n_gates * ISB_LANES + gate % ISB_LANES;
+}
+
 static packed_row locate_row(const isb_device *device, const isb_matrix *matrix, int32_t row)
 {
     const isb_matrix_shape *shape = &matrix->shape;
-    size_t output = (size_t)row;
-    if (shape->gated) {
-        size_t n_gates = (size_t)shape->n_rows / 2;
-        size_t gate = output % n_gates;
-        output = gate / ISB_LANES * ISB_STRIP + output / n_gates * ISB_LANES + gate % ISB_LANES;
-    }
+    size_t output = place_row(shape, row);
     isb_packing packing = isb_cpu_matrix_packing(device, shape);
     size_t strip_bytes = (size_t)isb_count_blocks(shape->n_inputs) * isb_block_bytes(packing);
     size_t offset =
@@ -28,10 +40,76 @@ static packed_row locate_row(const isb_device *device, const isb_matrix *matrix,
     return (packed_row){packing, (char *)matrix->data + offset};
 }
 
+typedef struct panel_row {
+    isb_encoding encoding;
+    char *panel;
+    size_t lane;
+} panel_row;
+
+static panel_row locate_in_panels(const isb_matrix *piece, int32_t row)
+{
+    isb_strip_layout strip = isb_lay_out_strip(&piece->shape);
+    size_t output = place_row(&piece->shape, row);
+    size_t half = output / ISB_LANES % 2;
+    return (panel_row){strip.encodings[half],
+                       (char *)piece->data + output / ISB_STRIP * strip.end +
+                           half * strip.second_panel,
+                       output % ISB_LANES};
+}
+
+static size_t piece_bytes(const isb_device *device, const isb_matrix_shape *shape)
+{
+    size_t n_strips = (size_t)isb_count_strips(shape);
+    if (isb_cpu_has_panels(device, shape))
+        return ISB_ROUND_UP(n_strips * isb_lay_out_strip(shape).end, PIECE_ALIGNMENT_BYTES);
+    return n_strips * (size_t)isb_count_blocks(shape->n_inputs) *
+           isb_block_bytes(isb_cpu_matrix_packing(device, shape));
+}
+
+static int32_t cut_shape(const isb_device *device, const isb_matrix_shape *shape,
+                         isb_matrix_shape pieces[ISB_MAX_PARTS])
+{
+    if (!device->keeps_blocks || shape->gated || shape->runs[0].n_rows == 0) {
+        pieces[0] = *shape;
+        return 1;
+    }
+    int32_t count = 0;
+    for (; count < ISB_MAX_PARTS && shape->runs[count].n_rows > 0; count++) {
+        isb_row_run run = shape->runs[count];
+        pieces[count] = (isb_matrix_shape){run.n_rows, shape->n_inputs, .encoding = run.encoding};
+    }
+    return count;
+}
+
+int32_t isb_cpu_cut_matrix(const isb_device *device, const isb_matrix *matrix,
+                           isb_matrix pieces[ISB_MAX_PARTS])
+{
+    isb_matrix_shape shapes[ISB_MAX_PARTS];
+    int32_t count = cut_shape(device, &matrix->shape, shapes);
+    pieces[0] = (isb_matrix){.shape = shapes[0], .data = matrix->data};
+    for (int32_t i = 1; i < count; i++)
+        pieces[i] = (isb_matrix){.shape = shapes[i], .data = (char *)pieces[i - 1].data + piece_bytes(device, &shapes[i - 1])};
+    return count;
+}
+
+/* Changes `row` to count from the start of its piece. */
+static isb_matrix find_piece(const isb_device *device, const isb_matrix *matrix, int32_t *row)
+{
+    isb_matrix pieces[ISB_MAX_PARTS];
+    const isb_matrix *last = pieces + isb_cpu_cut_matrix(device, matrix, pieces) - 1;
+    const isb_matrix *piece = pieces;
+    for (; piece < last && *row >= piece->shape.n_rows; piece++)
+        *row -= piece->shape.n_rows;
+    return *piece;
+}
+
 size_t isb_cpu_matrix_bytes(const isb_device *device, const isb_matrix_shape *shape)
 {
-    return (size_t)isb_count_strips(shape) * (size_t)isb_count_blocks(shape->n_inputs) *
-           isb_block_bytes(isb_cpu_matrix_packing(device, shape));
+    isb_matrix_shape pieces[ISB_MAX_PARTS];
+    size_t n_bytes = 0;
+    for (int32_t i = cut_shape(device, shape, pieces); i-- > 0;)
+        n_bytes += piece_bytes(device, &pieces[i]);
+    return n_bytes;
 }
 
 /* `values` are one block's 32, already of the packing's element, and perhaps not aligned. */
@@ -125,10 +203,9 @@ static size_t write_half_strip(const packed_row *to, int32_t n_rows, isb_element
     return n_whole;
 }
 
-isb_status isb_cpu_matrix_write(const isb_device *device, const isb_matrix *matrix,
-                                int32_t first_row, isb_encoded_rows rows, isb_error *err)
+static void write_plain(const isb_device *device, const isb_matrix *matrix, int32_t first_row,
+                        isb_encoded_rows rows)
 {
-    (void)err;
     isb_element element = isb_plain_element(rows.encoding);
     size_t n_inputs = (size_t)matrix->shape.n_inputs;
     size_t row_bytes = isb_encoded_bytes(rows.encoding, n_inputs);
@@ -151,6 +228,24 @@ isb_status isb_cpu_matrix_write(const isb_device *device, const isb_matrix *matr
                     convert_block(&to[i], k / ISB_BLOCK, element, values, n_values);
             }
         }
+    }
+}
+
+isb_status isb_cpu_matrix_write(const isb_device *device, const isb_matrix *matrix,
+                                int32_t first_row, isb_encoded_rows rows, isb_error *err)
+{
+    (void)err;
+    isb_matrix piece = find_piece(device, matrix, &first_row);
+    if (!isb_cpu_has_panels(device, &piece.shape)) {
+        write_plain(device, &piece, first_row, rows);
+        return ISB_OK;
+    }
+    size_t row_bytes = isb_encoded_bytes(rows.encoding, (size_t)piece.shape.n_inputs);
+    for (int32_t row = 0; row < rows.n_rows; row++) {
+        panel_row to = locate_in_panels(&piece, first_row + row);
+        assert(to.encoding == rows.encoding);
+        isb_panel_write(to.encoding, to.panel, to.lane,
+                        (const char *)rows.data + (size_t)row * row_bytes, piece.shape.n_inputs);
     }
     return ISB_OK;
 }
@@ -200,7 +295,13 @@ isb_status isb_cpu_matrix_randomize(const isb_device *device, const isb_matrix *
 void isb_cpu_matrix_read(const isb_device *device, const isb_matrix *matrix, int32_t row,
                          float *values)
 {
-    packed_row from = locate_row(device, matrix, row);
+    isb_matrix piece = find_piece(device, matrix, &row);
+    if (isb_cpu_has_panels(device, &piece.shape)) {
+        panel_row held = locate_in_panels(&piece, row);
+        isb_panel_read(held.encoding, held.panel, held.lane, values, piece.shape.n_inputs);
+        return;
+    }
+    packed_row from = locate_row(device, &piece, row);
     isb_element element = isb_packing_element(from.packing);
     for (size_t k = 0; k < (size_t)matrix->shape.n_inputs; k++)
         values[k] = isb_element_read(element, from.start, isb_input_index(from.packing, k));

@@ -64,6 +64,10 @@ static isb_product_job plan_product(const isb_cpu_runner *runner, const isb_proj
         .n_bands = ISB_CEIL_DIV(n_groups, blocking->band_groups),
         .scratch = runner->thread_scratch,
     };
+    if (isb_cpu_has_panels(device, shape)) {
+        job.integers = ((const isb_cpu_device *)device)->integers;
+        job.strip = isb_lay_out_strip(shape);
+    }
     job.n_ranges = count_ranges(&job, blocking, n_groups, n_threads);
     return job;
 }
@@ -77,11 +81,20 @@ void isb_cpu_project(isb_runner *base, const isb_projection *projection)
     if (n_rows == 0)
         return;
 
-    isb_product_job job = plan_product(runner, projection, n_rows, base->threads);
     if (projection->picked_rows)
         isb_pool_revive(runner->pool);
-    isb_pool_run(runner->pool, kernels->pack_inputs, &job, count_row_groups(runner, n_rows));
-    isb_pool_run(runner->pool, kernels->multiply, &job, job.n_bands * job.n_ranges);
+    isb_matrix pieces[ISB_MAX_PARTS];
+    int32_t n_pieces = isb_cpu_cut_matrix(base->device, projection->matrix, pieces);
+    isb_projection share = *projection;
+    share.output_stride = isb_output_stride(projection);
+    for (int32_t i = 0; i < n_pieces; i++) {
+        share.matrix = &pieces[i];
+        isb_product_job job = plan_product(runner, &share, n_rows, base->threads);
+        isb_pool_run(runner->pool, kernels->pack_inputs, &job, count_row_groups(runner, n_rows));
+        isb_pool_run(runner->pool, kernels->multiply, &job, job.n_bands * job.n_ranges);
+        share.output = (float *)share.output + isb_count_outputs(&pieces[i].shape);
+        share.bias = share.bias ? share.bias + pieces[i].shape.n_rows : NULL;
+    }
 }
 
 /* ---- Grouped projections: one product for each matrix in use, all in one run of the pool ----- */
@@ -114,10 +127,17 @@ static int32_t plan_groups(isb_cpu_runner *runner, const isb_grouped_projection 
     int32_t n_threads = ISB_CEIL_DIV(runner->base.threads, grouped->n_places);
     char *inputs = runner->inputs;
     isb_group *group = runner->groups;
-    for (int32_t i = 0, start = 0; i < grouped->n_matrices; start = ends[i++]) {
+    for (int32_t i = 0, start = 0, first_index = 0; i < grouped->n_matrices; start = ends[i++]) {
+        if (first->next_unlike && i == first_index + first->n_alike) {
+            first = first->next_unlike;
+            first_index = i;
+            matrix_bytes = isb_cpu_matrix_bytes(runner->base.device, &first->shape);
+        }
         if (ends[i] == start)
             continue;
-        group->matrix = (isb_matrix){first->shape, (char *)first->data + (size_t)i * matrix_bytes};
+        group->matrix =
+            (isb_matrix){.shape = first->shape,
+                         .data = (char *)first->data + (size_t)(i - first_index) * matrix_bytes};
         group->projection = (isb_projection){.matrix = &group->matrix,
                                              .epilogue = {grouped->activation, ISB_STORE}};
         group->job = plan_product(runner, &group->projection, ends[i] - start, n_threads);

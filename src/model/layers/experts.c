@@ -162,7 +162,7 @@ static void build_router(isb_builder *build, experts_layer *layer)
     isb_part logits = {isb_name_or(spec->names.router, "gate"), router->n_experts};
     isb_part shared_gate = {isb_name_or(spec->names.shared_gate, "shared_expert_gate"), 1};
     layer->router =
-        isb_build_linear(build, ISB_MATRIX,
+        isb_build_linear(build, ISB_ROUTER,
                          router->gates_shared ? ISB_PARTS(logits, shared_gate) : ISB_PARTS(logits),
                          layer->hidden_size, spec->form == ISB_CLAMPED_EXPERTS);
     if (router->sigmoid)

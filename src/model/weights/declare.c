@@ -26,11 +26,13 @@ isb_weight *isb_weights_declare(isb_weights *weights, const isb_config *config,
     weight->kind = kind;
     const char *suffix = kind >= ISB_DECAYS ? "" : kind == ISB_BIASES ? ".bias" : ".weight";
     isb_matrix_shape *shape = &weight->matrix.shape;
-    *shape = (isb_matrix_shape){0, n_inputs, ISB_ENCODING_BF16, kind == ISB_GATED_MATRIX};
+    *shape = (isb_matrix_shape){
+        .n_inputs = n_inputs, .encoding = ISB_ENCODING_BF16, .gated = kind == ISB_GATED_MATRIX};
     for (; parts->name; parts++, weight->n_parts++) {
         (void)snprintf(weight->parts[weight->n_parts].name, sizeof weight->parts->name, "%s%s%s",
                        prefix, parts->name, suffix);
         weight->parts[weight->n_parts].n_rows = parts->n_rows;
+        weight->parts[weight->n_parts].encoding = ISB_ENCODING_BF16;
         shape->n_rows += parts->n_rows;
     }
     weights->n_parameters += isb_weight_values(weight);
@@ -87,23 +89,81 @@ static isb_status match_part(isb_weight *weight, int32_t part, const isb_checkpo
                         tensor->file->path, name, tensor->type_name);
 
     ISB_TRY(isb_weight_check_shape(weight, part, tensor, tensor->file->path, ISB_DAMAGED, err));
-    isb_matrix_shape *shape = &weight->matrix.shape;
-    bool is_alike = part == 0 || shape->encoding == tensor->encoding;
-    weight->is_quantised |= isb_weight_is_matrix(weight) && isb_is_quantised(tensor->encoding);
-    shape->encoding = is_alike && !weight->is_quantised ? tensor->encoding : ISB_ENCODING_F32;
+    weight->parts[part].encoding = tensor->encoding;
     return ISB_OK;
 }
 
-/* A stack of mixed encodings is held in fp32. Returns the weight after it. */
-static isb_weight *pack_alike(isb_weight *first)
+/* Whether the matrix's rows are whole blocks of this encoding, in its tensors or once rounded. */
+static bool fits_blocks(const isb_weight *weight, isb_encoding encoding)
+{
+    int32_t n_values = (int32_t)isb_describe_encoding(encoding).block_values;
+    bool lies_so = !weight->cut.transposed && weight->cut.first_column % n_values == 0;
+    return weight->matrix.shape.n_inputs % n_values == 0 && (lies_so || weight->rounding);
+}
+
+/* A quantised matrix keeps each part's encoding if it can. Other mixtures are held in fp32. */
+static void choose_encoding(isb_weight *weight)
+{
+    isb_matrix_shape *shape = &weight->matrix.shape;
+    isb_row_run runs[ISB_MAX_PARTS] = {{0, weight->parts[0].encoding}};
+    isb_row_run *run = runs;
+    isb_encoding quantised = ISB_NO_ENCODING;
+    bool fits = isb_weight_is_matrix(weight);
+    for (int32_t part = 0; part < weight->n_parts; part++) {
+        isb_encoding encoding = weight->parts[part].encoding;
+        run += encoding != run->encoding;
+        *run = (isb_row_run){run->n_rows + weight->parts[part].n_rows, encoding};
+        if (isb_is_quantised(encoding))
+            quantised = encoding;
+        fits &= isb_is_quantised(encoding) ? fits_blocks(weight, encoding) : !shape->gated;
+    }
+    memset(shape->runs, 0, sizeof shape->runs);
+    weight->is_quantised =
+        weight->rounding || (quantised != ISB_NO_ENCODING && isb_weight_is_matrix(weight));
+    if (quantised == ISB_NO_ENCODING)
+        shape->encoding = run == runs ? run->encoding : ISB_ENCODING_F32;
+    else
+        shape->encoding = fits ? quantised : ISB_ENCODING_F32;
+    if (run > runs && isb_is_quantised(shape->encoding))
+        memcpy(shape->runs, runs, sizeof runs);
+}
+
+static bool are_alike(const isb_matrix_shape *a, const isb_matrix_shape *b)
+{
+    return a->encoding == b->encoding && memcmp(a->runs, b->runs, sizeof a->runs) == 0;
+}
+
+/* A stack of mixed plain encodings is held in fp32. Returns the weight after it. */
+static isb_weight *join_stack(isb_weight *first)
 {
     isb_weight *end = first->next;
     bool mixed = false;
-    for (; end && end->joins_stack; end = end->next)
-        mixed |= end->matrix.shape.encoding != first->matrix.shape.encoding;
-    for (isb_weight *weight = first; mixed && weight != end; weight = weight->next)
-        weight->matrix.shape.encoding = ISB_ENCODING_F32;
+    bool is_quantised = first->is_quantised;
+    for (; end && end->joins_stack; end = end->next) {
+        mixed |= !are_alike(&end->matrix.shape, &first->matrix.shape);
+        is_quantised |= end->is_quantised;
+    }
+    isb_matrix *leader = &first->matrix;
+    for (isb_weight *weight = first; weight != end; weight = weight->next) {
+        weight->matrix.next_unlike = NULL;
+        weight->matrix.n_alike = 0;
+        if (mixed && !is_quantised)
+            weight->matrix.shape.encoding = ISB_ENCODING_F32;
+        if (!are_alike(&weight->matrix.shape, &leader->shape)) {
+            leader->next_unlike = &weight->matrix;
+            leader = &weight->matrix;
+        }
+        leader->n_alike++;
+    }
     return end;
+}
+
+static void choose_encodings(isb_weights *weights)
+{
+    for (isb_weight *weight = weights->first; weight; weight = weight->next)
+        choose_encoding(weight);
+    for (isb_weight *weight = weights->first; weight;)
+        weight = join_stack(weight);
 }
 
 isb_status isb_weights_match(isb_weights *weights, const isb_checkpoint *checkpoint, isb_error *err)
@@ -111,8 +171,48 @@ isb_status isb_weights_match(isb_weights *weights, const isb_checkpoint *checkpo
     for (isb_weight *weight = weights->first; weight; weight = weight->next)
         for (int32_t part = 0; part < weight->n_parts; part++)
             ISB_TRY(match_part(weight, part, checkpoint, err));
-    for (isb_weight *weight = weights->first; weight;)
-        weight = pack_alike(weight);
+    choose_encodings(weights);
+    return ISB_OK;
+}
+
+const isb_weight *isb_weights_find_fixed(const isb_weights *weights)
+{
+    const isb_weight *weight = weights->first;
+    while (weight && !isb_weight_is_fixed(weight))
+        weight = weight->next;
+    return weight;
+}
+
+isb_status isb_weights_quantise(isb_weights *weights, const char *scheme,
+                                const isb_weight *embeddings, const isb_weight *head,
+                                isb_error *err)
+{
+    isb_rounding rounding = strcmp(scheme, "q8_0") == 0   ? ISB_ROUND_Q8_0
+                            : strcmp(scheme, "q4_0") == 0 ? ISB_ROUND_Q4_0
+                            : strcmp(scheme, "fp8") == 0  ? ISB_ROUND_FP8
+                                                          : ISB_UNROUNDED;
+    if (rounding == ISB_UNROUNDED)
+        return isb_fail(err, ISB_INVALID, "quantize \"%s\" is not q8_0, q4_0 or fp8", scheme);
+    const isb_weight *fixed = isb_weights_find_fixed(weights);
+    if (fixed)
+        return isb_fail(err, ISB_INVALID, "quantize is set, but %s is quantised already",
+                        fixed->parts[0].name);
+    uint32_t block_values = isb_describe_encoding(isb_rounded_encoding(rounding)).block_values;
+    for (isb_weight *weight = weights->first; weight; weight = weight->next) {
+        if (!isb_weight_is_matrix(weight) || weight->kind == ISB_ROUTER ||
+            (uint32_t)weight->matrix.shape.n_inputs % block_values != 0)
+            continue;
+        bool is_vocabulary = weight == embeddings || weight == head;
+        weight->rounding = is_vocabulary && rounding == ISB_ROUND_Q4_0 ? ISB_ROUND_Q8_0 : rounding;
+        for (int32_t part = 0; part < weight->n_parts; part++)
+            weight->parts[part].encoding = isb_rounded_encoding(weight->rounding);
+    }
+    choose_encodings(weights);
+    if (!isb_weights_are_quantised(weights))
+        return isb_fail(err, ISB_UNSUPPORTED,
+                        "quantize %s needs matrices with a multiple of %" PRIu32
+                        " columns, and the model has none",
+                        scheme, block_values);
     return ISB_OK;
 }
 

@@ -118,6 +118,13 @@ static isb_status pack_on_gpu(reading *read, const isb_weight *weight, int32_t f
     return device->ops->matrix_pack(device, &weight->matrix, first_row, rows, err);
 }
 
+/* Room for values in fp32, and again in any encoding. */
+static isb_status reserve_values(isb_loader *loader, size_t n_values, isb_error *err)
+{
+    return isb_host_buffer_reserve(&loader->piece, loader->device, 2 * n_values * sizeof(float),
+                                   err);
+}
+
 /* Replaces the values at the start of the piece by their fp32. It has room for both. */
 static void decode_piece(isb_loader *loader, isb_encoding encoding, size_t n_values)
 {
@@ -133,18 +140,47 @@ static isb_status read_values(reading *read, size_t first_value, size_t n_values
     isb_loader *loader = read->loader;
     isb_encoding stored = read->from.tensor->encoding;
     size_t n_bytes = isb_encoded_bytes(stored, n_values);
-    if (as != stored)
-        ISB_TRY(isb_host_buffer_reserve(&loader->piece, loader->device,
-                                        n_values * sizeof(float) + n_bytes, err));
+    if (as == ISB_ENCODING_F32) /* it may be decoded here, or after it has been rounded */
+        ISB_TRY(reserve_values(loader, n_values, err));
     ISB_TRY(read_piece(read, isb_encoded_bytes(stored, first_value), n_bytes, err));
     if (as != stored)
         decode_piece(loader, stored, n_values);
     return ISB_OK;
 }
 
-static isb_encoding plain_encoding(const isb_tensor *tensor)
+static bool keeps_blocks(const isb_loader *loader, const isb_weight *weight)
 {
-    return isb_is_quantised(tensor->encoding) ? ISB_ENCODING_F32 : tensor->encoding;
+    return loader->device->keeps_blocks && isb_is_quantised(weight->matrix.shape.encoding);
+}
+
+/* In which the tensor's values are cut, turned and rounded. */
+static isb_encoding working_encoding(const reading *read, const isb_weight *weight)
+{
+    isb_encoding stored = read->from.tensor->encoding;
+    bool decodes = isb_is_quantised(stored) && !keeps_blocks(read->loader, weight);
+    return decodes || weight->rounding ? ISB_ENCODING_F32 : stored;
+}
+
+/* Gives the device the rows at the start of the piece, which are in the working encoding. */
+static isb_status write_piece(isb_loader *loader, const isb_weight *weight, int32_t first_row,
+                              isb_encoded_rows rows, isb_error *err)
+{
+    size_t n_inputs = (size_t)weight->matrix.shape.n_inputs;
+    if (weight->rounding) {
+        isb_round_rows(weight->rounding, loader->piece.data, (size_t)rows.n_rows, n_inputs);
+        rows.encoding = isb_rounded_encoding(weight->rounding);
+    }
+    if (isb_is_quantised(rows.encoding) && !keeps_blocks(loader, weight)) {
+        decode_piece(loader, rows.encoding, (size_t)rows.n_rows * n_inputs);
+        rows.encoding = ISB_ENCODING_F32;
+    }
+    rows.data = loader->piece.data;
+    return loader->device->ops->matrix_write(loader->device, &weight->matrix, first_row, rows, err);
+}
+
+static int32_t count_piece_rows(const isb_loader *loader, size_t row_bytes)
+{
+    return (int32_t)ISB_ROUND_UP(piece_bytes(loader) / row_bytes + 1, PIECE_ROW_MULTIPLE);
 }
 
 /* Drops from the piece's rows the columns that are not the matrix's. */
@@ -165,19 +201,16 @@ static isb_status write_rows(reading *read, const isb_weight *weight, int32_t pa
     int32_t first_read = weight->cut.first_row + part * weight->cut.part_rows;
     isb_loader *loader = read->loader;
     const isb_tensor *tensor = read->from.tensor;
-    isb_encoding encoding = plain_encoding(tensor);
+    isb_encoding encoding = working_encoding(read, weight);
     size_t n_columns = (size_t)tensor->dims[1];
-    size_t row_bytes = isb_encoded_bytes(encoding, n_columns);
-    int32_t piece_rows =
-        (int32_t)ISB_ROUND_UP(piece_bytes(loader) / row_bytes + 1, PIECE_ROW_MULTIPLE);
+    int32_t piece_rows = count_piece_rows(loader, isb_encoded_bytes(encoding, n_columns));
     for (int32_t row = 0; row < n_rows; row += piece_rows) {
         int32_t n_read = ISB_MIN(piece_rows, n_rows - row);
         ISB_TRY(
             read_values(read, (first_read + row) * n_columns, n_read * n_columns, encoding, err));
         keep_columns(loader->piece.data, weight, encoding, n_columns, (size_t)n_read);
-        isb_encoded_rows rows = {encoding, n_read, loader->piece.data};
-        ISB_TRY(loader->device->ops->matrix_write(loader->device, &weight->matrix, first_row + row,
-                                                  rows, err));
+        ISB_TRY(write_piece(loader, weight, first_row + row,
+                            (isb_encoded_rows){encoding, n_read, NULL}, err));
     }
     return ISB_OK;
 }
@@ -186,21 +219,19 @@ static isb_status write_rows(reading *read, const isb_weight *weight, int32_t pa
 static isb_status write_transposed(reading *read, const isb_weight *weight, isb_error *err)
 {
     isb_loader *loader = read->loader;
-    isb_encoding encoding = plain_encoding(read->from.tensor);
+    isb_encoding encoding = working_encoding(read, weight);
     size_t n_rows = (size_t)weight->matrix.shape.n_rows;
     size_t n_inputs = (size_t)weight->matrix.shape.n_inputs;
     size_t value_bytes = isb_encoded_bytes(encoding, 1);
     size_t n_bytes = n_rows * n_inputs * value_bytes;
     ISB_TRY(isb_host_buffer_reserve(&loader->piece, loader->device, 2 * n_bytes, err));
     ISB_TRY(read_values(read, weight->cut.first_row * n_rows, n_rows * n_inputs, encoding, err));
-    char *turned = loader->piece.data + n_bytes;
+    const char *stored = memcpy(loader->piece.data + n_bytes, loader->piece.data, n_bytes);
     for (size_t row = 0; row < n_rows; row++)
         for (size_t input = 0; input < n_inputs; input++)
-            memcpy(turned + (row * n_inputs + input) * value_bytes,
-                   loader->piece.data + (input * n_rows + row) * value_bytes, value_bytes);
-    return loader->device->ops->matrix_write(loader->device, &weight->matrix, 0,
-                                             (isb_encoded_rows){encoding, (int32_t)n_rows, turned},
-                                             err);
+            memcpy(loader->piece.data + (row * n_inputs + input) * value_bytes,
+                   stored + (input * n_rows + row) * value_bytes, value_bytes);
+    return write_piece(loader, weight, 0, (isb_encoded_rows){encoding, (int32_t)n_rows, NULL}, err);
 }
 
 /* Frees `values`. */
@@ -244,7 +275,7 @@ isb_status isb_loader_write(isb_loader *loader, isb_weight *weight, int32_t part
         status = write_vector(&read, weight, first_row, weight->parts[part].n_rows, err);
     else if (weight->cut.transposed || from.tensor->is_transposed)
         status = write_transposed(&read, weight, err);
-    else if (is_on_gpu(&read) && weight->cut.n_rows == 0)
+    else if (is_on_gpu(&read) && weight->cut.n_rows == 0 && !weight->rounding)
         status = pack_on_gpu(&read, weight, first_row, weight->parts[part].n_rows, err);
     else
         status = write_rows(&read, weight, part, first_row, err);
@@ -259,6 +290,8 @@ void isb_weights_take_stock(isb_weights *weights)
     XXH3_128bits_reset(&state);
     weights->n_missing = 0;
     for (const isb_weight *weight = weights->first; weight; weight = weight->next) {
+        if (weight->rounding)
+            XXH3_128bits_update(&state, &(uint8_t){(uint8_t)weight->rounding}, 1);
         for (int32_t part = 0; part < weight->n_parts; part++) {
             XXH3_128bits_update(&state, weight->parts[part].hash, sizeof weight->parts->hash);
             if (weight->parts[part].is_missing && weights->n_missing++ == 0)
@@ -292,13 +325,36 @@ static void make_vector(const isb_weight *weight, float *values)
             ranges[weight->kind].center + isb_random_weight(seed, i, ranges[weight->kind].bound);
 }
 
+/* With this bound a product keeps the variance of its input. */
+static float bound_of(const isb_weight *weight)
+{
+    return sqrtf(3.0F / (float)weight->matrix.shape.n_inputs);
+}
+
+isb_status isb_loader_make(isb_loader *loader, const isb_weight *weight, isb_error *err)
+{
+    const isb_matrix_shape *shape = &weight->matrix.shape;
+    size_t n_inputs = (size_t)shape->n_inputs;
+    int32_t piece_rows = count_piece_rows(loader, n_inputs * sizeof(float));
+    uint64_t seed = seed_of(weight);
+    float bound = bound_of(weight);
+    for (int32_t row = 0; row < shape->n_rows; row += piece_rows) {
+        int32_t n_rows = ISB_MIN(piece_rows, shape->n_rows - row);
+        ISB_TRY(reserve_values(loader, n_rows * n_inputs, err));
+        float *values = (float *)loader->piece.data;
+        for (size_t i = 0; i < n_rows * n_inputs; i++)
+            values[i] = isb_random_weight(seed, row * n_inputs + i, bound);
+        ISB_TRY(write_piece(loader, weight, row, (isb_encoded_rows){ISB_ENCODING_F32, n_rows, NULL},
+                            err));
+    }
+    return ISB_OK;
+}
+
 static isb_status make_weight(const isb_device *device, const isb_weight *weight, isb_error *err)
 {
-    if (isb_weight_is_matrix(weight)) {
-        /* With this bound a product keeps the variance of its input. */
-        float bound = sqrtf(3.0F / (float)weight->matrix.shape.n_inputs);
-        return device->ops->matrix_randomize(device, &weight->matrix, seed_of(weight), bound, err);
-    }
+    if (isb_weight_is_matrix(weight))
+        return device->ops->matrix_randomize(device, &weight->matrix, seed_of(weight),
+                                             bound_of(weight), err);
     float *values = calloc(isb_weight_values(weight), sizeof *values);
     if (!values)
         return isb_fail_memory(err);
@@ -314,15 +370,19 @@ isb_status isb_weights_report(const isb_weights *weights, isb_progress progress,
     return ISB_OK;
 }
 
-static isb_status make_weights(const isb_weights *weights, isb_progress progress, isb_error *err)
+/* Those that are rounded are made on the host, by the threads that would read them. */
+static isb_status make_weights(isb_weights *weights, isb_progress progress, isb_error *err)
 {
+    bool rounds = isb_weights_are_quantised(weights);
     uint64_t n_done = 0;
     for (const isb_weight *weight = weights->first; weight; weight = weight->next) {
-        ISB_TRY(make_weight(weights->device, weight, err));
-        n_done += isb_weight_bytes(weight, weights->device);
+        if (!weight->rounding)
+            ISB_TRY(make_weight(weights->device, weight, err));
+        n_done += rounds ? 0 : isb_weight_bytes(weight, weights->device);
         ISB_TRY(isb_weights_report(weights, progress, n_done, err));
     }
-    return ISB_OK;
+    isb_sources seeded = {.n_bytes = weights->n_bytes};
+    return rounds ? isb_weights_write(weights, seeded, progress, err) : ISB_OK;
 }
 
 isb_status isb_weights_allocate(isb_weights *weights, isb_error *err)
@@ -374,6 +434,7 @@ static isb_status copy_widened(const isb_device *device, isb_weight *weight, isb
 static isb_weight widened(isb_weight weight)
 {
     weight.matrix.shape.encoding = ISB_ENCODING_F32;
+    memset(weight.matrix.shape.runs, 0, sizeof weight.matrix.shape.runs);
     return weight;
 }
 
@@ -394,7 +455,7 @@ isb_status isb_weights_widen(isb_weights *weights, isb_error *err)
     isb_status status = isb_device_allocate(device, n_bytes, "widening the weights", &memory, err);
     char *next = memory;
     for (isb_weight *weight = weights->first; status == ISB_OK && weight; weight = weight->next) {
-        isb_matrix wide = {widened(*weight).matrix.shape, next};
+        isb_matrix wide = {.shape = widened(*weight).matrix.shape, .data = next};
         status = copy_widened(device, weight, wide, row_values, err);
         next += isb_weight_bytes(weight, device);
     }

@@ -6,12 +6,12 @@
 #include "formats/spelling.h"
 #include "model/config.h"
 #include "model/weights/host_buffer.h"
-
-#define ISB_MAX_PARTS 4
+#include "model/weights/rounding.h"
 
 typedef enum isb_weight_kind {
     ISB_MATRIX,
     ISB_GATED_MATRIX,
+    ISB_ROUTER, /* a matrix that is never quantised at load */
     /* The rest are held as dense fp32. */
     ISB_GAINS,
     ISB_OFFSET_GAINS, /* stored less 1 */
@@ -45,14 +45,16 @@ typedef struct isb_cut {
 typedef struct isb_weight {
     struct isb_weight *next;
     isb_weight_kind kind;
-    isb_matrix matrix; /* of a vector, only the sizes and the address */
-    bool joins_stack;  /* it follows the one before it, and must be packed alike */
-    bool is_quantised; /* some part is */
+    isb_matrix matrix;     /* of a vector, only the sizes and the address */
+    bool joins_stack;      /* it follows the one before it in memory */
+    bool is_quantised;     /* some part is */
+    isb_rounding rounding; /* of its values, as they load or are updated */
     isb_cut cut;
     int32_t n_parts;
     struct {
         char name[96];
         int32_t n_rows;
+        isb_encoding encoding;
         uint64_t hash[2]; /* of the tensor that it was last read from */
         bool is_missing;  /* discarded, and not given since */
     } parts[ISB_MAX_PARTS];
@@ -90,6 +92,15 @@ isb_weight *isb_weights_declare(isb_weights *weights, const isb_config *config,
  * from it. */
 isb_status isb_weights_match(isb_weights *weights, const isb_checkpoint *checkpoint,
                              isb_error *err);
+
+/* After any match. `scheme` is "q8_0", "q4_0" or "fp8". With q4_0 the embeddings and the head get
+ * Q8_0. Routers stay as they are, and so do matrices whose rows are not whole blocks. */
+isb_status isb_weights_quantise(isb_weights *weights, const char *scheme,
+                                const isb_weight *embeddings, const isb_weight *head,
+                                isb_error *err);
+
+/* The first matrix that is quantised in its file, and so takes no new values; or NULL. */
+const isb_weight *isb_weights_find_fixed(const isb_weights *weights);
 
 /* Checks one tensor's shape. A message begins with `place`. */
 isb_status isb_weight_check_shape(const isb_weight *weight, int32_t part, const isb_tensor *tensor,
@@ -129,7 +140,12 @@ void isb_weights_release(isb_weights *weights);
 
 static inline bool isb_weight_is_matrix(const isb_weight *weight)
 {
-    return weight->kind == ISB_MATRIX || weight->kind == ISB_GATED_MATRIX;
+    return weight->kind <= ISB_ROUTER;
+}
+
+static inline bool isb_weight_is_fixed(const isb_weight *weight)
+{
+    return weight->is_quantised && weight->rounding == ISB_UNROUNDED;
 }
 
 static inline size_t isb_weight_values(const isb_weight *weight)

@@ -56,7 +56,9 @@ static isb_status write_run(backlog *work, const run *taken, isb_loader *loader,
                             isb_progress progress, isb_error *err)
 {
     for (isb_weight *weight = taken->first; weight != taken->end; weight = weight->next) {
-        for (int32_t part = 0; part < weight->n_parts; part++) {
+        if (!work->sources.find && weight->rounding)
+            ISB_TRY(isb_loader_make(loader, weight, err));
+        for (int32_t part = 0; work->sources.find && part < weight->n_parts; part++) {
             isb_source from = work->sources.find(work->sources.context, weight, part);
             if (from.tensor)
                 ISB_TRY(isb_loader_write(loader, weight, part, from, err));

@@ -1,28 +1,7 @@
-#include <arm_neon.h>
+#include "backend/cpu/isa/neon.h"
 
-#define PART_LANES 4
 #define SUM_VECTORS 6 /* 24 of the 32 registers */
 #define GROUP_ROWS 6
-
-typedef float32x4_t part;
-
-#define part_set vdupq_n_f32
-
-static inline part part_fma(part a, part b, part c)
-{
-    return vfmaq_f32(c, a, b);
-}
-
-/* Not vmaxq_f32, which treats NaN and -0 differently from x86. */
-static inline part part_max(part a, part b)
-{
-    return vbslq_f32(vcgtq_f32(a, b), a, b);
-}
-
-static inline part part_load_f16(const uint16_t *from)
-{
-    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
-}
 
 #include "backend/cpu/kernels/group_fma.h"
 

@@ -1,5 +1,5 @@
-/* The tasks of a projection (GEMM). Its sums are those of group.h; the bias is added to the
- * finished sum, and the epilogue comes after that. */
+/* The tasks of a projection (GEMM). Its sums are those of group.h or, with a quantised matrix, of
+ * integers/product.h; the bias is added to the finished sum, and the epilogue comes after that. */
 #ifndef ISB_BACKEND_CPU_KERNELS_PROJECTION_H
 #define ISB_BACKEND_CPU_KERNELS_PROJECTION_H
 
@@ -27,6 +27,30 @@ KERNEL_INLINE float *locate_member(const isb_product_job *job, isb_places places
     return isb_locate_place(places, job->members[row] / n_places, job->members[row] % n_places);
 }
 
+/* The inputs for one of a strip's panels. Gates and values may need them in different forms. */
+KERNEL_INLINE char *locate_rounded(const isb_product_job *job, ptrdiff_t half, ptrdiff_t row,
+                                   ptrdiff_t block)
+{
+    const isb_encoding *encodings = job->strip.encodings;
+    bool shares = encodings[0] == encodings[half] ||
+                  (isb_is_wide(encodings[0]) && isb_is_wide(encodings[half]));
+    size_t n_blocks = (size_t)job->inputs.n_blocks;
+    size_t n_before = shares ? 0 : (size_t)job->inputs.n_rows * n_blocks;
+    return job->inputs.data + n_before * isb_rounded_block_bytes(encodings[0]) +
+           (row * n_blocks + block) * isb_rounded_block_bytes(encodings[half]);
+}
+
+static void round_inputs(const isb_product_job *job, ptrdiff_t row, const float *x)
+{
+    isb_norm norm = job->projection->norm;
+    isb_input_row inputs = {x, norm.weight, 1, job->inputs.n_blocks};
+    if (norm.weight)
+        inputs.inverse_rms = inverse_rms(x, job->projection->matrix->shape.n_inputs, norm.epsilon);
+    job->integers->round_row(job->strip.encodings[0], &inputs, locate_rounded(job, 0, row, 0));
+    if (locate_rounded(job, 1, 0, 0) != job->inputs.data)
+        job->integers->round_row(job->strip.encodings[1], &inputs, locate_rounded(job, 1, row, 0));
+}
+
 static void pack_inputs_task(const void *context, int32_t group, int32_t thread)
 {
     (void)thread;
@@ -39,7 +63,10 @@ static void pack_inputs_task(const void *context, int32_t group, int32_t thread)
         const float *x =
             job->members ? locate_member(job, job->grouped->input, row)
                          : (const float *)projection->input + source * isb_input_stride(projection);
-        pack_row(job->inputs, row, x, n_inputs, projection->norm);
+        if (job->integers)
+            round_inputs(job, row, x);
+        else
+            pack_row(job->inputs, row, x, n_inputs, projection->norm);
     }
 }
 
@@ -91,6 +118,48 @@ static void multiply_slab(const isb_product_job *job, const slab *outputs)
         };
         multiply_groups(product, &job->inputs, outputs->first_group, outputs->end_group,
                         now.first_block);
+    }
+}
+
+/* Slices take turns as in slice_at, but with a panel in place of a strip. */
+static isb_panel_product panel_product_at(const isb_product_job *job, const slab *outputs,
+                                          int32_t slice_blocks, int32_t turn)
+{
+    int32_t n_blocks = job->inputs.n_blocks;
+    int32_t n_slices = ISB_CEIL_DIV(n_blocks, slice_blocks);
+    int32_t first_row = outputs->first_group * GROUP_ROWS;
+    int32_t n_rows = ISB_MIN(outputs->end_group * GROUP_ROWS, job->inputs.n_rows) - first_row;
+    int32_t n_abreast = n_rows <= FEW_ROWS ? 1 : 2 * (outputs->end_strip - outputs->first_strip);
+    int32_t first_block = turn / n_abreast % n_slices * slice_blocks;
+    size_t panel = (size_t)(turn / n_abreast / n_slices) * n_abreast + turn % n_abreast;
+    size_t half = panel % 2;
+    isb_encoding encoding = job->strip.encodings[half];
+    return (isb_panel_product){
+        .encoding = encoding,
+        .n_rows = n_rows,
+        .n_blocks = ISB_MIN(n_blocks - first_block, slice_blocks),
+        .continues = first_block > 0,
+        .weights = (const char *)job->projection->matrix->data +
+                   (outputs->first_strip + panel / 2) * job->strip.end +
+                   half * job->strip.second_panel + isb_panel_bytes(encoding, first_block),
+        .inputs = locate_rounded(job, (ptrdiff_t)half, first_row, first_block),
+        .row_bytes = (size_t)n_blocks * isb_rounded_block_bytes(encoding),
+        .sums = outputs->sums + panel / 2 * outputs->sums_stride + half * ISB_LANES,
+    };
+}
+
+static void multiply_panels(const isb_product_job *job, const slab *outputs)
+{
+    int32_t n_blocks = job->inputs.n_blocks;
+    int32_t slice_blocks = job->inputs.n_rows == 1 ? n_blocks : ISB_INTEGER_SLICE_BLOCKS;
+    int32_t n_turns =
+        2 * (outputs->end_strip - outputs->first_strip) * ISB_CEIL_DIV(n_blocks, slice_blocks);
+    isb_panel_product next = panel_product_at(job, outputs, slice_blocks, 0);
+    for (int32_t turn = 0; turn < n_turns; turn++) {
+        isb_panel_product now = next;
+        next = panel_product_at(job, outputs, slice_blocks, turn + 1);
+        now.ahead = next.weights;
+        job->integers->multiply(&now);
     }
 }
 
@@ -170,7 +239,10 @@ static void multiply_task(const void *context, int32_t task, int32_t thread)
     for (int32_t i = 0; i < n_slabs; i++) {
         next.first_strip = first_strip + isb_share_start(n_strips, n_slabs, i);
         next.end_strip = first_strip + isb_share_start(n_strips, n_slabs, i + 1);
-        multiply_slab(job, &next);
+        if (job->integers)
+            multiply_panels(job, &next);
+        else
+            multiply_slab(job, &next);
         for (ptrdiff_t row = 0; row < n_rows; row++)
             finish_row(job, &next, first_row + row, next.sums + row * ISB_STRIP);
     }
