@@ -16,7 +16,6 @@ from isobatch.training._parts import Module, Parts, Tensor
 __all__ = ["GRPOTrainer"]
 
 _REFERENCE_CACHE_BYTES = 4 << 30  # it only scores, a batch at a time
-_UNSUPPORTED = "vllm_structured_outputs_regex", "neftune_noise_alpha"
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
@@ -34,11 +33,10 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         llm_options: dict[str, Any] | None = None,
         **keywords: Any,
     ) -> None:
-        self._llm_options: dict[str, Any] = {"tokenizer": False, **(llm_options or {})}
+        self._llm_options: dict[str, Any] = dict(llm_options or {})
         if args is not None:
-            for name in _UNSUPPORTED:
-                if getattr(args, name, None) is not None:
-                    raise NotImplementedError(f"{name} is not supported")
+            if args.neftune_noise_alpha is not None:
+                raise NotImplementedError("neftune_noise_alpha is not supported")
             if args.use_vllm:
                 share = args.vllm_gpu_memory_utilization
                 self._llm_options.setdefault("gpu_memory_utilization", share)
@@ -53,7 +51,12 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if self.args.cast_lm_head_to_fp32:
             raise NotImplementedError("leave out cast_lm_head_to_fp32: the logits are fp32 anyway")
         options = _padded.choose_options(self.generation_kwargs, {})
-        self._sampling = _padded.sampling_params(options, 0)
+        regex = self.args.vllm_structured_outputs_regex
+        rule = None if regex is None else {"regex": regex}
+        sampling = _padded.sampling_params(options, 0)
+        self._sampling = dataclasses.replace(sampling, structured_outputs=rule)
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        self._llm_options.setdefault("tokenizer", tokenizer if rule else False)
         self._policies: dict[Module, Policy] = {}
         self._n_turns: Counter[tuple[int, bool]] = Counter()
 
@@ -88,7 +91,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         samples = [result.outputs[0] for result in results]
         # TRL takes these to be of the distribution that it trains.
         changes = common.top_k, common.min_p, common.top_p != 1, common.repetition_penalty != 1
-        is_same = common.temperature == self.temperature and not any(changes)
+        is_free = common.structured_outputs is None and not any(changes)
+        is_same = is_free and common.temperature == self.temperature
         logprobs = [list(one.logprobs) for one in samples] if is_same else None
         return [list(one.token_ids) for one in samples], logprobs, None
 

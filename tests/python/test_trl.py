@@ -1,5 +1,7 @@
 """GRPO through TRL: on-policy to the bit, and repeatable."""
 
+import re
+
 import pytest
 
 from support import tiny_models
@@ -104,9 +106,19 @@ def test_filtered_samples_report_no_logprobs_and_unknown_settings_are_refused(tr
         train(1, generation_kwargs={"num_beams": 2})
 
 
-@pytest.mark.parametrize(
-    "option", [{"vllm_structured_outputs_regex": "a+"}, {"neftune_noise_alpha": 5}]
-)
-def test_options_that_sampling_would_pass_over_are_refused(train, option):
-    with pytest.raises(NotImplementedError, match=min(option)):
-        train(1, use_vllm=True, top_k=5, **option)
+def test_a_regex_holds_in_every_completion(train, text_model):
+    import transformers
+
+    rollouts, gaps, _ = train(
+        1, vllm_structured_outputs_regex="[a-f]{2,3}!", use_vllm=True, top_k=5
+    )
+    texts = transformers.AutoTokenizer.from_pretrained(text_model).batch_decode(
+        [ids[:-1] for ids in rollouts[0]]
+    )
+    assert all(re.fullmatch("[a-f]{2,3}!", text) for text in texts), texts
+    assert (len(set(texts)) > 4, gaps) == (True, [])
+
+
+def test_noise_that_sampling_would_pass_over_is_refused(train):
+    with pytest.raises(NotImplementedError, match="neftune_noise_alpha"):
+        train(1, neftune_noise_alpha=5)
