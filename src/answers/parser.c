@@ -40,6 +40,7 @@ struct isb_answer_parser {
     size_t n_read_bytes;
     isb_buffer blanks; /* dropped if a tag follows */
     bool follows_tag;
+    int n_line_ends; /* between the thinking and a rule's text */
 
     call_reader call;
     size_t call_start, mark_bytes; /* in `held`, and the length of what announced the call */
@@ -180,9 +181,20 @@ static sighting look_for_call(isb_answer_parser *parser, scanner *text)
     return decide(seen, text);
 }
 
+/* A rule's text is content to the byte. Only the line ends that may follow thinking are not. */
+static bool pass_line_ends(isb_answer_parser *parser, scanner *text)
+{
+    for (; text->at < text->end && *text->at == '\n' && parser->n_line_ends < 2; text->at++)
+        parser->n_line_ends++;
+    parser->follows_tag = text->at == text->end;
+    return !parser->follows_tag;
+}
+
 static bool look_for_first_call(isb_answer_parser *parser, scanner *text)
 {
     const call_syntax *syntax = parser->format.calls;
+    if (parser->format.is_structured && parser->follows_tag && !pass_line_ends(parser, text))
+        return false;
     if (!hold_blanks(parser, text))
         return false;
     if (syntax && !opening_of(syntax)[0] && *text->at == '{')
@@ -240,9 +252,31 @@ static void show_call(isb_answer_parser *parser, bool is_whole)
     add_text(parser, ISB_PART_CALL, "}", is_whole);
 }
 
+/* Some clients complete unfinished JSON, and would run the call with a part of its arguments. A
+ * bracket that closes nothing makes them see that it is broken. */
+static void spoil_arguments(isb_answer_parser *parser)
+{
+    const isb_buffer *shown = &last_part(parser)->text;
+    bool is_in_string = false;
+    bool is_escaped = false;
+    size_t n_lists = 0;
+    for (size_t i = 0; i < shown->n_bytes; i++) {
+        char byte = shown->bytes[i];
+        is_in_string ^= byte == '"' && !is_escaped;
+        is_escaped = is_in_string && byte == '\\' && !is_escaped;
+        n_lists += !is_in_string && byte == '[';
+        n_lists -= !is_in_string && byte == ']';
+    }
+    add_text(parser, ISB_PART_CALL, "\"\"", (size_t)is_escaped + is_in_string);
+    for (size_t i = 0; i <= n_lists; i++)
+        add_text(parser, ISB_PART_CALL, "]", 1);
+}
+
 /* Its mark becomes content, and the rest is read again: it may have swallowed a sound call. */
 static bool give_up_call(isb_answer_parser *parser, scanner *text)
 {
+    if (parser->shows_call && !parser->format.has_ruled_calls)
+        spoil_arguments(parser);
     if (parser->shows_call)
         last_part(parser)->visible.state = ISB_PART_BROKEN;
     parser->n_broken_calls++;
@@ -311,6 +345,8 @@ static bool enter_message(isb_answer_parser *parser, isb_string header, scanner 
     }
     if (channel.n_bytes == strlen("analysis") && !memcmp(channel.text, "analysis", channel.n_bytes))
         parser->state = IN_THINKING;
+    else if (parser->format.is_structured)
+        parser->follows_tag = false;
     return true;
 }
 

@@ -13,6 +13,7 @@ typedef struct chat_format {
     bool starts_thinking;            /* the prompt has opened the thinking */
     bool has_thought;                /* or has closed it */
     bool is_structured;              /* the content follows a rule, so no call stands inside it */
+    bool has_ruled_calls;            /* so one breaks only if the answer is cut */
     uint64_t prompt_hash;
 } chat_format;
 

@@ -218,6 +218,7 @@ bool read_tool_rule(const request_context *context, parsed_request *parsed, isb_
         return fail(err, "tools cannot be enforced beside a structural_tag");
     if (!check_names(parsed, err))
         return false;
+    parsed->answers.has_ruled_calls = true;
     /* Nobody was promised the schema of a tool that is not strict, so one that cannot be enforced
      * refuses nothing. */
     if (try_rule(context, parsed, true, err) ||

@@ -24,6 +24,11 @@ SCRIPTS = {
         *['\n{"name": "add", "arguments": {"note": "', NOTE[:30], NOTE[30:]],
         *['", "a": 2, "b": 3}}\n', "</tool_call>"],
     ],
+    "break": [
+        '<tool_call>\n{"name": "add", "arguments": {"b": 1, "note": "',
+        NOTE,
+        '", "a": 2 3}}',
+    ],
     "result": ["It is ", "five."],
     "person": ['{"name": "Ann", ', '"age": 31}'],
 }
@@ -257,6 +262,35 @@ def test_an_agent_runs_its_tool_and_answers(server, api, streams):
     added, typed = asyncio.run(run_both())
     assert (seen, added.final_output) == ([ARGUMENTS], "It is five.")
     assert typed.final_output == Name(name="Ann", age=31)
+
+
+@pytest.mark.parametrize("use_responses_api", [False, True])
+def test_langchain_does_not_complete_a_call_that_broke_in_a_stream(server, use_responses_api):
+    from langchain_openai import ChatOpenAI
+
+    address = dict(base_url=f"{server.url}/v1", api_key="none")
+    chat = ChatOpenAI(model="m", use_responses_api=use_responses_api, **address).bind_tools([TOOL])
+    first, *later = chat.stream("break")
+    message = sum(later, first)
+    assert message.tool_calls == []
+    assert NOTE in message.invalid_tool_calls[0]["args"]
+
+
+def test_a_call_that_broke_in_a_stream_can_be_sent_back(server):
+    completions = client_of(server).chat.completions
+    asked = [{"role": "user", "content": "break"}]
+    with completions.stream(model="m", messages=asked, tools=[TOOL]) as stream:
+        choice = stream.get_final_completion().choices[0]
+    assert choice.finish_reason == "stop"
+    reply = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "no JSON"}
+    after = completions.create(model="m", messages=[*asked, choice.message, reply], tools=[TOOL])
+    assert after.choices[0].message.content == "It is five."
+
+
+def test_content_after_thinking_keeps_the_space_that_its_rule_demands(server):
+    request = {"messages": ADD, "structured_outputs": {"choice": [" yes"]}, "seed": 1}
+    message = server.ask("/v1/chat/completions", request)[1]["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("hmm", " yes")
 
 
 def test_a_rule_overrules_what_the_model_would_say(server):

@@ -22,7 +22,7 @@ TEMPLATE = """{{ tools | tojson if tools is not none }}{{ reasoning_effort }}
 
 def write_scripted_model(folder, scripts, special=()):
     """`scripts` gives each cue's answer as a list of tokens, none of which comes twice."""
-    template = TEMPLATE.replace("CUES", repr(list(scripts))) + "{# <think> #}"
+    template = TEMPLATE.replace("CUES", repr(list(scripts))) + "{# <think></think> #}"
     made_tokenizers.save(folder, template=template, vocab_size=259)
     tokenizer = made_tokenizers.load(folder)
     tokenizer.add_special_tokens([*(f"<|cue {cue}|>" for cue in scripts), *special])

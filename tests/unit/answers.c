@@ -60,8 +60,11 @@ static const example examples[] = {
     {QWEN, "", MISNAMED, "C:" MISNAMED "|"},
     {QWEN, "", "A <tool_call> \"tag: " PLAIN_CALL, "C:A <tool_call> \"tag:|f({})|"},
     {QWEN, "", "a <tool_call>{\"name\": \"f\\", "C:a <tool_call>{\"name\": \"f\\|"},
-    {QWEN, "", LONG_CALL, "f(" LONG_START ")!|C:" LONG_CALL "|"},
-    {QWEN, "", LONG_CALL CLOSE PLAIN_CALL, "f(" LONG_START ")!|C:" LONG_CALL CLOSE "|f({})|"},
+    {QWEN, "", LONG_CALL, "f(" LONG_START "\"])!|C:" LONG_CALL "|"},
+    {QWEN, "", LONG_CALL "[\\\"\", \"x\": [[1], [2, 3 4",
+     "f(" LONG_START "[\\\"\", \"x\": [[1], [2, 3]]])!|C:" LONG_CALL
+     "[\\\"\", \"x\": [[1], [2, 3 4|"},
+    {QWEN, "", LONG_CALL CLOSE PLAIN_CALL, "f(" LONG_START "\"])!|C:" LONG_CALL CLOSE "|f({})|"},
     {QWEN, "", QWEN "{\"name\":\"f\",\"arguments\":{\"n\":\"12\",\"s\":1.50,\"o\":\"null\"}}",
      "f({\"n\": 12, \"s\": \"1.50\", \"o\": \"null\"})|"},
     {XML, "",
