@@ -28,6 +28,9 @@ static const isb_term *parts_of(const isb_terms *terms, isb_term term, isb_term 
     case ISB_TERM_UNION:
         *n_parts = node->b;
         return isb_words_of(terms, term);
+    case ISB_TERM_DISTINCT:
+        *n_parts = ISB_DISTINCT_TERMS;
+        return isb_words_of(terms, term);
     case ISB_TERM_CONCAT:
     case ISB_TERM_BOTH:
     case ISB_TERM_EXCEPT:
@@ -67,7 +70,7 @@ static bool can_end(const copier *c, isb_term term)
     for (size_t i = 0; i < n_parts; i++)
         n_ending += c->entries[parts[i]].can_end;
     const isb_term_node *node = isb_node_of(c->from, term);
-    return term && (node->nullable || n_ending == n_parts ||
+    return term && (node->nullable || n_ending == n_parts || node->kind == ISB_TERM_DISTINCT ||
                     (node->kind == ISB_TERM_UNION && n_ending > 0));
 }
 
@@ -87,6 +90,15 @@ static void find_ending(copier *c)
 static isb_term copy_of(const copier *c, isb_term term)
 {
     return term < c->from->n_base ? term : c->entries[term - c->from->n_base].copy;
+}
+
+static isb_term copy_distinct(copier *c, isb_term term)
+{
+    uint32_t words[ISB_DISTINCT_WORDS];
+    memcpy(words, isb_words_of(c->from, term), sizeof words);
+    for (size_t i = 0; i < ISB_DISTINCT_TERMS; i++)
+        words[i] = copy_of(c, words[i]);
+    return isb_distinct_of(c->to, words, isb_is_nullable(c->from, term));
 }
 
 static isb_term copy_term(copier *c, isb_term term)
@@ -113,6 +125,8 @@ static isb_term copy_term(copier *c, isb_term term)
         return c->entries[term].can_end ? isb_call(to, node->nullable) : ISB_NOTHING;
     case ISB_TERM_MULTIPLE:
         return isb_multiple(to, node->a, node->b);
+    case ISB_TERM_DISTINCT:
+        return copy_distinct(c, term);
     default:
         return isb_unchecked(to, node->kind, copy_of(c, node->a), copy_of(c, node->b));
     }

@@ -82,6 +82,8 @@ static isb_term derive_multiple(isb_terms *terms, isb_term_node node, uint8_t by
                                 isb_byte_set *same)
 {
     static const isb_byte_set digits = {{0, 0x03FF0000}};
+    if (split(isb_words_of(terms, isb_byte('.')), byte, same))
+        return isb_multiple(terms, node.a, node.b);
     if (!split(digits.words, byte, same))
         return ISB_NOTHING;
     split(isb_words_of(terms, isb_byte(byte)), byte, same);
@@ -100,6 +102,8 @@ static isb_term derive_anew(isb_terms *terms, isb_term term, uint8_t byte, isb_b
         return isb_derive(terms, isb_body_of(terms, term), byte, same);
     case ISB_TERM_MULTIPLE:
         return derive_multiple(terms, node, byte, same);
+    case ISB_TERM_DISTINCT:
+        return isb_derive_distinct(terms, term, byte, same);
     default:
         break;
     }
@@ -117,14 +121,15 @@ static isb_term derive_anew(isb_terms *terms, isb_term term, uint8_t byte, isb_b
 static isb_term follow_edge(isb_terms *terms, isb_term term, uint8_t byte, isb_byte_set *same)
 {
     for (uint32_t i = isb_notes_of(terms, term)->first_edge; i; i = terms->edges[i].next) {
-        if (isb_has_bit(terms->edges[i].bytes.words, byte)) {
+        if (isb_has_bit(terms->edges[i].bytes.words, byte) &&
+            terms->edges[i].remembers == terms->remembers) {
             split(terms->edges[i].bytes.words, byte, same);
             return terms->edges[i].to;
         }
     }
     if (!isb_terms_descend(terms))
         return ISB_NOTHING;
-    isb_edge edge = {.bytes = isb_all_bytes()};
+    isb_edge edge = {.bytes = isb_all_bytes(), .remembers = terms->remembers};
     edge.to = derive_anew(terms, term, byte, &edge.bytes);
     terms->depth--;
     terms->work_left -= EDGE_WORK;

@@ -220,6 +220,7 @@ void isb_matcher_take(isb_matcher *matcher, int32_t token)
     bool is_special = text.text == room;
     size_t unit = is_special ? ISB_SPECIAL_BYTES : 1;
     isb_term rest = text.n_bytes > 0 ? matcher->rest : ISB_NOTHING;
+    terms->remembers = terms->base->has_distinct;
     for (size_t i = 0; i < text.n_bytes; i += unit) {
         bool starts_character = (text.text[i] & 0xC0) != 0x80;
         if (starts_character && !isb_is_nullable(terms, rest))
@@ -229,6 +230,7 @@ void isb_matcher_take(isb_matcher *matcher, int32_t token)
             matcher->n_spare_bytes++;
         rest = isb_derive_text(terms, rest, (isb_string){text.text + i, unit});
     }
+    terms->remembers = false;
     matcher->rest = isb_unfold(terms, rest);
 }
 

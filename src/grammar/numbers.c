@@ -6,7 +6,8 @@
 #include <stdlib.h>
 
 enum {
-    MAX_DIVISOR = 1024, /* without its trailing zeros */
+    MAX_DIVISOR = 1024, /* without its point and its trailing zeros */
+    MAX_DIVISOR_PLACES = 10,
 };
 
 static isb_term pattern(isb_compiler *compiler, const char *text)
@@ -114,25 +115,55 @@ isb_term isb_numbers_up_to(isb_terms *terms, isb_term numbers, const json_t *bou
     return keep_inside(terms, numbers, bound, exclusive, -1);
 }
 
+/* Unsigned multiples of `digits` / 10^n_places, with no more places than that and one more zero. */
+static isb_term fractional_multiples(isb_terms *terms, uint32_t digits, uint32_t n_places)
+{
+    isb_term digit = isb_byte_range(terms, '0', '9');
+    isb_term multiples = ISB_NOTHING;
+    for (uint32_t n_written = n_places + 1; n_written-- > 0;) {
+        isb_term fraction =
+            isb_concat(terms, isb_byte('.'), isb_repeat(terms, digit, n_written, n_written));
+        isb_term shape =
+            isb_concat(terms, isb_star(terms, digit), n_written ? fraction : ISB_EMPTY);
+        isb_term zero = isb_repeat(terms, isb_byte('0'), 0, n_written == n_places);
+        multiples = isb_either(
+            terms, multiples,
+            isb_concat(terms, isb_both(terms, shape, isb_multiple(terms, digits, 0)), zero));
+        /* A place that is left out is a zero, which supplies a factor of 10. */
+        digits /= (digits % 2 ? 1 : 2) * (digits % 5 ? 1 : 5);
+    }
+    return multiples;
+}
+
+static isb_term whole_multiples(isb_terms *terms, uint32_t digits, uint32_t n_zeros)
+{
+    isb_term whole = isb_star(terms, isb_byte_range(terms, '0', '9'));
+    return isb_either(terms, isb_byte('0'),
+                      isb_concat(terms, isb_both(terms, whole, isb_multiple(terms, digits, 0)),
+                                 isb_repeat(terms, isb_byte('0'), n_zeros, n_zeros)));
+}
+
 isb_term isb_multiples(isb_compiler *compiler, isb_term numbers, const json_t *divisor)
 {
     isb_terms *terms = compiler->terms;
     long double value = isb_number_value(divisor);
-    if (value == 0.5 || value == 0.25)
-        return isb_both(terms, numbers,
-                        pattern(compiler, value == 0.5 ? "-?[0-9]+(\\.[05]0?)?"
-                                                       : "-?[0-9]+(\\.([05]0?|[27]5))?"));
+    char room[ISB_DECIMAL_BYTES];
+    isb_string text = isb_decimal(value > 0 && value < 0x1p53 ? value : 0, room);
+    size_t n_whole = strcspn(room, ".");
+    uint32_t n_places = (uint32_t)(text.n_bytes - ISB_MIN(n_whole + 1, text.n_bytes));
     uint32_t n_zeros = 0;
-    for (; value >= 10 && value < 0x1p53 && fmodl(value, 10) == 0; value /= 10)
+    while (n_zeros + 1 < text.n_bytes && room[text.n_bytes - 1 - n_zeros] == '0')
         n_zeros++;
-    /* Validators divide in floating point, and so find that 0.07 is no multiple of 0.01. */
-    if (value < 1 || value > MAX_DIVISOR || value != floorl(value))
+    uint32_t digits = 0;
+    for (size_t i = 0; i < text.n_bytes - n_zeros && digits <= MAX_DIVISOR; i++)
+        digits = i == n_whole ? digits : 10 * digits + (uint32_t)(room[i] - '0');
+    if (digits < 1 || digits > MAX_DIVISOR || n_places > MAX_DIVISOR_PLACES)
         return isb_refuse(compiler,
-                          "multipleOf %g cannot be enforced: only 0.25, 0.5, and whole numbers up "
-                          "to %d with any zeros after them",
-                          (double)isb_number_value(divisor), MAX_DIVISOR);
-    isb_term multiples = ISB_SEQUENCE(terms, isb_optional(terms, isb_byte('-')),
-                                      isb_multiple(terms, (uint32_t)value, 0),
-                                      isb_repeat(terms, isb_byte('0'), n_zeros, n_zeros));
-    return isb_both(terms, numbers, isb_either(terms, isb_byte('0'), multiples));
+                          "multipleOf %g cannot be enforced: its digits, without the zeros around "
+                          "them, may be at most %d, and its decimal places %d",
+                          (double)value, MAX_DIVISOR, MAX_DIVISOR_PLACES);
+    isb_term multiples = n_places ? fractional_multiples(terms, digits, n_places)
+                                  : whole_multiples(terms, digits, n_zeros);
+    return isb_both(terms, numbers,
+                    isb_concat(terms, isb_optional(terms, isb_byte('-')), multiples));
 }

@@ -88,6 +88,9 @@ static isb_reach find_reach(isb_terms *terms, isb_term term, isb_term plain, int
         return reach;
     if (node.kind == ISB_TERM_REPEAT && explore_once(terms, node.a, plain) == NOTED_ONE_CHARACTER)
         return (isb_reach){node.c, node.c != ISB_UNBOUNDED};
+    if (node.kind == ISB_TERM_DISTINCT) /* its first word is what is left of the item */
+        return (isb_reach){
+            find_reach(terms, isb_words_of(terms, term)[0], plain, nesting).n_characters, false};
     if (node.kind == ISB_TERM_CONCAT) {
         reach = find_reach(terms, node.a, plain, nesting);
         if (reach.n_characters == 0 && isb_is_nullable(terms, node.a))

@@ -1,3 +1,4 @@
+#include "grammar/numbers.h"
 #include "grammar/schema.h"
 
 #include <stdlib.h>
@@ -66,38 +67,25 @@ static isb_term any_items(isb_document *document, const isb_schemas *list, shape
     return rest;
 }
 
-/* Writes a term for each distinct value that an item may have. */
-static size_t list_values(isb_document *document, const isb_schemas *list, shape s,
-                          isb_term values[MAX_UNIQUE_VALUES])
+/* Writes a term for each distinct value that `holder` lists. */
+static size_t list_values(isb_document *document, isb_schemas *item, const json_t *holder,
+                          size_t n_listed, shape s, isb_term values[MAX_UNIQUE_VALUES])
 {
-    isb_schemas item = item_schemas(document, list, 0);
-    size_t n_listed = 0;
-    const json_t *holder = isb_find_listed(&item, &n_listed);
-    if (!holder || n_listed > MAX_UNIQUE_VALUES || s.n_prefix > 0) {
-        isb_refuse(document->compiler,
-                   "uniqueItems cannot be enforced, unless items is an enum of up to %d values",
-                   MAX_UNIQUE_VALUES);
-        n_listed = 0;
-    }
     size_t n_values = 0;
-    for (size_t i = 0, n_before = item.n; i < n_listed; i++, item.n = n_before) {
+    for (size_t i = 0, n_before = item->n; i < n_listed; i++, item->n = n_before) {
         json_t *value = isb_listed_value(holder, i);
         size_t first = 0;
         while (first < i && !isb_equal_values(document, isb_listed_value(holder, first), value))
             first++;
-        isb_add_schema(document, &item, isb_make_object(document, "const", value, NULL));
+        isb_add_schema(document, item, isb_make_object(document, "const", value, NULL));
         if (first == i)
-            values[n_values++] = isb_value_term(document, &item, s.style);
+            values[n_values++] = isb_value_term(document, item, s.style);
     }
-    free((void *)item.items);
     return n_values;
 }
 
-static isb_term unique_items(isb_document *document, const isb_schemas *list, shape s)
+static isb_term listed_items(isb_terms *terms, const isb_term *values, size_t n_values, shape s)
 {
-    isb_terms *terms = document->terms;
-    isb_term values[MAX_UNIQUE_VALUES];
-    size_t n_values = list_values(document, list, s, values);
     isb_term *rests = calloc((size_t)1 << n_values, sizeof *rests); /* by the set of values used */
     isb_terms_check(terms, rests != NULL);
     if (!rests)
@@ -115,6 +103,42 @@ static isb_term unique_items(isb_document *document, const isb_schemas *list, sh
     }
     isb_term items = rests[0];
     free(rests);
+    return items;
+}
+
+/* Strings and integers, each in one spelling, so that values differ if their texts do. */
+static isb_term plain_scalars(isb_document *document, const isb_notation *notation)
+{
+    isb_terms *terms = document->terms;
+    const isb_quote *quote = notation->quotes;
+    isb_term text = isb_star(terms, isb_any_character(terms, quote->spelling));
+    return isb_either(terms, ISB_SEQUENCE(terms, quote->mark, text, quote->mark),
+                      isb_any_number(document->compiler, (isb_number_kinds){.whole = true}));
+}
+
+static isb_term unique_items(isb_document *document, const isb_schemas *list, shape s)
+{
+    isb_terms *terms = document->terms;
+    isb_schemas item = item_schemas(document, list, 0);
+    size_t n_listed = 0;
+    const json_t *holder = isb_find_listed(&item, &n_listed);
+    bool are_plain = !(isb_possible_types(document, &item) & ~(ISB_STRING_TYPE | ISB_WHOLE_TYPE));
+    isb_term items = ISB_NOTHING;
+    if (s.n_prefix == 0 && holder && n_listed <= MAX_UNIQUE_VALUES) {
+        isb_term values[MAX_UNIQUE_VALUES];
+        size_t n_values = list_values(document, &item, holder, n_listed, s, values);
+        items = listed_items(terms, values, n_values, s);
+    } else if (s.n_prefix == 0 && are_plain) {
+        isb_term one = isb_both(terms, isb_value_term(document, &item, s.style),
+                                plain_scalars(document, s.style.scalars));
+        items = isb_distinct(terms, one, s.comma, s.least, s.most);
+    } else {
+        isb_refuse(document->compiler,
+                   "uniqueItems cannot be enforced, unless items are strings, integers, or an enum "
+                   "of up to %d values",
+                   MAX_UNIQUE_VALUES);
+    }
+    free((void *)item.items);
     return items;
 }
 

@@ -29,6 +29,9 @@
            ":){3}:" GROUPS(3) "|(" H16 ":){4}:" GROUPS(2) "|(" H16 ":){5}:" GROUPS(       \
                1) "|(" H16 ":){6}:" GROUPS(0) "|(" H16 ":){7}:|::(ffff:)?" IPV4 ")"
 
+#define IPV4_INTERFACE IPV4 "(/([12]?[0-9]|3[0-2]))?"
+#define IPV6_INTERFACE IPV6 "(/([1-9]?[0-9]|1[01][0-9]|12[0-8]))?"
+
 #define URI_TEXT(more) "([A-Za-z0-9._~!$&'()*+,;=" more "-]|%" HEX HEX ")"
 #define SEGMENTS "(/" URI_TEXT(":@") "*)*"
 #define AUTHORITY \
@@ -69,7 +72,13 @@ const char *isb_format_pattern(const char *format)
         {"uuid3", UUID("3", "[89abAB]")},
         {"uuid4", UUID("4", "[89abAB]")},
         {"uuid5", UUID("5", "[89abAB]")},
+        {"uuid6", UUID("6", "[89abAB]")},
         {"uuid7", UUID("7", "[89abAB]")},
+        {"uuid8", UUID("8", "[89abAB]")},
+        {"ipv4interface", IPV4_INTERFACE},
+        {"ipv6interface", IPV6_INTERFACE},
+        {"ipvanyinterface", IPV4_INTERFACE "|" IPV6_INTERFACE},
+        {"fraction", "-?[0-9]{1,30}(\\.[0-9]{1,30}|/[1-9][0-9]{0,29})?"},
         {"ipvanyaddress", IPV4 "|" IPV6},
         {"base64", "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"},
     };

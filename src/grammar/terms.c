@@ -251,6 +251,13 @@ isb_term isb_multiple(isb_terms *terms, uint32_t divisor, uint32_t remainder)
                   NULL);
 }
 
+isb_term isb_distinct_of(isb_terms *terms, const uint32_t words[ISB_DISTINCT_WORDS], bool nullable)
+{
+    terms->has_distinct = true;
+    return intern(terms, (isb_term_node){ISB_TERM_DISTINCT, nullable, .b = ISB_DISTINCT_WORDS},
+                  words);
+}
+
 isb_term isb_call(isb_terms *terms, bool nullable)
 {
     if (!isb_terms_check(terms, ISB_GROW(terms->bodies, terms->bodies_room, terms->n_bodies + 1)))

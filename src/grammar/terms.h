@@ -20,6 +20,8 @@ enum {
     /* A special token is this byte, which UTF-8 never uses, and then three bytes of its id. */
     ISB_SPECIAL_MARK = 0xFF,
     ISB_SPECIAL_BYTES = 4,
+    ISB_DISTINCT_WORDS = 7,
+    ISB_DISTINCT_TERMS = 5, /* the first of those */
 };
 
 #define ISB_UNBOUNDED UINT32_MAX
@@ -47,7 +49,8 @@ typedef enum isb_term_kind {
     ISB_TERM_BOTH,     /* `a` and `b`, of which neither holds a call */
     ISB_TERM_EXCEPT,   /* `a` and not `b`, likewise */
     ISB_TERM_CALL,     /* bodies[a] */
-    ISB_TERM_MULTIPLE, /* digits that bring the remainder `b` to a multiple of `a` */
+    ISB_TERM_MULTIPLE, /* digits, and points, that bring the remainder `b` to a multiple of `a` */
+    ISB_TERM_DISTINCT, /* items that all differ, as the words from `a` say. It holds no call */
 } isb_term_kind;
 
 typedef struct isb_term_node {
@@ -71,7 +74,8 @@ typedef struct isb_term_notes {
 typedef struct isb_edge {
     isb_byte_set bytes;
     isb_term to;
-    uint32_t next;
+    uint32_t next : 31;
+    uint32_t remembers : 1;
 } isb_edge;
 
 /* A store of terms. It may extend a finished one, which any number of threads can share. */
@@ -93,6 +97,8 @@ typedef struct isb_terms {
     int64_t work_left; /* counts steps and not time, so that what fails always fails */
     int32_t depth;
     uint32_t n_searches;
+    bool has_distinct;
+    bool remembers;    /* whether derivatives now keep the text of distinct items */
     isb_status status; /* ISB_UNSUPPORTED past a limit */
 } isb_terms;
 
@@ -178,6 +184,9 @@ void isb_define(isb_terms *terms, isb_term call, isb_term body);
 /* A BOTH or an EXCEPT, which may match nothing. For derive.c and copy.c. */
 isb_term isb_unchecked(isb_terms *terms, isb_term_kind kind, isb_term one, isb_term other);
 
+/* For distinct.c and copy.c. */
+isb_term isb_distinct_of(isb_terms *terms, const uint32_t words[ISB_DISTINCT_WORDS], bool nullable);
+
 /* ---- Derivatives (derive.c) ------------------------------------------------------------------ */
 
 isb_term isb_both(isb_terms *terms, isb_term one, isb_term other);
@@ -203,6 +212,13 @@ void isb_remove_bytes(isb_byte_set *set, const isb_byte_set *unwanted);
 
 /* The same language, with the part that is matched first as the first part of a concatenation. */
 isb_term isb_unfold(isb_terms *terms, isb_term term);
+
+/* ---- Lists without repeats (distinct.c) ------------------------------------------------------ */
+
+/* One text of `item` or more, no two the same, with `comma` between them. */
+isb_term isb_distinct(isb_terms *terms, isb_term item, isb_term comma, uint32_t least,
+                      uint32_t most);
+isb_term isb_derive_distinct(isb_terms *terms, isb_term term, uint8_t byte, isb_byte_set *same);
 
 /* ---- Copying (copy.c) ------------------------------------------------------------------------ */
 

@@ -105,6 +105,47 @@ def test_bounds_on_numbers_are_exact(follower):
     assert follower.accepts(rule_of(schema), nearly) == [False, False, True]
 
 
+@pytest.mark.parametrize("step", ["0.01", "0.05", "0.125", "0.3", "2.5", "0.0000001", "7", "1200"])
+def test_multiples_are_exact_as_decimals(follower, step):
+    rng, unit = random.Random(step), Decimal(step)
+    values = [unit * rng.randint(-3000, 3000) / rng.choice([1, 1, 2, 10]) for _ in range(200)]
+    texts = [f"{value.normalize():f}" for value in values]
+    accepted = follower.accepts(rule_of({"multipleOf": json.loads(step)}), texts)
+    assert accepted == [value % unit == 0 for value in values]
+
+
+def unique(items, **keywords):
+    return {"type": "array", "items": items, "uniqueItems": True, **keywords}
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        string(),
+        string(maxLength=1),
+        {"type": ["integer", "string"], "minimum": 0},
+        {"enum": [*"abcdefghijklm", "", "ab", 1]},
+    ],
+)
+def test_unique_items_are_those_that_differ(follower, items):
+    rng = random.Random(3)
+    pool = ["", "a", "b", "ab", "é", 'a"', "a,", "\n", 1, 12, -1]
+    pool = [value for value in pool if is_valid(items, value)]
+    lists = [rng.choices(pool, k=rng.randrange(6)) for _ in range(150)]
+    schema = unique(items, minItems=2, maxItems=4)
+    assert accepts(follower, schema, lists) == [is_valid(schema, one) for one in lists]
+    assert follower.accepts(rule_of(schema), [r'["a","\u0061"]', '["a","b"]']) == [False, True]
+
+
+def test_unique_items_run_out_but_not_in_a_long_list(follower):
+    two = rule_of(unique(string(pattern="^[ab]$")))
+    texts = [follower.tokenizer.encode(t, add_special_tokens=False).ids for t in ('["a', '["b","a')]
+    comma = follower.tokenizer.token_to_id('",')
+    assert [comma in follower.allowed(two, ids)[0] for ids in texts] == [True, False]
+    words = [f"word {i}" for i in range(600)]
+    assert accepts(follower, unique(string()), [words, [*words, "word 3"]]) == [True, False]
+
+
 def test_values_as_programs_write_them(follower):
     owner = rules.Owner(
         name="é🦀\n", pet=rules.Dog(kind="dog", weight=1.5, colours=set(rules.Colour))
@@ -155,8 +196,8 @@ PAIRS = [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in 
     ("cause", "schema"),
     [
         ("contains", {"contains": {"type": "null"}}),
-        ("uniqueItems", {"items": string(), "uniqueItems": True}),
-        ("multipleOf", {"multipleOf": 0.01}),
+        ("uniqueItems", {"items": {"type": "number"}, "uniqueItems": True}),
+        ("multipleOf", {"multipleOf": 0.1234}),
         ("$dynamicRef", {"$dynamicRef": "#a"}),
         ("unevaluatedProperties", {"allOf": [{}], "unevaluatedProperties": False}),
         ("minProperties", {"minProperties": 3}),
@@ -172,6 +213,7 @@ PAIRS = [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in 
         ("maxLength must be", {"maxLength": "3"}),
         ("no output can satisfy", closed(a={"$ref": "#"})),
         ("no output can satisfy", {"type": "integer", "minimum": 1.1, "maximum": 1.9}),
+        ("no output can satisfy", unique(string(pattern="^[ab]{2}$"), minItems=5)),
         ("too deep", {"$defs": CHAIN | {"2000": {}}, "$ref": "#/$defs/0"}),
         ("cases", {"type": "null", "allOf": PAIRS}),
         ("too large", {"allOf": PAIRS}),

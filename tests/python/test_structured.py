@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from isobatch import SamplingParams, StructuredOutputsParams
-from support import made_tokenizers, rules, tiny_models
+from support import made_pieces, made_tokenizers, rules, tiny_models
 from support.llms import open_llm
 from support.recurrent import DEVICE
 
@@ -75,6 +75,20 @@ def test_what_finishes_satisfies_its_schema(llm, brief, name, n):
         assert rules.is_valid(schema, json.loads(text)), text
         if name.startswith("pydantic-"):
             getattr(rules, name[9:].title()).model_validate_json(text)
+
+
+@pytest.mark.parametrize("layout", made_pieces.LAYOUTS)
+def test_a_rule_holds_in_the_text_of_pieces_and_fallback_bytes(tmp_path, layout):
+    """Their decoder drops a text's first space, and a byte may have two tokens."""
+    vocabulary = made_pieces.describe(layout)["model"]["vocab"]
+    sizes = dict(vocab_size=len(vocabulary), num_hidden_layers=1, eos_token_id=vocabulary["</s>"])
+    tiny_models.write_model(tmp_path, "llama3", tiny_models.ROUND, **sizes)
+    choices = [" a", "a", "  e a", "🦀\t"]
+    with open_llm(made_pieces.save(tmp_path, layout), cache_tokens=4096) as llm:
+        outputs = sample(llm, {"choice": choices}, n=64, temperature=9)
+    assert {output.text for output in outputs} == set(choices)
+    firsts = {output.token_ids[0] for output in outputs}
+    assert firsts >= {vocabulary[piece] for piece in ("a", "<0x61>", "▁", "<0x20>")}
 
 
 def test_each_kind_of_rule(llm, brief):
@@ -226,7 +240,7 @@ def test_every_door_gives_the_same_answer(isobatch, llm, model):
             chats.parse(response_format=rules.Dog, **asked).choices[0].message.parsed, rules.Dog
         )
         wrong = copy.deepcopy(format_)
-        wrong["json_schema"]["schema"]["properties"]["weight"]["multipleOf"] = 0.1
+        wrong["json_schema"]["schema"]["properties"]["weight"]["multipleOf"] = 0.1234
         with pytest.raises(openai.BadRequestError, match="multipleOf"):
             chats.create(response_format=wrong, **asked)
 

@@ -2,13 +2,14 @@
 
 import datetime
 import enum
+import fractions
 import json
 import subprocess
 import uuid
 from typing import Annotated, Literal
 
 import jsonschema
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, IPvAnyInterface
 
 
 class Colour(enum.Enum):
@@ -44,6 +45,14 @@ class Record(BaseModel):
     counts: dict[Colour, Annotated[int, Field(multiple_of=7, ge=-50)]]
 
 
+class Order(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    tags: set[Annotated[str, Field(pattern="^[ab]{0,2}$")]] = Field(min_length=3)
+    codes: set[Annotated[int, Field(ge=8, le=12)]]
+    share: fractions.Fraction
+    host: IPvAnyInterface
+
+
 def closed(**properties):
     """As OpenAI's strict mode has it."""
     return {"type": "object", "properties": properties, "required": list(properties)} | {
@@ -63,6 +72,7 @@ SAFE = 2**53 - 1
 SCHEMAS = {
     "pydantic-owner": Owner.model_json_schema(),
     "pydantic-record": Record.model_json_schema(),
+    "pydantic-order": Order.model_json_schema(),
     "zod": {"$schema": "http://json-schema.org/draft-07/schema#"}
     | closed(
         mail=string(format="email", pattern=ZOD_EMAIL, maxLength=14),
