@@ -76,6 +76,19 @@ def chat_model(tmp_path_factory):
     return made_tokenizers.save(folder, template=template, vocab_size=259)
 
 
+@pytest.fixture(scope="session")
+def gguf_model(tmp_path_factory):
+    """A tiny chat model in Q8_0 and Q4_K: its folder, and what support.made_gguf writes it from."""
+    from support import made_gguf, made_tokenizers, tiny_models
+
+    folder = tmp_path_factory.mktemp("gguf_model")
+    sizes = dict(vocab_size=320, hidden_size=256, intermediate_size=64, num_hidden_layers=1)
+    tiny_models.write_model(folder, "llama3", tiny_models.ROUND, num_attention_heads=2, **sizes)
+    template = "{% for message in messages %}<|start|>{{ message.content }}<|end|>{% endfor %}"
+    made_tokenizers.save(folder, template=template, vocab_size=300)
+    return folder, *made_gguf.describe_chat_model(folder, ("Q8_0", "Q4_K"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:

@@ -305,7 +305,7 @@ static isb_status add_side(isb_tokenizer *tokenizer, isb_ids *side, const char *
 {
     int32_t id = isb_tokenizer_named_token(tokenizer, name);
     if (id < 0)
-        return isb_fail(err, ISB_DAMAGED, "it adds a %s to each text, but names none", name);
+        return isb_fail(err, ISB_DAMAGED, "it adds its %s to each text, but names none", name);
     return isb_ids_append(side, &id, 1, err);
 }
 

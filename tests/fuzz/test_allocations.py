@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from support import made_tiktoken, made_tokenizers, pytorch_files, tiny_models
+from support import made_gguf, made_tiktoken, made_tokenizers, pytorch_files, tiny_models
 from support.adapters import write_adapter
 
 pytestmark = pytest.mark.heavy  # the program counts leaks itself
@@ -43,3 +43,8 @@ def test_pytorch_weights_and_a_tiktoken_vocabulary(build_folder, tmp_path):
     folder = pytorch_files.convert(tmp_path / "source", tmp_path / "model")
     made_tiktoken.save(folder, made_tiktoken.BYTES)
     assert_errors_and_no_leaks(build_folder, folder)
+
+
+def test_a_split_gguf_file(build_folder, gguf_model, tmp_path):
+    first, _ = made_gguf.write_parts(tmp_path / "model", *gguf_model[1:], 2)
+    assert_errors_and_no_leaks(build_folder, first)

@@ -2,14 +2,16 @@
 
 import io
 import json
+import tempfile
 import zipfile
 from base64 import b64encode
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import save
 
-from support import made_pieces, made_tiktoken, made_tokenizers, rules
+from support import made_gguf, made_pieces, made_tiktoken, made_tokenizers, rules
 
 TEXT = "It's 1234 fishes,  e\u0301 🦀 漢字\r\n<|end|> <think>ab"
 CALL = {"name": "f", "arguments": {"a": [1, 2.5, None]}}
@@ -72,6 +74,48 @@ def adapter():
         "m.experts.lora_B.weight": (6, 4),
     }
     yield fields(config, model, header(changes))
+
+
+def describe_ggufs():
+    sizes = {"block_count": 1, "context_length": 8, "embedding_length": 4}
+    sizes["attention.layer_norm_rms_epsilon"] = 0.1
+    heads = {"attention.head_count": 2, "attention.key_length": 2, "rope.dimension_count": 2}
+    ssm = {"ssm.conv_kernel": 2, "ssm.state_size": 1, "ssm.group_count": 2}
+    ssm |= {"ssm.time_step_rank": 4, "ssm.inner_size": 4}
+    gemma = {"attention.key_length_swa": 2, "embedding_length_per_layer_input": 0}
+    gemma |= {"attention.sliding_window_pattern": [True], "attention.head_count_kv": [1]}
+    yarn = {"expert_count": 2, "rope.scaling.type": "yarn", "rope.scaling.factor": 2.0}
+    halves = {
+        f"ffn_{half}_exps.{end}": shape
+        for half in ("gate", "up")
+        for end, shape in (("weight", (2, 2, 4)), ("bias", (2, 2)))
+    }
+    linear = {"attn_qkv_gate.weight": (12, 4), "ssm_out.weight": (4, 4), "ssm_a": (4,)}
+    linear |= {"ssm_beta_alpha.weight": (8, 4), "ssm_conv1d.weight": (8, 2)}
+    for name, keys, shapes in [
+        ("llama", heads, {"attn_qkv.weight": (8, 4), "attn_output.weight": (4, 4)}),
+        ("gemma4", heads | gemma, {"ffn_gate_up_exps.weight": (2, 4, 4)}),
+        ("gpt-oss", heads | yarn, halves),
+        ("qwen35", heads | ssm, linear | {"attn_norm.weight": (4,)}),
+        ("mamba2", ssm, {"ssm_a": (4, 1), "ssm_norm.weight": (2, 2)}),
+    ]:
+        metadata = {f"{name}.{key}": value for key, value in (sizes | keys).items()}
+        tensors = {f"blk.0.{key}": -np.ones(shape, np.float32) for key, shape in shapes.items()}
+        tensors["token_embd.weight"] = ("Q8_0", np.ones((1, 34), np.uint8))
+        if name == "llama":
+            tensors["rope_freqs.weight"] = np.ones(1, np.float32)
+        yield {"general.architecture": name} | metadata, tensors
+    vocabulary = {"model": {"vocab": {"f": 0, "i": 1, "fi": 2}, "merges": [["f", "i"]]}}
+    vocabulary["added_tokens"] = [{"id": 3, "content": "<|end|>", "special": True}]
+    template = {"tokenizer.chat_template": "{{ bos_token }}"}
+    yield made_gguf.describe_tokenizer(vocabulary, "llama3", bos_token_id=3) | template, {}
+    yield made_gguf.describe_tokenizer(made_pieces.describe("llama2", 8), bos_token_id=1), {}
+
+
+def gguf():
+    with tempfile.TemporaryDirectory() as folder:
+        for contents in describe_ggufs():
+            yield made_gguf.write(Path(folder, "a.gguf"), *contents).read_bytes()
 
 
 def pytorch():
@@ -203,6 +247,7 @@ SEEDS = {"json": json_texts, "head": head} | {
     for make in (
         adapter,
         answers,
+        gguf,
         pytorch,
         requests,
         rule,

@@ -15,7 +15,7 @@ PAGE_ENTRIES = 4
 def describe(name, data):
     oid = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
     entry = {"type": "file", "path": name, "size": len(data), "oid": oid}
-    if name.endswith((".safetensors", ".bin")):
+    if name.endswith((".safetensors", ".bin", ".gguf")):
         large = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
         entry["lfs"] = large
     return entry

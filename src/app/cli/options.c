@@ -62,7 +62,8 @@ typedef struct flag {
 
 static const flag flags[] = {
     {"Input and output", "", HEADING, EVERY_COMMAND, 0, ""},
-    {"model", "M", WORD, EVERY_COMMAND, AT(job.model), "or -m, or M alone: a folder, or a hub id"},
+    {"model", "M", WORD, EVERY_COMMAND, AT(job.model),
+     "or -m, or M alone: a folder, a GGUF file or a hub id"},
     {"revision", "R", WORD, EVERY_COMMAND, AT(revision), "of the hub id; the same as M@R"},
     {"tokenizer", "T", WORD, EVERY_COMMAND, AT(job.tokenizer),
      "a folder or hub id to take the tokenizer from"},

@@ -24,7 +24,8 @@ target_link_libraries(parsers PUBLIC PkgConfig::jansson PkgConfig::pcre2 PkgConf
                                      PkgConfig::xxhash PkgConfig::zip PkgConfig::crypto
                                      ${csv_library} m)
 
-foreach(name adapter answers head json pytorch requests rule safetensors template tiktoken tokenizer)
+foreach(name adapter answers gguf head json pytorch requests rule safetensors template tiktoken
+             tokenizer)
     add_executable(${name} ${name}.c)
     target_link_libraries(${name} PRIVATE parsers)
 endforeach()

@@ -70,7 +70,8 @@ void read_tensors(const isb_checkpoint *checkpoint)
         const isb_tensor *tensor = &checkpoint->tensors[i];
         require(isb_checkpoint_find(checkpoint, tensor->name) == tensor);
         char *values = malloc(tensor->n_bytes + 1);
-        require(values && isb_tensor_read(tensor, 0, values, tensor->n_bytes, NULL) == ISB_OK);
+        require(values && (isb_tensor_read(tensor, 0, values, tensor->n_bytes, NULL) == ISB_OK ||
+                           tensor->shuffle.values == ISB_STORED_AS_DECAYS));
         free(values);
     }
 }
@@ -91,11 +92,16 @@ void exercise_checkpoint(void)
 
 void exercise_tokenizer(isb_string text)
 {
+    exercise_tokenizer_at(scratch_folder(), text);
+}
+
+void exercise_tokenizer_at(const char *path, isb_string text)
+{
     isb_error err = {ISB_OK, ""};
     isb_tokenizer *tokenizer = NULL;
     int32_t *ids = NULL;
     size_t n_ids = 0;
-    if (accepted(isb_tokenizer_open(scratch_folder(), &tokenizer, &err), &err) &&
+    if (accepted(isb_tokenizer_open(path, &tokenizer, &err), &err) &&
         accepted(isb_tokenizer_encode(tokenizer, text.text, text.n_bytes, 0, &ids, &n_ids, &err),
                  &err)) {
         char *decoded = NULL;

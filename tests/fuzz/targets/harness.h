@@ -23,13 +23,15 @@ isb_string string_of(const char *text);
 /* Whether `status` is ISB_OK. A refusal must say why, in UTF-8. */
 bool accepted(isb_status status, const isb_error *err);
 
-/* Every tensor of a checkpoint that opens must be readable to its end. */
+/* Every tensor of a checkpoint that opens must be readable to its end, unless it holds decays,
+ * whose values are checked as they are read. */
 struct isb_checkpoint;
 void read_tensors(const struct isb_checkpoint *checkpoint);
 void exercise_checkpoint(void);
 
 /* Opens the folder's tokenizer, then encodes `text` and decodes it. */
 void exercise_tokenizer(isb_string text);
+void exercise_tokenizer_at(const char *path, isb_string text);
 
 /* A small tokenizer with this chat template. */
 isb_tokenizer *open_with_template(isb_string source);
