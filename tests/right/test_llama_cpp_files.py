@@ -32,7 +32,7 @@ CASES = {
     "qwen2": ("qwen2-yarn", {}, "IQ4_XS"),
     "qwen3": ("qwen3", {}, "Q6_K"),
     "qwen3-moe": ("qwen3-moe", dict(moe_intermediate_size=256), "Q4_K_M"),
-    "qwen3-moe-fused": ("qwen3-moe", {}, "IQ4_NL", "--fuse-gate-up-exps"),
+    "qwen3.5-moe-fused": ("qwen3.5-moe", {}, "IQ4_NL", "--no-mtp", "--fuse-gate-up-exps"),
     "qwen3.5": ("qwen3.5", MIXED, "Q4_K_M", "--no-mtp"),
     "qwen3.5-fused": ("qwen3.5", dict(linear_num_value_heads=2), "Q8_0", "--no-mtp", "--fuse-qkv"),
     "qwen3.5-moe": ("qwen3.5-moe", MIXED, "Q4_K_M", "--no-mtp"),

@@ -64,8 +64,8 @@ def split(path, n_tensors):
 
 
 class Tracer:
-    """Makes all of a folder's weights distinct, so that each value of its F32 conversion shows where
-    it came from. A quantised file's values can then be put back with no knowledge of the layout."""
+    """Makes a folder's weights distinct, so that each value of its F32 conversion shows where it
+    came from. A quantised file's values can then be put back with no knowledge of the layout."""
 
     def __init__(self, folder):
         self.folder = folder

@@ -23,7 +23,8 @@ NAMES = {
     "qwen35": (
         "qwen",
         splits(
-            rf"{ENDING}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*{SPACES}"
+            rf"{ENDING}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}"
+            rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*{SPACES}"
         ),
     ),
     "gpt-4o": (
