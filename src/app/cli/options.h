@@ -28,6 +28,9 @@ typedef struct options {
 bool parse_options(int n_words, char **words, options *out, isb_error *err);
 void release_options(options *parsed);
 
+/* The last step of parse_options. */
+bool settle_options(options *out, isb_error *err);
+
 /* For one command, or for all if it is 0. */
 void print_help(command chosen);
 
