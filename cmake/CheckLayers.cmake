@@ -24,7 +24,7 @@ set(rules
     "app/openai base/utf8.h json answers requests app/base"
     "app/jobs json answers requests app/(base|openai)"
     "app/server json answers requests app/(base|openai)"
-    "app/cli json answers requests app")
+    "app/cli base/buffer.h json answers requests app")
 
 file(GLOB_RECURSE files RELATIVE ${SOURCES} ${SOURCES}/*.[ch] ${SOURCES}/*.cu ${SOURCES}/*.cuh)
 foreach(file ${files})

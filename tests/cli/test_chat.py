@@ -41,6 +41,15 @@ def test_a_turn_that_is_too_long_is_taken_back(isobatch):
     assert "context is 60" in done.stderr
 
 
+def test_a_pipe_loses_no_byte_of_a_turn(isobatch):
+    flags = [*FLAGS, "--max-tokens", 6]
+    expected = answers(isobatch, ["a\0b\rc", "é"], "--max-tokens", 6)
+    done = isobatch.run("chat", MODEL, *flags, stdin=b"caf\xe9\na\0b\rc\r\n\xc3\xa9", status=1)
+    assert (done.stdout.split(), done.stderr.count("not valid UTF-8")) == (expected, 1)
+    saved = "a\0b\rc\r\né\r\n".encode("utf-16")
+    assert isobatch.run("chat", MODEL, *flags, stdin=saved).stdout.split() == expected
+
+
 class Terminal:
     def __init__(self, isobatch, *flags):
         self.process, self.descriptor = pty.fork()

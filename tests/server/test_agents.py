@@ -293,6 +293,27 @@ def test_content_after_thinking_keeps_the_space_that_its_rule_demands(server):
     assert (message["reasoning_content"], message["content"]) == ("hmm", " yes")
 
 
+def test_the_chat_command_keeps_thinking_out_of_a_pipe(isobatch, model):
+    done = isobatch.run("chat", model, "--seed", 1, stdin="add\n")
+    assert (done.stdout[:5], done.stderr.splitlines()[-1]) == ("Sure.", "hmm")
+
+
+def test_a_given_template_decides_the_syntax_of_calls(serve, tmp_path):
+    (tmp_path / "t.jinja").write_text(
+        "{{ tools }}{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}"
+        "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}"
+        "{% endfor %}{% endfor %}"
+    )
+    chat = {"messages": ADD, "tools": [{"type": "function", "function": {"name": "f"}}]}
+    forced = {"tool_choice": "required", "parallel_tool_calls": False, "return_token_ids": True}
+    with serve("--chat-template", tmp_path / "t.jinja", "--system", "S") as given:
+        (choice,) = given.ask("/v1/chat/completions", chat | forced | {"seed": 1})[1]["choices"]
+        ids = choice["prompt_token_ids"] + choice["token_ids"]
+        text = given.ask("/detokenize", {"tokens": ids})[1]["prompt"]
+    assert "system:Suser:add[TOOL_CALLS]f[ARGS]{" in text
+    assert choice["message"]["tool_calls"][0]["function"] == {"name": "f", "arguments": "{}"}
+
+
 def test_a_rule_overrules_what_the_model_would_say(server):
     narrow = PARAMETERS | {"properties": {"a": {"const": 7}}, "required": ["a"]}
     tool = {"type": "function", "function": {"name": "add", "parameters": narrow, "strict": True}}

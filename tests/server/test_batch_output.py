@@ -98,7 +98,9 @@ def test_it_resumes_to_the_unbroken_file(isobatch, chat_model, tmp_path, flags):
         job.run("--resume", "--max-batch", 2)
         assert job.output.read_bytes() == whole
     assert "--served-model-name was" in job.refusal("--served-model-name", "other")
-    assert "differs" in job.refusal("--system", "Be long.")
+    assert "--system was" in job.refusal("--system", "Be long.")
+    (tmp_path / "chat.jinja").write_text(TEMPLATE + "{# edited #}")
+    assert "--chat-template was" in job.refusal()
 
 
 def test_lines_that_the_journal_lost_give_their_seeds_and_date(

@@ -3,6 +3,7 @@
 #include "app/base/terminal.h"
 #include "app/cli/commands.h"
 #include "app/jobs/loaded.h"
+#include "base/buffer.h"
 
 #include <histedit.h>
 #include <locale.h>
@@ -11,7 +12,8 @@
 #include <unistd.h>
 
 enum {
-    HISTORY_LINES = 1000
+    HISTORY_LINES = 1000,
+    MAX_LINE_BYTES = 16 << 20,
 };
 
 #define HELP                                                                                    \
@@ -23,8 +25,9 @@ typedef struct conversation {
     loaded_model loaded;
     isb_engine *engine;
     json_t *messages;
-    EditLine *editor;
+    EditLine *editor; /* in a terminal */
     History *history;
+    reader piped; /* elsewhere, since libedit drops bytes that it cannot decode */
     bool is_terminal, is_styled;
     bool is_continued; /* the line before ended in a backslash */
     bool has_failed;
@@ -67,40 +70,85 @@ static bool take_ctrl_c(const conversation *talk)
     return is_taken;
 }
 
+/* These two give a line, which lasts until the next; or {NULL, 0} at the end. */
+static isb_string read_typed(conversation *talk)
+{
+    int n_bytes = 0;
+    const char *line = el_gets(talk->editor, &n_bytes);
+    size_t length = line ? strcspn(line, "\r\n") : 0;
+    if (length > 0)
+        history(talk->history, &(HistEvent){0}, H_ENTER, line);
+    return (isb_string){line, length};
+}
+
+static isb_string read_piped(conversation *talk)
+{
+    reader *in = &talk->piped;
+    isb_error cause;
+    while (!interruption()) {
+        size_t n_held = in->end - in->start;
+        if (n_held == 0 && in->ended)
+            break;
+        const char *line = n_held ? in->bytes + in->start : "";
+        const char *end = memchr(line, '\n', n_held);
+        if (end || in->ended) {
+            size_t length = end ? (size_t)(end - line) : n_held;
+            in->start += length + (end != NULL);
+            length -= length > 0 && line[length - 1] == '\r';
+            bool has_mark = length >= 3 && memcmp(line, "\xEF\xBB\xBF", 3) == 0; /* of byte order */
+            return has_mark ? (isb_string){line + 3, length - 3} : (isb_string){line, length};
+        }
+        if (n_held > MAX_LINE_BYTES ? fail(&cause, "a line has over %d bytes", MAX_LINE_BYTES)
+                                    : !is_readable(in, true) || read_more(in, &cause))
+            continue;
+        report("%s", cause.message);
+        talk->has_failed = true;
+        break;
+    }
+    return (isb_string){NULL, 0};
+}
+
+/* Takes over `text`. */
+static json_t *message_of(conversation *talk, isb_buffer text)
+{
+    json_t *message = text.failed ? NULL : json_stringn(text.bytes ? text.bytes : "", text.n_bytes);
+    free(text.bytes);
+    if (message)
+        return message;
+    report(text.failed ? "out of memory" : "a message was passed over: it is not valid UTF-8");
+    talk->has_failed = true;
+    return json_string("");
+}
+
 /* NULL at the end. Ctrl-C drops what was typed. */
 static json_t *read_message(conversation *talk)
 {
-    json_t *message = json_string("");
-    for (talk->is_continued = false; message;) {
-        int n_bytes = 0;
-        const char *line = el_gets(talk->editor, &n_bytes);
+    isb_buffer text = {0};
+    talk->is_continued = false;
+    do {
+        isb_string line = talk->is_terminal ? read_typed(talk) : read_piped(talk);
         if (take_ctrl_c(talk)) {
             putchar('\n');
-            (void)json_string_set(message, "");
-            return message;
-        }
-        if (!line || interruption())
+            text.n_bytes = 0;
             break;
-        int length = (int)strcspn(line, "\r\n");
-        if (length > 0)
-            history(talk->history, &(HistEvent){0}, H_ENTER, line);
-        talk->is_continued = length > 0 && line[length - 1] == '\\';
-        json_t *longer =
-            json_sprintf("%s%.*s%s", json_string_value(message), length - talk->is_continued, line,
-                         talk->is_continued ? "\n" : "");
-        json_decref(message);
-        message = longer;
-        if (!talk->is_continued)
-            return message;
-    }
-    json_decref(message);
-    return NULL;
+        }
+        if (!line.text && talk->is_continued && !talk->is_terminal)
+            break;
+        if (!line.text || interruption()) {
+            free(text.bytes);
+            return NULL;
+        }
+        talk->is_continued = line.n_bytes > 0 && line.text[line.n_bytes - 1] == '\\';
+        isb_buffer_append(&text, line.text, line.n_bytes - talk->is_continued);
+        isb_buffer_append(&text, "\n", talk->is_continued);
+    } while (talk->is_continued);
+    return message_of(talk, text);
 }
 
 /* ---- Answering ------------------------------------------------------------------------------- */
 
 /* A model's text must not drive the terminal. */
-static void show_text(const json_t *text, bool is_styled)
+static void show_text(FILE *out, const json_t *text, bool is_styled)
 {
     const uint8_t *bytes = (const uint8_t *)json_string_value(text);
     for (size_t at = 0; at < json_string_length(text); at++) {
@@ -109,9 +157,9 @@ static void show_text(const json_t *text, bool is_styled)
             (bytes[at] < ' ' && bytes[at] != '\n' && bytes[at] != '\t') || bytes[at] == 0x7F;
         at += is_styled && is_wide_control;
         if (is_styled && (is_control || is_wide_control))
-            printf("\\x%02X", bytes[at]);
+            fprintf(out, "\\x%02X", bytes[at]);
         else
-            putchar(bytes[at]);
+            fputc(bytes[at], out);
     }
 }
 
@@ -132,14 +180,16 @@ static bool show_news(const conversation *talk, reply *answer, const isb_result 
     json_t *news = message_news(answer->parser, &answer->shown, true);
     const json_t *thinking = json_object_get(news, "reasoning_content");
     const json_t *content = json_object_get(news, "content");
+    /* Where it cannot be dimmed, the thinking could not be told from the answer. */
+    FILE *aside = talk->is_styled ? stdout : stderr;
     if (thinking) {
-        fputs(talk->is_styled ? "\033[2m" : "", stdout);
-        show_text(thinking, talk->is_styled);
-        fputs(talk->is_styled ? "\033[22m" : "", stdout);
+        fputs(talk->is_styled ? "\033[2m" : "", aside);
+        show_text(aside, thinking, isatty(fileno(aside)));
+        fputs(talk->is_styled ? "\033[22m" : "", aside);
     }
-    if (content && (thinking || answer->is_thinking))
-        fputs("\n\n", stdout);
-    show_text(content, talk->is_styled);
+    if ((content || result->finish != ISB_UNFINISHED) && (thinking || answer->is_thinking))
+        fputs(!talk->is_styled ? "\n" : content ? "\n\n" : "", aside);
+    show_text(stdout, content, talk->is_styled);
     answer->is_thinking = !content && (thinking || answer->is_thinking);
     (void)fflush(stdout);
     json_decref(news);
@@ -243,11 +293,12 @@ bool run_chat(const options *flags, isb_error *err)
          fail(err,
               "the model has no chat template: give one with --chat-template, or use generate")) &&
         isb_engine_create(talk.loaded.model, &talk.loaded.engine, &talk.engine, err) == ISB_OK &&
-        start_editor(&talk, err);
+        (talk.is_terminal ? start_editor(&talk, err) : open_reader(&talk.piped, "-", err));
     if (ok) {
         converse(&talk);
         *err = (isb_error){ISB_OK, ""};
     }
+    close_reader(&talk.piped);
     if (talk.editor)
         el_end(talk.editor);
     if (talk.history)

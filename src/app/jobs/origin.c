@@ -52,6 +52,12 @@ static json_t *hash_generation_config(const char *folder, isb_error *err)
     return hash;
 }
 
+static json_t *hash_template(const loaded_model *loaded)
+{
+    const char *source = isb_tokenizer_chat_template(loaded->requests.tokenizer);
+    return json_sprintf("%016" PRIx64, XXH3_64bits(source, strlen(source)));
+}
+
 /* Of what the ids decode to, or JSON's null. The requests' hashes cover only encoding, and so not
  * the text that answers token ids. */
 static json_t *hash_vocabulary(const loaded_model *loaded)
@@ -101,6 +107,10 @@ json_t *describe_origin(const job_options *flags, const input *source, const loa
         origin = put(origin, "--generation-config", json_string("none"));
     if (flags->loading.max_context)
         origin = put(origin, "--max-model-len", json_integer(flags->loading.max_context));
+    if (flags->loading.system)
+        origin = put(origin, "--system", json_string(flags->loading.system));
+    if (flags->loading.chat_template)
+        origin = put(origin, "--chat-template", hash_template(loaded));
     if (flags->prompt_key)
         origin = put(origin, "--prompt-key", message_json(flags->prompt_key));
     if (flags->output_format != JSON_FILE)
