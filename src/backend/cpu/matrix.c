@@ -88,7 +88,9 @@ int32_t isb_cpu_cut_matrix(const isb_device *device, const isb_matrix *matrix,
     int32_t count = cut_shape(device, &matrix->shape, shapes);
     pieces[0] = (isb_matrix){.shape = shapes[0], .data = matrix->data};
     for (int32_t i = 1; i < count; i++)
-        pieces[i] = (isb_matrix){.shape = shapes[i], .data = (char *)pieces[i - 1].data + piece_bytes(device, &shapes[i - 1])};
+        pieces[i] =
+            (isb_matrix){.shape = shapes[i],
+                         .data = (char *)pieces[i - 1].data + piece_bytes(device, &shapes[i - 1])};
     return count;
 }
 
