@@ -275,6 +275,9 @@ typedef struct isb_heads {
     /* Not 0 for MLA: there is one key head and no value head, and a key's first latent_width values
      * serve as its value. */
     int32_t latent_width;
+    /* 0, or a power of two from 64: a GPU cuts the keys of heads of 256 into segments no longer
+     * than this. Shorter ones decode faster and prefill slower, with other bits. */
+    int32_t max_segment_keys;
 } isb_heads;
 
 #define ISB_MAX_VIEWS 4

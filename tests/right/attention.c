@@ -123,14 +123,14 @@ static void attention_matches_float64(void **state)
 {
     (void)state;
     static const attention_spec specs[] = {
-        {{2, 2, 64, 0}, false, false, {1, 70, 33}}, {{9, 3, 64, 0}, false, true, {300, 2}},
-        {{8, 2, 128, 0}, true, true, {65, 260}},    {{7, 1, 64, 0}, true, false, {129}},
-        {{8, 1, 128, 0}, false, true, {64, 31}},    {{2, 1, 64, 0}, true, true, {1600}},
-        {{3, 1, 2, 0}, true, true, {300, 5}},       {{4, 2, 80, 0}, true, true, {100}},
-        {{2, 1, 38, 0}, false, true, {40, 290}},    {{131, 1, 6, 0}, false, true, {40}},
-        {{1, 1, 256, 0}, false, true, {70}},        {{3, 1, 576, 512}, true, true, {66, 3}},
-        {{2, 1, 576, 512}, false, true, {20}},      {{5, 1, 43, 37}, false, true, {270}},
-        {{4, 2, 256, 0}, true, true, {130, 3}},     {{4, 2, 512, 0}, true, true, {270, 3}},
+        {{2, 2, 64, 0, 0}, false, false, {1, 70, 33}}, {{9, 3, 64, 0, 0}, false, true, {300, 2}},
+        {{8, 2, 128, 0, 0}, true, true, {65, 260}},    {{7, 1, 64, 0, 0}, true, false, {129}},
+        {{8, 1, 128, 0, 0}, false, true, {64, 31}},    {{2, 1, 64, 0, 0}, true, true, {1600}},
+        {{3, 1, 2, 0, 0}, true, true, {300, 5}},       {{4, 2, 80, 0, 0}, true, true, {100}},
+        {{2, 1, 38, 0, 0}, false, true, {40, 290}},    {{131, 1, 6, 0, 0}, false, true, {40}},
+        {{1, 1, 256, 0, 0}, false, true, {70}},        {{3, 1, 576, 512, 0}, true, true, {66, 3}},
+        {{2, 1, 576, 512, 0}, false, true, {20}},      {{5, 1, 43, 37, 0}, false, true, {270}},
+        {{4, 2, 256, 0, 64}, true, true, {130, 3}},    {{4, 2, 512, 0, 0}, true, true, {270, 3}},
     };
     for (int dtype = 0; dtype < rig_count_dtypes(); dtype++) {
         test_rig rig = rig_open(NULL, rig_dtype(dtype), 0);
@@ -148,7 +148,7 @@ static void very_negative_scores_give_the_mean_of_the_values(void **state)
     enum {
         WIDTH = 128
     };
-    attention_case c = attention_make((attention_spec){{1, 1, WIDTH, 0}, false, false, {2}});
+    attention_case c = attention_make((attention_spec){{1, 1, WIDTH, 0, 0}, false, false, {2}});
     c.scale = 1;
     for (size_t i = 0; i < 2 * c.qkv_width; i++) {
         const float by_head[] = {32, -32, 1, 32, -32, 2};

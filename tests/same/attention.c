@@ -6,12 +6,12 @@
 #include <stdlib.h>
 
 static const attention_spec specs[] = {
-    {{2, 2, 64, 0}, false, true, {257, 1, 64, 33}}, {{6, 2, 64, 0}, true, true, {70, 300, 5}},
-    {{4, 1, 128, 0}, true, true, {270, 31}},        {{7, 1, 64, 0}, false, false, {129, 65}},
-    {{8, 1, 128, 0}, false, true, {66, 2, 100}},    {{3, 1, 2, 0}, true, true, {600, 5}},
-    {{2, 1, 38, 0}, true, true, {40, 290}},         {{131, 1, 6, 0}, false, true, {40}},
-    {{3, 1, 576, 512}, true, true, {35, 2}},        {{3, 1, 43, 37}, false, true, {270, 9}},
-    {{2, 1, 256, 0}, true, true, {130, 3}},         {{4, 2, 512, 0}, true, true, {260, 3}},
+    {{2, 2, 64, 0, 0}, false, true, {257, 1, 64, 33}}, {{6, 2, 64, 0, 0}, true, true, {70, 300, 5}},
+    {{4, 1, 128, 0, 0}, true, true, {270, 31}},        {{7, 1, 64, 0, 0}, false, false, {129, 65}},
+    {{8, 1, 128, 0, 0}, false, true, {66, 2, 100}},    {{3, 1, 2, 0, 0}, true, true, {600, 5}},
+    {{2, 1, 38, 0, 0}, true, true, {40, 290}},         {{131, 1, 6, 0, 0}, false, true, {40}},
+    {{3, 1, 576, 512, 0}, true, true, {35, 2}},        {{3, 1, 43, 37, 0}, false, true, {270, 9}},
+    {{2, 1, 256, 0, 0}, true, true, {130, 3}},         {{4, 2, 512, 0, 0}, true, true, {260, 3}},
 };
 
 static const attention_schedule alone = {.alone = true};
@@ -60,14 +60,16 @@ static void neighbours_slicing_pages_and_nan_change_nothing(void **state)
 static void long_sequences_decode_as_they_prefill(void **state)
 {
     (void)state;
-    static const isb_heads heads[] = {{3, 1, 64, 0},  {2, 2, 128, 0}, {8, 2, 128, 0},
-                                      {7, 1, 128, 0}, {16, 2, 64, 0}, {16, 1, 576, 512},
-                                      {16, 2, 512, 0}};
+    static const isb_heads heads[] = {{3, 1, 64, 0, 0},  {2, 2, 128, 0, 0}, {8, 2, 128, 0, 0},
+                                      {7, 1, 128, 0, 0}, {16, 2, 64, 0, 0}, {16, 1, 576, 512, 0},
+                                      {16, 2, 512, 0, 0}};
     test_rig rig = rig_open(NULL, ISB_BF16, 2);
     for (size_t i = 0; i < (rig_is_cpu() ? 1 : ISB_COUNT(heads)); i++)
         check_schedules(&rig, (attention_spec){heads[i], i % 2, true, {1570, 40, 513}});
-    if (!rig_is_cpu()) /* these heads' segments are longer */
-        check_schedules(&rig, (attention_spec){{8, 4, 256, 0}, true, true, {4200, 40, 513}});
+    if (!rig_is_cpu()) { /* these heads' segments are longer, unless they say otherwise */
+        check_schedules(&rig, (attention_spec){{8, 4, 256, 0, 0}, true, true, {4200, 40, 513}});
+        check_schedules(&rig, (attention_spec){{8, 2, 256, 0, 512}, true, true, {1700, 40, 513}});
+    }
     rig_close(&rig);
 }
 
@@ -75,7 +77,7 @@ static void huge_scores_decode_as_they_prefill(void **state)
 {
     (void)state;
     test_rig rig = rig_open(NULL, ISB_BF16, 2);
-    attention_case c = attention_make((attention_spec){{4, 1, 128, 0}, false, false, {600}});
+    attention_case c = attention_make((attention_spec){{4, 1, 128, 0, 0}, false, false, {600}});
     /* A shared value makes scores large, in either sign, and leaves them close to each other. */
     for (size_t row = 0; row < (size_t)c.n_rows; row++)
         for (size_t head = 0; head < 5; head++)
@@ -90,7 +92,7 @@ static void huge_scores_decode_as_they_prefill(void **state)
 static void pages_past_4_gib_work_like_the_first(void **state)
 {
     (void)state;
-    attention_case c = attention_make((attention_spec){{8, 8, 128, 0}, false, true, {40}});
+    attention_case c = attention_make((attention_spec){{8, 8, 128, 0, 0}, false, true, {40}});
     test_rig rig = rig_open(NULL, ISB_BF16, 0);
     float *expected = attention_run(&rig, &c, alone);
     int32_t first_page = 2097152 / rig.device->page_tokens + 1;
@@ -107,7 +109,7 @@ static void a_sequence_may_read_a_page_in_the_step_that_fills_it(void **state)
     test_rig rig = rig_open(NULL, ISB_BF16, 2);
     int32_t n_shared = 2 * rig.device->page_tokens;
     attention_case c =
-        attention_make((attention_spec){{4, 2, 64, 0}, false, true, {n_shared, n_shared + 1}});
+        attention_make((attention_spec){{4, 2, 64, 0, 0}, false, true, {n_shared, n_shared + 1}});
     size_t n_values = (size_t)n_shared * c.qkv_width;
     memcpy(c.qkv + n_values, c.qkv, n_values * sizeof *c.qkv);
     float *expected = attention_run(&rig, &c, alone);
@@ -148,7 +150,7 @@ static void a_token_that_is_not_finite_spoils_no_earlier_one(void **state)
 {
     (void)state;
     for (int variant = 0; variant < 8; variant++) {
-        attention_case c = attention_make((attention_spec){{2, 1, 64, 0}, false, true, {60}});
+        attention_case c = attention_make((attention_spec){{2, 1, 64, 0, 0}, false, true, {60}});
         test_rig rig = rig_open(NULL, rig_dtype(rig_is_cpu() ? variant % 2 : 0), 0);
         float *expected = attention_run(&rig, &c, alone);
         size_t spoiled = 44 + (size_t)variant / 2;
@@ -167,7 +169,7 @@ static void a_token_that_is_not_finite_spoils_no_earlier_one(void **state)
 static void a_latent_that_is_not_finite_spoils_no_earlier_token(void **state)
 {
     (void)state;
-    attention_case c = attention_make((attention_spec){{2, 1, 576, 512}, true, true, {20}});
+    attention_case c = attention_make((attention_spec){{2, 1, 576, 512, 0}, true, true, {20}});
     size_t spoiled = 13;
     test_rig rig = rig_open(NULL, ISB_BF16, 0);
     float *expected = attention_run(&rig, &c, alone);

@@ -79,8 +79,8 @@ static uint64_t digest_quantised(test_rig *rig)
 static uint64_t digest_attention(test_rig *rig)
 {
     static const attention_spec specs[] = {
-        {{6, 2, 64, 0}, false, true, {40, 3}},
-        {{1, 1, 22, 0}, true, true, {530}},
+        {{6, 2, 64, 0, 0}, false, true, {40, 3}},
+        {{1, 1, 22, 0, 0}, true, true, {530}},
     };
     uint64_t digest = 0;
     for (size_t i = 0; i < ISB_COUNT(specs); i++) {
@@ -95,7 +95,7 @@ static uint64_t digest_attention(test_rig *rig)
 
 static uint64_t digest_latent(test_rig *rig)
 {
-    attention_case c = attention_make((attention_spec){{3, 1, 43, 37}, true, true, {40, 3}});
+    attention_case c = attention_make((attention_spec){{3, 1, 43, 37, 0}, true, true, {40, 3}});
     uint64_t digest = absorb(0, attention_run(rig, &c, (attention_schedule){.poisoned = true}),
                              (size_t)c.n_rows * c.output_width * sizeof(float));
     attention_free(&c);

@@ -22,10 +22,10 @@ enum {
 static const int32_t starts[N_SEQS + 1] = {0, 1200, N_TOKENS};
 
 static const isb_attention_spec specs[N_LAYERS] = {
-    {{4, 2, 64, 0}, .window = 40, .soft_cap = 1.5F, .rotary = ISB_NO_ROTARY},
-    {{3, 1, 128, 0}, .rotary = ISB_NO_ROTARY},
-    {{4, 2, 64, 0}, .window = 600, .rotary = ISB_NO_ROTARY},
-    {{3, 1, 128, 0}, .soft_cap = 2, .rotary = ISB_NO_ROTARY},
+    {{4, 2, 64, 0, 0}, .window = 40, .soft_cap = 1.5F, .rotary = ISB_NO_ROTARY},
+    {{3, 1, 128, 0, 0}, .rotary = ISB_NO_ROTARY},
+    {{4, 2, 64, 0, 0}, .window = 600, .rotary = ISB_NO_ROTARY},
+    {{3, 1, 128, 0, 0}, .soft_cap = 2, .rotary = ISB_NO_ROTARY},
 };
 
 static size_t query_width(const isb_heads *heads)

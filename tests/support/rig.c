@@ -117,7 +117,7 @@ isb_runner *rig_runner(const test_rig *rig, isb_runner_limits limits)
     limits.max_adjustments = ISB_MAX(limits.max_adjustments, 1);
     limits.vocab_size = limits.vocab_size ? limits.vocab_size : 64;
     if (limits.n_views == 0)
-        limits.views[limits.n_views++].heads = (isb_heads){1, 1, 64, 0};
+        limits.views[limits.n_views++].heads = (isb_heads){1, 1, 64, 0, 0};
     isb_runner *runner;
     RIG_OK(rig->ops->runner_create(rig->device, &limits, &runner, &err));
     return runner;

@@ -212,7 +212,8 @@ void isb_check_config_heads(const isb_config *config, const isb_heads *heads)
 isb_heads isb_read_heads(const isb_builder *build, int32_t default_width)
 {
     const isb_config *config = build->config;
-    isb_heads heads = {0};
+    /* Families that have wide heads only now and then keep the order of ops.h. */
+    isb_heads heads = {.max_segment_keys = default_width > 128 ? 512 : 0};
     heads.n_query = isb_config_count(config, "num_attention_heads", ISB_REQUIRED,
                                      ISB_MAX_SIZE / ISB_MAX_HEAD_WIDTH);
     heads.n_kv = isb_config_count(config, "num_key_value_heads", heads.n_query, heads.n_query);
@@ -229,7 +230,9 @@ isb_heads isb_read_equal_heads(const isb_builder *build, const char *count_key)
     int32_t hidden = build->network->hidden_size;
     int32_t n_heads =
         isb_config_count(build->config, count_key, ISB_REQUIRED, ISB_MAX_SIZE / ISB_MAX_HEAD_WIDTH);
-    isb_heads heads = {n_heads, n_heads, ISB_MIN(hidden / n_heads, ISB_MAX_HEAD_WIDTH), 0};
+    isb_heads heads = {.n_query = n_heads,
+                       .n_kv = n_heads,
+                       .width = ISB_MIN(hidden / n_heads, ISB_MAX_HEAD_WIDTH)};
     if (n_heads * heads.width != hidden)
         isb_config_fail(build->config, ISB_DAMAGED,
                         "%s %d does not cut %d values into equal heads of up to %d", count_key,

@@ -23,7 +23,7 @@ typedef struct latent_layer {
 static isb_heads heads_of(const isb_latent_spec *spec)
 {
     return (isb_heads){spec->n_heads, 1, spec->latent_width + spec->rotated_width,
-                       spec->latent_width};
+                       spec->latent_width, 0};
 }
 
 static int32_t query_width(const isb_latent_spec *spec)

@@ -64,7 +64,7 @@ template <typename Tiling, bool HALF, bool JOINT> struct attender {
 
     __device__ bool opens_segment(int block) const
     {
-        return block > first && unsigned(block) % Tiling::segment_blocks == 0;
+        return block > first && (block & (Tiling::segment_keys(args.p) / KEYS - 1)) == 0;
     }
 
     template <bool PLAIN = false, int N>
@@ -194,9 +194,9 @@ template <typename Tiling, bool HALF, bool JOINT> struct attender {
         pin(scores);
     }
 
-    __device__ static bool opens_segment(isb_block_visit before, isb_block_visit visit)
+    __device__ bool opens_segment(isb_block_visit before, isb_block_visit visit) const
     {
-        return uniform(!lie_in_one_segment(before, visit, Tiling::segment_blocks * KEYS));
+        return uniform(!lie_in_one_segment(before, visit, Tiling::segment_keys(args.p)));
     }
 
     /* A joint task's visits overlap as blocks do in `advance`. */

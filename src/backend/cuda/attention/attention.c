@@ -2,6 +2,7 @@
 #include "backend/cuda/attention/attention.h"
 
 #include "backend/cuda/device.h"
+#include "base/memory.h"
 
 enum {
     NARROWEST = 64
@@ -34,14 +35,21 @@ isb_attention_shape isb_attention_shape_make(int32_t n_query, int32_t n_kv, int3
                                              int32_t value_width)
 {
     int32_t group = n_query / n_kv;
-    return (isb_attention_shape){n_kv, group, key_width, value_width,
+    return (isb_attention_shape){n_kv,
+                                 group,
+                                 key_width,
+                                 value_width,
+                                 ISB_SEGMENT_KEYS(key_width),
                                  (uint32_t)(INT32_MAX / group) + 1};
 }
 
 isb_attention_shape isb_attention_shape_of(const isb_heads *heads)
 {
-    return isb_attention_shape_make(heads->n_query, heads->n_kv, heads->width,
-                                    isb_value_width(heads));
+    isb_attention_shape shape =
+        isb_attention_shape_make(heads->n_query, heads->n_kv, heads->width, isb_value_width(heads));
+    if (heads->max_segment_keys && heads->width == 256)
+        shape.segment_keys = ISB_MIN(shape.segment_keys, heads->max_segment_keys);
+    return shape;
 }
 
 isb_status isb_cuda_measure_attention(const isb_device *device, const isb_view *view,

@@ -8,10 +8,10 @@
 extern "C" {
 #endif
 
-/* These two fix the order of the sums: changing them changes bits. Wide heads have longer segments
- * because shared memory has no room to fold theirs. A latent (MLA) has shorter ones: with one KV
- * head, segments are all that a decoding step can run in parallel. Still shorter ones decode no
- * faster on Hopper. */
+/* These two fix the order of the sums: changing them changes bits. Wide heads have longer segments,
+ * unless they ask for short ones, because shared memory has no room to fold theirs. A latent (MLA)
+ * has shorter ones: with one KV head, segments are all that a decoding step can run in parallel.
+ * Still shorter ones decode no faster on Hopper. */
 #define ISB_BLOCK_KEYS(value_width) ((value_width) <= 128 ? 128 : 64)
 #define ISB_SEGMENT_KEYS(key_width) ((key_width) <= 128 ? 512 : (key_width) <= 256 ? 2048 : 256)
 
@@ -38,6 +38,7 @@ typedef struct isb_attention_shape {
     int32_t n_kv;
     int32_t group; /* query heads to a KV head (GQA) */
     int32_t key_width, value_width;
+    int32_t segment_keys;
     uint32_t group_inverse; /* 2^31 / group, rounded up */
 } isb_attention_shape;
 

@@ -4,21 +4,24 @@
  * Rounds:  each head, once.
  * Padding: no row reaches another.
  * Test:    tests/right/test_families.py, tests/same/test_later_families.py */
+#include "backend/cuda/attention/attention.h"
 #include "backend/cuda/shared/activations.cuh"
 #include "backend/cuda/shared/launch.cuh"
 
 constexpr int WARPS = 4;
 
+/* Each lane holds HELD values. */
+template <int HELD>
 static __global__ void __launch_bounds__(WARPS *WARP)
     arrange_heads(const isb_cuda_step *step, const __grid_constant__ isb_arrangement job)
 {
     let_next_kernel_start();
-    wait_for_earlier_kernels();
     int64_t row = blockIdx.x;
     int n_query = job.heads.n_query, n_kv = job.heads.n_kv;
     int index = blockIdx.y * WARPS + threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    if (rows_of(step)[row].token < 0 || index >= n_query + (job.keys.data ? 2 * n_kv : 0))
-        return;
+    isb_cuda_row own = rows_of(step)[row];
+    if (own.token < 0 || index >= n_query + (job.keys.data ? 2 * n_kv : 0))
+        return wait_for_earlier_kernels();
 
     bool is_query = index < n_query, is_value = index >= n_query + n_kv;
     isb_places source = is_query ? job.queries : is_value ? job.values : job.keys;
@@ -30,36 +33,40 @@ static __global__ void __launch_bounds__(WARPS *WARP)
 
     isb_norm norm = is_query ? job.query_norm : job.key_norm;
     const float *gains = is_value ? nullptr : norm.weight;
-    float squares = 0;
-#pragma unroll 4
-    for (int at = lane; gains && at < job.width; at += WARP)
-        squares = fmaf(from_bf16(from[at]), from_bf16(from[at]), squares);
-    float scale = 1.0F / sqrtf(sum_lanes(squares) / float(job.width) + norm.epsilon);
-    auto normed = [&](int at) {
-        return gains ? from_bf16(from[at]) * scale * gains[at] : from_bf16(from[at]);
-    };
-
     int n_pairs = is_value || !job.rotary_table ? 0 : job.n_pairs;
-    float factor = is_query ? isb_query_factor(&job, rows_of(step)[row].position) : 1;
-    constexpr int ABREAST = 8; /* values that a lane loads before it stores any */
-    for (int first = lane; first < job.heads.width; first += ABREAST * WARP) {
-        float y[ABREAST];
+    float factor = is_query ? isb_query_factor(&job, own.position) : 1;
+    float own_gains[HELD], other_gains[HELD];
+    auto partner = [&](int at) { return at < n_pairs ? at + n_pairs : at - n_pairs; };
 #pragma unroll
-        for (int i = 0; i < ABREAST; i++) {
-            int at = first + i * WARP;
-            y[i] = at < job.width ? normed(at) : 0;
-            if (at < 2 * n_pairs) {
-                bool is_low = at < n_pairs;
-                const float *cosine =
-                    job.rotary_table + row * 2 * n_pairs + (is_low ? at : at - n_pairs);
-                float other = is_low ? -normed(at + n_pairs) : normed(at - n_pairs);
-                y[i] = fmaf(y[i], cosine[0], other * cosine[n_pairs]);
-            }
-        }
+    for (int i = 0, at = lane; i < HELD; i++, at += WARP) {
+        own_gains[i] = gains && at < job.width ? gains[at] : 1;
+        other_gains[i] = gains && at < 2 * n_pairs ? gains[partner(at)] : 1;
+    }
+    wait_for_earlier_kernels();
+
+    /* All the loads are in flight before the first is needed. */
+    float x[HELD], others[HELD], cosines[HELD], sines[HELD], squares = 0;
 #pragma unroll
-        for (int i = 0; i < ABREAST; i++)
-            if (first + i * WARP < job.heads.width)
-                to[first + i * WARP] = to_bf16(y[i] * factor);
+    for (int i = 0, at = lane; i < HELD; i++, at += WARP) {
+        bool turns = at < 2 * n_pairs;
+        const float *cosine = job.rotary_table + row * 2 * n_pairs + min(at, partner(at));
+        x[i] = from_bf16(at < job.width ? from[at] : bf16(0));
+        others[i] = from_bf16(turns ? from[partner(at)] : bf16(0));
+        cosines[i] = turns ? cosine[0] : 0;
+        sines[i] = turns ? cosine[n_pairs] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < HELD; i++)
+        squares = fmaf(x[i], x[i], squares);
+    squares = sum_lanes(squares);
+    float scale = gains ? 1.0F / sqrtf(squares / float(job.width) + norm.epsilon) : 1;
+#pragma unroll
+    for (int i = 0, at = lane; i < HELD; i++, at += WARP) {
+        float y = x[i] * scale * own_gains[i], other = others[i] * scale * other_gains[i];
+        if (at < 2 * n_pairs)
+            y = fmaf(y, cosines[i], (at < n_pairs ? -other : other) * sines[i]);
+        if (at < job.heads.width)
+            to[at] = to_bf16(y * factor);
     }
 }
 
@@ -86,8 +93,12 @@ extern "C" cudaError_t isb_launch_arrange(const isb_queue *queue, const isb_cuda
                                           int32_t n_rows, const isb_arrangement *job)
 {
     int n_heads = job->heads.n_query + (job->keys.data ? 2 * job->heads.n_kv : 0);
-    return launch(queue, arrange_heads, {dim3(n_rows, ISB_CEIL_DIV(n_heads, WARPS)), WARPS * WARP},
-                  step, *job);
+    int width = job->heads.width;
+    auto kernel = width <= 4 * WARP   ? arrange_heads<4>
+                  : width <= 8 * WARP ? arrange_heads<8>
+                                      : arrange_heads<ISB_WIDEST_HEAD / WARP>;
+    return launch(queue, kernel, {dim3(n_rows, ISB_CEIL_DIV(n_heads, WARPS)), WARPS * WARP}, step,
+                  *job);
 }
 
 extern "C" cudaError_t isb_launch_sinks(const isb_queue *queue, const isb_cuda_step *step,

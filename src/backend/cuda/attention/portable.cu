@@ -76,9 +76,9 @@ template <bool HALF, int KEYS, bool JOINT> struct worker {
     /* For any block but the job's first. */
     __device__ bool opens_segment(int block) const
     {
-        int n_keys = ISB_SEGMENT_KEYS(p.shape.key_width);
+        int n_keys = p.shape.segment_keys;
         return JOINT ? !lie_in_one_segment(work.visit(p, block - 1), work.visit(p, block), n_keys)
-                     : block * KEYS % n_keys == 0;
+                     : (block * KEYS & (n_keys - 1)) == 0;
     }
 
     __device__ void run() const

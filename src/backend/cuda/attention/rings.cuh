@@ -20,7 +20,6 @@ template <int KEY_WIDTH, int VALUE_WIDTH> struct tiling {
     static constexpr int key_slabs = KEY_WIDTH / SLAB_COLUMNS;
     static constexpr int value_slabs = latent ? 0 : VALUE_WIDTH / SLAB_COLUMNS;
     static constexpr int keys = ISB_BLOCK_KEYS(VALUE_WIDTH);
-    static constexpr int segment_blocks = ISB_SEGMENT_KEYS(KEY_WIDTH) / keys;
     static constexpr int rows = latent ? ISB_TEAM_ROWS : 2 * ISB_TEAM_ROWS;
     static constexpr int columns = latent ? VALUE_WIDTH / 2 : VALUE_WIDTH; /* of a team */
     static constexpr int stages = KEY_WIDTH == 64 ? MAX_STAGES : 2;
@@ -37,6 +36,12 @@ template <int KEY_WIDTH, int VALUE_WIDTH> struct tiling {
     static constexpr int stash_offset = values_offset + stages * value_slabs * slab_bytes;
     static constexpr int shared_bytes =
         stash_offset + (stashes_in_shared ? 4 * rows * columns : 0) + TILE_ALIGNMENT;
+
+    /* A power of two. Only heads of 256 have a choice. */
+    __device__ static unsigned segment_keys(const problem &p)
+    {
+        return KEY_WIDTH == 256 ? p.shape.segment_keys : ISB_SEGMENT_KEYS(KEY_WIDTH);
+    }
 };
 
 struct arguments {

@@ -95,7 +95,7 @@ static int32_t count_keys(const isb_attention_task *task)
 static int32_t end_segment(const isb_task_writer *writer, const isb_attention_task *task,
                            int32_t key)
 {
-    int32_t segment_keys = ISB_SEGMENT_KEYS(writer->shape.key_width);
+    int32_t segment_keys = writer->shape.segment_keys;
     int32_t block_keys = ISB_BLOCK_KEYS(writer->shape.value_width);
     if (!task->members)
         return (int32_t)ISB_MIN(((int64_t)key / segment_keys + 1) * segment_keys, task->end_key);

@@ -157,6 +157,7 @@ extern "C" cudaError_t isb_launch_hopper_groups(const isb_queue *queue,
 {
     if (!grouped_forms::has(epilogue_of(*product), product->first_matrix.shape))
         return cudaErrorNotSupported;
+    /* Tiles of 32 outputs are no faster, though they spread more evenly. */
     if (product->n_rows <= 8)
         return launch_tiled<tiling<8, 64>>(queue, product);
     /* Up to here a matrix seldom has more than 64 rows, and the product only streams weights. */

@@ -8,6 +8,7 @@ constexpr int CHUNK = 16;  /* tokens. This fixes the order of the sums: changing
 constexpr int WIDTH = 128; /* of a key and of a value */
 constexpr int ROW_BYTES = WIDTH * sizeof(bf16);
 constexpr int ROW_PIECES = ROW_BYTES / 16;
+constexpr int LINE_PIECES = 8;
 constexpr int STEPS = WIDTH / 16;
 constexpr int KEEPERS = WIDTH / 16; /* warps, each with the state of 16 values */
 constexpr int MIXING_WORDS = 12;    /* in a row, so that a warp's loads touch every bank once */
@@ -44,19 +45,18 @@ struct alignas(64) head_slot {
 
 /* One head of one sequence. Its tokens are counted from the last boundary before this call. */
 struct head_walk {
-    const isb_delta &delta;
-    int head;
     head_slot *slot; /* or NULL */
+    int head;
     bool resumes;
-    int n_pending, n_tokens;
-    int first_row; /* that token 0 would have */
+    int n_pending, n_tokens; /* padding has none */
+    int first_row;           /* that token 0 would have */
 
-    __device__ head_walk(const isb_delta &delta, const sequence &seq, int head)
-        : delta(delta), head(head),
-          slot(seq.slot ? reinterpret_cast<head_slot *>(seq.slot) + head : nullptr),
-          resumes(seq.resumes), n_pending(seq.resumes ? slot->n_pending & (CHUNK - 1) : 0),
-          n_tokens(n_pending + seq.length), first_row(seq.start - n_pending)
+    __device__ static head_walk of(const sequence &seq, int head)
     {
+        head_slot *slot = seq.slot ? reinterpret_cast<head_slot *>(seq.slot) + head : nullptr;
+        bool resumes = seq.resumes && seq.length > 0;
+        int n_pending = resumes ? slot->n_pending & (CHUNK - 1) : 0;
+        return {slot, head, resumes, n_pending, n_pending + seq.length, seq.start - n_pending};
     }
 
     __device__ bool is_new(int token) const

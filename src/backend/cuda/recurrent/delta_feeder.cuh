@@ -12,9 +12,9 @@ __device__ inline float read_gate(const isb_rows &rows, int64_t row, int head)
     return isb_element_read(rows.element, rows.data, row * rows.stride + head);
 }
 
-__device__ inline void load_rows(const head_walk &walk, int first_token, chunk &to)
+__device__ inline void load_rows(const isb_delta &delta, const head_walk &walk, int first_token,
+                                 chunk &to)
 {
-    const isb_delta &delta = walk.delta;
     int piece = threadIdx.x % ROW_PIECES;
     int key_column = walk.head / (delta.n_value_heads / delta.n_key_heads) * WIDTH + 8 * piece;
     int value_column = walk.head * WIDTH + 8 * piece;
@@ -39,9 +39,9 @@ __device__ inline void load_rows(const head_walk &walk, int first_token, chunk &
 }
 
 /* Both halves of the warp compute the same. */
-__device__ inline void load_gates(const head_walk &walk, int first_token, chunk &to)
+__device__ inline void load_gates(const isb_delta &delta, const head_walk &walk, int first_token,
+                                  chunk &to)
 {
-    const isb_delta &delta = walk.delta;
     int i = threadIdx.x % CHUNK;
     int token = first_token + i;
     float g = 0, beta = 0;
@@ -142,14 +142,31 @@ __device__ inline void invert(chunk &c)
     }
 }
 
-__device__ inline void prepare_chunk(const head_walk &walk, int first_token, chunk &to)
+__device__ inline void prepare_chunk(const isb_delta &delta, const head_walk &walk, int first_token,
+                                     chunk &to)
 {
-    load_rows(walk, first_token, to);
-    load_gates(walk, first_token, to);
+    load_rows(delta, walk, first_token, to);
+    load_gates(delta, walk, first_token, to);
     wait_for_copies<0>();
     __syncwarp();
-    relate_tokens(walk.delta, to);
+    relate_tokens(delta, to);
     invert(to);
+}
+
+/* The slot has left the L2 cache since the last step. */
+__device__ inline void prefetch_pending(const isb_delta &delta, const head_walk &walk)
+{
+    int line = threadIdx.x % WARP * LINE_PIECES;
+    if (line < walk.n_pending * ROW_PIECES) {
+        prefetch_line(walk.slot->k + line);
+        prefetch_line(walk.slot->v + line);
+    }
+    if (line == 0 && walk.resumes)
+        prefetch_line(walk.slot->gs);
+    if (line == 0 && delta.a)
+        prefetch_line(delta.a + walk.head);
+    if (line == 0 && delta.dt_bias)
+        prefetch_line(delta.dt_bias + walk.head);
 }
 
 /* Leaves the new tokens of the last chunk in the slot, unless it is full. */

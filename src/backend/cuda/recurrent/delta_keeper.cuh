@@ -43,7 +43,17 @@ __device__ inline void load_columns(uint32_t (&out)[4], const uint4 *tile, int s
     load_matrices_transposed(out, shared_address(tile) + at);
 }
 
+/* A line for each lane. */
+__device__ inline void prefetch_state(const head_walk &walk)
+{
+    if (walk.resumes)
+        prefetch_line(walk.slot->rounded[0][0] + threadIdx.x * LINE_PIECES);
+    if (walk.resumes && walk.n_tokens >= CHUNK)
+        prefetch_line(walk.slot->low_halves[0][0] + threadIdx.x * LINE_PIECES);
+}
+
 struct keeper {
+    const isb_delta &delta;
     const head_walk &walk;
     int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     float state[STEPS][8];
@@ -105,8 +115,8 @@ struct keeper {
             int token = first_token + i / 2 * 8 + lane / 4;
             int column = walk.head * WIDTH + warp * 16 + i % 2 * 8 + lane % 4 * 2;
             if (walk.is_new(token))
-                *reinterpret_cast<uint32_t *>(row_of(walk.delta.y, walk.first_row + token) +
-                                              column) = pair;
+                *reinterpret_cast<uint32_t *>(row_of(delta.y, walk.first_row + token) + column) =
+                    pair;
         }
     }
 

@@ -11,26 +11,42 @@
 
 constexpr int NORM_THREADS = 512;
 
-/* A row of floats, four at a time. A thread keeps its first four in registers: with few rows, a
+/* A row, four values at a time. A thread keeps its first two quads in registers: with few rows, a
  * kernel's time is the number of loads that it waits for in turn. */
-struct quads {
-    const float4 *values;
-    float4 first = {};
+template <typename Quad> struct held_row {
+    const Quad *values;
+    Quad first = {}, second = {};
 
-    __device__ quads(const float *row, int width) : values(reinterpret_cast<const float4 *>(row))
+    __device__ held_row(const void *row, int width) : values(static_cast<const Quad *>(row))
     {
         if (row && 4 * threadIdx.x < width)
             first = values[threadIdx.x];
+        if (row && 4 * (NORM_THREADS + threadIdx.x) < width)
+            second = values[NORM_THREADS + threadIdx.x];
     }
     __device__ float4 operator[](int at) const
     {
-        return at < NORM_THREADS ? first : values[at];
+        return widen(at < NORM_THREADS       ? Quad(first)
+                     : at < 2 * NORM_THREADS ? Quad(second)
+                                             : Quad(values[at]));
+    }
+    __device__ static float4 widen(float4 quad)
+    {
+        return quad;
+    }
+    __device__ static float4 widen(uint2 packed)
+    {
+        float2 low = unpack_bf16(packed.x), high = unpack_bf16(packed.y);
+        return {low.x, low.y, high.x, high.y};
     }
 };
 
+using quads = held_row<float4>;
+using narrow_quads = held_row<uint2>; /* of bf16 */
+
 __device__ inline quads fetch_gains(isb_norm norm, int width)
 {
-    for (int at = 4 * NORM_THREADS + 32 * threadIdx.x; norm.weight && at < width;
+    for (int at = 8 * NORM_THREADS + 32 * threadIdx.x; norm.weight && at < width;
          at += 32 * NORM_THREADS)
         prefetch_line(norm.weight + at);
     return {norm.weight, width};

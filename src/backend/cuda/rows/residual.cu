@@ -7,28 +7,6 @@
  * Test:    tests/same/experts.c */
 #include "backend/cuda/rows/norm.cuh"
 
-/* As quads, from bf16. */
-struct narrow_quads {
-    const uint2 *values;
-    uint2 first = {};
-
-    __device__ narrow_quads(const bf16 *row, int width)
-        : values(reinterpret_cast<const uint2 *>(row))
-    {
-        if (4 * threadIdx.x < width)
-            first = values[threadIdx.x];
-    }
-    __device__ static float4 widen(uint2 packed)
-    {
-        float2 low = unpack_bf16(packed.x), high = unpack_bf16(packed.y);
-        return {low.x, low.y, high.x, high.y};
-    }
-    __device__ float4 operator[](int at) const
-    {
-        return widen(at < NORM_THREADS ? first : values[at]);
-    }
-};
-
 /* A factor of 1 changes no bit. */
 struct join_scales {
     float term, stream;
@@ -48,14 +26,16 @@ __device__ void add_to_row(quads &row, int width, join_scales add, Addend addend
         const_cast<float4 *>(row.values)[at] = x;
         if (at < NORM_THREADS)
             row.first = x;
+        else if (at < 2 * NORM_THREADS)
+            row.second = x;
     }
 }
 
-/* Loads eight terms at a time, so that it waits for them once. */
+/* Loads nine terms at a time, so that it waits once for eight experts and a shared one. */
 __device__ static float4 sum_terms(const uint2 *terms, const float *weights, int n_terms,
                                    int stride)
 {
-    constexpr int ABREAST = 8;
+    constexpr int ABREAST = 9;
     float4 sum = {};
     for (int first = 0; first < n_terms; first += ABREAST) {
         uint2 packed[ABREAST];
@@ -75,14 +55,17 @@ __device__ static float4 sum_terms(const uint2 *terms, const float *weights, int
     return sum;
 }
 
-static __global__ void __launch_bounds__(NORM_THREADS)
+/* One kernel for both kinds of term would run out of registers. */
+template <bool WEIGHTED>
+static __global__ void __launch_bounds__(NORM_THREADS, 2)
     join_rows(const isb_cuda_step *step, isb_join join)
 {
     let_next_kernel_start();
     int64_t index = blockIdx.x;
     int width = join.width;
     bool real = rows_of(step)[index].token >= 0;
-    quads gains = fetch_gains(join.norm, width), term_gains = fetch_gains(join.term_norm, width);
+    quads gains = fetch_gains(join.norm, width);
+    quads term_gains = fetch_gains(WEIGHTED ? isb_norm{} : join.term_norm, width);
     join_scales scales = {join.term_scale != 0 ? join.term_scale : 1,
                           join.stream_scale ? *join.stream_scale : 1};
     wait_for_earlier_kernels();
@@ -91,7 +74,7 @@ static __global__ void __launch_bounds__(NORM_THREADS)
 
     quads row(join.residual + index * width, width);
     const bf16 *terms = static_cast<const bf16 *>(join.terms) + index * join.n_terms * width;
-    if (join.weights) {
+    if (WEIGHTED) {
         add_to_row(row, width, scales, [&](int at) {
             return sum_terms(reinterpret_cast<const uint2 *>(terms) + at,
                              join.weights + index * join.n_terms, join.n_terms, width / 4);
@@ -111,7 +94,7 @@ static __global__ void __launch_bounds__(NORM_THREADS)
                      gains);
 }
 
-static __global__ void __launch_bounds__(NORM_THREADS) end_rows(isb_pass_end end)
+static __global__ void __launch_bounds__(NORM_THREADS, 2) end_rows(isb_pass_end end)
 {
     let_next_kernel_start();
     int64_t index = blockIdx.x;
@@ -144,7 +127,8 @@ static __global__ void __launch_bounds__(NORM_THREADS) end_rows(isb_pass_end end
 extern "C" cudaError_t isb_launch_join(const isb_queue *queue, const isb_cuda_step *step,
                                        int32_t n_rows, const isb_join *join)
 {
-    return launch(queue, join_rows, {dim3(n_rows), NORM_THREADS}, step, *join);
+    return launch(queue, join->weights ? join_rows<true> : join_rows<false>,
+                  {dim3(n_rows), NORM_THREADS}, step, *join);
 }
 
 extern "C" cudaError_t isb_launch_end_pass(const isb_queue *queue, int32_t n_rows,

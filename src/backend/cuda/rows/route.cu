@@ -201,8 +201,10 @@ extern "C" cudaError_t isb_launch_route(const isb_queue *queue, const isb_cuda_s
                        routing->router.n_experts + routing->router.n_shared, routes);
     if (error != cudaSuccess)
         return error;
-    auto kernel =
-        routing->router.n_experts <= 4 * WARP ? route_rows<4> : route_rows<ISB_MAX_EXPERTS / WARP>;
+    int n_experts = routing->router.n_experts;
+    auto kernel = n_experts <= 4 * WARP   ? route_rows<4>
+                  : n_experts <= 8 * WARP ? route_rows<8>
+                                          : route_rows<ISB_MAX_EXPERTS / WARP>;
     return launch(queue, kernel,
                   {dim3(ISB_CEIL_DIV(n_rows, MAX_WARPS)), ISB_MIN(n_rows, MAX_WARPS) * WARP}, step,
                   n_rows, *routing, routes);
