@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct and GPT-2 against transformers."""
+"""SmolLM2-135M-Instruct, GPT-2 and Pythia against transformers."""
 
 import os
 from pathlib import Path
@@ -38,13 +38,14 @@ def test_bf16_errs_no_more_than_transformers(isobatch, real_model, texts):
 
 
 @pytest.mark.slow
-def test_gpt2_matches_transformers(isobatch):
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "distilbert/distilgpt2", "EleutherAI/pythia-160m"]
+)
+def test_another_real_model_matches_transformers(isobatch, name):
     files = ["*config.json", "tokenizer.json", "model.safetensors"]
-    real_gpt2 = Path(
-        snapshot_download("openai-community/gpt2", allow_patterns=files, ignore_patterns="onnx/*")
-    )
-    texts = AutoTokenizer.from_pretrained(real_gpt2)(PASSAGES[:2]).input_ids
-    accuracy.assert_f32_matches(isobatch, real_gpt2, texts)
-    accuracy.assert_greedy_tokens_match(isobatch, real_gpt2, texts[1], n_tokens=16)
+    folder = Path(snapshot_download(name, allow_patterns=files, ignore_patterns="onnx/*"))
+    texts = AutoTokenizer.from_pretrained(folder)(PASSAGES[:2]).input_ids
+    accuracy.assert_f32_matches(isobatch, folder, texts)
+    accuracy.assert_greedy_tokens_match(isobatch, folder, texts[1], n_tokens=16)
     device = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
-    accuracy.assert_bf16_no_worse_than_transformers(isobatch, real_gpt2, texts, device)
+    accuracy.assert_bf16_no_worse_than_transformers(isobatch, folder, texts, device)
