@@ -15,7 +15,8 @@ Bf16 = NDArray[np.uint16]
 
 def write_random_checkpoint(source: Path, folder: Path) -> None:
     """Seeded weights for the source's config, made in pieces so as not to raise peak memory."""
-    shapes = read_family(source).tensor_shapes()
+    family = read_family(source)
+    shapes = family.tensor_shapes()
     entries, offset = {}, 0
     for name, shape in shapes.items():
         end = offset + 2 * math.prod(shape)
@@ -33,7 +34,7 @@ def write_random_checkpoint(source: Path, folder: Path) -> None:
                 values = (rng.random(min(left, 1 << 20), dtype=np.float32) - 0.5) / 12
                 # Taps as small as the rest would leave a scan's state no part in the logits.
                 values *= 12 if "conv1d.weight" in name else 1
-                values += "norm" in name
+                values += "norm" in name and not family.is_offset(name)
                 file.write((values.view(np.uint32) >> 16).astype(np.uint16).tobytes())
 
 
@@ -65,7 +66,7 @@ def write_gguf(folder: Path, path: Path, matrix_type: gguf.GGMLQuantizationType)
     tensors = map_tensors(folder)
     for name, shape in family.tensor_shapes().items():
         widened = (np.asarray(tensors[name], np.uint32) << 16).view(np.float32)
-        known_name, values = family.for_gguf(name, widened)
+        known_name, values = family.for_gguf(name, widened + family.is_offset(name))
         held = matrix_type if len(shape) == 2 else gguf.GGMLQuantizationType.F32
         gguf_name = names.get_name(known_name, try_suffixes=(".weight", ".bias"))
         writer.add_tensor(str(gguf_name), gguf.quantize(values, held), raw_dtype=held)

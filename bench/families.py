@@ -24,6 +24,10 @@ class Family(ABC):
     def tensor_shapes(self) -> Shapes:
         """By their names in the checkpoint."""
 
+    def is_offset(self, name: str) -> bool:
+        """Whether a norm's gains are one more than the tensor's values."""
+        return False
+
     def prefill_operations(self, n_tokens: int) -> int:
         """Of the products with weights that a prompt's first token needs. All but the last row can
         skip the head, and the last layer after its mixer."""
@@ -46,10 +50,13 @@ class Family(ABC):
 class Transformer(Family):
     """Llama, Qwen2 or Qwen3, without any rotary scaling, which costs no time."""
 
+    turning_share = 1.0
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.model_type = config["model_type"]
-        self.architecture = gguf.MODEL_ARCH[self.model_type.upper()]
+        name = self.model_type.removesuffix("_text").replace("_", "")
+        self.architecture = gguf.MODEL_ARCH[name.upper()]
         self.n_layers = config["num_hidden_layers"]
         self.vocab_size = config["vocab_size"]
         self.hidden = config["hidden_size"]
@@ -57,7 +64,7 @@ class Transformer(Family):
         self.n_kv_heads = config.get("num_key_value_heads") or self.n_heads
         self.width = config.get("head_dim", self.hidden // self.n_heads)
 
-    def tensor_shapes(self) -> Shapes:
+    def layer_shapes(self, index: int) -> Shapes:
         hidden, inner = self.hidden, self.config["intermediate_size"]
         queries, keys = self.n_heads * self.width, self.n_kv_heads * self.width
         layer: Shapes = {
@@ -72,16 +79,19 @@ class Transformer(Family):
             layer[f"self_attn.{letter}_proj.weight"] = (rows, hidden)
             if self.model_type == "qwen2":
                 layer[f"self_attn.{letter}_proj.bias"] = (rows,)
-        if self.model_type == "qwen3":
+        if self.model_type not in ("llama", "qwen2"):
             layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (self.width,)
+        return layer
 
+    def tensor_shapes(self) -> Shapes:
         shapes: Shapes = {
-            "model.embed_tokens.weight": (self.vocab_size, hidden),
-            "model.norm.weight": (hidden,),
+            "model.embed_tokens.weight": (self.vocab_size, self.hidden),
+            "model.norm.weight": (self.hidden,),
         }
         if not self.config.get("tie_word_embeddings"):
-            shapes["lm_head.weight"] = (self.vocab_size, hidden)
+            shapes["lm_head.weight"] = (self.vocab_size, self.hidden)
         for index in range(self.n_layers):
+            layer = self.layer_shapes(index)
             shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
         return shapes
 
@@ -94,7 +104,7 @@ class Transformer(Family):
         writer.add_head_count_kv(self.n_kv_heads)
         writer.add_key_length(self.width)
         writer.add_value_length(self.width)
-        writer.add_rope_dimension_count(self.width)
+        writer.add_rope_dimension_count(int(self.turning_share * self.width))
         writer.add_rope_freq_base((config.get("rope_parameters") or config).get("rope_theta", 1e4))
         writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
@@ -104,6 +114,70 @@ class Transformer(Family):
             halves = values.reshape(-1, 2, self.width // 2, values.shape[1])
             values = halves.swapaxes(1, 2).reshape(values.shape)
         return name, values
+
+
+class Gemma3(Transformer):
+    """With its default pattern of windows, and no scaling."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__({"tie_word_embeddings": True} | config)
+
+    def layer_shapes(self, index: int) -> Shapes:
+        norms = {f"{side}_feedforward_layernorm.weight": (self.hidden,) for side in ("pre", "post")}
+        return super().layer_shapes(index) | norms
+
+    def write_sizes(self, writer: gguf.GGUFWriter) -> None:
+        super().write_sizes(writer)
+        writer.add_sliding_window(self.config["sliding_window"])
+
+    def is_offset(self, name: str) -> bool:
+        return "norm" in name
+
+
+class Qwen35(Transformer):
+    """Dense, with attention in every fourth layer, and a value head for each key head of 128."""
+
+    turning_share = 0.25
+
+    def layer_shapes(self, index: int) -> Shapes:
+        layer = super().layer_shapes(index)
+        if index % 4 == 3:
+            return layer | {"self_attn.q_proj.weight": (2 * self.n_heads * self.width, self.hidden)}
+        n_heads = self.config["linear_num_key_heads"]
+        inner = 128 * n_heads
+        mixer: Shapes = {
+            "in_proj_qkv.weight": (3 * inner, self.hidden),
+            "in_proj_z.weight": (inner, self.hidden),
+            "in_proj_a.weight": (n_heads, self.hidden),
+            "in_proj_b.weight": (n_heads, self.hidden),
+            "conv1d.weight": (3 * inner, 1, 4),
+            "A_log": (n_heads,),
+            "dt_bias": (n_heads,),
+            "norm.weight": (128,),
+            "out_proj.weight": (self.hidden, inner),
+        }
+        others = {name: shape for name, shape in layer.items() if "self_attn" not in name}
+        return others | {f"linear_attn.{name}": shape for name, shape in mixer.items()}
+
+    def write_sizes(self, writer: gguf.GGUFWriter) -> None:
+        super().write_sizes(writer)
+        n_heads = self.config["linear_num_key_heads"]
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_state_size(128)
+        writer.add_ssm_inner_size(128 * n_heads)
+        writer.add_ssm_group_count(n_heads)
+        writer.add_ssm_time_step_rank(n_heads)
+
+    def for_gguf(self, name: str, values: Floats) -> tuple[str, Floats]:
+        if "conv1d" in name:
+            values = values[:, 0]
+        elif "A_log" in name:
+            values = -np.exp(values)
+        return name.replace("dt_bias", "dt_proj.bias"), values
+
+    def is_offset(self, name: str) -> bool:
+        return "norm" in name and "linear_attn" not in name
 
 
 class Mamba2(Family):
@@ -176,6 +250,10 @@ def read_family(folder: Path) -> Family:
     config: Config = json.loads((folder / "config.json").read_text())
     if config.get("model_type") in ("llama", "qwen2", "qwen3"):
         return Transformer(config)
+    if config.get("model_type") == "gemma3_text":
+        return Gemma3(config)
+    if config.get("model_type") == "qwen3_5_text":
+        return Qwen35(config)
     if config.get("ssm_cfg", {}).get("layer") == "Mamba2":
         return Mamba2(config)
-    raise SystemExit(f"{folder}: the benchmark knows only llama, qwen2, qwen3 and original Mamba2")
+    raise SystemExit(f"{folder}: bench/README.md lists the families that the benchmark knows")

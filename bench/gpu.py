@@ -8,7 +8,7 @@ round. Figures are medians, with the least and the most in brackets.
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import isobatch_runner
@@ -19,8 +19,8 @@ from workloads import Workload, make_even_workload
 READ_BYTES = 8 << 30
 LONE = ((1, 128), (1, 2048))
 BATCH = (64, 2048)
-# With experts a batch reads more than is counted here, and with states it writes much too.
-BATCHED_FAMILIES = (b"llama", b"qwen2", b"qwen3")
+# With experts a batch reads more than is counted here. The writes of states are not counted either.
+BATCHED_FAMILIES = (b"llama", b"qwen2", b"qwen3", b"qwen3_5_text")
 STEPS = 64
 TITLES = ["Shape", "Sequences x context", "ms a step", "The memory's GB/s", "Share"]
 
@@ -59,10 +59,12 @@ def time_decode(
     return [workload.name, spread(milliseconds, 2), spread(bandwidths, 0), spread(share, 0, "%")]
 
 
-def time_model(folder: Path, values: torch.Tensor, rounds: int) -> list[list[str]]:
+def time_model(
+    folder: Path, values: torch.Tensor, rounds: int, cases: Sequence[tuple[int, int]]
+) -> list[list[str]]:
     note(folder.name)
     model = isobatch_runner.Model(folder, "cuda", random_weights=True)
-    shapes = [*LONE, BATCH] if model.info.family in BATCHED_FAMILIES else LONE
+    shapes = cases or ([*LONE, BATCH] if model.info.family in BATCHED_FAMILIES else LONE)
     n_new = (rounds + 1) * (STEPS + 1)
     workloads = [make_even_workload(model.info.vocab_size, *shape, n_new) for shape in shapes]
     return [[folder.name, *time_decode(model, values, workload, rounds)] for workload in workloads]
@@ -74,10 +76,13 @@ def main() -> None:
     )
     parser.add_argument("models", nargs="+", type=Path, help="folders with a config.json")
     parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
+    parser.add_argument(
+        "--case", nargs=2, type=int, action="append", default=[], metavar=("SEQUENCES", "CONTEXT")
+    )
+    flags = parser.parse_args()
     values = torch.randn(READ_BYTES // 4, device="cuda")
-    tables = [time_model(folder, values, arguments.rounds) for folder in arguments.models]
-    print(f"{torch.cuda.get_device_name()}, {arguments.rounds} rounds\n")
+    tables = [time_model(folder, values, flags.rounds, flags.case) for folder in flags.models]
+    print(f"{torch.cuda.get_device_name()}, {flags.rounds} rounds\n")
     print_table([TITLES, *(row for table in tables for row in table)])
 
 
