@@ -42,4 +42,5 @@ def test_a_fuzzer_finds_nothing(fuzzers, tmp_path, name):
     log = done.stderr.decode(errors="replace")
     assert done.returncode == 0, f"the input is in {tmp_path}\n{log[-6000:]}"
     # Seeds that are refused at once would leave the parser unvisited.
-    assert int(re.findall(r"INITED cov: (\d+)", log)[0]) > 100
+    least = 40 if name == "head" else 100  # that parser has only 55 edges
+    assert int(re.findall(r"INITED cov: (\d+)", log)[0]) > least

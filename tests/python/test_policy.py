@@ -112,17 +112,32 @@ def test_bf16_gradients_are_no_worse_than_those_of_transformers(family_model, fa
     assert (ours - expected).norm() <= (theirs - expected).norm()
 
 
+class TakingTheLast(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, run, _, args=(), keys=None):
+        found = run(*args, **keys or {})
+        if run is not torch.topk:
+            return found
+        last = 8 - torch.arange(3, device=DEVICE) + 0 * found.indices
+        return torch.return_types.topk((found.values, last))
+
+
 def test_the_gradient_goes_to_the_experts_that_the_engine_chose(load):
     """All experts tie. The engine then takes the first ones, and PyTorch's topk any."""
     model = load("qwen3-moe")
-    block = model.model.layers[1].mlp
+    block, mode = model.model.layers[1].mlp, TakingTheLast()
     block.gate.weight.data.zero_()
-    block.gate.register_forward_hook(
-        lambda _, __, out: (*out[:2], 8 - torch.arange(3, device=DEVICE) + 0 * out[2])
-    )
+    block.gate.register_forward_pre_hook(lambda *_: mode.__enter__() and None)
+    block.gate.register_forward_hook(lambda *_: mode.__exit__(None, None, None))
+    ids, mask = scatter(random_texts([9, 4]))
+
+    def experts_in_use(value):
+        model.zero_grad()
+        value.sum().backward()
+        return block.experts.down_proj.grad.flatten(1).any(1).tolist()
+
+    assert experts_in_use(model(ids).logits) == [False] * 6 + [True] * 3
     with open_policy(model) as policy:
-        policy.logprobs(*scatter(random_texts([9, 4]))).sum().backward()
-    assert block.experts.down_proj.grad.flatten(1).any(1).tolist() == [True] * 3 + [False] * 6
+        assert experts_in_use(policy.logprobs(ids, mask)) == [True] * 3 + [False] * 6
 
 
 def test_the_trainers_settings_change_no_gradient(load):

@@ -6,6 +6,7 @@ biases from zero. A wrong rotary or a dropped bias then misses any tolerance.
 
 import copy
 import json
+from pathlib import Path
 
 import torch
 import transformers
@@ -367,7 +368,7 @@ def edit_json(path, remove=(), **changes):
 
 
 def load_reference(folder, dtype=torch.float32):
-    model_type = json.loads((folder / "config.json").read_text()).get("model_type")
+    model_type = json.loads(Path(folder, "config.json").read_text()).get("model_type")
     is_wrapper = any(model_type == wrapper for wrapper, _ in WRAPPERS.values())
     kind = "AutoModelForImageTextToText" if is_wrapper else "AutoModelForCausalLM"
     # Only the eager attention applies Gemma 2's cap.
