@@ -10,13 +10,13 @@
 #include "backend/cpu/kernels/group.h"
 
 /* Word 2 * step + parity of a row's inputs goes with that line of a half's weights. */
-KERNEL_INLINE vec load_weights(isb_packing packing, const char *half, int step, int parity)
+VEC_INLINE vec load_weights(isb_packing packing, const char *half, int step, int parity)
 {
     (void)packing;
     return vec_load(half + (ptrdiff_t)(2 * step + parity) * ISB_LINE_BYTES);
 }
 
-KERNEL_INLINE vec advance_chain(vec input, vec weights, vec sum)
+VEC_INLINE vec advance_chain(vec input, vec weights, vec sum)
 {
     return (vec){
         {_mm512_dpbf16_ps(sum.parts[0], (__m512bh)input.parts[0], (__m512bh)weights.parts[0])}};

@@ -21,8 +21,9 @@ typedef struct prefetcher {
     size_t stride;
 } prefetcher;
 
-KERNEL_INLINE void run_step(tile shape, ptrdiff_t step, int parity, const char *inputs,
-                            const char *weights, prefetcher *ahead, vec *chains)
+/* Sanitizers would spend most of their time here, so they check a block's two ends instead. */
+UNCHECKED KERNEL_INLINE void run_step(tile shape, ptrdiff_t step, int parity, const char *inputs,
+                                      const char *weights, prefetcher *ahead, vec *chains)
 {
     typedef float __attribute__((may_alias)) word;
     const size_t half_bytes = isb_block_bytes(shape.packing) / 2;
@@ -52,8 +53,8 @@ KERNEL_INLINE void run_step(tile shape, ptrdiff_t step, int parity, const char *
     }
 }
 
-KERNEL_INLINE void run_chains(tile shape, int parity, const char *inputs, const char *weights,
-                              prefetcher *ahead, vec *chains)
+UNCHECKED KERNEL_INLINE void run_chains(tile shape, int parity, const char *inputs,
+                                        const char *weights, prefetcher *ahead, vec *chains)
 {
 #pragma GCC unroll WHOLLY
     for (ptrdiff_t i = 0; i < shape.n_rows * shape.n_halves; i++)
@@ -65,8 +66,8 @@ KERNEL_INLINE void run_chains(tile shape, int parity, const char *inputs, const 
 }
 
 /* Few rows leave room for both chains. Weights from memory are then read once, at an even pace. */
-KERNEL_INLINE void run_both_chains(tile shape, const char *inputs, const char *weights,
-                                   prefetcher *ahead, vec *even, vec *odd)
+UNCHECKED KERNEL_INLINE void run_both_chains(tile shape, const char *inputs, const char *weights,
+                                             prefetcher *ahead, vec *even, vec *odd)
 {
 #pragma GCC unroll WHOLLY
     for (ptrdiff_t i = 0; i < shape.n_rows * shape.n_halves; i++)
@@ -97,6 +98,10 @@ KERNEL_INLINE void multiply_tile(tile shape, const group_product *product, ptrdi
             vec_store(sums + i * sums_apart, vec_set(0));
     }
     for (int32_t left = product->n_blocks; left > 0; left--) {
+        CHECK_BYTE(inputs);
+        CHECK_BYTE(inputs + shape.n_rows * INPUT_BLOCK_BYTES - 1);
+        CHECK_BYTE(weights);
+        CHECK_BYTE(weights + shape.n_halves * block_bytes / 2 - 1);
         vec chains[SUM_VECTORS];
         vec even[SUM_VECTORS];
         if (2 * n_sums <= SUM_VECTORS) {

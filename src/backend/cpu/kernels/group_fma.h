@@ -8,7 +8,7 @@
 #include "backend/cpu/kernels/group.h"
 
 /* Of input 2 * step + parity. */
-KERNEL_INLINE vec load_weights(isb_packing packing, const char *half, ptrdiff_t step, int parity)
+VEC_INLINE vec load_weights(isb_packing packing, const char *half, ptrdiff_t step, int parity)
 {
     ptrdiff_t index = (2 * step + parity) * ISB_LANES;
     if (packing == ISB_PACK_F32)
@@ -19,7 +19,7 @@ KERNEL_INLINE vec load_weights(isb_packing packing, const char *half, ptrdiff_t 
     return parity ? vec_and_bits(pairs, 0xFFFF0000U) : vec_shift_bits(pairs, 16);
 }
 
-KERNEL_INLINE vec advance_chain(vec input, vec weights, vec sum)
+VEC_INLINE vec advance_chain(vec input, vec weights, vec sum)
 {
     return vec_fma(input, weights, sum);
 }

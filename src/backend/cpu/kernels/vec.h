@@ -9,20 +9,25 @@
 #include "backend/cpu/layout.h"
 
 /* Inlining and unrolling turn arrays of vectors into registers. Sanitizers keep them in memory
- * regardless, and would only take minutes longer to compile. */
+ * regardless, and would only take minutes longer to compile. Checking the index of each part of a
+ * vector would also double the tests' time; its addresses are still checked. */
 #ifdef __SANITIZE_ADDRESS__
 #define KERNEL_INLINE static inline
+#define VEC_INLINE static inline __attribute__((always_inline, no_sanitize("undefined")))
+#define UNCHECKED __attribute__((no_sanitize("address", "undefined")))
+#define CHECK_BYTE(pointer) (void)*(const volatile char *)(pointer)
 enum {
     WHOLLY = 1
 };
 #else
 #define KERNEL_INLINE static inline __attribute__((always_inline))
+#define VEC_INLINE KERNEL_INLINE
+#define UNCHECKED
+#define CHECK_BYTE(pointer)
 enum {
     WHOLLY = 32
 };
 #endif
-
-#define VEC_INLINE static inline __attribute__((always_inline))
 
 enum {
     N_PARTS = ISB_LANES / PART_LANES
