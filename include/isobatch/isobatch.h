@@ -166,7 +166,9 @@ ISB_API isb_status isb_tokenizer_set_chat(isb_tokenizer *tokenizer, const char *
 ISB_API const char *isb_tokenizer_chat_template(const isb_tokenizer *tokenizer);
 
 enum {
-    ISB_ENCODE_BARE = 1, /* add no token around the text, such as BOS: for a continuation */
+    ISB_ENCODE_BARE = 1, /* add no token around the text, such as BOS */
+    /* The text goes on from another, so SentencePiece-style BPE puts no space before it. */
+    ISB_ENCODE_CONTINUATION = 2,
 };
 
 /* Gives the ids that the `tokenizers` library gives, so a special token spelled out in `text`

@@ -542,7 +542,7 @@ class LLM:
                 start = encode(self._model, prompt)
                 if len(start) == 0:
                     raise ValueError("the prompt is empty")
-                text = np.concatenate([start, encode(self._model, ending, bare=True)])
+                text = np.concatenate([start, encode(self._model, ending, continues=True)])
             first = 1 if completions is None else len(start)
             requests.append(
                 [Request(each[index].request, text, score_from=1, completion_from=first)]

@@ -9,6 +9,7 @@ import numpy as np
 
 from isobatch._frameworks import to_int32
 from isobatch._model import Model
+from isobatch._reader import TO_SCORE
 
 # Text, token ids, or vLLM's TextPrompt or TokensPrompt.
 Prompt = str | Sequence[int] | np.ndarray | Mapping[str, Any]
@@ -63,7 +64,7 @@ def salt_of(prompt: Prompt) -> str | None:
     return prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
 
 
-def encode(model: Model, prompt: Prompt, bare: bool = False) -> np.ndarray:
+def encode(model: Model, prompt: Prompt, continues: bool = False) -> np.ndarray:
     if isinstance(prompt, Mapping):
         keys = prompt.keys() - {"cache_salt"}
         if not keys or not keys <= {"prompt", "prompt_token_ids"}:
@@ -71,5 +72,6 @@ def encode(model: Model, prompt: Prompt, bare: bool = False) -> np.ndarray:
         prompt = prompt["prompt_token_ids" if "prompt_token_ids" in keys else "prompt"]
     if not isinstance(prompt, str):
         return to_int32("the prompt", prompt)
-    request = {"prompt": prompt, "add_special_tokens": not bare}
-    return model.parse(request).token_ids
+    if continues:
+        return model.parse({"prompt_token_ids": [], "completion": prompt}, TO_SCORE).token_ids
+    return model.parse({"prompt": prompt}).token_ids

@@ -21,6 +21,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from isobatch import LLM, SamplingParams, _padded
+from isobatch._prompts import encode
 from isobatch._reader import TO_SCORE
 from isobatch._sampling import Request
 
@@ -175,7 +176,8 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         start, ending = super()._encode_pair(context, continuation)
         if continuation and not ending:  # it vanished into the context's last token
-            return self.tok_encode(context), self.tok_encode(continuation, add_special_tokens=False)
+            ending = encode(self.llm._model, continuation, continues=True).tolist()
+            return self.tok_encode(context), ending
         return start, ending
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> Any:

@@ -170,7 +170,7 @@ static bool append_completion(const request_context *context, const json_t *obje
         return append_listed(&out->token_ids, &out->request.n_prompt_tokens, object,
                              "completion_token_ids", err);
     return check_text("completion", completion, err) &&
-           append_text(context, out, completion, ISB_ENCODE_BARE, err);
+           append_text(context, out, completion, ISB_ENCODE_BARE | ISB_ENCODE_CONTINUATION, err);
 }
 
 bool read_prompt_tokens(const request_context *context, const json_t *object, parsed_request *out,

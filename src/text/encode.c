@@ -15,6 +15,7 @@ typedef struct encoder {
     isb_bpe_scratch scratch;
     isb_normal_text normal;
     size_t n_prefix_ids;
+    bool continues;
 } encoder;
 
 typedef isb_status (*encode_fn)(encoder *job, isb_span text, isb_error *err);
@@ -25,12 +26,28 @@ static isb_status encode_word(void *user, const char *word, size_t n_bytes, isb_
     return isb_bpe_encode(&job->tokenizer->bpe, &job->scratch, word, n_bytes, &job->ids, err);
 }
 
+static bool is_at_start(const encoder *job)
+{
+    return job->ids.n == job->n_prefix_ids;
+}
+
+static isb_pieces pieces_in_force(const encoder *job)
+{
+    isb_pieces pieces = job->tokenizer->pieces;
+    if (job->continues && is_at_start(job)) {
+        pieces.normalizer_prepends = false;
+        pieces.prepending = ISB_PREPEND_NEVER;
+    }
+    return pieces;
+}
+
 static isb_status encode_words(encoder *job, isb_span text, isb_error *err)
 {
     const isb_tokenizer *tokenizer = job->tokenizer;
-    if (!tokenizer->splitter)
-        return isb_pieces_split(&tokenizer->pieces, text, job->ids.n == job->n_prefix_ids,
-                                encode_word, job, err);
+    if (!tokenizer->splitter) {
+        isb_pieces pieces = pieces_in_force(job);
+        return isb_pieces_split(&pieces, text, is_at_start(job), encode_word, job, err);
+    }
     for (size_t at = 0, end = 0, n_characters = 0; at < text.n_bytes; at = end) {
         end = tokenizer->find_cut ? tokenizer->find_cut(text, at, &n_characters) : text.n_bytes;
         ISB_TRY(isb_splitter_run(tokenizer->splitter, text.bytes + at, end - at, encode_word, job,
@@ -58,21 +75,26 @@ static isb_span span_of(const isb_buffer *bytes, const isb_buffer *typed, isb_sp
     return (isb_span){bytes->bytes, like.typed ? typed->bytes : NULL, bytes->n_bytes};
 }
 
-isb_status isb_tokenizer_normalize(const isb_tokenizer *tokenizer, isb_span *text,
-                                   isb_normal_text *memory, isb_error *err)
+static isb_status normalize(bool nfc, const isb_pieces *pieces, isb_span *text,
+                            isb_normal_text *memory, isb_error *err)
 {
-    if (tokenizer->nfc) {
+    if (nfc) {
         memory->composed.n_bytes = memory->composed_typed.n_bytes = 0;
         ISB_TRY(isb_append_nfc(&memory->composed, &memory->composed_typed, *text, err));
         *text = span_of(&memory->composed, &memory->composed_typed, *text);
     }
-    const isb_pieces *pieces = &tokenizer->pieces;
     if (pieces->normalizer_prepends || pieces->normalizer_replaces) {
         memory->marked.n_bytes = memory->marked_typed.n_bytes = 0;
         ISB_TRY(isb_pieces_normalize(pieces, *text, &memory->marked, &memory->marked_typed, err));
         *text = span_of(&memory->marked, &memory->marked_typed, *text);
     }
     return ISB_OK;
+}
+
+isb_status isb_tokenizer_normalize(const isb_tokenizer *tokenizer, isb_span *text,
+                                   isb_normal_text *memory, isb_error *err)
+{
+    return normalize(tokenizer->nfc, &tokenizer->pieces, text, memory, err);
 }
 
 void isb_normal_text_release(isb_normal_text *memory)
@@ -85,7 +107,8 @@ void isb_normal_text_release(isb_normal_text *memory)
 
 static isb_status normalize_and_encode(encoder *job, isb_span text, isb_error *err)
 {
-    ISB_TRY(isb_tokenizer_normalize(job->tokenizer, &text, &job->normal, err));
+    isb_pieces pieces = pieces_in_force(job);
+    ISB_TRY(normalize(job->tokenizer->nfc, &pieces, &text, &job->normal, err));
     return encode_around(job, &job->tokenizer->normalized_tokens, text, encode_words, err);
 }
 
@@ -102,7 +125,7 @@ static isb_status encode_all(encoder *job, isb_span text, bool bare, isb_error *
 isb_status isb_tokenizer_encode_span(const isb_tokenizer *tokenizer, isb_span text, uint32_t flags,
                                      int32_t **ids, size_t *n_ids, isb_error *err)
 {
-    encoder job = {.tokenizer = tokenizer};
+    encoder job = {.tokenizer = tokenizer, .continues = flags & ISB_ENCODE_CONTINUATION};
     isb_status status = encode_all(&job, text, flags & ISB_ENCODE_BARE, err);
     isb_bpe_scratch_release(&job.scratch);
     isb_normal_text_release(&job.normal);
@@ -121,7 +144,7 @@ isb_status isb_tokenizer_encode(const isb_tokenizer *tokenizer, const char *text
     *ids = NULL;
     *n_ids = 0;
     ISB_TRY(isb_tokenizer_require(tokenizer, err));
-    if (flags & ~(uint32_t)ISB_ENCODE_BARE)
+    if (flags & ~(uint32_t)(ISB_ENCODE_BARE | ISB_ENCODE_CONTINUATION))
         return isb_fail(err, ISB_INVALID, "unknown encoding flags %#x", flags);
     if (text_bytes > MAX_TEXT_BYTES)
         return isb_fail(err, ISB_INVALID, "a text of %zu bytes is over the limit of %d", text_bytes,

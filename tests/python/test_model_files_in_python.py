@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from isobatch import LLM, SamplingParams
-from support import made_tokenizers, tiny_models
+from support import made_pieces, made_tokenizers, tiny_models
 from support.llms import open_llm
 from support.mock_hub import MODEL, MockHub
 
@@ -50,3 +50,16 @@ def test_generate_padded_follows_the_llms_options(tmp_path):
     options = dict(top_h=None, repetition_penalty=None, do_sample=True, temperature=100.0)
     first, second = (opinionated.generate_padded(ids, **options) for _ in range(2))
     assert first != second
+
+
+@pytest.fixture(scope="module")
+def llm_of_pieces(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pieces")
+    tiny_models.write_model(folder, "llama3", tiny_models.ROUND, num_hidden_layers=1)
+    with open_llm(made_pieces.save(folder, "llama2")) as opened:
+        yield opened
+
+
+def test_a_completion_to_score_gains_no_space(llm_of_pieces):
+    (scored,) = llm_of_pieces.score(["a"], [", e"])
+    assert llm_of_pieces.detokenize(scored.token_ids, skip_special_tokens=True) == "a, e"

@@ -85,6 +85,15 @@ def test_a_completion_keeps_its_first_space_and_joins_its_bytes(isobatch, tmp_pa
     assert any("\u20ac" in result["text"] for result in results)
 
 
+@pytest.mark.parametrize("layout", made.LAYOUTS)
+def test_a_completion_to_score_gains_no_space(isobatch, tmp_path, layout):
+    made.save(tmp_path, layout, lambda file: file.pop("post_processor"))
+    endings = [", e", " e", "  e", "\n", "\u20ac", ""]
+    requests = [{"prompt": "a", "completion": ending} for ending in endings]
+    results = isobatch.answer("tokenize", tmp_path, requests)
+    assert [result["text"] for result in results] == ["a" + ending for ending in endings]
+
+
 def test_a_special_token_in_a_message_stays_text(isobatch, tmp_path):
     template = "{% for message in messages %}<s>{{ message.content }}</s>{% endfor %}"
 
