@@ -5,7 +5,7 @@ import json
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import POINTER, byref, c_char_p, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int32, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from isobatch._capture import release
 from isobatch._library import c_string, call, create, fill, function, make
 from isobatch._reader import TO_GENERATE, Parsed, to_json
 
-_SKIP_SPECIAL = 1
+_SKIP_SPECIAL, _RAW = 1, 2
 _DTYPES = {"bfloat16": "bf16", "float32": "f32", "float": "f32"}
 
 
@@ -173,7 +173,7 @@ class Model:
 
     def _take_text(self, name: str, *arguments: object) -> str:
         text, n_bytes = self._call_tokenizer(name, *arguments)
-        decoded = ctypes.string_at(text, n_bytes).decode()
+        decoded = ctypes.string_at(text, n_bytes).decode(errors="replace")
         _free(text)
         return decoded
 
@@ -185,7 +185,9 @@ class Model:
 
     def spell(self, token: int) -> str | None:
         if self._tokenizer and token not in self._spellings:
-            self._spellings[token] = self.decode(np.array([token], np.int32), skip_special=False)
+            # Raw, since a whole text's first space may be dropped.
+            ids = byref(c_int32(token))
+            self._spellings[token] = self._take_text("decode", ids, c_size_t(1), _RAW)
         return self._spellings.get(token)
 
     def decode(self, ids: np.ndarray, skip_special: bool) -> str:

@@ -63,3 +63,12 @@ def llm_of_pieces(tmp_path_factory):
 def test_a_completion_to_score_gains_no_space(llm_of_pieces):
     (scored,) = llm_of_pieces.score(["a"], [", e"])
     assert llm_of_pieces.detokenize(scored.token_ids, skip_special_tokens=True) == "a, e"
+
+
+def test_a_decoded_token_keeps_its_space(llm_of_pieces):
+    vocabulary = made_pieces.describe("llama2")["model"]["vocab"]
+    for piece, text in [(made_pieces.MARK, " "), ("<0xE4>", "\ufffd")]:
+        token = vocabulary[piece]
+        params = SamplingParams(allowed_token_ids=[token], max_tokens=1, logprobs=0)
+        (result,) = llm_of_pieces.generate("a", params)
+        assert result.logprobs[0][token].decoded_token == result.text == text
