@@ -158,6 +158,17 @@ def test_offsets_leave_out_the_space_that_a_tokenizer_adds(serve, tmp_path):
     assert (choice.text, choice.text[offset:]) == ("to be", last)
 
 
+def test_a_fallback_byte_does_not_hide_its_characters_token(serve, tmp_path):
+    made_pieces.save(tmp_path, "llama2")
+    vocabulary = made_pieces.describe("llama2")["model"]["vocab"]
+    names = {"a": "a", "<0x61>": r"bytes:\x61", "▁": " ", "<0x20>": r"bytes:\x20", "<0x01>": "\x01"}
+    settings = dict(allowed_token_ids=[*map(vocabulary.get, names)], logprobs_mode="processed")
+    flags = ["--random-weights", "--config", "vocab_size=800", "--served-model-name", "a/b"]
+    with serve("--tokenizer", tmp_path, *flags) as other:
+        answer = complete(other, prompt="to", logprobs=5, max_tokens=1, extra_body=settings)
+    assert answer.choices[0].logprobs.top_logprobs[0].keys() == set(names.values())
+
+
 def test_a_stop_string_ends_both_forms(server):
     text = complete(server, prompt="Once", max_tokens=24).choices[0].text
     stop = text[len(text) // 2 :][:2]

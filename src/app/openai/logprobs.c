@@ -28,12 +28,28 @@ static token_bytes bytes_of(const update *news, int32_t id, uint32_t flags)
     return token;
 }
 
+/* With byte fallback, a character such as "a" has two tokens. This is the one that no text gets. */
+static bool is_spare_byte(const update *news, int32_t id, token_bytes token)
+{
+    int32_t *ids = NULL;
+    size_t n_ids = 0;
+    if (token.n == 1)
+        (void)isb_tokenizer_encode(tokenizer_of(news), token.data, 1,
+                                   ISB_ENCODE_BARE | ISB_ENCODE_CONTINUATION, &ids, &n_ids, NULL);
+    token_bytes usual = n_ids == 1 && ids[0] != id ? bytes_of(news, ids[0], 0) : (token_bytes){0};
+    bool is_spare = usual.n == 1 && usual.data[0] == token.data[0];
+    isb_free(usual.data);
+    isb_free(ids);
+    return is_spare;
+}
+
 /* No two tokens get one name, since a completion's likeliest tokens are keyed by it. */
-static json_t *name_json(int32_t id, token_bytes token)
+static json_t *name_json(const update *news, int32_t id, token_bytes token)
 {
     if (token.n == 0)
         return json_sprintf("token_id:%d", id);
-    json_t *name = memchr(token.data, 0, token.n) ? NULL : json_stringn(token.data, token.n);
+    bool is_text = !memchr(token.data, 0, token.n) && !is_spare_byte(news, id, token);
+    json_t *name = is_text ? json_stringn(token.data, token.n) : NULL;
     char *spelled = name ? NULL : malloc(4 * token.n + 1);
     if (!spelled)
         return name;
@@ -56,7 +72,7 @@ static json_t *chat_entry(const update *news, isb_token_value entry)
     for (size_t i = 0; i < token.n; i++)
         values = push(values, json_integer((unsigned char)token.data[i]));
     bool names_by_id = news->choice->exchange->endpoint == TOKENS_OF_TOKENS;
-    json_t *name = name_json(entry.token, names_by_id ? (token_bytes){0} : token);
+    json_t *name = name_json(news, entry.token, names_by_id ? (token_bytes){0} : token);
     json_t *object =
         json_pack("{sososo}", "token", name, "logprob", logprob_json(entry.value), "bytes", values);
     isb_free(token.data);
@@ -99,7 +115,7 @@ static json_t *put_by_id(const update *news, json_t *top, isb_token_value entry,
     top = put(top, id,
               json_pack("{sososo}", "logprob", logprob_json(entry.value), "rank",
                         rank ? json_integer(rank) : json_null(), "decoded_token",
-                        name_json(entry.token, token)));
+                        name_json(news, entry.token, token)));
     isb_free(token.data);
     return top;
 }
@@ -121,7 +137,7 @@ json_t *prompt_logprobs_json(const update *news)
 static json_t *put_by_name(const update *news, json_t *top, isb_token_value entry)
 {
     token_bytes token = bytes_of(news, entry.token, 0);
-    json_t *name = name_json(entry.token, token);
+    json_t *name = name_json(news, entry.token, token);
     top = put(top, json_string_value(name), logprob_json(entry.value));
     json_decref(name);
     isb_free(token.data);
@@ -185,7 +201,7 @@ static void add_token(const update *news, columns *table, int32_t id, bool is_ge
                    table->unread.n_bytes > 0 && table->unread.text[0] != ' ';
     size_t n_bytes = token.n - first;
     bool is_echoed = comes_next(table, token.data + first, n_bytes);
-    table->tokens = push(table->tokens, name_json(id, token));
+    table->tokens = push(table->tokens, name_json(news, id, token));
     if (is_echoed)
         table->unread = (isb_string){table->unread.text + n_bytes, table->unread.n_bytes - n_bytes};
     size_t offset = news->choice->n_characters;
