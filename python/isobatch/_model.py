@@ -30,6 +30,10 @@ def _take_path(pointer: c_void_p) -> str | None:
     return None if path is None else os.fsdecode(path)
 
 
+def _without_nulls(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if value is not None}
+
+
 def _special_tokens(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key.endswith("_token_id")}
 
@@ -122,19 +126,24 @@ class Model:
     def read_file(self, name: str) -> dict[str, Any]:
         """The keys of one of the model's JSON files, but for those that are null."""
         path = Path(self._config_folder, name)
-        keys = json.loads(path.read_text("utf-8-sig")) if path.exists() else {}
-        return {key: value for key, value in keys.items() if value is not None}
+        return _without_nulls(json.loads(path.read_text("utf-8-sig")) if path.exists() else {})
 
     def _read_config(self) -> dict[str, Any]:
         """Without nulls. It comes from the library, since a GGUF file has no config.json."""
         text = create("model_config", self.pointer)
         keys = json.loads(ctypes.string_at(text))
         _free(text)
-        return {key: value for key, value in keys.items() if value is not None}
+        return _without_nulls(keys)
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """What a multimodal model says of its text part. Empty for other models."""
+        keys = self.config.get("text_config")
+        return _without_nulls(keys) if isinstance(keys, dict) else {}
 
     def _read_settings(self) -> dict[str, Any]:
         """generation_config.json, over the special tokens of config.json, or else all of that."""
-        config = dict(self.config)
+        config = _special_tokens(self.text_config) | self.config
         if "model_type" not in config:  # Mamba's own format names no end token
             config.setdefault("eos_token_id", 0)
         if not Path(self._config_folder, "generation_config.json").exists():

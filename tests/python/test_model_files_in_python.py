@@ -72,3 +72,13 @@ def test_a_decoded_token_keeps_its_space(llm_of_pieces):
         params = SamplingParams(allowed_token_ids=[token], max_tokens=1, logprobs=0)
         (result,) = llm_of_pieces.generate("a", params)
         assert result.logprobs[0][token].decoded_token == result.text == text
+
+
+def test_generate_padded_ends_at_the_end_token_of_a_text_config(tmp_path):
+    tiny_models.write_model(tmp_path, "gemma3", tiny_models.ROUND, wrapped=True)
+    (tmp_path / "generation_config.json").unlink()
+    ids = [[20, 21, 22]]
+    (free,) = open_llm(tmp_path).generate_padded(ids, max_new_tokens=5)
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    tiny_models.edit_json(tmp_path / "config.json", text_config=text | {"eos_token_id": free[3]})
+    assert open_llm(tmp_path).generate_padded(ids, max_new_tokens=5) == [free[:4]]
