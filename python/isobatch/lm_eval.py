@@ -109,7 +109,9 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
 
     def _stated_length(self) -> int:
         model = self.llm._model
-        length = model.config.get("max_position_embeddings")
+        length = (model.text_config or model.config).get("max_position_embeddings")
+        if not length and model.info.family != b"mamba2":  # the others' configs have a default
+            length = model.info.context_tokens
         length = length or model.read_file("tokenizer_config.json").get("model_max_length")
         return int(length) if length and length < 1e29 else _LENGTH_IF_UNSTATED
 

@@ -6,9 +6,10 @@ import random
 import shutil
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from support import made_tokenizers, tiny_models
+from support.llms import open_llm
 
 CONTEXT = 48
 TEMPLATE = """{% for message in messages %}
@@ -149,6 +150,19 @@ def test_the_results_say_what_ran_and_the_cache_key_covers_the_template(
     assert {one.llm.fingerprint for one in changed} == {ours.llm.fingerprint}
     assert len({one.tokenizer_name for one in (ours, *changed)}) == 3
     assert IsobatchLM(ours.llm, max_model_len=9).max_length == 9
+
+
+@pytest.mark.parametrize("stated", [{"max_position_embeddings": 5000}, {}])
+def test_a_multimodal_model_has_the_length_of_its_text_part(tmp_path, stated):
+    pytest.importorskip("lm_eval")
+    from lm_eval.models.utils import resolve_max_length
+
+    from isobatch.lm_eval import IsobatchLM
+
+    sizes = dict(vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1)
+    tiny_models.edit_json(tmp_path / "config.json", model_type="gemma3", text_config=sizes | stated)
+    ours = IsobatchLM(open_llm(tmp_path, device="cpu", random_weights=True))
+    assert ours.max_length == resolve_max_length(AutoConfig.from_pretrained(tmp_path))
 
 
 def saying(model, words):
