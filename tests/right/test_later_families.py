@@ -421,6 +421,8 @@ def test_gemmas_embedding_scale_is_rounded_to_the_dtype(isobatch, tmp_path):
         ("phi3", dict(rope_parameters=dict(partial_rotary_factor=0.1)), "partial_rotary_factor"),
         ("gpt2", dict(scale_attn_by_inverse_layer_idx=True), "scale_attn_by_inverse_layer_idx"),
         ("gpt2", dict(activation_function="relu"), "activation_function"),
+        *((one, dict(is_causal=False), "is_causal") for one in ("gemma4", "gpt2", "pythia")),
+        ("nemotron-3", dict(is_causal=False), "is_causal"),
     ],
 )
 def test_what_we_lack_is_refused_from_the_config(

@@ -92,7 +92,6 @@ static void refuse_others(const isb_config *config, const isb_decoder_traits *tr
         isb_config_only(config, "hidden_activation", "\"gelu_pytorch_tanh\"");
     else if (traits->experts.form != ISB_CLAMPED_EXPERTS)
         isb_config_only(config, "hidden_act", "\"silu\"");
-    isb_config_only(config, "is_causal", "true");
     if (traits->window == ISB_ALL_LAYERS_SLIDE)
         isb_config_refuse(config, "layer_types");
     else if (traits->window != ISB_SOME_LAYERS_SLIDE && !traits->build_mixer)

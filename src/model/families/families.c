@@ -141,6 +141,7 @@ void isb_family_describe(isb_network *network, const isb_config *config,
     network->weights.spelling = family->spelling;
     isb_config own = *config;
     own.json = gather_keys(config, family);
+    isb_config_only(&own, "is_causal", "true");
     if (own.json)
         family->describe(&(isb_builder){network, &own, checkpoint, .prefix = ""});
     else
