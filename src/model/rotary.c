@@ -187,11 +187,13 @@ static void take_divisors(const isb_config *scheme, isb_frequencies *out)
     (void)json_object_del(scheme->json, "divisors");
 }
 
-static void take_query_growth(const isb_config *scheme, isb_frequencies *out)
+static void take_query_growth(const isb_config *scheme, const isb_config *context_holder,
+                              isb_frequencies *out)
 {
     out->query_growth =
         (float)isb_config_number(scheme, "llama_4_scaling_beta", ISB_REQUIRED, 0, 1e6);
-    out->growth_tokens = isb_config_count(scheme, ORIGINAL_CONTEXT, ISB_REQUIRED, INT32_MAX);
+    out->growth_tokens =
+        isb_config_count(context_holder, ORIGINAL_CONTEXT, ISB_REQUIRED, INT32_MAX);
     (void)json_object_del(scheme->json, "llama_4_scaling_beta");
     (void)json_object_del(scheme->json, "max_position_embeddings");
 }
@@ -212,10 +214,12 @@ void isb_frequencies_read(const isb_config *config, const isb_rotary_keys *keys,
     fill_frequencies(config, is_proportional ? head_width : (int32_t)(head_width * share), theta,
                      out);
     take_divisors(&scheme, out);
-    if (keys->grows_queries)
-        take_query_growth(&scheme, out);
 
-    const isb_config *context_holder = isb_config_has(config, ORIGINAL_CONTEXT) ? config : &scheme;
+    /* As in transformers, the outer key wins, unless each type of layer has its own rotary. */
+    const isb_config *context_holder =
+        !keys->layer_type && isb_config_has(config, ORIGINAL_CONTEXT) ? config : &scheme;
+    if (keys->grows_queries)
+        take_query_growth(&scheme, context_holder, out);
     double original_context =
         isb_config_count(context_holder, ORIGINAL_CONTEXT, *context_tokens, INT32_MAX);
     if (strcmp(type, "linear") == 0)

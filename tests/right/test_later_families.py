@@ -284,6 +284,24 @@ def test_a_config_as_published_gives_the_same_results(
     assert_same_results(isobatch, folder, original(variant), same_fingerprint=False)
 
 
+@pytest.mark.parametrize(
+    ("variant", "remove", "keys"),
+    [
+        ("gemma4", [], dict(rope_parameters=None)),
+        ("gemma4", ["rope_parameters"], dict(rope_theta=50.0)),
+        ("gpt-oss", [], dict(rope_parameters=None)),
+        ("ministral3", [], dict(original_max_position_embeddings=32)),
+        ("olmo3", [], dict(original_max_position_embeddings=32)),
+    ],
+)
+def test_a_rare_spelling_means_what_it_does_to_transformers(
+    isobatch, original, tmp_path, variant, remove, keys
+):
+    folder = shutil.copytree(original(variant), tmp_path / "rare")
+    edit_json(folder / "config.json", remove, **keys)
+    assert accuracy.worst_error(score(isobatch, folder), folder) < 1e-3
+
+
 @pytest.mark.heavy
 def test_mistral_has_a_window_unless_it_says_otherwise(isobatch, tmp_path):
     folder = write_model(tmp_path, "mistral", max_position_embeddings=8192)

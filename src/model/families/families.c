@@ -114,13 +114,17 @@ static json_t *gather_keys(const isb_config *config, const isb_family *family)
         return NULL;
     if (json_object_get(json_object_get(own, "rope_parameters"), "rope_theta"))
         (void)json_object_del(keys, "rope_theta");
-    /* The wrapper owns the head. */
+    json_t *usual_rotary = json_incref(json_object_get(keys, "rope_parameters"));
+    /* A null rotary is the usual one. The wrapper owns the head. */
     bool has_failed =
         json_object_update(keys, own) != 0 ||
+        (usual_rotary && !isb_json_member(keys, "rope_parameters") &&
+         json_object_set(keys, "rope_parameters", usual_rotary) != 0) ||
         (is_wrapped &&
          json_object_set_new(keys, "tie_word_embeddings",
                              json_boolean(isb_config_flag(config, "tie_word_embeddings",
                                                           find_wrapper(config)->ties_head))) != 0);
+    json_decref(usual_rotary);
     if (has_failed)
         json_decref(keys);
     return has_failed ? NULL : keys;

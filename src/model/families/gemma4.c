@@ -161,7 +161,8 @@ static void describe(isb_builder *build)
 }
 
 #define DEFAULTS                                                                              \
-    "{\"num_key_value_heads\": 4, \"rope_parameters\": {\"sliding_attention\": {}, "          \
+    "{\"num_key_value_heads\": 4, \"rope_parameters\": {"                                     \
+    "\"sliding_attention\": {\"rope_theta\": 1e4}, "                                          \
     "\"full_attention\": {\"rope_type\": \"proportional\", \"partial_rotary_factor\": 0.25, " \
     "\"rope_theta\": 1e6}}, "
 
