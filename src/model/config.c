@@ -85,6 +85,11 @@ bool isb_config_has(const isb_config *config, const char *key)
     return isb_config_get(config, key) != NULL;
 }
 
+const char *isb_config_either(const isb_config *config, const char *key, const char *alias)
+{
+    return isb_config_has(config, alias) ? alias : key;
+}
+
 bool isb_config_flag(const isb_config *config, const char *key, bool fallback)
 {
     const json_t *value = isb_config_get(config, key);

@@ -32,6 +32,8 @@ bool isb_config_failed(const isb_config *config);
 /* NULL if it is absent. */
 json_t *isb_config_get(const isb_config *config, const char *key);
 bool isb_config_has(const isb_config *config, const char *key);
+/* Which of a key's two names to read. As in transformers, the alias wins. */
+const char *isb_config_either(const isb_config *config, const char *key, const char *alias);
 bool isb_config_flag(const isb_config *config, const char *key, bool fallback);
 /* transformers reads a null as false, and not as the default. */
 bool isb_config_is_on_by_default(const isb_config *config, const char *key);

@@ -292,6 +292,8 @@ def test_a_config_as_published_gives_the_same_results(
         ("gpt-oss", [], dict(rope_parameters=None)),
         ("ministral3", [], dict(original_max_position_embeddings=32)),
         ("olmo3", [], dict(original_max_position_embeddings=32)),
+        ("gpt2", ["n_head"], dict(num_attention_heads=3)),
+        ("gpt2", ["n_embd", "n_positions"], dict(hidden_size=72, max_position_embeddings=1024)),
     ],
 )
 def test_a_rare_spelling_means_what_it_does_to_transformers(

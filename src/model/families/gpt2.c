@@ -11,11 +11,14 @@ static void describe(isb_builder *build)
     build->norm_style = ISB_LAYER_NORMS;
     build->epsilon = (float)isb_config_number(config, "layer_norm_epsilon", 1e-5, 0, 1);
     network->vocab_size = isb_config_count(config, "vocab_size", 50257, ISB_MAX_VOCAB);
-    network->context_tokens = isb_config_count(config, "n_positions", 1024, ISB_MAX_SIZE);
-    int32_t hidden = network->hidden_size =
-        isb_config_count(config, "n_embd", 768, ISB_MAX_SIZE / 4);
+    network->context_tokens = isb_config_count(
+        config, isb_config_either(config, "n_positions", "max_position_embeddings"), 1024,
+        ISB_MAX_SIZE);
+    int32_t hidden = network->hidden_size = isb_config_count(
+        config, isb_config_either(config, "n_embd", "hidden_size"), 768, ISB_MAX_SIZE / 4);
     isb_attention_spec attention = {
-        .heads = isb_read_equal_heads(build, "n_head"),
+        .heads =
+            isb_read_equal_heads(build, isb_config_either(config, "n_head", "num_attention_heads")),
         .rotary = ISB_NO_ROTARY,
         .qkv_bias = true,
         .output_bias = true,
@@ -32,8 +35,7 @@ static void describe(isb_builder *build)
     network->positions =
         isb_build_weight(build, ISB_MATRIX, ISB_PARTS({"wpe", network->context_tokens}), hidden);
     network->final_norm = isb_build_norm(build, "ln_f", hidden);
-    const char *count_key =
-        isb_config_has(config, "num_hidden_layers") ? "num_hidden_layers" : "n_layer";
+    const char *count_key = isb_config_either(config, "n_layer", "num_hidden_layers");
     int32_t n_blocks = isb_config_count(config, count_key, 12, ISB_MAX_BLOCKS);
     for (int32_t i = 0; i < n_blocks; i++) {
         isb_build_under(build, "h.%d.", i);

@@ -7,12 +7,6 @@ enum {
     MAX_WIDTH = 1024
 };
 
-/* As in transformers, the alias wins. */
-static const char *either(const isb_config *config, const char *key, const char *alias)
-{
-    return isb_config_has(config, alias) ? alias : key;
-}
-
 static char letter_of(const json_t *name)
 {
     static const struct {
@@ -53,17 +47,18 @@ static isb_mamba2_spec read_mamba2(const isb_config *config)
         isb_config_only(config, "mamba_proj_bias", "false");
     isb_mamba2_spec spec = {0};
     spec.bias = isb_config_flag(config, "use_bias", false);
-    spec.conv_bias =
-        isb_config_flag(config, either(config, "use_conv_bias", "mamba_conv_bias"), true);
+    spec.conv_bias = isb_config_flag(
+        config, isb_config_either(config, "use_conv_bias", "mamba_conv_bias"), true);
     isb_mamba2_shape *shape = &spec.shape;
     shape->n_heads = isb_config_count(config, "mamba_num_heads", 128, ISB_MAX_MAMBA2_HEADS);
     shape->head_width = isb_config_count(config, "mamba_head_dim", 64, MAX_WIDTH);
-    shape->n_groups = isb_config_count(config, either(config, "n_groups", "mamba_n_groups"), 8,
-                                       ISB_MAX_MAMBA2_HEADS);
+    shape->n_groups = isb_config_count(
+        config, isb_config_either(config, "n_groups", "mamba_n_groups"), 8, ISB_MAX_MAMBA2_HEADS);
     shape->state_width = isb_config_count(config, "ssm_state_size", 128, MAX_WIDTH);
-    shape->conv_width =
-        isb_config_count(config, either(config, "conv_kernel", "mamba_d_conv"), 4, MAX_WIDTH);
-    isb_finish_mamba2_shape(shape, config, either(config, "time_step_limit", "mamba_dt_limit"));
+    shape->conv_width = isb_config_count(
+        config, isb_config_either(config, "conv_kernel", "mamba_d_conv"), 4, MAX_WIDTH);
+    isb_finish_mamba2_shape(shape, config,
+                            isb_config_either(config, "time_step_limit", "mamba_dt_limit"));
     return spec;
 }
 
