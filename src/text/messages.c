@@ -1,6 +1,7 @@
 #include "text/messages.h"
 
 #include "base/buffer.h"
+#include "base/memory.h"
 
 #include <stdlib.h>
 
@@ -45,6 +46,12 @@ static isb_status refuse_half_pair(const json_t *text, size_t index, isb_error *
                : ISB_OK;
 }
 
+static isb_status refuse_part(size_t index, size_t part, isb_error *err)
+{
+    return isb_fail(err, ISB_INVALID, "messages[%zu].content[%zu]: only text is supported", index,
+                    part);
+}
+
 /* A line apart. */
 static isb_status join_parts(json_t *message, size_t index, isb_error *err)
 {
@@ -52,8 +59,7 @@ static isb_status join_parts(json_t *message, size_t index, isb_error *err)
     for (size_t i = 0; i < json_array_size(parts); i++) {
         ISB_TRY(refuse_half_pair(json_object_get(json_array_get(parts, i), "text"), index, err));
         if (!text_of_part(json_array_get(parts, i)))
-            return isb_fail(err, ISB_INVALID, "messages[%zu].content[%zu]: only text is supported",
-                            index, i);
+            return refuse_part(index, i, err);
     }
     isb_buffer joined = {0};
     isb_buffer_append(&joined, "", 0);
@@ -65,6 +71,28 @@ static isb_status join_parts(json_t *message, size_t index, isb_error *err)
     json_t *content = joined.failed ? NULL : json_stringn_nocheck(joined.bytes, joined.n_bytes);
     free(joined.bytes);
     return set(message, "content", content, err);
+}
+
+/* A part that templates turn into the tokens of an image or a sound. Some need no type for that. */
+static bool is_media(const json_t *part)
+{
+    static const char *const kinds[] = {"image", "image_url", "video", "audio"};
+    for (size_t i = 0; i < ISB_COUNT(kinds); i++)
+        if (isb_json_is(json_object_get(part, "type"), kinds[i]) ||
+            (json_object_size(part) == 1 && json_object_get(part, kinds[i])))
+            return true;
+    return false;
+}
+
+static isb_status refuse_media(const json_t *message, size_t index, isb_error *err)
+{
+    if (json_array_size(json_object_get(message, "images")) > 0) /* Ollama's form */
+        return isb_fail(err, ISB_INVALID, "messages[%zu].images: only text is supported", index);
+    const json_t *parts = json_object_get(message, "content");
+    for (size_t i = 0; i < json_array_size(parts); i++)
+        if (is_media(json_array_get(parts, i)))
+            return refuse_part(index, i, err);
+    return ISB_OK;
 }
 
 /* A tool may answer with any JSON, which some templates print. */
@@ -144,6 +172,7 @@ static isb_status adapt_message(json_t *message, size_t index, isb_error *err)
     json_t *reasoning = json_object_get(message, "reasoning");
     if (json_is_string(reasoning) && !json_object_get(message, "reasoning_content"))
         ISB_TRY(set(message, "reasoning_content", json_incref(reasoning), err));
+    ISB_TRY(refuse_media(message, index, err));
     ISB_TRY(adapt_content(message, index, err));
     return adapt_calls(message, index, err);
 }

@@ -280,6 +280,20 @@ def test_a_bad_template_fails_only_chat(isobatch, tmp_path, template, words):
     assert plain["text"] == "<|bos|>a"
 
 
+def test_an_image_is_refused_in_any_form(isobatch, tmp_path):
+    made.save(tmp_path, template="{{ messages[0].content }}")
+    messages = [
+        {"role": "user", "content": "What is this?", "images": ["AAAA"]},
+        {"role": "tool", "content": [{"image": "a.png"}]},
+        {"role": "tool", "content": [{"text": "Here"}, {"type": "image_url", "image_url": {}}]},
+        {"role": "tool", "content": [{"title": "A cat", "image": "a.png"}]},
+    ]
+    requests = [{"messages": [message]} for message in messages]
+    *refused, data = isobatch.answer("tokenize", tmp_path, requests, status=1)
+    assert all("only text is supported" in result["error"] for result in refused)
+    assert "A cat" in data["text"]
+
+
 def test_a_template_cut_anywhere_fails_cleanly_or_as_jinja_renders_it(isobatch, tmp_path):
     whole = (Path(__file__).parent / "tools.jinja").read_text()
     made.save(tmp_path, vocab_size=0)
