@@ -6,6 +6,7 @@
 #include "formats/json.h"
 #include "formats/merge.h"
 #include "formats/mxfp4.h"
+#include "formats/packed.h"
 #include "formats/pytorch.h"
 #include "formats/safetensors.h"
 #include "formats/spelling.h"
@@ -180,15 +181,32 @@ isb_status isb_checkpoint_open_adapter(const char *folder, isb_checkpoint **out,
                     "%s: neither adapter_model.safetensors nor adapter_model.bin is there", folder);
 }
 
+static void release_tensor(isb_tensor *tensor)
+{
+    free(tensor->name);
+    free(tensor->scales);
+    free(tensor->packing);
+    free(tensor->merge);
+}
+
+void isb_checkpoint_drop(isb_checkpoint *checkpoint, const bool *dropped)
+{
+    size_t n_kept = 0;
+    for (size_t i = 0; i < checkpoint->n_tensors; i++) {
+        if (dropped[i])
+            release_tensor(&checkpoint->tensors[i]);
+        else
+            checkpoint->tensors[n_kept++] = checkpoint->tensors[i];
+    }
+    checkpoint->n_tensors = n_kept;
+}
+
 static void destroy_one(isb_checkpoint *checkpoint)
 {
     if (!checkpoint)
         return;
-    for (size_t i = 0; i < checkpoint->n_tensors; i++) {
-        free(checkpoint->tensors[i].name);
-        free(checkpoint->tensors[i].scales);
-        free(checkpoint->tensors[i].merge);
-    }
+    for (size_t i = 0; i < checkpoint->n_tensors; i++)
+        release_tensor(&checkpoint->tensors[i]);
     for (size_t i = 0; i < checkpoint->n_files; i++) {
         if (checkpoint->files[i].descriptor >= 0)
             close(checkpoint->files[i].descriptor);
@@ -231,8 +249,9 @@ isb_status isb_tensor_read_stored(const isb_tensor *tensor, uint64_t first_byte,
 {
     first_byte += tensor->skipped_bytes;
     if (tensor->exponents_file)
-        return isb_mxfp4_read(tensor, first_byte / sizeof(uint16_t), data,
-                              n_bytes / sizeof(uint16_t), err);
+        return isb_mxfp4_read(tensor, first_byte, data, n_bytes, err);
+    if (tensor->packing)
+        return isb_packed_read(tensor, first_byte, data, n_bytes, err);
     if (tensor->scales)
         return isb_fp8_read(tensor, first_byte / sizeof(uint16_t), data, n_bytes / sizeof(uint16_t),
                             err);
@@ -246,6 +265,12 @@ isb_status isb_tensor_read(const isb_tensor *tensor, uint64_t first_byte, void *
         return isb_tensor_read_stored(tensor, first_byte, data, n_bytes, err);
     size_t value_bytes = isb_encoded_bytes(tensor->encoding, 1);
     return isb_merge_read(tensor, first_byte / value_bytes, data, n_bytes / value_bytes, err);
+}
+
+isb_status isb_tensor_refuse_scale(const isb_tensor *tensor, float scale, isb_error *err)
+{
+    return isb_fail(err, ISB_DAMAGED, "%s: tensor %s has the scale %g", tensor->file->path,
+                    tensor->name, scale);
 }
 
 isb_status isb_tensor_equal(const isb_tensor *a, const isb_tensor *b, bool *equal, isb_error *err)

@@ -25,6 +25,7 @@ typedef struct isb_tensor {
         type_name[16]; /* as safetensors spells it; for messages, and types that have no encoding */
     isb_encoding encoding;
     struct isb_block_scales *scales; /* if not NULL, the file holds FP8: see fp8.h */
+    struct isb_packing *packing;     /* if not NULL, several tensors make it: see packed.h */
     struct isb_merge *merge;         /* if not NULL, an adapter changes it: see merge.h */
     /* If not NULL, the file holds MXFP4, and its scales are there: see mxfp4.h. */
     const isb_tensor_file *exponents_file;
@@ -72,6 +73,9 @@ void isb_checkpoint_destroy(isb_checkpoint *checkpoint);
 /* After names have changed. It fails if two are the same. */
 isb_status isb_checkpoint_sort(isb_checkpoint *checkpoint, isb_error *err);
 
+/* `dropped` has a flag for each tensor. All tensors move. */
+void isb_checkpoint_drop(isb_checkpoint *checkpoint, const bool *dropped);
+
 /* NULL if there is none. */
 const isb_tensor *isb_checkpoint_find(const isb_checkpoint *checkpoint, const char *name);
 
@@ -87,6 +91,9 @@ isb_status isb_tensor_read(const isb_tensor *tensor, uint64_t first_byte, void *
 /* The same for a tensor that has no merge. */
 isb_status isb_tensor_read_stored(const isb_tensor *tensor, uint64_t first_byte, void *data,
                                   size_t n_bytes, isb_error *err);
+
+/* The failure of a read that has met a scale which cannot be. */
+isb_status isb_tensor_refuse_scale(const isb_tensor *tensor, float scale, isb_error *err);
 
 /* Whether two tensors hold the same bytes. */
 isb_status isb_tensor_equal(const isb_tensor *a, const isb_tensor *b, bool *equal, isb_error *err);

@@ -82,18 +82,6 @@ static isb_status attach_factors(const isb_checkpoint *checkpoint, isb_tensor *t
     return ISB_OK;
 }
 
-static void drop_tensors(isb_checkpoint *checkpoint, const bool *dropped)
-{
-    size_t n_kept = 0;
-    for (size_t i = 0; i < checkpoint->n_tensors; i++) {
-        if (dropped[i])
-            free(checkpoint->tensors[i].name);
-        else
-            checkpoint->tensors[n_kept++] = checkpoint->tensors[i];
-    }
-    checkpoint->n_tensors = n_kept;
-}
-
 isb_status isb_checkpoint_widen_fp8(isb_checkpoint *checkpoint, int64_t block_rows,
                                     int64_t block_columns, isb_error *err)
 {
@@ -110,13 +98,13 @@ isb_status isb_checkpoint_widen_fp8(isb_checkpoint *checkpoint, int64_t block_ro
             status = attach_factors(checkpoint, &checkpoint->tensors[i], block_rows, block_columns,
                                     is_factors, err);
     if (status == ISB_OK)
-        drop_tensors(checkpoint, is_factors);
+        isb_checkpoint_drop(checkpoint, is_factors);
     free(is_factors);
     return status;
 }
 
 /* Shifted into a half's fields, the exponent is short by the difference of the biases: 15 - 7. */
-static float widen_e4m3(unsigned byte)
+float isb_e4m3_widen(unsigned byte)
 {
     if ((byte & 0x7FU) == 0x7FU)
         return NAN;
@@ -130,7 +118,7 @@ static void widen(const isb_tensor *tensor, const void *factors, uint64_t first_
 {
     float widened[256];
     for (unsigned byte = 0; byte < ISB_COUNT(widened); byte++)
-        widened[byte] = widen_e4m3(byte);
+        widened[byte] = isb_e4m3_widen(byte);
 
     const isb_block_scales *scales = tensor->scales;
     uint64_t n_columns = (uint64_t)tensor->dims[1];

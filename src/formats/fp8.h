@@ -15,6 +15,8 @@
 isb_status isb_checkpoint_widen_fp8(isb_checkpoint *checkpoint, int64_t block_rows,
                                     int64_t block_columns, isb_error *err);
 
+float isb_e4m3_widen(unsigned byte);
+
 /* What isb_tensor_read does with such a tensor. */
 isb_status isb_fp8_read(const isb_tensor *tensor, uint64_t first_value, uint16_t *values,
                         size_t n_values, isb_error *err);

@@ -79,7 +79,9 @@ static void merge_values(const isb_tensor *tensor, uint64_t first_value, const f
 isb_status isb_merge_read(const isb_tensor *tensor, uint64_t first_value, void *values,
                           size_t n_values, isb_error *err)
 {
-    const isb_tensor *source = &tensor->merge->source;
+    isb_tensor named = tensor->merge->source;
+    named.name = tensor->name; /* for messages */
+    const isb_tensor *source = &named;
     size_t block_values = isb_describe_encoding(source->encoding).block_values;
     size_t n_before = first_value % block_values;
     size_t n_read = ISB_ROUND_UP(n_before + n_values, block_values);

@@ -13,7 +13,9 @@
 enum {
     BLOCK_VALUES = 32,
     BLOCK_BYTES = 16,
+    ENCODED_BYTES = 1 + BLOCK_BYTES,
     BLOCKS_AT_ONCE = 2048,
+    NAN_EXPONENT = 0xFF,
 };
 
 /* The length of its name without the ending, or 0. */
@@ -53,7 +55,7 @@ static isb_status attach_scales(const isb_checkpoint *checkpoint, isb_tensor *bl
     return ISB_OK;
 }
 
-isb_status isb_checkpoint_widen_mxfp4(isb_checkpoint *checkpoint, isb_error *err)
+isb_status isb_checkpoint_join_mxfp4(isb_checkpoint *checkpoint, isb_error *err)
 {
     isb_tensor *end = checkpoint->tensors + checkpoint->n_tensors;
     bool has_blocks = false;
@@ -70,8 +72,8 @@ isb_status isb_checkpoint_widen_mxfp4(isb_checkpoint *checkpoint, isb_error *err
         }
         if (tensor->exponents_file) {
             tensor->name[find_stem(tensor, BLOCKS)] = '\0';
-            (void)snprintf(tensor->type_name, sizeof tensor->type_name, "BF16");
-            tensor->encoding = ISB_ENCODING_BF16;
+            (void)snprintf(tensor->type_name, sizeof tensor->type_name, "MXFP4");
+            tensor->encoding = ISB_ENCODING_MXFP4;
             tensor->n_dims = 3;
             tensor->dims[2] *= BLOCK_VALUES;
             tensor->n_bytes = isb_encoded_bytes(tensor->encoding, 2 * tensor->n_bytes);
@@ -81,40 +83,39 @@ isb_status isb_checkpoint_widen_mxfp4(isb_checkpoint *checkpoint, isb_error *err
     return ISB_OK;
 }
 
-static void widen_block(const uint8_t *bytes, int exponent, uint16_t values[BLOCK_VALUES])
+/* Here a byte holds neighbours, and in the encoding values that are half a block apart. */
+static void repack_block(const uint8_t *bytes, uint8_t exponent, uint8_t block[ENCODED_BYTES])
 {
-    static const float sizes[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
-    float factor = exponent == 0xFF ? NAN : ldexpf(1, exponent - 127);
-    uint16_t widened[16];
-    for (size_t code = 0; code < ISB_COUNT(sizes); code++) {
-        widened[code] = isb_bf16_round(sizes[code] * factor);
-        widened[code + 8] = widened[code] | 0x8000U;
-    }
-    for (size_t i = 0; i < BLOCK_BYTES; i++) {
-        values[2 * i] = widened[bytes[i] & 15U];
-        values[2 * i + 1] = widened[bytes[i] >> 4];
+    block[0] = exponent;
+    for (size_t i = 0; i < BLOCK_BYTES / 2; i++) {
+        unsigned first = bytes[i];
+        unsigned second = bytes[i + BLOCK_BYTES / 2];
+        block[1 + 2 * i] = (uint8_t)((first & 15U) | second << 4);
+        block[2 + 2 * i] = (uint8_t)(first >> 4 | (second & 0xF0U));
     }
 }
 
-isb_status isb_mxfp4_read(const isb_tensor *tensor, uint64_t first_value, uint16_t *values,
-                          size_t n_values, isb_error *err)
+isb_status isb_mxfp4_read(const isb_tensor *tensor, uint64_t first_byte, void *data, size_t n_bytes,
+                          isb_error *err)
 {
     uint8_t bytes[BLOCKS_AT_ONCE * BLOCK_BYTES];
     uint8_t exponents[BLOCKS_AT_ONCE];
-    uint64_t end_value = first_value + n_values;
-    for (uint64_t at = first_value; at < end_value;) {
-        uint64_t block = at / BLOCK_VALUES;
-        size_t n_blocks = ISB_MIN(ISB_CEIL_DIV(end_value, BLOCK_VALUES) - block, BLOCKS_AT_ONCE);
+    uint64_t end = first_byte + n_bytes;
+    for (uint64_t at = first_byte; at < end;) {
+        uint64_t block = at / ENCODED_BYTES;
+        size_t n_blocks = ISB_MIN(ISB_CEIL_DIV(end, ENCODED_BYTES) - block, BLOCKS_AT_ONCE);
         ISB_TRY(isb_file_read_at(tensor->file->descriptor, tensor->file->path,
                                  tensor->offset + block * BLOCK_BYTES, bytes,
                                  n_blocks * BLOCK_BYTES, err));
         ISB_TRY(isb_file_read_at(tensor->exponents_file->descriptor, tensor->exponents_file->path,
                                  tensor->exponents_offset + block, exponents, n_blocks, err));
         for (size_t i = 0; i < n_blocks; i++) {
-            uint16_t whole[BLOCK_VALUES];
-            widen_block(bytes + i * BLOCK_BYTES, exponents[i], whole);
-            size_t n_taken = ISB_MIN(BLOCK_VALUES - at % BLOCK_VALUES, end_value - at);
-            memcpy(values + (at - first_value), whole + at % BLOCK_VALUES, n_taken * sizeof *whole);
+            if (exponents[i] == NAN_EXPONENT)
+                return isb_tensor_refuse_scale(tensor, NAN, err);
+            uint8_t whole[ENCODED_BYTES];
+            repack_block(bytes + i * BLOCK_BYTES, exponents[i], whole);
+            size_t n_taken = ISB_MIN(ENCODED_BYTES - at % ENCODED_BYTES, end - at);
+            memcpy((char *)data + (at - first_byte), whole + at % ENCODED_BYTES, n_taken);
             at += n_taken;
         }
     }

@@ -6,12 +6,12 @@
 
 #include "formats/checkpoint.h"
 
-/* Replaces each such pair by a tensor `<name>` of BF16 [experts][outputs][inputs], which holds
- * every value exactly. Nothing is read yet. The tensors must then be sorted again. */
-isb_status isb_checkpoint_widen_mxfp4(isb_checkpoint *checkpoint, isb_error *err);
+/* Replaces each such pair by a tensor `<name>` of [experts][outputs][inputs], in the encoding
+ * MXFP4. Nothing is read yet. The tensors must then be sorted again. */
+isb_status isb_checkpoint_join_mxfp4(isb_checkpoint *checkpoint, isb_error *err);
 
 /* What isb_tensor_read does with such a tensor. */
-isb_status isb_mxfp4_read(const isb_tensor *tensor, uint64_t first_value, uint16_t *values,
-                          size_t n_values, isb_error *err);
+isb_status isb_mxfp4_read(const isb_tensor *tensor, uint64_t first_byte, void *data, size_t n_bytes,
+                          isb_error *err);
 
 #endif

@@ -112,8 +112,9 @@ isb_tensor isb_take_piece(const isb_tensor_spelling *spelling, const isb_tensor 
         piece.n_bytes = whole->n_bytes / (uint64_t)whole->dims[0] / n_halves;
         piece.skipped_bytes = index * piece.n_bytes;
     }
-    /* MXFP4's blocks run along the inputs, so it is never transposed. */
-    if (piece.n_dims == 2 && !piece.exponents_file && is_transposed(spelling, own.text)) {
+    /* Blocks and groups run along the inputs, so those matrices are never transposed. */
+    if (piece.n_dims == 2 && !piece.exponents_file && !piece.packing &&
+        is_transposed(spelling, own.text)) {
         int64_t n_inputs = piece.dims[0];
         piece.dims[0] = piece.dims[1];
         piece.dims[1] = n_inputs;
@@ -149,7 +150,7 @@ static isb_status replace_by_pieces(isb_checkpoint *checkpoint, const isb_tensor
 isb_status isb_checkpoint_respell(isb_checkpoint *checkpoint, const isb_tensor_spelling *spelling,
                                   isb_error *err)
 {
-    ISB_TRY(isb_checkpoint_widen_mxfp4(checkpoint, err));
+    ISB_TRY(isb_checkpoint_join_mxfp4(checkpoint, err));
     for (size_t at = 0, n_whole = checkpoint->n_tensors; at < n_whole; at++)
         if (strlen(checkpoint->tensors[at].name) < sizeof(isb_tensor_name) / 2)
             ISB_TRY(replace_by_pieces(checkpoint, spelling, at, err));

@@ -30,8 +30,8 @@ size_t isb_count_pieces(const isb_tensor_spelling *spelling, const isb_tensor *w
 isb_tensor isb_take_piece(const isb_tensor_spelling *spelling, const isb_tensor *whole,
                           size_t index, isb_tensor_name *name);
 
-/* Replaces every tensor by its pieces, and widens MXFP4. All tensors move. After a failure the
- * checkpoint may only be destroyed. */
+/* Replaces every tensor by its pieces, and joins MXFP4's two tensors. All tensors move. After a
+ * failure the checkpoint may only be destroyed. */
 isb_status isb_checkpoint_respell(isb_checkpoint *checkpoint, const isb_tensor_spelling *spelling,
                                   isb_error *err);
 

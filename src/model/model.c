@@ -2,12 +2,12 @@
 
 #include "base/file.h"
 #include "base/memory.h"
-#include "formats/fp8.h"
 #include "formats/gguf/gguf.h"
 #include "hub/gguf_files.h"
 #include "hub/hub.h"
 #include "model/adapter/adapter.h"
 #include "model/families/families.h"
+#include "model/quantization.h"
 #include "model/rotary.h"
 #include "text/tokenizer.h"
 
@@ -25,6 +25,7 @@ typedef struct opening {
     isb_model_options options;
     bool config_only, asks_device;
     isb_config config;
+    isb_quantization stored;
     isb_checkpoint *checkpoint; /* NULL with random weights */
     const char *named_folder;
     char *base_folder;          /* if the named one holds only an adapter */
@@ -96,29 +97,9 @@ static isb_status read_config(opening *from, isb_error *err)
     return isb_config_override(config, assignment, err);
 }
 
-/* Returns whether the weights are block-scaled FP8. MXFP4 shows in its tensors' names. */
-static bool read_quantization(const isb_config *config, int64_t block[2])
+static bool keeps_fp32(const opening *from)
 {
-    if (!isb_config_has(config, "quantization_config"))
-        return false;
-    isb_config scheme = isb_config_section(config, "quantization_config");
-    if (isb_json_is(isb_config_get(&scheme, "quant_method"), "mxfp4"))
-        return false;
-    const json_t *sizes = isb_config_get(&scheme, "weight_block_size");
-    /* A null makes each matrix one block. */
-    bool is_whole = json_is_null(json_object_get(scheme.json, "weight_block_size"));
-    for (size_t i = 0; i < 2; i++)
-        block[i] = is_whole ? ISB_MAX_SIZE : json_integer_value(json_array_get(sizes, i));
-    if (!isb_json_is(isb_config_get(&scheme, "quant_method"), "fp8") || (!sizes && !is_whole))
-        isb_config_fail(
-            config, ISB_UNSUPPORTED,
-            "quantization_config is not supported, except fp8 with a weight_block_size, and mxfp4");
-    if ((!is_whole && json_array_size(sizes) != 2) || ISB_MIN(block[0], block[1]) < 1 ||
-        ISB_MAX(block[0], block[1]) > ISB_MAX_SIZE)
-        isb_config_fail(config, ISB_DAMAGED, "weight_block_size must be two sizes from 1 to %d",
-                        ISB_MAX_SIZE);
-    isb_config_only(&scheme, "fmt", "\"e4m3\"");
-    return true;
+    return from->options.dtype && strcmp(from->options.dtype, "f32") == 0;
 }
 
 static isb_status apply_adapter(opening *from, isb_error *err)
@@ -133,7 +114,7 @@ static isb_status apply_adapter(opening *from, isb_error *err)
             .settings = from->adapter_settings,
             .spelling = &base.weights.spelling,
             .tied = base.head == base.embeddings ? base.embeddings->parts[0].name : NULL,
-            .keeps_fp32 = from->options.dtype && strcmp(from->options.dtype, "f32") == 0,
+            .keeps_fp32 = keeps_fp32(from),
         };
         status = isb_adapter_apply(&adapter, from->checkpoint, err);
     }
@@ -141,27 +122,28 @@ static isb_status apply_adapter(opening *from, isb_error *err)
     return status;
 }
 
-static isb_status open_files(opening *from, const isb_tensor_spelling *spelling,
-                             const int64_t *fp8_block, const char *named, isb_error *err)
+static isb_status open_files(opening *from, const isb_tensor_spelling *spelling, const char *named,
+                             isb_error *err)
 {
     ISB_TRY(isb_checkpoint_open_named(from->config.folder, named, &from->checkpoint, err));
-    if (fp8_block)
-        ISB_TRY(isb_checkpoint_widen_fp8(from->checkpoint, fp8_block[0], fp8_block[1], err));
+    ISB_TRY(isb_quantization_apply(&from->stored, from->checkpoint, err));
     return isb_checkpoint_respell(from->checkpoint, spelling, err);
 }
 
 static void open_checkpoint(opening *from, isb_error *fault)
 {
-    int64_t block[2];
     isb_tensor_spelling spelling = isb_family_check(&from->config);
-    bool is_fp8 = read_quantization(&from->config, block);
+    from->stored = isb_quantization_read(&from->config, keeps_fp32(from));
+    /* What is left in f16 must not choose f32 for matrices that are widened to bf16. */
+    const char *dtype = from->options.dtype;
+    if (from->stored.packed.packer && (!dtype || strcmp(dtype, "auto") == 0))
+        from->options.dtype = "bf16";
     const char *named = isb_config_has(&from->config, ISB_WEIGHTS_KEY)
                             ? isb_config_string(&from->config, ISB_WEIGHTS_KEY, NULL)
                             : NULL;
     if (from->options.random_weights || from->config_only || isb_config_failed(&from->config))
         return;
-    if ((!from->checkpoint &&
-         open_files(from, &spelling, is_fp8 ? block : NULL, named, fault) != ISB_OK) ||
+    if ((!from->checkpoint && open_files(from, &spelling, named, fault) != ISB_OK) ||
         (from->adapter_folder && apply_adapter(from, fault) != ISB_OK)) {
         isb_checkpoint_destroy(from->checkpoint);
         from->checkpoint = NULL;
@@ -214,6 +196,10 @@ static isb_status describe_network(isb_model *model, opening *from, isb_error *e
                         &model->generation, &model->notice);
     if (isb_config_failed(&from->config))
         return isb_fail(err, from->config.fault->status, "%s", from->config.fault->message);
+    /* Without its files, a model is refused for its size only if it cannot fit at best. */
+    if (!from->checkpoint && !from->options.random_weights && !from->options.quantize &&
+        from->stored.smallest != ISB_NO_ENCODING)
+        isb_weights_assume(&model->network.weights, from->stored.smallest);
     if (checkpoint_fault.status != ISB_OK)
         return blame_files(model, from, &checkpoint_fault, err);
     if (from->options.passes > 0 && json_object_get(from->config.unread, PASSES_KEY))

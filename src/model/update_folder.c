@@ -105,10 +105,10 @@ static isb_status read_tensor(isb_tensor *tensor, isb_named_tensor *named, isb_e
     isb_element element = ISB_BF16;
     while (element < ISB_F32 && isb_plain_encoding(element) != tensor->encoding)
         element++;
-    if (isb_plain_encoding(element) != tensor->encoding || tensor->exponents_file)
-        return isb_fail(
-            err, ISB_UNSUPPORTED, "%s: tensor %s is %s, and an update takes BF16, F16 or F32",
-            tensor->file->path, tensor->name, tensor->exponents_file ? "MXFP4" : tensor->type_name);
+    if (isb_plain_encoding(element) != tensor->encoding)
+        return isb_fail(err, ISB_UNSUPPORTED,
+                        "%s: tensor %s is %s, and an update takes BF16, F16 or F32",
+                        tensor->file->path, tensor->name, tensor->type_name);
     if (tensor->is_transposed) { /* it is given as it is stored */
         int64_t n_outputs = tensor->dims[0];
         tensor->dims[0] = tensor->dims[1];

@@ -4,7 +4,14 @@ import subprocess
 
 import pytest
 
-from support import made_gguf, made_tiktoken, made_tokenizers, pytorch_files, tiny_models
+from support import (
+    made_gguf,
+    made_packed,
+    made_tiktoken,
+    made_tokenizers,
+    pytorch_files,
+    tiny_models,
+)
 from support.adapters import write_adapter
 
 pytestmark = pytest.mark.heavy  # the program counts leaks itself
@@ -48,3 +55,9 @@ def test_pytorch_weights_and_a_tiktoken_vocabulary(build_folder, tmp_path):
 def test_a_split_gguf_file(build_folder, gguf_model, tmp_path):
     first, _ = made_gguf.write_parts(tmp_path / "model", *gguf_model[1:], 2)
     assert_errors_and_no_leaks(build_folder, first)
+
+
+def test_packed_weights(build_folder, tmp_path):
+    source = made_packed.write_source(tmp_path / "source")
+    packed, _ = made_packed.write(source, tmp_path, made_packed.Gptq(group=32, sym=False))
+    assert_errors_and_no_leaks(build_folder, packed)

@@ -81,6 +81,13 @@ def test_a_model_too_big_to_hold_is_refused_before_its_weights_come(isobatch, hu
     assert not any(name.endswith(".safetensors") for name, _ in hub.downloads)
 
 
+def test_a_quantised_model_is_judged_by_its_size_in_blocks(isobatch, hub):
+    sizes = dict(hidden_size=64, intermediate_size=4000000, num_hidden_layers=4000)
+    keys = json.dumps(sizes | dict(quantization_config=dict(quant_method="gptq", bits=4)))
+    done = isobatch.run("generate", "--model", MODEL, "--hf-overrides", keys, *PROMPT, status=1)
+    assert "the weights need 1728" in done.stderr  # 4.5 bits each
+
+
 def test_tokenize_and_random_weights_fetch_no_weights(isobatch, hub):
     isobatch.run("tokenize", "--model", MODEL, *PROMPT)
     isobatch.run("generate", "--model", MODEL, "--random-weights", *PROMPT)
@@ -304,6 +311,7 @@ def test_the_hubs_own_cause_is_given(hub, generate):
         ("config.json", dict(model_type="gemma", quantization_config={}), 'model_type "gemma"'),
         ("config.json", dict(quantization_config={"bits": 4}), "quantization_config is not"),
         ("tokenizer.json", dict(normalizer={"type": "NFKC"}), "normalizer NFKC"),
+        ("config.json", dict(quantization_config=dict(quant_method="gptq", bits=3)), "bits 3 is"),
         ("adapter_config.json", dict(peft_type="IA3"), 'peft_type "IA3" is not supported'),
     ],
 )

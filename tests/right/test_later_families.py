@@ -204,10 +204,10 @@ def renamed(pattern, replacement):
     return lambda tensors: {re.sub(pattern, replacement, k): one for k, one in tensors.items()}
 
 
-def assert_same_results(isobatch, folder, expected_folder, same_fingerprint=True):
+def assert_same_results(isobatch, folder, expected_folder, *flags, same_fingerprint=True):
     request = json.dumps({"prompt_token_ids": TEXTS[0]})
     found, expected = (
-        isobatch.run("score", "--model", one, "--input", "-", stdin=request)
+        isobatch.run("score", "--model", one, "--input", "-", *flags, stdin=request)
         for one in (folder, expected_folder)
     )
     assert "unused" not in found.stderr
@@ -340,7 +340,7 @@ def test_a_shard_without_text_is_not_opened(isobatch, tmp_path):
     assert score(isobatch, folder) == expected
 
 
-def test_mxfp4_gives_the_bits_of_its_copy_in_bf16(isobatch, tmp_path):
+def test_mxfp4_in_f32_gives_the_bits_of_its_widened_copy(isobatch, tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     wide = write_model(tmp_path / "wide", "gpt-oss", hidden_size=96, intermediate_size=64)
@@ -358,7 +358,13 @@ def test_mxfp4_gives_the_bits_of_its_copy_in_bf16(isobatch, tmp_path):
     rewrite(wide, lambda tensors: tensors | widened)
     rewrite(narrow, lambda tensors: {k: v for k, v in tensors.items() if k not in widened} | packed)
     edit_json(narrow / "config.json", quantization_config=dict(quant_method="mxfp4"))
-    assert_same_results(isobatch, narrow, wide, same_fingerprint=False)
+    assert_same_results(isobatch, narrow, wide, "--dtype", "f32", same_fingerprint=False)
+
+    assert "Passed" in isobatch.run("verify", "--model", narrow, "--threads", 1).stdout
+
+    with_tensors("0.mlp.experts.down_proj_scales", lambda scales: scales | 255)(narrow)
+    done = isobatch.run("score", "--model", narrow, "--input", "-", status=1)
+    assert "down_proj.weight has the scale nan" in done.stderr
 
     with_tensors("0.mlp.experts.down_proj_scales", lambda scales: scales[1:])(narrow)
     done = isobatch.run("score", "--model", narrow, "--input", "-", status=1)

@@ -10,7 +10,7 @@ import openai
 import pytest
 from served import Server, events
 
-from support import made_pieces, made_tokenizers, tiny_models
+from support import made_packed, made_pieces, made_tokenizers, tiny_models
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
 
@@ -334,3 +334,13 @@ def test_tools_and_earlier_calls_reach_the_template(scripted):
     prompt = server.ask("/detokenize", {"tokens": ids})[1]["prompt"]
     assert json.dumps(TOOLS[0], indent=4) in prompt
     assert 'add({"a": 0.1})' in prompt
+
+
+def test_a_quantised_model_answers_as_at_the_command_line(isobatch, tmp_path):
+    source = made_packed.write_source(tmp_path / "source")
+    packed, _ = made_packed.write(source, tmp_path, made_packed.Awq(32))
+    request = dict(messages=QUESTION, max_tokens=6, seed=1)
+    (expected,) = isobatch.answer("generate", packed, [request])
+    with Server(isobatch.path, "--model", packed, "--threads", 1) as server:
+        (choice,) = server.ask("/v1/chat/completions", request | {"logprobs": True})[1]["choices"]
+    assert [token["logprob"] for token in choice["logprobs"]["content"]] == expected["logprobs"]

@@ -28,6 +28,53 @@ def fields(*values):
     return "\0".join(texts).encode()
 
 
+def packed():
+    def ones(*shape, dtype=torch.int32):
+        return torch.ones(shape).to(dtype)
+
+    def compressed(**weights):
+        return dict(quant_method="compressed-tensors", config_groups={"a": {"weights": weights}})
+
+    half, byte, fp8 = torch.float16, torch.uint8, torch.float8_e4m3fn
+    for config, tensors in [
+        (
+            dict(quant_method="awq"),
+            dict(qweight=ones(32, 1), qzeros=ones(1, 1), scales=ones(1, 8, dtype=half)),
+        ),
+        (
+            dict(quant_method="gptq", bits=4, dynamic={"+:m": {"bits": 8}}),
+            dict(
+                qweight=ones(1, 8), qzeros=ones(2, 1), scales=ones(2, 8, dtype=half), g_idx=ones(8)
+            ),
+        ),
+        (
+            compressed(num_bits=4, symmetric=False),
+            dict(weight_packed=ones(2, 4), weight_shape=torch.tensor([2, 32]))
+            | dict(weight_scale=ones(2, 1, dtype=half), weight_zero_point=ones(1, 1)),
+        ),
+        (
+            compressed(),
+            dict(weight=ones(2, 32, dtype=torch.int8), weight_scale=ones(2, dtype=half)),
+        ),
+        (
+            compressed(type="float", strategy="block", block_structure=[2, 2]),
+            dict(weight=ones(3, 3, dtype=fp8), weight_scale=ones(2, 2, dtype=half)),
+        ),
+        (
+            compressed(num_bits=4, type="float", strategy="group"),
+            dict(weight_packed=ones(1, 16, dtype=byte), weight_scale=ones(1, 1, dtype=byte)),
+        ),
+        (
+            dict(quant_method="modelopt", quantized_layers={"m": {"quant_algo": "NVFP4"}}),
+            dict(weight=ones(1, 8, dtype=byte), weight_scale=ones(1, 1, dtype=fp8))
+            | dict(weight_scale_2=ones(dtype=half)),
+        ),
+    ]:
+        file = save({f"m.{name}": tensor for name, tensor in tensors.items()})
+        end = 8 + int.from_bytes(file[:8], "little")
+        yield fields({"quantization_config": config}, file[8:end].decode(), "") + file[end:]
+
+
 def safetensors():
     fp8 = {"w": torch.ones(3, 3).to(torch.float8_e4m3fn), "w_scale_inv": torch.ones(2, 2)}
     mixed = {"a": torch.ones(2, 3).bfloat16(), "b": torch.ones(0), "c": torch.tensor(1)}
@@ -248,6 +295,7 @@ SEEDS = {"json": json_texts, "head": head} | {
         adapter,
         answers,
         gguf,
+        packed,
         pytorch,
         requests,
         rule,

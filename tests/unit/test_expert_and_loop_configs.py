@@ -53,7 +53,7 @@ def score(isobatch, tmp_path):
         (dict(DEEPSEEK, scoring_func="softmax"), 'scoring_func "softmax" is not supported'),
         (dict(DEEPSEEK, qk_rope_head_dim=7), "qk_rope_head_dim 7 is odd"),
         (dict(DEEPSEEK, q_lora_rank="8"), 'q_lora_rank is "8"'),
-        (dict(DEEPSEEK, quantization_config=dict(FP8, quant_method="awq")), "except fp8"),
+        (dict(DEEPSEEK, quantization_config=dict(FP8, quant_method="hqq")), "only with fp8"),
         (dict(DEEPSEEK, quantization_config=dict(FP8, fmt="e5m2")), 'fmt "e5m2" is not supported'),
         (dict(DEEPSEEK, quantization_config=dict(FP8, weight_block_size=[0, 1])), "two sizes"),
         (dict(OURO, total_ut_steps=0), "total_ut_steps is 0"),

@@ -175,6 +175,15 @@ isb_status isb_weights_match(isb_weights *weights, const isb_checkpoint *checkpo
     return ISB_OK;
 }
 
+void isb_weights_assume(isb_weights *weights, isb_encoding encoding)
+{
+    for (isb_weight *weight = weights->first; weight; weight = weight->next)
+        if (isb_weight_is_matrix(weight) && fits_blocks(weight, encoding))
+            for (int32_t part = 0; part < weight->n_parts; part++)
+                weight->parts[part].encoding = encoding;
+    choose_encodings(weights);
+}
+
 const isb_weight *isb_weights_find_fixed(const isb_weights *weights)
 {
     const isb_weight *weight = weights->first;

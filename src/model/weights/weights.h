@@ -93,6 +93,9 @@ isb_weight *isb_weights_declare(isb_weights *weights, const isb_config *config,
 isb_status isb_weights_match(isb_weights *weights, const isb_checkpoint *checkpoint,
                              isb_error *err);
 
+/* In place of a match, for judging the size: gives every matrix that can have it this encoding. */
+void isb_weights_assume(isb_weights *weights, isb_encoding encoding);
+
 /* After any match. `scheme` is "q8_0", "q4_0" or "fp8". With q4_0 the embeddings and the head get
  * Q8_0. Routers stay as they are, and so do matrices whose rows are not whole blocks. */
 isb_status isb_weights_quantise(isb_weights *weights, const char *scheme,

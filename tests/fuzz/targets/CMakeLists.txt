@@ -19,13 +19,14 @@ foreach(name jobs/input jobs/openai_batch jobs/reader jobs/records jobs/rows job
              server/head)
     list(APPEND sources ${root}/src/app/${name}.c)
 endforeach()
-add_library(parsers STATIC harness.c ${sources} ${root}/src/model/config.c)
+add_library(parsers STATIC harness.c ${sources} ${root}/src/model/config.c
+            ${root}/src/model/quantization.c)
 target_link_libraries(parsers PUBLIC PkgConfig::jansson PkgConfig::pcre2 PkgConfig::utf8proc
                                      PkgConfig::xxhash PkgConfig::zip PkgConfig::crypto
                                      ${csv_library} m)
 
-foreach(name adapter answers gguf head json pytorch requests rule safetensors template tiktoken
-             tokenizer)
+foreach(name adapter answers gguf head json packed pytorch requests rule safetensors template
+             tiktoken tokenizer)
     add_executable(${name} ${name}.c)
     target_link_libraries(${name} PRIVATE parsers)
 endforeach()

@@ -71,7 +71,8 @@ void read_tensors(const isb_checkpoint *checkpoint)
         require(isb_checkpoint_find(checkpoint, tensor->name) == tensor);
         char *values = malloc(tensor->n_bytes + 1);
         require(values && (isb_tensor_read(tensor, 0, values, tensor->n_bytes, NULL) == ISB_OK ||
-                           tensor->shuffle.values == ISB_STORED_AS_DECAYS));
+                           tensor->shuffle.values == ISB_STORED_AS_DECAYS || tensor->packing ||
+                           tensor->exponents_file));
         free(values);
     }
 }

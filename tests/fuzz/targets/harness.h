@@ -23,8 +23,8 @@ isb_string string_of(const char *text);
 /* Whether `status` is ISB_OK. A refusal must say why, in UTF-8. */
 bool accepted(isb_status status, const isb_error *err);
 
-/* Every tensor of a checkpoint that opens must be readable to its end, unless it holds decays,
- * whose values are checked as they are read. */
+/* Every tensor of a checkpoint that opens must be readable to its end, unless it holds decays or
+ * packed scales, whose values are checked as they are read. */
 struct isb_checkpoint;
 void read_tensors(const struct isb_checkpoint *checkpoint);
 void exercise_checkpoint(void);
