@@ -25,10 +25,9 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "data_parallel_size": (1,),
     "enable_expert_parallel": (False,),
     "cpu_offload_gb": (0,),
-    "quantization": (),
     "kv_cache_dtype": ("auto",),
     "tokenizer_mode": ("auto", "hf", "slow"),
-    "load_format": ("auto", "safetensors", "pt", "dummy"),
+    "load_format": ("auto", "safetensors", "pt", "gguf", "dummy"),
     "config_format": ("auto", "hf"),
     "task": ("auto", "generate"),
     "runner": ("auto", "generate"),
@@ -51,6 +50,18 @@ def refuse_unless(name: str, value: object, *neutral: object) -> None:
     if value is not None and value not in neutral:
         allowed = " or ".join(map(repr, neutral or [None]))
         raise NotImplementedError(f"{name}={value!r} is not supported, only {allowed}")
+
+
+def check_quantization(model: Model, name: str | None) -> None:
+    """vLLM's name for how the weights are stored, which may end in that of a kernel."""
+    stored = model.config.get("quantization_config", {}).get("quant_method")
+    if os.path.isfile(model.folder or ""):
+        stored = "gguf"
+    if name is not None and name.removesuffix("_marlin").removesuffix("_fp4") != stored:
+        raise NotImplementedError(
+            f"quantization={name!r} is not supported: the model's quant_method is {stored!r}. "
+            "To quantise a model as it loads, set quantize"
+        )
 
 
 def check_unused(keywords: Mapping[str, Any]) -> None:

@@ -107,6 +107,7 @@ class LLM:
         tokenizer_revision: str | None = None,
         trust_remote_code: bool = False,
         hf_overrides: Mapping[str, Any] | None = None,
+        quantization: str | None = None,
         logprobs_mode: str = "raw",
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
@@ -168,6 +169,7 @@ class LLM:
             self._loaded = worker.run_alone(
                 lambda: Model(model, tokenizer, loading, report, config, adapter)
             )
+            _keywords.check_quantization(self._model, quantization)
             self._max_length = _keywords.longest_sequence(self._model, max_model_len)
             most = kv_cache_memory_bytes or _keywords.cache_bytes(
                 self._model, gpu_memory_utilization
@@ -220,6 +222,11 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for the model, as in vLLM. isobatch itself does not use it."""
+        if os.path.isfile(self._model.tokenizer_folder or ""):
+            raise NotImplementedError(
+                "transformers may give other ids for a GGUF file: name the original model as "
+                "LLM's tokenizer, or use tokenize and tokenize_chat"
+            )
         if self._hf_tokenizer is None:
             from transformers import AutoTokenizer
 

@@ -65,7 +65,10 @@ static isb_status read_name(locator *job, const char *name, isb_error *err)
     size_t first_length = strcspn(name, "/:@");
     size_t type_length = name[id_length] == ':' ? strcspn(name + id_length + 1, "@") : 0;
     if (!name[id_length] && isb_has_gguf_suffix(name))
-        return isb_fail(err, ISB_NOT_FOUND, "%s: no such file", name);
+        return isb_fail(err, ISB_NOT_FOUND, "%s: no such file%s", name,
+                        name[0] != '/' && strchr(name, '/') != strrchr(name, '/')
+                            ? ". One on the hub is named OWNER/NAME:FILE.gguf"
+                            : "");
     if (!is_id_part(name, first_length) || memmem(name, id_length, "--", 2) ||
         (first_length < id_length &&
          !is_id_part(name + first_length + 1, id_length - first_length - 1)) ||

@@ -207,6 +207,7 @@ def test_mistakes_with_names_say_what_to_do(gguf_model, refusal, tmp_path):
     assert "a later part of a split model: name the first" in refusal(second)
     assert f"Name a GGUF file itself: {first.name}\n" in refusal(tmp_path)
     assert "absent.gguf: no such file" in refusal("absent.gguf")
+    assert "is named OWNER/NAME:FILE.gguf" in refusal("owner/name/absent.gguf")
     third.replace(second)
     assert f"{second.name}: its header is not that of part 2" in refusal(first)
     second.unlink()

@@ -23,6 +23,15 @@ def test_it_chats_as_the_folder_does(gguf_model, tmp_path):
             theirs.update_weights(path)
 
 
+def test_a_script_for_vllm(gguf_model, tmp_path):
+    folder, *contents = gguf_model
+    path = made_gguf.write(tmp_path / "a.gguf", *contents)
+    with open_llm(path, tokenizer=folder, quantization="gguf", load_format="gguf") as llm:
+        assert llm.get_tokenizer()("12 fishes").input_ids == llm.tokenize("12 fishes")
+    with open_llm(path) as llm, pytest.raises(NotImplementedError, match="name the original model"):
+        llm.get_tokenizer()
+
+
 def test_an_adapter_meets_the_rows_in_their_own_order(gguf_model, tmp_path):
     folder, *contents = gguf_model
     write_adapter(folder, tmp_path / "adapter", target_modules=["q_proj", "k_proj"])
