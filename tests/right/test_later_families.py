@@ -292,6 +292,9 @@ def test_a_config_as_published_gives_the_same_results(
         ("gpt-oss", [], dict(rope_parameters=None)),
         ("ministral3", [], dict(original_max_position_embeddings=32)),
         ("olmo3", [], dict(original_max_position_embeddings=32)),
+        ("lfm2", [], dict(tie_word_embeddings=False, tie_embedding=True)),
+        ("granite-hybrid", [], dict(attention_multiplier=None)),
+        ("granite-hybrid", [], dict(mamba_conv_bias=None)),
         ("gpt2", ["n_head"], dict(num_attention_heads=3)),
         ("gpt2", ["n_embd", "n_positions"], dict(hidden_size=72, max_position_embeddings=1024)),
     ],
@@ -300,6 +303,8 @@ def test_a_rare_spelling_means_what_it_does_to_transformers(
     isobatch, original, tmp_path, variant, remove, keys
 ):
     folder = shutil.copytree(original(variant), tmp_path / "rare")
+    if "tie_embedding" in keys:
+        rewrite(folder, lambda tensors: {k: v for k, v in tensors.items() if "lm_head" not in k})
     edit_json(folder / "config.json", remove, **keys)
     assert accuracy.worst_error(score(isobatch, folder), folder) < 1e-3
 

@@ -133,8 +133,10 @@ void isb_decoder_describe(isb_builder *build, const isb_decoder_traits *traits)
                                 ? isb_build_rotary(build, traits->window_rotary, width)
                                 : whole.attention.rotary;
 
-    isb_build_vocabulary(build, "model.embed_tokens",
-                         isb_config_flag(config, "tie_word_embeddings", false));
+    const char *tying_key = "tie_word_embeddings";
+    if (traits->tying_alias)
+        tying_key = isb_config_either(config, tying_key, traits->tying_alias);
+    isb_build_vocabulary(build, "model.embed_tokens", isb_config_flag(config, tying_key, false));
     network->final_norm = isb_build_norm(build, "model.norm", network->hidden_size);
     int32_t n_blocks = isb_config_count(config, "num_hidden_layers", ISB_REQUIRED, ISB_MAX_BLOCKS);
     if (traits->window < ISB_ALL_LAYERS_SLIDE)

@@ -59,6 +59,7 @@ typedef struct isb_decoder_traits {
     isb_rotary_keys window_rotary; /* if it has a layer_type, for the layers that slide */
     bool has_no_rotary;
     const isb_block_norms *norms;  /* NULL for Llama's */
+    const char *tying_alias;       /* of tie_word_embeddings, or NULL */
     const char *epsilon_key;       /* of the norms; NULL for Llama's */
     isb_attention_spec attention;  /* its heads, window and rotary come from the config */
     const isb_latent_spec *latent; /* NULL, or this in place of `attention` */

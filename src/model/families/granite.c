@@ -12,10 +12,10 @@ static isb_decoder_traits read_traits(isb_builder *build)
     build->network->embedding_scale = (float)isb_config_positive(config, "embedding_multiplier", 1);
     build->network->logit_scale = (float)(1 / isb_config_positive(config, "logits_scaling", 1));
     bool bias = isb_config_flag(config, "attention_bias", false);
+    float scale = (float)isb_config_positive(config, "attention_multiplier", 1);
+    bool has_usual_scale = json_is_null(json_object_get(config->json, "attention_multiplier"));
     return (isb_decoder_traits){
-        .attention = {.scale = (float)isb_config_positive(config, "attention_multiplier", 1),
-                      .qkv_bias = bias,
-                      .output_bias = bias},
+        .attention = {.scale = has_usual_scale ? 0 : scale, .qkv_bias = bias, .output_bias = bias},
         .output_scale = (float)isb_config_positive(config, "residual_multiplier", 1),
         .default_context = 2048,
     };
@@ -35,7 +35,7 @@ static isb_mamba2_spec read_mamba2(const isb_builder *build)
     isb_config_only(config, "mamba_n_groups", "1");
     isb_mamba2_spec spec = {.shape.n_groups = 1};
     spec.bias = isb_config_flag(config, "mamba_proj_bias", false);
-    spec.conv_bias = isb_config_flag(config, "mamba_conv_bias", true);
+    spec.conv_bias = isb_config_is_on_by_default(config, "mamba_conv_bias");
     isb_mamba2_shape *shape = &spec.shape;
     shape->n_heads = isb_config_count(config, "mamba_n_heads", 128, ISB_MAX_MAMBA2_HEADS);
     int32_t inner = isb_config_count(config, "mamba_expand", 2, 16) * build->network->hidden_size;

@@ -28,6 +28,7 @@ static isb_decoder_traits common_traits(void)
     static const isb_block_norms norms = {.attention = "operator_norm", .mlp = "ffn_norm"};
     return (isb_decoder_traits){
         .norms = &norms,
+        .tying_alias = "tie_embedding",
         .epsilon_key = "norm_eps",
         .attention = {.qk_norm = true,
                       .names = {.output = "out_proj",
