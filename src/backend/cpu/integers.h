@@ -7,8 +7,10 @@
 #include "backend/cpu/panels.h"
 
 enum {
-    /* The most blocks that several rows may be given at once: unpacked, they fit in L1. */
-    ISB_INTEGER_SLICE_BLOCKS = 16
+    /* The most blocks that `multiply` takes at once: unpacked, they fit in L1. */
+    ISB_INTEGER_SLICE_BLOCKS = 16,
+    /* So few rows are bound by memory, and do not repay unpacking. */
+    ISB_STREAMED_ROWS = 3,
 };
 
 /* Whether its levels need all 8 bits. Its inputs then have 16 bits, and otherwise 8. */
@@ -58,12 +60,16 @@ typedef struct isb_panel_product {
     const char *inputs;
     size_t row_bytes;  /* of the inputs */
     float *sums;       /* rows of 16, ISB_STRIP apart */
-    const char *ahead; /* as many weights again, which are needed next */
+    const char *ahead; /* for `multiply`: as many weights again, which are needed next */
+    /* For `stream`, which takes several panels abreast: a core reads several streams faster. */
+    int32_t n_panels;
+    size_t panel_bytes, panel_sums; /* from one to the next */
 } isb_panel_product;
 
 typedef struct isb_integer_kernels {
     void (*round_row)(isb_encoding encoding, const isb_input_row *row, char *rounded);
     void (*multiply)(const isb_panel_product *product);
+    void (*stream)(const isb_panel_product *product);
 } isb_integer_kernels;
 
 extern const isb_integer_kernels isb_integers_scalar;

@@ -1,11 +1,12 @@
 /* The product of rounded inputs and a quantised panel.
  *
- * Rounding: each block of 32 inputs of one row has scale = largest |x| / limit, and its values are
- *           x * (limit / largest |x|), rounded to whole numbers with ties to even. The limit is
- * 127, or WIDE_LIMIT for wide encodings. In a block whose largest is below 2^-100 or not finite all
- * values are 0; the latter's scale makes its sums NaN. Order:    the weights' groups ascend. Each
- * has dot = the sum of level * value, which is exact, and sum = fma(float(dot), (factor * weights'
- * scale) * scale, sum) sum = fma(min_factor * min, -(scale * float(the sum of the values)), sum)
+ * Rounding: each block of 32 inputs of one row has scale = largest |x| / limit, and its values
+ *           are x * (limit / largest |x|), rounded to whole numbers with ties to even. The limit
+ *           is 127, or WIDE_LIMIT for wide encodings. In a block whose largest is below 2^-100 or
+ *           not finite all values are 0; the latter's scale makes its sums NaN.
+ * Order:    the weights' groups ascend. Each has dot = the sum of level * value, which is exact:
+ *               sum = fma(float(dot), (factor * weights' scale) * scale, sum)
+ *               sum = fma(min_factor * min, -(scale * float(the sum of the values)), sum)
  *           The second step is only for encodings that have minimums.
  * Free:     how each dot is found; tiling and threading; pausing between blocks.
  * Padding:  no row or output reaches another's sum.
@@ -21,7 +22,7 @@
 enum {
     NARROW_LIMIT = 127,
     WIDE_LIMIT = 127 * 256, /* it splits into two signed bytes, and adding a code fits 16 bits */
-    STREAM_AHEAD_BYTES = 4096,
+    STREAM_AHEAD_BYTES = 1024,
 };
 
 /* Returns the scale. */
@@ -106,26 +107,29 @@ KERNEL_INLINE void add_block(weight_block block, input_rows rows, loose_part *su
     }
 }
 
-/* One row is bound by memory, so it reads the panel as it lies, in one stream. */
-KERNEL_INLINE void stream_panel(const isb_panel_product *product, isb_encoding encoding)
+/* Reads the panels as they lie. */
+KERNEL_INLINE void stream_panels(isb_panel_product product, isb_encoding encoding)
 {
     const isb_panel_layout at = isb_lay_out_panel(encoding);
     const size_t ahead_bytes = ISB_CEIL_DIV(at.end, at.n_blocks);
-    weight_block block = {.encoding = encoding, .superblock = product->weights};
-    input_rows row = {1, product->inputs, 0};
-    vec sums = vec_load(product->sums);
-    for (size_t left = (size_t)product->n_blocks / at.n_blocks; left > 0; left--) {
-#pragma GCC unroll 1
-        for (block.index = 0; block.index < (ptrdiff_t)at.n_blocks; block.index++) {
-            EACH (line, (ptrdiff_t)ISB_CEIL_DIV(ahead_bytes, ISB_LINE_BYTES))
-                prefetch(block.superblock + STREAM_AHEAD_BYTES + block.index * ahead_bytes +
-                         line * ISB_LINE_BYTES);
-            add_block(block, row, (loose_part *)sums.parts);
-            row.first += isb_rounded_block_bytes(encoding);
+    for (size_t index = 0; index < (size_t)product.n_blocks; index++) {
+        weight_block block = {.encoding = encoding,
+                              .superblock = product.weights + index / at.n_blocks * at.end,
+                              .index = (ptrdiff_t)(index % at.n_blocks)};
+        const char *inputs = product.inputs + index * isb_rounded_block_bytes(encoding);
+        for (ptrdiff_t row = 0; row < product.n_rows; row++, inputs += product.row_bytes) {
+            weight_block own = block;
+            float *sums = product.sums + row * ISB_STRIP;
+            for (int32_t left = product.n_panels; left > 0; left--) {
+                EACH (line, (ptrdiff_t)ISB_CEIL_DIV(ahead_bytes, ISB_LINE_BYTES))
+                    prefetch(own.superblock + STREAM_AHEAD_BYTES + own.index * ahead_bytes +
+                             line * ISB_LINE_BYTES);
+                add_block(own, (input_rows){1, inputs, 0}, (loose_part *)sums);
+                own.superblock += product.panel_bytes;
+                sums += product.panel_sums;
+            }
         }
-        block.superblock += at.end;
     }
-    vec_store(product->sums, sums);
 }
 
 /* Every pass over the blocks fetches an equal share of the next weights. */
@@ -203,13 +207,9 @@ static __attribute__((noinline)) void multiply_unpacked(const isb_panel_product 
         multiply_tiles(product, ISB_ENCODING_Q5_1, unpacked, ahead);
 }
 
-KERNEL_INLINE void multiply_encoded(const isb_panel_product *product, isb_encoding encoding,
-                                    unpacked_block *unpacked)
+KERNEL_INLINE void multiply_panel(const isb_panel_product *product, isb_encoding encoding,
+                                  unpacked_block *unpacked)
 {
-    if (product->n_rows == 1) {
-        stream_panel(product, encoding);
-        return;
-    }
     const isb_panel_layout at = isb_lay_out_panel(encoding);
     uint32_t n_passes = 1 + (uint32_t)ISB_CEIL_DIV(product->n_rows, TILE_ROWS);
     prefetcher ahead = {product->ahead, ISB_CEIL_DIV((uint32_t)(at.end / at.n_blocks), n_passes)};
@@ -218,33 +218,52 @@ KERNEL_INLINE void multiply_encoded(const isb_panel_product *product, isb_encodi
     multiply_unpacked(product, unpacked, ahead);
 }
 
+static void begin_sums(const isb_panel_product *product)
+{
+    for (ptrdiff_t panel = 0; panel < product->n_panels && !product->continues; panel++)
+        for (ptrdiff_t row = 0; row < product->n_rows; row++)
+            vec_store(product->sums + panel * product->panel_sums + row * ISB_STRIP, vec_set(0));
+}
+
+/* Turns the encoding into a constant. */
+#define SWITCH_ENCODING(encoding, CASE) \
+    switch (encoding) {                 \
+        CASE(ISB_ENCODING_Q8_0);        \
+        CASE(ISB_ENCODING_Q4_0);        \
+        CASE(ISB_ENCODING_Q4_1);        \
+        CASE(ISB_ENCODING_Q5_0);        \
+        CASE(ISB_ENCODING_Q5_1);        \
+        CASE(ISB_ENCODING_Q2_K);        \
+        CASE(ISB_ENCODING_Q3_K);        \
+        CASE(ISB_ENCODING_Q4_K);        \
+        CASE(ISB_ENCODING_Q5_K);        \
+        CASE(ISB_ENCODING_Q6_K);        \
+        CASE(ISB_ENCODING_IQ4_NL);      \
+        CASE(ISB_ENCODING_IQ4_XS);      \
+        CASE(ISB_ENCODING_MXFP4);       \
+    default:                            \
+        __builtin_unreachable();        \
+    }
+
 static void multiply(const isb_panel_product *product)
 {
     unpacked_block unpacked[ISB_INTEGER_SLICE_BLOCKS];
-    for (ptrdiff_t row = 0; row < product->n_rows && !product->continues; row++)
-        vec_store(product->sums + row * ISB_STRIP, vec_set(0));
-#define ENCODING_CASE(name)                                       \
-    case ISB_ENCODING_##name:                                     \
-        multiply_encoded(product, ISB_ENCODING_##name, unpacked); \
+    begin_sums(product);
+#define MULTIPLY_CASE(encoding)                      \
+    case encoding:                                   \
+        multiply_panel(product, encoding, unpacked); \
         break
-    switch (product->encoding) {
-        ENCODING_CASE(Q8_0);
-        ENCODING_CASE(Q4_0);
-        ENCODING_CASE(Q4_1);
-        ENCODING_CASE(Q5_0);
-        ENCODING_CASE(Q5_1);
-        ENCODING_CASE(Q2_K);
-        ENCODING_CASE(Q3_K);
-        ENCODING_CASE(Q4_K);
-        ENCODING_CASE(Q5_K);
-        ENCODING_CASE(Q6_K);
-        ENCODING_CASE(IQ4_NL);
-        ENCODING_CASE(IQ4_XS);
-        ENCODING_CASE(MXFP4);
-    default:
-        __builtin_unreachable();
-    }
-#undef ENCODING_CASE
+    SWITCH_ENCODING(product->encoding, MULTIPLY_CASE)
+}
+
+static void stream(const isb_panel_product *product)
+{
+    begin_sums(product);
+#define STREAM_CASE(encoding)              \
+    case encoding:                         \
+        stream_panels(*product, encoding); \
+        break
+    SWITCH_ENCODING(product->encoding, STREAM_CASE)
 }
 
 #endif

@@ -7,6 +7,7 @@
 
 enum {
     FEW_ROWS = 36,
+    N_STREAMS = 4,             /* in which a few rows read a quantised matrix */
     STREAM_AHEAD_BYTES = 6144, /* how far ahead of a lone group its weights are prefetched */
     OUTPUT_AHEAD_ROWS = 2,     /* a slab's rows are too short for the CPU to prefetch them */
 };
@@ -121,45 +122,66 @@ static void multiply_slab(const isb_product_job *job, const slab *outputs)
     }
 }
 
-/* Slices take turns as in slice_at, but with a panel in place of a strip. */
-static isb_panel_product panel_product_at(const isb_product_job *job, const slab *outputs,
-                                          int32_t slice_blocks, int32_t turn)
+/* The slab's rows times one of its panels, from a block on. */
+static isb_panel_product describe_panel(const isb_product_job *job, const slab *outputs,
+                                        size_t panel, int32_t first_block)
 {
-    int32_t n_blocks = job->inputs.n_blocks;
-    int32_t n_slices = ISB_CEIL_DIV(n_blocks, slice_blocks);
     int32_t first_row = outputs->first_group * GROUP_ROWS;
-    int32_t n_rows = ISB_MIN(outputs->end_group * GROUP_ROWS, job->inputs.n_rows) - first_row;
-    int32_t n_abreast = n_rows <= FEW_ROWS ? 1 : 2 * (outputs->end_strip - outputs->first_strip);
-    int32_t first_block = turn / n_abreast % n_slices * slice_blocks;
-    size_t panel = (size_t)(turn / n_abreast / n_slices) * n_abreast + turn % n_abreast;
     size_t half = panel % 2;
     isb_encoding encoding = job->strip.encodings[half];
+    size_t offset =
+        (outputs->first_strip + panel / 2) * job->strip.end + half * job->strip.second_panel;
     return (isb_panel_product){
         .encoding = encoding,
-        .n_rows = n_rows,
-        .n_blocks = ISB_MIN(n_blocks - first_block, slice_blocks),
+        .n_rows = ISB_MIN(outputs->end_group * GROUP_ROWS, job->inputs.n_rows) - first_row,
+        .n_blocks = job->inputs.n_blocks - first_block,
         .continues = first_block > 0,
-        .weights = (const char *)job->projection->matrix->data +
-                   (outputs->first_strip + panel / 2) * job->strip.end +
-                   half * job->strip.second_panel + isb_panel_bytes(encoding, first_block),
+        .weights = (const char *)job->projection->matrix->data + offset +
+                   (first_block ? isb_panel_bytes(encoding, first_block) : 0),
         .inputs = locate_rounded(job, (ptrdiff_t)half, first_row, first_block),
-        .row_bytes = (size_t)n_blocks * isb_rounded_block_bytes(encoding),
+        .row_bytes = (size_t)job->inputs.n_blocks * isb_rounded_block_bytes(encoding),
         .sums = outputs->sums + panel / 2 * outputs->sums_stride + half * ISB_LANES,
+        .n_panels = 1,
     };
+}
+
+/* Slices take turns as in slice_at, but with a panel in place of a strip. */
+static isb_panel_product panel_slice_at(const isb_product_job *job, const slab *outputs,
+                                        int32_t n_slices, int32_t turn)
+{
+    int32_t n_abreast =
+        job->inputs.n_rows <= FEW_ROWS ? 1 : 2 * (outputs->end_strip - outputs->first_strip);
+    int32_t panel = turn / n_abreast / n_slices * n_abreast + turn % n_abreast;
+    isb_panel_product next = describe_panel(job, outputs, (size_t)panel,
+                                            turn / n_abreast % n_slices * ISB_INTEGER_SLICE_BLOCKS);
+    next.n_blocks = ISB_MIN(next.n_blocks, ISB_INTEGER_SLICE_BLOCKS);
+    return next;
 }
 
 static void multiply_panels(const isb_product_job *job, const slab *outputs)
 {
-    int32_t n_blocks = job->inputs.n_blocks;
-    int32_t slice_blocks = job->inputs.n_rows == 1 ? n_blocks : ISB_INTEGER_SLICE_BLOCKS;
-    int32_t n_turns =
-        2 * (outputs->end_strip - outputs->first_strip) * ISB_CEIL_DIV(n_blocks, slice_blocks);
-    isb_panel_product next = panel_product_at(job, outputs, slice_blocks, 0);
-    for (int32_t turn = 0; turn < n_turns; turn++) {
+    int32_t n_slices = ISB_CEIL_DIV(job->inputs.n_blocks, ISB_INTEGER_SLICE_BLOCKS);
+    isb_panel_product next = panel_slice_at(job, outputs, n_slices, 0);
+    for (int32_t turn = 0; turn < 2 * (outputs->end_strip - outputs->first_strip) * n_slices;
+         turn++) {
         isb_panel_product now = next;
-        next = panel_product_at(job, outputs, slice_blocks, turn + 1);
+        next = panel_slice_at(job, outputs, n_slices, turn + 1);
         now.ahead = next.weights;
         job->integers->multiply(&now);
+    }
+}
+
+/* Each stream is a run of the slab's strips. */
+static void stream_slab(const isb_product_job *job, const slab *outputs)
+{
+    int32_t n_strips = outputs->end_strip - outputs->first_strip;
+    int32_t n_each = ISB_CEIL_DIV(n_strips, N_STREAMS);
+    for (int32_t panel = 0; panel < 2 * n_each; panel++) {
+        isb_panel_product product = describe_panel(job, outputs, (size_t)panel, 0);
+        product.n_panels = ISB_CEIL_DIV(n_strips - panel / 2, n_each);
+        product.panel_bytes = (size_t)n_each * job->strip.end;
+        product.panel_sums = (size_t)n_each * outputs->sums_stride;
+        job->integers->stream(&product);
     }
 }
 
@@ -233,13 +255,18 @@ static void multiply_task(const void *context, int32_t task, int32_t thread)
     int32_t range = task / job->n_bands;
     int32_t first_strip = isb_share_start(all_strips, job->n_ranges, range);
     int32_t n_strips = isb_share_start(all_strips, job->n_ranges, range + 1) - first_strip;
-    int32_t n_slabs = ISB_CEIL_DIV(n_strips, SLAB_STRIPS);
+    /* So few rows leave room for the sums of longer streams. */
+    bool streams = job->integers && job->inputs.n_rows <= ISB_STREAMED_ROWS;
+    int32_t n_slabs = ISB_CEIL_DIV(n_strips, SLAB_STRIPS * (streams ? N_STREAMS : 1));
+    _Static_assert(N_STREAMS * (ISB_TILE_ROWS + 1) <= BAND_GROUPS * GROUP_ROWS, "they do not fit");
 
     begin_products();
     for (int32_t i = 0; i < n_slabs; i++) {
         next.first_strip = first_strip + isb_share_start(n_strips, n_slabs, i);
         next.end_strip = first_strip + isb_share_start(n_strips, n_slabs, i + 1);
-        if (job->integers)
+        if (streams)
+            stream_slab(job, &next);
+        else if (job->integers)
             multiply_panels(job, &next);
         else
             multiply_slab(job, &next);
