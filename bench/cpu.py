@@ -35,7 +35,9 @@ MAX_LOGPROB_GAP = 0.25  # on average, between two engines that run the same mode
 TITLES = ["Tokens a second", "isobatch", "llama.cpp", "Speed", "Its Q8_0", "Also"]
 
 
-def describe_memory(model: isobatch_runner.Model, workload: Workload, threads: int) -> str:
+def describe_memory(
+    model: isobatch_runner.Model, workload: Workload, threads: int, weight_bytes: int
+) -> str:
     """Must come before anything else that is large. The figure includes Python itself."""
     runner = isobatch_runner.Runner(model, workload, threads)
     runner.run()
@@ -45,7 +47,7 @@ def describe_memory(model: isobatch_runner.Model, workload: Workload, threads: i
     info = model.info
     cache_bytes = cached_tokens * info.cache_bytes_per_token
     cache_bytes += len(workload.prompts) * info.state_bytes_per_sequence
-    bound = 1.15 * info.weight_bytes + cache_bytes + 200e6
+    bound = 1.15 * weight_bytes + cache_bytes + 200e6
     return (
         f"Peak memory in {workload.name}: {peak / 1e6:.0f} MB. "
         f"1.15 x weights + cache and state in use + 200 MB is {bound / 1e6:.0f} MB."
@@ -170,7 +172,7 @@ def compare(model: Path, arguments: argparse.Namespace, work_folder: Path) -> No
         checkpoints.write_random_checkpoint(folder, work_folder)
         folder = work_folder
     ours = isobatch_runner.Model(folder)
-    memory = describe_memory(ours, workloads["ragged"], arguments.threads)
+    memory = describe_memory(ours, workloads["ragged"], arguments.threads, ours.info.weight_bytes)
 
     features = llama_runner.start()
     peers = {}

@@ -24,6 +24,13 @@ def start() -> str:
     return str(llama_cpp.llama_print_system_info().decode())
 
 
+def quantise(source: Path, path: Path, kind: str) -> None:
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(params)):
+        raise SystemExit(f"llama.cpp cannot quantise {source}")
+
+
 class Model:
     def __init__(self, path: Path, mapped: bool = False) -> None:
         self.path = path

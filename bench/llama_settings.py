@@ -1,4 +1,4 @@
-"""Finds llama.cpp's fastest 16-bit setting for a workload."""
+"""Finds llama.cpp's fastest setting for a workload."""
 
 import math
 from dataclasses import replace

@@ -1,0 +1,111 @@
+"""Times isobatch against llama.cpp on this CPU, on the same quantised GGUF files and threads.
+
+    pip install -r bench/requirements-cpu.txt
+    python bench/quantised.py FILE.gguf... FOLDER...
+
+A folder is as for cpu.py, and llama.cpp's quantiser makes its Q8_0 and Q4_K_M files. Trials find
+llama.cpp's fastest setting for each workload, and the two engines then take turns. Figures are
+medians, with the least and the most in brackets.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import checkpoints
+import gguf
+import isobatch_runner
+import llama_runner
+import llama_settings
+from cpu import SETTLING_SECONDS, describe_memory
+from report import note, print_table, ratios, spread
+from workloads import Workload, make_workloads
+
+WORKLOADS = ["prefill", "decode", "ragged"]
+TYPES = ["Q8_0", "Q4_K_M"]
+
+
+def race(
+    ours: isobatch_runner.Model,
+    peer: llama_runner.Model,
+    workload: Workload,
+    threads: int,
+    rounds: int,
+) -> list[str]:
+    note(workload.name)
+    runners = (
+        isobatch_runner.Runner(ours, workload, threads),
+        llama_settings.fastest([peer], workload, threads),
+    )
+    speeds: list[list[float]] = [[], []]
+    for _ in range(rounds):
+        for runner, figures in zip(runners, speeds, strict=True):
+            time.sleep(SETTLING_SECONDS)
+            figures.append(workload.timed_tokens / runner.run())
+    for runner in runners:
+        runner.close()
+    digits = int(min(speeds[1]) < 100)
+    both = [spread(figures, digits) for figures in speeds]
+    return [workload.name, *both, spread(ratios(*speeds), 2, "x")]
+
+
+def compare(path: Path, arguments: argparse.Namespace) -> None:
+    ours = isobatch_runner.Model(path)
+    workloads = make_workloads(ours.info.vocab_size)
+    largest = workloads[arguments.workloads[-1]]
+    memory = describe_memory(ours, largest, arguments.threads, path.stat().st_size)
+    features = llama_runner.start()
+    peer = llama_runner.Model(path)
+    rows = [
+        race(ours, peer, workloads[name], arguments.threads, arguments.rounds)
+        for name in arguments.workloads
+    ]
+    print(f"{path.name}, {arguments.threads} threads, {arguments.rounds} rounds")
+    print(f"isobatch: {ours.info.device_name.decode()}\nllama.cpp: {features}\n")
+    print_table([["Tokens a second", "isobatch", "llama.cpp", "Speed"], *rows])
+    print(f"\n{memory}\n", flush=True)
+
+
+def write_files(folder: Path, work_folder: Path) -> list[Path]:
+    paths = [work_folder / f"{folder.name}-{kind}.gguf" for kind in TYPES]
+    note(f"writing {paths[0].name} and {paths[1].name}")
+    if not any(folder.glob("*.safetensors")):
+        checkpoints.write_random_checkpoint(folder, work_folder)
+        folder = work_folder
+    whole = work_folder / "BF16.gguf"
+    checkpoints.write_gguf(folder, whole, gguf.GGMLQuantizationType.BF16)
+    llama_runner.start()
+    for path, kind in zip(paths, TYPES, strict=True):
+        llama_runner.quantise(whole, path, kind)
+    whole.unlink()
+    (work_folder / "model.safetensors").unlink(missing_ok=True)
+    os.sync()  # or the files would be written out while the clock runs
+    return paths
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    arguments = parser.parse_args()
+    for model in arguments.models:
+        # A process for each job, so that its memory does not count against the next.
+        with tempfile.TemporaryDirectory(prefix="isobatch-bench-") as work_folder:
+            paths = [model]
+            if model.is_dir():
+                with ProcessPoolExecutor(1) as process:
+                    paths = process.submit(write_files, model, Path(work_folder)).result()
+            for path in paths:
+                with ProcessPoolExecutor(1) as process:
+                    process.submit(compare, path, arguments).result()
+
+
+if __name__ == "__main__":
+    main()
