@@ -22,7 +22,9 @@ def test_a_folder_gives_the_bits_of_a_fresh_load(variant, tmp_path, monkeypatch)
     tiny_models.write_model(old, variant, max_shard_size="100KB")
     for file in shutil.copytree(old, new).glob("*.safetensors"):
         save_file({name: tensor * 1.25 for name, tensor in load_file(file).items()}, file)
-    options = dict(device="cpu", threads=1, config={"max_position_embeddings": 512})
+    # GPT-2's context is the shape of a weight.
+    change = {"layer_norm_epsilon": 1e-4} if variant == "gpt2" else {"max_position_embeddings": 512}
+    options = dict(device="cpu", threads=1, config=change)
     with LLM(old, **options) as llm, LLM(new, **options) as fresh:
         before = outcome(llm)
         with pytest.raises(FileNotFoundError):
