@@ -105,6 +105,20 @@ static void read_iq4_xs(const uint8_t *bytes, isb_block *block)
     spread_fields(block->codes, 256, 0, bytes + 8, 16, 4);
 }
 
+static void read_uint4(const uint8_t *bytes, isb_block *block)
+{
+    block->factor = read_half(bytes);
+    memset(block->scales, bytes[2] & 15, 4);
+    spread_fields(block->codes, 128, 0, bytes + 3, 16, 4);
+}
+
+static void read_nvfp4(const uint8_t *bytes, isb_block *block)
+{
+    memcpy(&block->factor, bytes, sizeof block->factor);
+    memcpy(block->scales, bytes + 4, 8);
+    spread_fields(block->codes, 128, 0, bytes + 12, 16, 4);
+}
+
 void isb_block_read(isb_encoding encoding, const void *bytes, isb_block *block)
 {
     switch (encoding) {
@@ -124,6 +138,12 @@ void isb_block_read(isb_encoding encoding, const void *bytes, isb_block *block)
     case ISB_ENCODING_IQ4_XS:
         read_iq4_xs(bytes, block);
         break;
+    case ISB_ENCODING_UINT4_128:
+        read_uint4(bytes, block);
+        break;
+    case ISB_ENCODING_NVFP4_128:
+        read_nvfp4(bytes, block);
+        break;
     default:
         read_small(encoding, bytes, block);
     }
@@ -135,17 +155,32 @@ static float widen_exponent(uint32_t exponent)
     return isb_bits_float(exponent < 2 ? 0x200000U << exponent : (exponent - 1) << 23);
 }
 
+/* 512 times an e4m3 number. */
+static float widen_whole_e4m3(uint8_t byte)
+{
+    int32_t exponent = byte >> 3 & 15;
+    int32_t size = exponent ? (8 + (byte & 7)) << (exponent - 1) : byte & 7;
+    return (float)(byte & 0x80 ? -size : size);
+}
+
 void isb_block_decode(isb_encoding encoding, const isb_block *restrict block,
                       float *restrict values)
 {
     isb_block_form form = isb_describe_blocks(encoding);
     size_t n_values = isb_describe_encoding(encoding).block_values;
+    bool is_nvfp4 = encoding == ISB_ENCODING_NVFP4_128;
     float factor = encoding == ISB_ENCODING_MXFP4 ? widen_exponent(block->factor)
-                                                  : isb_f16_widen(block->factor);
+                   : is_nvfp4                     ? isb_bits_float(block->factor)
+                                                  : isb_f16_widen((uint16_t)block->factor);
     float min_factor = form.has_mins ? isb_f16_widen(block->min_factor) : 0;
     for (size_t at = 0; at < n_values; at += 16) {
         size_t group = at / (form.group_values == 16 ? 16 : 32);
-        float scale = factor * (float)block->scales[group];
+        int8_t whole = block->scales[group];
+        if (encoding == ISB_ENCODING_UINT4_128) {
+            form.zero = (uint8_t)whole;
+            whole = 1;
+        }
+        float scale = factor * (is_nvfp4 ? widen_whole_e4m3((uint8_t)whole) : (float)whole);
         float offset = form.has_mins ? min_factor * (float)block->mins[group] : 0;
         if (form.levels) {
             for (size_t i = 0; i < 16; i++)

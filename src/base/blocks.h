@@ -4,7 +4,7 @@
  *
  *     value = (factor * scale) * level(code) - (min_factor * min)
  *
- * Both products in brackets are exact in fp32. */
+ * Both products in brackets are exact in fp32, but for NVFP4's first, which rounds. */
 #ifndef ISB_BASE_BLOCKS_H
 #define ISB_BASE_BLOCKS_H
 
@@ -44,17 +44,25 @@ isb_describe_blocks(isb_encoding encoding)
         [ISB_ENCODING_IQ4_NL] = {4, 32, 0, false, curved},
         [ISB_ENCODING_IQ4_XS] = {4, 32, 0, false, curved},
         [ISB_ENCODING_MXFP4] = {4, 32, 0, false, doubled_e2m1},
+        [ISB_ENCODING_UINT4_128] = {4, 32, 0, false, NULL},
+        [ISB_ENCODING_NVFP4_128] = {4, 16, 0, false, doubled_e2m1},
     };
     return forms[encoding];
 }
 
 /* In a block of 32 the one scale and the one minimum are 1. */
 typedef struct isb_block {
-    uint16_t factor, min_factor; /* f16, but MXFP4's factor is its exponent */
+    uint32_t factor; /* an f16; MXFP4's exponent; or NVFP4's float */
+    uint16_t min_factor;
+    /* NVFP4's are e4m3, and stand for 512 times their values. UINT4_128's are 1, so it keeps its
+     * zero here. */
     int8_t scales[ISB_MAX_BLOCK_GROUPS];
     int8_t mins[ISB_MAX_BLOCK_GROUPS];
     uint8_t codes[ISB_MAX_BLOCK_VALUES];
 } isb_block;
+
+/* NVFP4's factor is its matrix's scale times this, since its scales and levels are whole. */
+#define ISB_NVFP4_UNIT 0x1p-10F
 
 /* `bytes` need no alignment, and any are valid. */
 void isb_block_read(isb_encoding encoding, const void *bytes, isb_block *block);

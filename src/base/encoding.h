@@ -28,6 +28,9 @@ typedef enum isb_encoding {
     ISB_ENCODING_IQ4_NL,
     ISB_ENCODING_IQ4_XS,
     ISB_ENCODING_MXFP4,
+    /* Our own, for safetensors whose values none of those holds as compactly. */
+    ISB_ENCODING_UINT4_128, /* a half as the scale, a byte as the zero, and codes as in Q4_0 */
+    ISB_ENCODING_NVFP4_128, /* a float as the factor, 8 scales in e4m3, and codes as in MXFP4 */
     ISB_N_ENCODINGS,
 } isb_encoding;
 
@@ -40,11 +43,11 @@ static inline __attribute__((always_inline)) isb_encoding_info
 isb_describe_encoding(isb_encoding encoding)
 {
     static const isb_encoding_info table[ISB_N_ENCODINGS] = {
-        {"", 1, 0},         {"BF16", 1, 2},     {"F16", 1, 2},      {"F32", 1, 4},
-        {"Q8_0", 32, 34},   {"Q4_0", 32, 18},   {"Q4_1", 32, 20},   {"Q5_0", 32, 22},
-        {"Q5_1", 32, 24},   {"Q2_K", 256, 84},  {"Q3_K", 256, 110}, {"Q4_K", 256, 144},
-        {"Q5_K", 256, 176}, {"Q6_K", 256, 210}, {"IQ4_NL", 32, 18}, {"IQ4_XS", 256, 136},
-        {"MXFP4", 32, 17},
+        {"", 1, 0},         {"BF16", 1, 2},         {"F16", 1, 2},          {"F32", 1, 4},
+        {"Q8_0", 32, 34},   {"Q4_0", 32, 18},       {"Q4_1", 32, 20},       {"Q5_0", 32, 22},
+        {"Q5_1", 32, 24},   {"Q2_K", 256, 84},      {"Q3_K", 256, 110},     {"Q4_K", 256, 144},
+        {"Q5_K", 256, 176}, {"Q6_K", 256, 210},     {"IQ4_NL", 32, 18},     {"IQ4_XS", 256, 136},
+        {"MXFP4", 32, 17},  {"UINT4_128", 128, 67}, {"NVFP4_128", 128, 76},
     };
     return table[encoding];
 }

@@ -1,4 +1,5 @@
 /* Reading a packed matrix as rows of its tensor's encoding. */
+#include "base/blocks.h"
 #include "base/file.h"
 #include "base/memory.h"
 #include "formats/fp8.h"
@@ -111,7 +112,7 @@ isb_status isb_grid_read_codes(const isb_grid *grid, size_t first_row, size_t n_
 typedef struct group {
     float scale;
     uint8_t zero;
-    uint8_t exponent; /* the scale as it is stored, if that is E8M0 */
+    uint8_t stored; /* the scale, if it is one byte */
 } group;
 
 /* All that some rows of a matrix are made from. */
@@ -210,13 +211,38 @@ static void write_blocks(const rows *from, const uint8_t *codes, uint8_t *out)
     size_t n_columns = packing->codes.n_columns;
     const group *own = from->groups;
     for (size_t at = 0; at < n_columns; own++) {
-        uint16_t scale = encoding == ISB_ENCODING_MXFP4 ? own->exponent : isb_f16_round(own->scale);
+        uint16_t scale = encoding == ISB_ENCODING_MXFP4 ? own->stored : isb_f16_round(own->scale);
         size_t scale_bytes = encoding == ISB_ENCODING_MXFP4 ? 1 : 2;
         size_t end = ISB_MIN(at + packing->group_columns, n_columns);
         for (; at < end; at += BLOCK_VALUES, out += block_bytes) {
             memcpy(out, &scale, sizeof scale); /* MXFP4's codes overwrite its second byte */
             write_codes(encoding, codes + at, own_zero - own->zero, out + scale_bytes);
         }
+    }
+}
+
+/* Of the encodings whose blocks have 128 values. */
+static void write_long_blocks(const rows *from, const uint8_t *codes, uint8_t *out)
+{
+    const isb_packing *packing = from->tensor->packing;
+    isb_encoding encoding = from->tensor->encoding;
+    size_t n_values = isb_describe_encoding(encoding).block_values;
+    float factor = packing->multiplier / packing->divisor * ISB_NVFP4_UNIT;
+    for (size_t at = 0; at < packing->codes.n_columns; at += n_values) {
+        const group *own = from->groups + at / packing->group_columns;
+        if (encoding == ISB_ENCODING_NVFP4_128) {
+            memcpy(out, &factor, sizeof factor);
+            out += sizeof factor;
+            for (size_t i = 0; i < n_values / packing->group_columns; i++)
+                *out++ = own[i].stored;
+        } else {
+            uint16_t scale = isb_f16_round(own->scale);
+            memcpy(out, &scale, sizeof scale);
+            out += sizeof scale;
+            *out++ = own->zero;
+        }
+        for (size_t i = 0; i < n_values; i += BLOCK_VALUES, out += HALF_BLOCK)
+            write_codes(encoding, codes + at + i, 0, out);
     }
 }
 
@@ -240,7 +266,9 @@ static isb_status write_rows(rows *from, size_t n_rows, uint8_t *out, isb_error 
     for (size_t i = 0; i < n_rows; i++, out += tensor->n_bytes / (uint64_t)tensor->dims[0]) {
         const uint8_t *codes = from->codes + i * packing->codes.n_columns;
         ISB_TRY(take_groups(from, from->first_row + i, err));
-        if (isb_is_quantised(tensor->encoding))
+        if (isb_describe_encoding(tensor->encoding).block_values > BLOCK_VALUES)
+            write_long_blocks(from, codes, out);
+        else if (isb_is_quantised(tensor->encoding))
             write_blocks(from, codes, out);
         else
             write_widened(from, codes, out);

@@ -12,6 +12,8 @@ enum {
     MAX_SIDE = 1 << 22,
     MAX_NAME_BYTES = 255,
     BLOCK_VALUES = 32,
+    LONG_BLOCK_VALUES = 128,
+    NVFP4_GROUP_VALUES = 16,
 };
 
 /* One matrix, while its tensors are being found. */
@@ -313,12 +315,19 @@ static isb_status check_zeros(const module *job, isb_packing *out)
     return status;
 }
 
-/* Blocks of 32 hold the same values if each lies in one group, and a half holds its scale. A half
+/* Blocks hold the same values if each lies in one group, and a half holds its scale. A half
  * may round a bf16 scale below 2^-17, by at most 2^-25: less than bf16 would round the other
  * values, but too much for f32. */
 static isb_encoding choose_encoding(const isb_packing *packing, isb_encoding widened)
 {
     const isb_grid *codes = &packing->codes;
+    bool has_long_blocks = codes->n_columns % LONG_BLOCK_VALUES == 0;
+    if (codes->kind == ISB_E2M1 && packing->scales.kind == ISB_E4M3)
+        return has_long_blocks && packing->group_columns == NVFP4_GROUP_VALUES &&
+                       !packing->has_scattered_groups && !packing->zeros.file &&
+                       widened != ISB_ENCODING_F32
+                   ? ISB_ENCODING_NVFP4_128
+                   : widened;
     if (packing->has_scattered_groups || codes->n_columns % BLOCK_VALUES != 0 ||
         packing->group_columns % BLOCK_VALUES != 0)
         return widened;
@@ -328,6 +337,9 @@ static isb_encoding choose_encoding(const isb_packing *packing, isb_encoding wid
         packing->scales.encoding == ISB_ENCODING_F32 ||
         (packing->scales.encoding == ISB_ENCODING_BF16 && widened == ISB_ENCODING_F32))
         return widened;
+    if (packing->zeros.file && codes->bits == 4 && has_long_blocks &&
+        packing->group_columns % LONG_BLOCK_VALUES == 0)
+        return ISB_ENCODING_UINT4_128;
     /* A code less its zero needs one more bit. */
     if (packing->zeros.file)
         return codes->bits == 4 ? ISB_ENCODING_Q5_0 : widened;

@@ -166,7 +166,7 @@ static void read_group(const isb_config *group, isb_quantization *out)
         read_block_structure(&weights, &out->packed);
     if (has_value(&weights, "type", "float")) {
         isb_config_only(&weights, "symmetric", "true");
-        if (bits == 4 && has_value(&weights, "strategy", "group"))
+        if (bits == 4) /* NVFP4 is no smaller */
             allow_blocks(out, ISB_ENCODING_MXFP4);
         return;
     }
@@ -202,6 +202,9 @@ static void read_algorithm(const isb_config *settings, isb_quantization *out)
         settings, "quant_algo",
         ISB_NAMES("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"));
     out->packed.packer = ISB_PACKED_BY_ROW;
+    if (has_value(settings, "quant_algo", "NVFP4") ||
+        has_value(settings, "quant_algo", "W4A16_NVFP4"))
+        allow_blocks(out, ISB_ENCODING_MXFP4); /* NVFP4 is no smaller */
 }
 
 static void read_modelopt(const isb_config *scheme, isb_quantization *out)

@@ -29,6 +29,7 @@ FP8_BLOCKS = dict(type="float", strategy="block", block_structure=[96, 80])
 # name: (the format, whether the CPU holds it in blocks)
 FORMATS = {
     "awq": (Awq(), True),
+    "awq-64": (Awq(64), True),
     "awq-16": (Awq(16), False),
     "gptq": (Gptq(), True),
     "gptq-8": (Gptq(8, 64), True),
@@ -48,8 +49,8 @@ FORMATS = {
     "fp8": (Fp8("fp8", "FP8"), False),
     "fbgemm": (Fp8("fbgemm_fp8", "FP8_DYNAMIC"), False),
     "mxfp4": (Compressed("mxfp4-pack-quantized", "MXFP4A16"), True),
-    "nvfp4": (Compressed("nvfp4-pack-quantized", "NVFP4A16", torch.float32), False),
-    "modelopt": (ModelOpt(), False),
+    "nvfp4": (Compressed("nvfp4-pack-quantized", "NVFP4A16", torch.float32), True),
+    "modelopt": (ModelOpt(), True),
 }
 
 
@@ -77,11 +78,9 @@ def test_each_format(isobatch, source, tmp_path, name):
     packed, plain = made_packed.write(source, tmp_path, packer)
     assert_f32_matches(isobatch, packed, plain)
     fast, widened = logprobs(isobatch, packed), logprobs(isobatch, plain, "--dtype", "bf16")
-    # Blocks have a product of their own. NVFP4's two scales may be multiplied in either order.
-    if is_in_blocks or name in ("nvfp4", "modelopt"):
-        assert (fast - widened).abs().median() < 0.03
-    if name not in ("nvfp4", "modelopt"):
-        assert torch.equal(fast, widened) != is_in_blocks
+    # Blocks have a product of their own.
+    assert (fast - widened).abs().median() < 0.03
+    assert torch.equal(fast, widened) != is_in_blocks
 
 
 def test_f32_keeps_scales_that_a_half_cannot_hold(isobatch, tmp_path):

@@ -60,10 +60,10 @@ static uint64_t digest_relu2(test_rig *rig)
 }
 
 /* Each encoding, with many rows and with one. */
-static uint64_t digest_quantised(test_rig *rig)
+static uint64_t digest_encodings(test_rig *rig, isb_encoding first, isb_encoding end)
 {
     uint64_t digest = 0;
-    for (isb_encoding encoding = ISB_ENCODING_Q8_0; encoding < ISB_N_ENCODINGS; encoding++) {
+    for (isb_encoding encoding = first; encoding < end; encoding++) {
         product_spec spec = {15, 21, 256, ISB_F32, PRODUCT_STORE, encoding % 2, true};
         product_case c = quantised_make(spec, encoding, encoding);
         isb_matrix matrix = quantised_load(rig, &c, NULL);
@@ -74,6 +74,16 @@ static uint64_t digest_quantised(test_rig *rig)
         product_free(&c);
     }
     return digest;
+}
+
+static uint64_t digest_quantised(test_rig *rig)
+{
+    return digest_encodings(rig, ISB_ENCODING_Q8_0, ISB_ENCODING_UINT4_128);
+}
+
+static uint64_t digest_packed(test_rig *rig)
+{
+    return digest_encodings(rig, ISB_ENCODING_UINT4_128, ISB_N_ENCODINGS);
 }
 
 static uint64_t digest_attention(test_rig *rig)
@@ -159,6 +169,7 @@ static const struct {
     {"products, f32", digest_products, ISB_F32, 2, 0x45D28CB6BD30770FU},
     {"squared ReLU", digest_relu2, ISB_BF16, 2, 0xE4588CBD9669038CU},
     {"quantised", digest_quantised, ISB_BF16, 2, 0xFCF101D9FC811045U},
+    {"packed", digest_packed, ISB_BF16, 2, 0x159229F256EC417AU},
     {"attention, bf16", digest_attention, ISB_BF16, 2, 0x714E3C433E3D32A1U},
     {"attention, f32", digest_attention, ISB_F32, 2, 0x6F722171A398F412U},
     {"latent", digest_latent, ISB_BF16, 2, 0xA56CF4DA6A52026EU},

@@ -27,11 +27,18 @@ static float round_inputs(const float *x, float limit, int32_t values[32])
     return largest / limit;
 }
 
-static float factor_of(isb_encoding encoding, const isb_block *block)
+/* The factor times the group's scale. */
+static float scale_of(isb_encoding encoding, const isb_block *block, size_t group)
 {
+    int scale = encoding == ISB_ENCODING_UINT4_128 ? 1 : block->scales[group];
+    if (encoding == ISB_ENCODING_NVFP4_128) {
+        int exponent = (scale & 0x7F) / 8;
+        float size = ldexpf((float)(scale & 7) + (exponent ? 8 : 0), ISB_MAX(exponent - 1, 0));
+        return isb_bits_float(block->factor) * (scale < 0 ? -size : size);
+    }
     if (encoding != ISB_ENCODING_MXFP4)
-        return isb_f16_widen(block->factor);
-    return block->factor < 2 ? 0 : ldexpf(1, block->factor - 128);
+        return isb_f16_widen((uint16_t)block->factor) * (float)scale;
+    return block->factor < 2 ? 0 : ldexpf(1, (int)block->factor - 128);
 }
 
 /* As docs/cpu.md states it. */
@@ -51,16 +58,16 @@ static float sum_in_stated_order(const float *x, isb_encoded_rows row, int32_t n
                            &block);
         if (k % 32 == 0)
             scale = round_inputs(x + k, limit_of(row.encoding), values);
+        int32_t zero = row.encoding == ISB_ENCODING_UINT4_128 ? block.scales[0] : form.zero;
         int32_t dot = 0;
         int32_t total = 0;
         for (int32_t i = 0; i < form.group_values; i++) {
             int32_t code = block.codes[at + i];
-            dot += (form.levels ? form.levels[code] : code - form.zero) * values[k % 32 + i];
+            dot += (form.levels ? form.levels[code] : code - zero) * values[k % 32 + i];
             total += values[k % 32 + i];
         }
         size_t group = at / (form.group_values == 16 ? 16 : 32);
-        sum = fmaf((float)dot, factor_of(row.encoding, &block) * (float)block.scales[group] * scale,
-                   sum);
+        sum = fmaf((float)dot, scale_of(row.encoding, &block, group) * scale, sum);
         if (form.has_mins)
             sum = fmaf(isb_f16_widen(block.min_factor) * (float)block.mins[group],
                        -(scale * (float)total), sum);
@@ -142,6 +149,9 @@ static const struct {
     {{41, 45, 768, .form = PRODUCT_SWIGLU, true, true}, ISB_ENCODING_Q2_K, ISB_ENCODING_Q5_K},
     {{41, 45, 256, .form = PRODUCT_SWIGLU, true, false}, ISB_ENCODING_IQ4_XS, ISB_ENCODING_Q3_K},
     {{41, 150, 32, .form = PRODUCT_SWIGLU, false, false}, ISB_ENCODING_Q8_0, ISB_ENCODING_IQ4_NL},
+    {{41, 45, 640, .form = PRODUCT_SWIGLU, true, false},
+     ISB_ENCODING_UINT4_128,
+     ISB_ENCODING_NVFP4_128},
 };
 
 static void neighbours_padding_threads_and_instruction_sets_change_nothing(void **state)

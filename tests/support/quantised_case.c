@@ -33,6 +33,11 @@ static void make_block(uint64_t *state, isb_encoding encoding, int filler, uint8
                                                     : random_below(state, 2));
         return;
     }
+    if (encoding == ISB_ENCODING_NVFP4_128) {
+        float factor = random_float(state, 0x1p-24F);
+        memcpy(bytes, &factor, sizeof factor);
+        return;
+    }
     bool has_mins = isb_describe_blocks(encoding).has_mins;
     if (encoding == ISB_ENCODING_Q2_K || encoding == ISB_ENCODING_Q3_K ||
         encoding == ISB_ENCODING_Q6_K)

@@ -56,8 +56,10 @@ void isb_panel_write(isb_encoding encoding, char *panel, size_t lane, const void
         isb_block_read(encoding, (const char *)row + i * info.block_bytes, &block);
         if (encoding == ISB_ENCODING_MXFP4)
             panel[lane] = (char)block.factor;
+        else if (encoding == ISB_ENCODING_NVFP4_128)
+            ((word *)panel)[lane] = block.factor;
         else
-            ((uint16_t *)panel)[lane] = block.factor;
+            ((uint16_t *)panel)[lane] = (uint16_t)block.factor;
         if (has_mins)
             ((uint16_t *)(panel + at.min_factors))[lane] = block.min_factor;
         for (size_t group = 0; group < count_groups(&at); group++) {
@@ -80,8 +82,9 @@ void isb_panel_read(isb_encoding encoding, const char *panel, size_t lane, float
     isb_block block = {.scales = {1}, .mins = {1}};
     for (size_t first = 0; first < (size_t)n_inputs;
          first += at.n_blocks * ISB_BLOCK, panel += at.end) {
-        block.factor =
-            encoding == ISB_ENCODING_MXFP4 ? (uint8_t)panel[lane] : ((const uint16_t *)panel)[lane];
+        block.factor = encoding == ISB_ENCODING_MXFP4       ? (uint8_t)panel[lane]
+                       : encoding == ISB_ENCODING_NVFP4_128 ? ((const word *)panel)[lane]
+                                                            : ((const uint16_t *)panel)[lane];
         block.min_factor = ((const uint16_t *)(panel + at.min_factors))[lane];
         for (size_t group = 0; group < count_groups(&at); group++) {
             const uint8_t *own = (const uint8_t *)panel + group * ISB_LANES + lane;

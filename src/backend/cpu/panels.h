@@ -1,11 +1,11 @@
 /* How quantised matrices lie in memory. They hold what the file holds, in another order.
  *
  * A matrix is a run of panels of 16 rows, which run across a vector's lanes. Two panels make a
- * strip of layout.h. A panel is a run of superblocks, each what the file calls a block: 32 or 256
- * inputs. A superblock is
+ * strip of layout.h. A panel is a run of superblocks, each what the file calls a block: 32, 128 or
+ * 256 inputs. A superblock is
  *
  *     factors[16], min_factors[16]       as in base/blocks.h
- *     scales[group][16], mins[group][16] a byte each; only with 256 inputs. Q2_K's share a byte
+ *     scales[group][16], mins[group][16] a byte each; not with 32 inputs. Q2_K's share a byte
  *     codes[block of 32 inputs]
  *
  * A block's codes are 8 steps. A step is a cache line of bytes: 4 inputs for each of the 16 rows,
@@ -33,6 +33,11 @@ typedef struct isb_panel_layout {
     int32_t low_bits, high_bits;
 } isb_panel_layout;
 
+ISB_FOLDED size_t isb_factor_bytes(isb_encoding encoding)
+{
+    return encoding == ISB_ENCODING_MXFP4 ? 1 : encoding == ISB_ENCODING_NVFP4_128 ? 4 : 2;
+}
+
 ISB_FOLDED isb_panel_layout isb_lay_out_panel(isb_encoding encoding)
 {
     isb_block_form form = isb_describe_blocks(encoding);
@@ -40,7 +45,7 @@ ISB_FOLDED isb_panel_layout isb_lay_out_panel(isb_encoding encoding)
     size_t n_groups = n_values / (form.group_values == 16 ? 16 : 32);
     size_t scales_bytes = n_values > ISB_BLOCK ? n_groups * ISB_LANES : 0;
     isb_panel_layout at = {.n_blocks = n_values / ISB_BLOCK};
-    at.min_factors = encoding == ISB_ENCODING_MXFP4 ? ISB_LANES : ISB_LANES * sizeof(uint16_t);
+    at.min_factors = ISB_LANES * isb_factor_bytes(encoding);
     at.scales = at.min_factors * (form.has_mins ? 2 : 1);
     at.mins = at.scales + (form.has_mins && encoding != ISB_ENCODING_Q2_K ? scales_bytes : 0);
     at.codes = at.mins + scales_bytes;

@@ -241,6 +241,8 @@ static void begin_sums(const isb_panel_product *product)
         CASE(ISB_ENCODING_IQ4_NL);      \
         CASE(ISB_ENCODING_IQ4_XS);      \
         CASE(ISB_ENCODING_MXFP4);       \
+        CASE(ISB_ENCODING_UINT4_128);   \
+        CASE(ISB_ENCODING_NVFP4_128);   \
     default:                            \
         __builtin_unreachable();        \
     }

@@ -41,9 +41,10 @@ KERNEL_INLINE ptrdiff_t count_groups(isb_encoding encoding)
 /* Kernels multiply by a byte that is the level plus this. */
 KERNEL_INLINE int32_t zero_of(isb_encoding encoding)
 {
-    return isb_is_wide(encoding)            ? WIDE_ZERO
-           : encoding == ISB_ENCODING_MXFP4 ? 16
-                                            : isb_describe_blocks(encoding).zero;
+    if (encoding == ISB_ENCODING_MXFP4 || encoding == ISB_ENCODING_NVFP4_128 ||
+        encoding == ISB_ENCODING_UINT4_128)
+        return 16;
+    return isb_is_wide(encoding) ? WIDE_ZERO : isb_describe_blocks(encoding).zero;
 }
 
 KERNEL_INLINE part_bits set_bits(int32_t value)
@@ -71,10 +72,24 @@ KERNEL_INLINE part_bits load_codes(weight_block block, ptrdiff_t step, ptrdiff_t
     part_bits codes = load_field(lines, 0, at.low_bits, step);
     if (at.high_bits)
         codes |= load_field(lines, at.low_bits, at.high_bits, step);
+    if (block.encoding == ISB_ENCODING_UINT4_128) {
+        part_bits zeros = load_bytes(block.superblock + at.scales + i * PART_LANES);
+        return codes + ((uint32_t)zero_of(block.encoding) - zeros) * 0x01010101U;
+    }
     const int8_t *levels = isb_describe_blocks(block.encoding).levels;
     if (levels)
         return look_up(levels, zero_of(block.encoding), codes);
     return at.low_bits == 8 && WIDE_ZERO == 0 ? codes ^ 0x80808080U : codes;
+}
+
+/* 512 times each e4m3 number. Denormals take no part, since they are read as zero. */
+KERNEL_INLINE part widen_whole_e4m3(part_bits bytes)
+{
+    part_bits size = bytes & 0x7FU;
+    part_bits normal = (size << 20) + ((127U + 9 - 7) << 23);
+    part_bits small = (part_bits) __builtin_convertvector((part_ints)size, part);
+    return (part)(part_select((part_bits)((part_ints)size > 7), normal, small) | (bytes & 0x80U)
+                                                                                     << 24);
 }
 
 /* factor * scale, or with `of_mins` min_factor * min. */
@@ -89,12 +104,16 @@ KERNEL_INLINE part load_scales(weight_block block, bool of_mins, ptrdiff_t group
         return (part)((exponents + (part_bits)(exponents != 0)) << 23);
     }
     const char *factors = block.superblock + (of_mins ? at.min_factors : 0);
-    part factor = part_load_f16((const uint16_t *)factors + i * PART_LANES);
-    if (at.n_blocks == 1)
+    const bool is_nvfp4 = block.encoding == ISB_ENCODING_NVFP4_128;
+    part factor = is_nvfp4 ? (part)((const loose_bits *)factors)[i]
+                           : part_load_f16((const uint16_t *)factors + i * PART_LANES);
+    if (at.n_blocks == 1 || block.encoding == ISB_ENCODING_UINT4_128)
         return factor;
     part_bits whole = load_bytes(block.superblock + (of_mins ? at.mins : at.scales) +
                                  (block.index * count_groups(block.encoding) + group) * ISB_LANES +
                                  i * PART_LANES);
+    if (is_nvfp4)
+        return factor * widen_whole_e4m3(whole);
     if (block.encoding == ISB_ENCODING_Q2_K)
         whole = (of_mins ? whole >> 4 : whole) & 15U;
     return factor * __builtin_convertvector((part_ints)whole, part);
