@@ -8,6 +8,12 @@ import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 OURS, PEER = "#1f6fb5", "#b4b9bf"
+ROWS = [
+    ("prefill", "prefill of 512"),
+    ("decode", "one-sequence decode"),
+    ("32 ragged", "32 ragged"),
+    ("decode at 4,096", "decode at 4,096"),
+]
 
 
 class Bar(NamedTuple):
@@ -20,18 +26,19 @@ def cpu_bars(heading: str) -> list[Bar]:
     return [
         Bar(f"{model}, {short}", (heading, f"| *{model}"), row)
         for model in ("SmolLM2-135M", "Qwen3-0.6B", "mamba2-130m")
-        for short, row in (
-            ("prefill", "prefill of 512"),
-            ("decode", "one-sequence decode"),
-            ("32 ragged", "32 ragged"),
-            ("decode at 4,096", "decode at 4,096"),
-        )
+        for short, row in ROWS
     ]
 
 
 PANELS = {
     "Two threads, AVX512-BF16\nagainst llama.cpp in 16 bits": cpu_bars("### With AVX512-BF16"),
     "Two threads, AVX2\nagainst llama.cpp in 16 bits": cpu_bars("### With AVX2"),
+    "Two threads, AVX2\nagainst llama.cpp on its files": [
+        Bar(f"{model}, {short}", ("## CPU, quantised files", f"| *{model}"), row)
+        for size in ("SmolLM2-360M", "Qwen3-0.6B")
+        for model in (f"{size}, Q8_0", f"{size}, Q4_K_M")
+        for short, row in ROWS[:3]
+    ],
     "An H100, against PyTorch\nor the library named": [
         *(
             Bar(f"{model}, {row}", ("## GPU, against PyTorch", f"| *{model}"), row)
@@ -61,8 +68,8 @@ def read_speed(page: str, bar: Bar) -> list[float]:
 def main() -> None:
     page = (DOCS / "benchmarks.md").read_text()
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "isobatch", "font.size": 9})
-    figure, panels = plt.subplots(1, len(PANELS), figsize=(11, 4), layout="constrained")
-    for axes, (title, bars) in zip(panels, PANELS.items(), strict=True):
+    figure, panels = plt.subplots(2, 2, figsize=(11, 7.5), layout="constrained")
+    for axes, (title, bars) in zip(panels.flat, PANELS.items(), strict=True):
         for place, bar in enumerate(bars):
             speed, least, most = read_speed(page, bar)
             spread = [[speed - least], [most - speed]]
@@ -74,7 +81,6 @@ def main() -> None:
         axes.margins(x=0.25)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-    panels[1].set_yticklabels([])
     figure.supxlabel("speed: isobatch in blue, the peer in grey", fontsize=9)
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
 

@@ -122,8 +122,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="isobatch-bench-") as work_folder:
         path = Path(work_folder, "F16.gguf")
         checkpoints.write_gguf(folder, path, gguf.GGMLQuantizationType.F16)
-        setting = llama_runner.Setting(llama_runner.Model(path))
-    rows.append(count("llama.cpp, f16", partial(on_llama, setting, vocab_size), batches))
+        for kind in "F16", "Q4_K_M":
+            own = Path(work_folder, f"{kind}.gguf")
+            if own != path:
+                llama_runner.quantise(path, own, kind)
+                llm = LLM(own, tokenizer=folder, device="cpu")
+                rows.append(count(f"isobatch, {kind}", partial(on_isobatch, llm), batches))
+            complete = partial(on_llama, llama_runner.Setting(llama_runner.Model(own)), vocab_size)
+            rows.append(count(f"llama.cpp, {kind}", complete, batches))
 
     for name, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32)):
         model = transformers_runner.load(folder, dtype)

@@ -14,8 +14,10 @@ from isobatch._sampling import Request
 
 
 class Model(_model.Model):
-    def __init__(self, folder: Path, device: str = "cpu", random_weights: bool = False) -> None:
-        options = _model.model_options(device, "bf16", random_weights, {}, 0)
+    def __init__(
+        self, folder: Path, device: str = "cpu", random_weights: bool = False, dtype: str = "bf16"
+    ) -> None:
+        options = _model.model_options(device, dtype, random_weights, {}, 0)
         super().__init__(folder, None, options, lambda *progress: True)
 
     def _locate_tokenizer(self, *unused: object) -> None:

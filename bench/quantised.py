@@ -20,11 +20,14 @@ import gguf
 import isobatch_runner
 import llama_runner
 import llama_settings
+import numpy as np
 from cpu import SETTLING_SECONDS, describe_memory
 from report import note, print_table, ratios, spread
 from workloads import Workload, make_workloads
 
 WORKLOADS = ["prefill", "decode", "ragged"]
+# Long samples of a small model end in loops, where no engine errs.
+SCORED_TEXTS, SCORED_TOKENS = 32, 48
 TYPES = ["Q8_0", "Q4_K_M"]
 
 
@@ -36,10 +39,11 @@ def race(
     rounds: int,
 ) -> list[str]:
     note(workload.name)
-    runners = (
+    runners: list[isobatch_runner.Runner | llama_runner.Runner] = [
         isobatch_runner.Runner(ours, workload, threads),
         llama_settings.fastest([peer], workload, threads),
-    )
+    ]
+    runners[0].run()  # the peer has had its trials
     speeds: list[list[float]] = [[], []]
     for _ in range(rounds):
         for runner, figures in zip(runners, speeds, strict=True):
@@ -50,6 +54,26 @@ def race(
     digits = int(min(speeds[1]) < 100)
     both = [spread(figures, digits) for figures in speeds]
     return [workload.name, *both, spread(ratios(*speeds), 2, "x")]
+
+
+def describe_errors(ours: isobatch_runner.Model, peer: llama_runner.Model, threads: int) -> str:
+    """On texts that the model samples, against f32 on the dequantised weights."""
+    workload = Workload("scoring", [[0]], [SCORED_TOKENS])
+    exact = isobatch_runner.Runner(isobatch_runner.Model(peer.path, dtype="f32"), workload, threads)
+    orders = {
+        first: exact.submit([first], SCORED_TOKENS) for first in range(1000, 1000 + SCORED_TEXTS)
+    }
+    texts = [[first, *exact.next_result(order).token_ids] for first, order in orders.items()]
+    expected = np.array([exact.score(text) for text in texts])
+    exact.close()
+    runners: list[isobatch_runner.Runner | llama_runner.Runner] = [
+        isobatch_runner.Runner(ours, workload, threads),
+        llama_runner.Runner(llama_runner.Setting(peer), workload, threads),
+    ]
+    errors = [np.abs(expected - [*map(runner.score, texts)]).mean() for runner in runners]
+    for runner in runners:
+        runner.close()
+    return f"Mean error of a log-probability: ours {errors[0]:.4f}, llama.cpp's {errors[1]:.4f}."
 
 
 def compare(path: Path, arguments: argparse.Namespace) -> None:
@@ -66,7 +90,10 @@ def compare(path: Path, arguments: argparse.Namespace) -> None:
     print(f"{path.name}, {arguments.threads} threads, {arguments.rounds} rounds")
     print(f"isobatch: {ours.info.device_name.decode()}\nllama.cpp: {features}\n")
     print_table([["Tokens a second", "isobatch", "llama.cpp", "Speed"], *rows])
-    print(f"\n{memory}\n", flush=True)
+    print(f"\n{memory}", flush=True)
+    if arguments.errors:
+        print(describe_errors(ours, peer, arguments.threads))
+    print(flush=True)
 
 
 def write_files(folder: Path, work_folder: Path) -> list[Path]:
@@ -94,6 +121,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--errors", action="store_true", help="needs room for the model in fp32")
     arguments = parser.parse_args()
     for model in arguments.models:
         # A process for each job, so that its memory does not count against the next.
