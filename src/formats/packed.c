@@ -1,18 +1,12 @@
 /* Sorting a checkpoint's tensors into packed matrices, their companions, and the rest. */
 #include "formats/packed.h"
 
+#include "base/names.h"
 #include "formats/packing.h"
 #include "formats/spelling.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-
-static bool is_among(const char *name, const char *const *names)
-{
-    while (*names && strcmp(*names, name) != 0)
-        names++;
-    return *names != NULL;
-}
 
 static bool holds_codes(const isb_tensor *tensor, isb_packer packer)
 {
@@ -37,9 +31,9 @@ static isb_status sort_out(const isb_tensor *tensor, bool *is_dropped, isb_error
     static const char *const of_weights[] = {"scales", "qzeros", "qweight", "pre_quant_scale",
                                              NULL};
     const char *ending = isb_name_ending(tensor->name);
-    *is_dropped |= is_among(ending, of_activations);
+    *is_dropped |= isb_is_among(ending, of_activations);
     if (*is_dropped || tensor->packing || isb_is_beside_text(tensor->name) ||
-        (!is_among(ending, of_weights) && strncmp(ending, "weight_", strlen("weight_")) != 0))
+        (!isb_is_among(ending, of_weights) && strncmp(ending, "weight_", strlen("weight_")) != 0))
         return ISB_OK;
     return isb_fail(err, ISB_UNSUPPORTED, "%s: tensor %s is not supported with its quant_method",
                     tensor->file->path, tensor->name);

@@ -321,15 +321,14 @@ static isb_status check_zeros(const module *job, isb_packing *out)
 static isb_encoding choose_encoding(const isb_packing *packing, isb_encoding widened)
 {
     const isb_grid *codes = &packing->codes;
+    if (packing->has_scattered_groups || codes->n_columns % BLOCK_VALUES != 0)
+        return widened;
     bool has_long_blocks = codes->n_columns % LONG_BLOCK_VALUES == 0;
-    if (codes->kind == ISB_E2M1 && packing->scales.kind == ISB_E4M3)
-        return has_long_blocks && packing->group_columns == NVFP4_GROUP_VALUES &&
-                       !packing->has_scattered_groups && !packing->zeros.file &&
-                       widened != ISB_ENCODING_F32
-                   ? ISB_ENCODING_NVFP4_128
-                   : widened;
-    if (packing->has_scattered_groups || codes->n_columns % BLOCK_VALUES != 0 ||
-        packing->group_columns % BLOCK_VALUES != 0)
+    if (codes->kind == ISB_E2M1 && packing->scales.kind == ISB_E4M3) {
+        bool fits = has_long_blocks && packing->group_columns == NVFP4_GROUP_VALUES;
+        return fits && widened != ISB_ENCODING_F32 ? ISB_ENCODING_NVFP4_128 : widened;
+    }
+    if (packing->group_columns % BLOCK_VALUES != 0)
         return widened;
     if (codes->kind == ISB_E2M1 && packing->scales.kind == ISB_E8M0)
         return ISB_ENCODING_MXFP4;

@@ -120,7 +120,7 @@ static void read_gptq_exception(const isb_config *settings, isb_quantization *ou
 
 static void read_gptq(const isb_config *scheme, isb_quantization *out)
 {
-    const char *key = isb_config_has(scheme, "checkpoint_format") ? "checkpoint_format" : "format";
+    const char *key = isb_config_either(scheme, "format", "checkpoint_format");
     allow_integers(out, read_bits(scheme, "bits"));
     require_among(scheme, key, ISB_NAMES("gptq", "gptq_v2"));
     isb_config_only(scheme, "is_marlin_format", "false");

@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/names.h"
 #include "formats/checkpoint.h"
 #include "model/config.h"
 
@@ -38,13 +39,6 @@ struct isb_lora_settings {
     bool is_rank_stabilized;
 };
 
-static bool is_listed(const char *word, const char *const *list)
-{
-    while (*list && strcmp(*list, word) != 0)
-        list++;
-    return *list != NULL;
-}
-
 static bool is_off(const json_t *value)
 {
     return json_is_null(value) || json_is_false(value) ||
@@ -68,7 +62,7 @@ static void refuse_variants(const isb_config *config)
     json_t *value = NULL;
     json_object_foreach(config->json, key, value)
     {
-        if (!is_off(value) && !is_listed(key, known))
+        if (!is_off(value) && !isb_is_among(key, known))
             isb_config_refuse(config, key);
     }
 }
@@ -81,7 +75,7 @@ static void check_kind(const isb_config *config)
     isb_config_only(config, "peft_type", "\"LORA\"");
     isb_config_only(config, "task_type", "\"CAUSAL_LM\"");
     const char *start = json_string_value(isb_config_get(config, "init_lora_weights"));
-    if (start && !is_listed(start, starts))
+    if (start && !isb_is_among(start, starts))
         isb_config_fail(config, ISB_UNSUPPORTED,
                         "init_lora_weights \"%s\" is not supported: have PEFT convert the adapter "
                         "to plain LoRA, or merge it",

@@ -42,7 +42,7 @@ static isb_decoder_traits common_traits(void)
 
 static int32_t read_mlp_width(const isb_config *config)
 {
-    const char *key = isb_config_has(config, "block_ff_dim") ? "block_ff_dim" : "intermediate_size";
+    const char *key = isb_config_either(config, "intermediate_size", "block_ff_dim");
     int32_t width = isb_config_count(config, key, 12288, ISB_MAX_SIZE / 8);
     if (!isb_config_is_on_by_default(config, "block_auto_adjust_ff_dim"))
         return width;
