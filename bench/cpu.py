@@ -59,6 +59,15 @@ def describe_share(rates: list[float], limits: list[float], unit: str) -> str:
     return f"{spread(percents, 0, '%')} of {statistics.median(limits) / 1e9:.0f} {unit}"
 
 
+def take_turns(rounds: int, *contestants: Callable[[], float]) -> list[list[float]]:
+    results: list[list[float]] = [[] for _ in contestants]
+    for _ in range(rounds):
+        for contestant, figures in zip(contestants, results, strict=True):
+            time.sleep(SETTLING_SECONDS)
+            figures.append(contestant())
+    return results
+
+
 @dataclass
 class Contest:
     folder: Path
@@ -79,14 +88,6 @@ class Contest:
         if not gap <= MAX_LOGPROB_GAP:
             raise SystemExit(f"not the same model: log-probabilities differ by {gap:.3f}")
         return f"The two engines' log-probabilities differ by {gap:.3f} on average."
-
-    def take_turns(self, *contestants: Callable[[], float]) -> list[list[float]]:
-        results: list[list[float]] = [[] for _ in contestants]
-        for _ in range(self.rounds):
-            for contestant, figures in zip(contestants, results, strict=True):
-                time.sleep(SETTLING_SECONDS)
-                figures.append(contestant())
-        return results
 
     def choose_yardstick(
         self, workload: Workload
@@ -125,7 +126,7 @@ class Contest:
         measure, compare = self.choose_yardstick(workload)
         ours = isobatch_runner.Runner(self.ours, workload, self.threads)
         ours.run()
-        yardstick, *seconds = self.take_turns(measure, ours.run, peer.run, quantised.run)
+        yardstick, *seconds = take_turns(self.rounds, measure, ours.run, peer.run, quantised.run)
         for runner in (ours, peer, quantised):
             runner.close()
         speeds = [[workload.timed_tokens / t for t in times] for times in seconds]
@@ -137,7 +138,8 @@ class Contest:
         bare.mkdir()
         for path in (self.folder / "config.json", *self.folder.glob("*.safetensors")):
             (bare / path.name).symlink_to(path.resolve())
-        ours, f16, bf16, quantised = self.take_turns(
+        ours, f16, bf16, quantised = take_turns(
+            self.rounds,
             partial(isobatch_runner.time_from_start, bare, workload, self.threads),
             *(
                 partial(llama_runner.time_from_start, peer.path, workload, self.threads)

@@ -11,7 +11,6 @@ medians, with the least and the most in brackets.
 import argparse
 import os
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -21,7 +20,7 @@ import isobatch_runner
 import llama_runner
 import llama_settings
 import numpy as np
-from cpu import SETTLING_SECONDS, describe_memory
+from cpu import describe_memory, take_turns
 from report import note, print_table, ratios, spread
 from workloads import Workload, make_workloads
 
@@ -39,18 +38,13 @@ def race(
     rounds: int,
 ) -> list[str]:
     note(workload.name)
-    runners: list[isobatch_runner.Runner | llama_runner.Runner] = [
-        isobatch_runner.Runner(ours, workload, threads),
-        llama_settings.fastest([peer], workload, threads),
-    ]
-    runners[0].run()  # the peer has had its trials
-    speeds: list[list[float]] = [[], []]
-    for _ in range(rounds):
-        for runner, figures in zip(runners, speeds, strict=True):
-            time.sleep(SETTLING_SECONDS)
-            figures.append(workload.timed_tokens / runner.run())
-    for runner in runners:
-        runner.close()
+    runner = isobatch_runner.Runner(ours, workload, threads)
+    fastest = llama_settings.fastest([peer], workload, threads)
+    runner.run()  # the peer has had its trials
+    seconds = take_turns(rounds, runner.run, fastest.run)
+    runner.close()
+    fastest.close()
+    speeds = [[workload.timed_tokens / t for t in times] for times in seconds]
     digits = int(min(speeds[1]) < 100)
     both = [spread(figures, digits) for figures in speeds]
     return [workload.name, *both, spread(ratios(*speeds), 2, "x")]
