@@ -23,6 +23,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
     isb_add_isa(integers_vnni ${avx512} -mavx512vnni)
     isb_add_isa(avx512bf16 ${avx512} -mavx512bf16)
     isb_add_isa(amx ${avx512} -mamx-tile -mamx-bf16)
+    isb_add_isa(integers_amx ${avx512} -mamx-tile -mamx-int8)
 else()
     # GCC's early scheduling hoists loads until the product's sums spill.
     isb_add_isa(neon $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)

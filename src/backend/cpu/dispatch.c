@@ -124,10 +124,14 @@ static const isb_kernels *kernels_of(isa set, isb_element dtype)
 
 static const isb_integer_kernels *integers_of(isa set)
 {
+    enum {
+        AMX_INT8 = 1 << 25
+    };
     if (set == SCALAR)
         return &isb_integers_scalar;
-    return set != AVX2 && (cpuid(7, 0).ecx & bit_AVX512VNNI) ? &isb_integers_vnni
-                                                             : &isb_integers_avx2;
+    if (set == AVX2 || !(cpuid(7, 0).ecx & bit_AVX512VNNI))
+        return &isb_integers_avx2;
+    return set == AMX && (cpuid(7, 0).edx & AMX_INT8) ? &isb_integers_amx : &isb_integers_vnni;
 }
 
 /* Intel runs vdpbf16ps slower than the two FMAs that it replaces. */

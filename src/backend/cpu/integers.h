@@ -70,11 +70,15 @@ typedef struct isb_integer_kernels {
     void (*round_row)(isb_encoding encoding, const isb_input_row *row, char *rounded);
     void (*multiply)(const isb_panel_product *product);
     void (*stream)(const isb_panel_product *product);
+    /* If set, a thread calls these before and after its calls of `multiply`. */
+    void (*begin)(void);
+    void (*end)(void);
 } isb_integer_kernels;
 
 extern const isb_integer_kernels isb_integers_scalar;
 extern const isb_integer_kernels isb_integers_avx2;
 extern const isb_integer_kernels isb_integers_vnni;
+extern const isb_integer_kernels isb_integers_amx;
 extern const isb_integer_kernels isb_integers_neon_dot;
 
 #endif

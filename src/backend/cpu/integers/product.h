@@ -12,10 +12,13 @@
  * Padding:  no row or output reaches another's sum.
  * Test:     tests/same/quantised_product.c
  *
- * The including file defines TILE_ROWS, a power of two; store_narrow and store_wide, which write a
- * block's values; unpack_codes; and sum_narrow and sum_wide, which find the dots. */
+ * The including file defines what unpack.h asks for, with TILE_ROWS a power of two; store_narrow
+ * and store_wide, which write a block's values; and sum_narrow and sum_wide, which find the dots.
+ */
 #ifndef ISB_BACKEND_CPU_INTEGERS_PRODUCT_H
 #define ISB_BACKEND_CPU_INTEGERS_PRODUCT_H
+
+#include "backend/cpu/integers/unpack.h"
 
 #include <float.h>
 
@@ -132,39 +135,6 @@ KERNEL_INLINE void stream_panels(isb_panel_product product, isb_encoding encodin
     }
 }
 
-/* Every pass over the blocks fetches an equal share of the next weights. */
-typedef struct prefetcher {
-    const char *next;
-    size_t bytes_each;
-} prefetcher;
-
-KERNEL_INLINE void prefetch_share(prefetcher *ahead)
-{
-    for (size_t offset = 0; offset < ahead->bytes_each; offset += ISB_LINE_BYTES)
-        prefetch(ahead->next + offset);
-    ahead->next += ahead->bytes_each;
-}
-
-KERNEL_INLINE void unpack_panel(const isb_panel_product *product, isb_encoding encoding,
-                                unpacked_block *restrict to, prefetcher ahead)
-{
-    const isb_panel_layout at = isb_lay_out_panel(encoding);
-    for (size_t index = 0; index < (size_t)product->n_blocks; index++, to++) {
-        weight_block block = {.encoding = encoding,
-                              .superblock = product->weights + index / at.n_blocks * at.end,
-                              .index = (ptrdiff_t)(index % at.n_blocks)};
-        prefetch_share(&ahead);
-        unpack_codes(block, to);
-        EACH (group, count_groups(encoding)) {
-            EACH (i, N_PARTS) {
-                to->scales[group][i] = load_scales(block, false, group, i);
-                if (isb_describe_blocks(encoding).has_mins)
-                    to->offsets[group][i] = load_scales(block, true, group, i);
-            }
-        }
-    }
-}
-
 KERNEL_INLINE void multiply_tiles(const isb_panel_product *product, isb_encoding encoding,
                                   const unpacked_block *unpacked, prefetcher ahead)
 {
@@ -207,17 +177,6 @@ static __attribute__((noinline)) void multiply_unpacked(const isb_panel_product 
         multiply_tiles(product, ISB_ENCODING_Q5_1, unpacked, ahead);
 }
 
-KERNEL_INLINE void multiply_panel(const isb_panel_product *product, isb_encoding encoding,
-                                  unpacked_block *unpacked)
-{
-    const isb_panel_layout at = isb_lay_out_panel(encoding);
-    uint32_t n_passes = 1 + (uint32_t)ISB_CEIL_DIV(product->n_rows, TILE_ROWS);
-    prefetcher ahead = {product->ahead, ISB_CEIL_DIV((uint32_t)(at.end / at.n_blocks), n_passes)};
-    unpack_panel(product, encoding, unpacked, ahead);
-    ahead.next += ahead.bytes_each * (size_t)product->n_blocks;
-    multiply_unpacked(product, unpacked, ahead);
-}
-
 static void begin_sums(const isb_panel_product *product)
 {
     for (ptrdiff_t panel = 0; panel < product->n_panels && !product->continues; panel++)
@@ -225,37 +184,12 @@ static void begin_sums(const isb_panel_product *product)
             vec_store(product->sums + panel * product->panel_sums + row * ISB_STRIP, vec_set(0));
 }
 
-/* Turns the encoding into a constant. */
-#define SWITCH_ENCODING(encoding, CASE) \
-    switch (encoding) {                 \
-        CASE(ISB_ENCODING_Q8_0);        \
-        CASE(ISB_ENCODING_Q4_0);        \
-        CASE(ISB_ENCODING_Q4_1);        \
-        CASE(ISB_ENCODING_Q5_0);        \
-        CASE(ISB_ENCODING_Q5_1);        \
-        CASE(ISB_ENCODING_Q2_K);        \
-        CASE(ISB_ENCODING_Q3_K);        \
-        CASE(ISB_ENCODING_Q4_K);        \
-        CASE(ISB_ENCODING_Q5_K);        \
-        CASE(ISB_ENCODING_Q6_K);        \
-        CASE(ISB_ENCODING_IQ4_NL);      \
-        CASE(ISB_ENCODING_IQ4_XS);      \
-        CASE(ISB_ENCODING_MXFP4);       \
-        CASE(ISB_ENCODING_UINT4_128);   \
-        CASE(ISB_ENCODING_NVFP4_128);   \
-    default:                            \
-        __builtin_unreachable();        \
-    }
-
 static void multiply(const isb_panel_product *product)
 {
     unpacked_block unpacked[ISB_INTEGER_SLICE_BLOCKS];
     begin_sums(product);
-#define MULTIPLY_CASE(encoding)                      \
-    case encoding:                                   \
-        multiply_panel(product, encoding, unpacked); \
-        break
-    SWITCH_ENCODING(product->encoding, MULTIPLY_CASE)
+    prefetcher ahead = unpack_slice(product, unpacked);
+    multiply_unpacked(product, unpacked, ahead);
 }
 
 static void stream(const isb_panel_product *product)
@@ -267,5 +201,10 @@ static void stream(const isb_panel_product *product)
         break
     SWITCH_ENCODING(product->encoding, STREAM_CASE)
 }
+
+#define INTEGER_TABLE                                                  \
+    {                                                                  \
+        .round_row = round_row, .multiply = multiply, .stream = stream \
+    }
 
 #endif

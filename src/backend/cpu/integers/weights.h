@@ -35,7 +35,7 @@ typedef struct weight_block {
 
 KERNEL_INLINE ptrdiff_t count_groups(isb_encoding encoding)
 {
-    return ISB_BLOCK / isb_describe_blocks(encoding).group_values;
+    return isb_describe_blocks(encoding).group_values == ISB_BLOCK / 2 ? 2 : 1;
 }
 
 /* Kernels multiply by a byte that is the level plus this. */

@@ -3,6 +3,7 @@
  * Tiles 0 to 3 hold the sums, 4 and 5 the inputs of rows 0-15 and 16-31, and 6 and 7 the block's
  * halves. Tiles always have 16 rows: those past the group's last hold leftovers from scratch
  * memory, which reach only sums that nobody reads. */
+#include "backend/cpu/isa/amx.h"
 #include "backend/cpu/isa/avx512.h"
 
 #define GROUP_ROWS 32
@@ -16,16 +17,10 @@
 #include "backend/cpu/kernels/group.h"
 
 enum {
-    TILE_HEIGHT = 16,
     TILE_BYTES = TILE_HEIGHT * ISB_LINE_BYTES
 };
 
-static const struct {
-    _Alignas(64) uint8_t palette;
-    uint8_t reserved[15];
-    uint16_t row_bytes[16];
-    uint8_t n_rows[16];
-} tile_shapes = {
+static const tile_config tile_shapes = {
     .palette = 1,
     .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
     .n_rows = {16, 16, 16, 16, 16, 16, 16, 16},
@@ -95,13 +90,12 @@ KERNEL_INLINE void multiply_tiles(const group_product *product, bool tall)
 
 static void multiply_group(const group_product *product)
 {
-    /* GCC's tile intrinsics do not tell it that they touch memory. */
-    __asm__ volatile("" ::: "memory");
+    order_tile_accesses();
     if (product->n_rows > TILE_HEIGHT)
         multiply_tiles(product, true);
     else
         multiply_tiles(product, false);
-    __asm__ volatile("" ::: "memory");
+    order_tile_accesses();
 }
 
 KERNEL_INLINE void store_inputs(char *to, vec low, vec high)

@@ -212,4 +212,4 @@ KERNEL_INLINE void sum_wide(weight_block block, input_rows rows, part_bits sums[
 
 #include "backend/cpu/integers/product.h"
 
-const isb_integer_kernels isb_integers_avx2 = {round_row, multiply, stream};
+const isb_integer_kernels isb_integers_avx2 = INTEGER_TABLE;

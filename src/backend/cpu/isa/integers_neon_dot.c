@@ -33,4 +33,4 @@ KERNEL_INLINE part_bits add_dots(part_bits sums, part_bits codes, part_bits inpu
 
 #include "backend/cpu/integers/product.h"
 
-const isb_integer_kernels isb_integers_neon_dot = {round_row, multiply, stream};
+const isb_integer_kernels isb_integers_neon_dot = INTEGER_TABLE;

@@ -48,4 +48,4 @@ static part_bits add_dots(part_bits sums, part_bits codes, part_bits inputs)
 
 #include "backend/cpu/integers/product.h"
 
-const isb_integer_kernels isb_integers_scalar = {round_row, multiply, stream};
+const isb_integer_kernels isb_integers_scalar = INTEGER_TABLE;

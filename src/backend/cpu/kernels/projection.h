@@ -160,6 +160,8 @@ static isb_panel_product panel_slice_at(const isb_product_job *job, const slab *
 
 static void multiply_panels(const isb_product_job *job, const slab *outputs)
 {
+    if (job->integers->begin)
+        job->integers->begin();
     int32_t n_slices = ISB_CEIL_DIV(job->inputs.n_blocks, ISB_INTEGER_SLICE_BLOCKS);
     isb_panel_product next = panel_slice_at(job, outputs, n_slices, 0);
     for (int32_t turn = 0; turn < 2 * (outputs->end_strip - outputs->first_strip) * n_slices;
@@ -169,6 +171,8 @@ static void multiply_panels(const isb_product_job *job, const slab *outputs)
         now.ahead = next.weights;
         job->integers->multiply(&now);
     }
+    if (job->integers->end)
+        job->integers->end();
 }
 
 /* Each stream is a run of the slab's strips. */
@@ -260,7 +264,8 @@ static void multiply_task(const void *context, int32_t task, int32_t thread)
     int32_t n_slabs = ISB_CEIL_DIV(n_strips, SLAB_STRIPS * (streams ? N_STREAMS : 1));
     _Static_assert(N_STREAMS * (ISB_TILE_ROWS + 1) <= BAND_GROUPS * GROUP_ROWS, "they do not fit");
 
-    begin_products();
+    if (!job->integers)
+        begin_products();
     for (int32_t i = 0; i < n_slabs; i++) {
         next.first_strip = first_strip + isb_share_start(n_strips, n_slabs, i);
         next.end_strip = first_strip + isb_share_start(n_strips, n_slabs, i + 1);
@@ -273,7 +278,8 @@ static void multiply_task(const void *context, int32_t task, int32_t thread)
         for (ptrdiff_t row = 0; row < n_rows; row++)
             finish_row(job, &next, first_row + row, next.sums + row * ISB_STRIP);
     }
-    end_products();
+    if (!job->integers)
+        end_products();
 }
 
 #endif
