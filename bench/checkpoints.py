@@ -7,7 +7,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from families import read_family
+from families import Family, read_family
 from numpy.typing import NDArray
 
 Bf16 = NDArray[np.uint16]
@@ -53,15 +53,26 @@ def map_tensors(folder: Path) -> dict[str, Bf16]:
     return tensors
 
 
-def write_gguf(folder: Path, path: Path, matrix_type: gguf.GGMLQuantizationType) -> None:
+def begin_gguf(family: Family, path: Path) -> gguf.GGUFWriter:
     """Leaves out the tokenizer."""
-    family = read_family(folder)
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[family.architecture])
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(family.vocab_size)
     writer.add_block_count(family.n_layers)
     family.write_sizes(writer)
+    return writer
 
+
+def finish_gguf(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_gguf(folder: Path, path: Path, matrix_type: gguf.GGMLQuantizationType) -> None:
+    family = read_family(folder)
+    writer = begin_gguf(family, path)
     names = gguf.get_tensor_name_map(family.architecture, family.n_layers)
     tensors = map_tensors(folder)
     for name, shape in family.tensor_shapes().items():
@@ -70,7 +81,4 @@ def write_gguf(folder: Path, path: Path, matrix_type: gguf.GGMLQuantizationType)
         held = matrix_type if len(shape) == 2 else gguf.GGMLQuantizationType.F32
         gguf_name = names.get_name(known_name, try_suffixes=(".weight", ".bias"))
         writer.add_tensor(str(gguf_name), gguf.quantize(values, held), raw_dtype=held)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)

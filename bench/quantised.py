@@ -6,6 +6,9 @@
 A folder is as for cpu.py, and llama.cpp's quantiser makes its Q8_0 and Q4_K_M files. Trials find
 llama.cpp's fastest setting for each workload, and the two engines then take turns. Figures are
 medians, with the least and the most in brackets.
+
+--brief is for large models, with which that takes many minutes. It fills the files with random
+blocks, tries llama.cpp's settings for decoding on shortened workloads, and skips the peak memory.
 """
 
 import argparse
@@ -20,6 +23,7 @@ import isobatch_runner
 import llama_runner
 import llama_settings
 import numpy as np
+import random_blocks
 from cpu import describe_memory, take_turns
 from report import note, print_table, ratios, spread
 from workloads import Workload, make_workloads
@@ -34,20 +38,28 @@ def race(
     ours: isobatch_runner.Model,
     peer: llama_runner.Model,
     workload: Workload,
-    threads: int,
-    rounds: int,
+    arguments: argparse.Namespace,
 ) -> list[str]:
     note(workload.name)
-    runner = isobatch_runner.Runner(ours, workload, threads)
-    fastest = llama_settings.fastest([peer], workload, threads)
+    threads = arguments.threads
+    decodes = max(workload.completion_lengths) > 1
+    rehearsal = workload.shortened() if arguments.brief and decodes else workload
+    fastest = llama_settings.fastest([peer], rehearsal, threads)
+    if rehearsal is not workload:
+        fastest.close()
+        fastest = llama_runner.Runner(fastest.setting, workload, threads)
+    runner = isobatch_runner.Runner(ours, rehearsal, threads)
     runner.run()  # the peer has had its trials
-    seconds = take_turns(rounds, runner.run, fastest.run)
+    runner.workload = workload
+    seconds = take_turns(arguments.rounds, runner.run, fastest.run)
     runner.close()
     fastest.close()
     speeds = [[workload.timed_tokens / t for t in times] for times in seconds]
     digits = int(min(speeds[1]) < 100)
     both = [spread(figures, digits) for figures in speeds]
-    return [workload.name, *both, spread(ratios(*speeds), 2, "x")]
+    row = [workload.name, *both, spread(ratios(*speeds), 2, "x")]
+    note("  " + " | ".join(row))
+    return row
 
 
 def describe_errors(ours: isobatch_runner.Model, peer: llama_runner.Model, threads: int) -> str:
@@ -74,13 +86,12 @@ def compare(path: Path, arguments: argparse.Namespace) -> None:
     ours = isobatch_runner.Model(path)
     workloads = make_workloads(ours.info.vocab_size)
     largest = workloads[arguments.workloads[-1]]
-    memory = describe_memory(ours, largest, arguments.threads, path.stat().st_size)
+    memory = ""
+    if not arguments.brief:
+        memory = describe_memory(ours, largest, arguments.threads, path.stat().st_size)
     features = llama_runner.start()
     peer = llama_runner.Model(path)
-    rows = [
-        race(ours, peer, workloads[name], arguments.threads, arguments.rounds)
-        for name in arguments.workloads
-    ]
+    rows = [race(ours, peer, workloads[name], arguments) for name in arguments.workloads]
     print(f"{path.name}, {arguments.threads} threads, {arguments.rounds} rounds")
     print(f"isobatch: {ours.info.device_name.decode()}\nllama.cpp: {features}\n")
     print_table([["Tokens a second", "isobatch", "llama.cpp", "Speed"], *rows])
@@ -90,21 +101,29 @@ def compare(path: Path, arguments: argparse.Namespace) -> None:
     print(flush=True)
 
 
-def write_files(folder: Path, work_folder: Path) -> list[Path]:
-    paths = [work_folder / f"{folder.name}-{kind}.gguf" for kind in TYPES]
-    note(f"writing {paths[0].name} and {paths[1].name}")
+def quantise(folder: Path, work_folder: Path, paths: dict[str, Path]) -> None:
     if not any(folder.glob("*.safetensors")):
         checkpoints.write_random_checkpoint(folder, work_folder)
         folder = work_folder
     whole = work_folder / "BF16.gguf"
     checkpoints.write_gguf(folder, whole, gguf.GGMLQuantizationType.BF16)
     llama_runner.start()
-    for path, kind in zip(paths, TYPES, strict=True):
+    for kind, path in paths.items():
         llama_runner.quantise(whole, path, kind)
     whole.unlink()
     (work_folder / "model.safetensors").unlink(missing_ok=True)
+
+
+def write_files(folder: Path, work_folder: Path, arguments: argparse.Namespace) -> list[Path]:
+    paths = {kind: work_folder / f"{folder.name}-{kind}.gguf" for kind in arguments.types}
+    note("writing " + " and ".join(path.name for path in paths.values()))
+    if arguments.brief:
+        for kind, path in paths.items():
+            random_blocks.write_gguf(folder, path, kind)
+    else:
+        quantise(folder, work_folder, paths)
     os.sync()  # or the files would be written out while the clock runs
-    return paths
+    return list(paths.values())
 
 
 def main() -> None:
@@ -115,6 +134,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--types", nargs="+", choices=TYPES, default=TYPES)
+    parser.add_argument("--brief", action="store_true")
     parser.add_argument("--errors", action="store_true", help="needs room for the model in fp32")
     arguments = parser.parse_args()
     for model in arguments.models:
@@ -123,7 +144,9 @@ def main() -> None:
             paths = [model]
             if model.is_dir():
                 with ProcessPoolExecutor(1) as process:
-                    paths = process.submit(write_files, model, Path(work_folder)).result()
+                    paths = process.submit(
+                        write_files, model, Path(work_folder), arguments
+                    ).result()
             for path in paths:
                 with ProcessPoolExecutor(1) as process:
                     process.submit(compare, path, arguments).result()
