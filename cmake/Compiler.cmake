@@ -21,7 +21,7 @@ if(ISB_WERROR)
 endif()
 if(ISB_SANITIZE)
     string(APPEND CMAKE_C_FLAGS
-           " -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer")
+           " -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer")
     # Neither sanitizer sees a variable that was never set, and the stack often holds zeros.
     include(CheckCCompilerFlag)
     check_c_compiler_flag(-ftrivial-auto-var-init=pattern ISB_CAN_FILL_VARIABLES)

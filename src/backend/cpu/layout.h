@@ -13,6 +13,9 @@
 #include "backend/backend.h"
 #include "base/memory.h"
 
+/* Kernels call these with constants, and need the results to be constants too. */
+#define ISB_FOLDED static inline __attribute__((always_inline))
+
 enum {
     ISB_LANES = 16,
     ISB_STRIP = 32,
@@ -33,9 +36,9 @@ static inline isb_element isb_packing_element(isb_packing packing)
     return packing == ISB_PACK_F32 ? ISB_F32 : packing == ISB_PACK_F16 ? ISB_F16 : ISB_BF16;
 }
 
-static inline size_t isb_block_bytes(isb_packing packing)
+ISB_FOLDED size_t isb_block_bytes(isb_packing packing)
 {
-    return isb_element_bytes(isb_packing_element(packing)) * ISB_STRIP * ISB_BLOCK;
+    return (packing == ISB_PACK_F32 ? sizeof(float) : sizeof(uint16_t)) * ISB_STRIP * ISB_BLOCK;
 }
 
 static inline int32_t isb_count_blocks(int32_t n_inputs)

@@ -17,9 +17,6 @@
 #include "backend/cpu/layout.h"
 #include "base/blocks.h"
 
-/* Kernels call these with constants, and need the results to be constants too. */
-#define ISB_FOLDED static inline __attribute__((always_inline))
-
 enum {
     ISB_STEP_INPUTS = 4,
     ISB_BLOCK_STEPS = ISB_BLOCK / ISB_STEP_INPUTS,

@@ -24,7 +24,7 @@ VEC_INLINE vec advance_chain(vec input, vec weights, vec sum)
 
 #include "backend/cpu/kernels/chains.h"
 
-static void multiply_group(const group_product *product)
+UNCHECKED static void multiply_group(const group_product *product)
 {
     multiply_by_chains(product, ISB_PACK_BF16_SKIPS);
 }

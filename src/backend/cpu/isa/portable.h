@@ -2,6 +2,7 @@
 #ifndef ISB_BACKEND_CPU_ISA_PORTABLE_H
 #define ISB_BACKEND_CPU_ISA_PORTABLE_H
 
+#include "backend/cpu/layout.h"
 #include "base/floats.h"
 
 #include <math.h>
@@ -12,18 +13,18 @@
 
 typedef float part __attribute__((vector_size(16)));
 
-static inline part part_set(float value)
+ISB_FOLDED part part_set(float value)
 {
     return (part){value, value, value, value};
 }
 
-static inline part part_fma(part a, part b, part c)
+ISB_FOLDED part part_fma(part a, part b, part c)
 {
     return (part){fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1]), fmaf(a[2], b[2], c[2]),
                   fmaf(a[3], b[3], c[3])};
 }
 
-static inline part part_max(part a, part b)
+ISB_FOLDED part part_max(part a, part b)
 {
     return (part){a[0] > b[0] ? a[0] : b[0], a[1] > b[1] ? a[1] : b[1], a[2] > b[2] ? a[2] : b[2],
                   a[3] > b[3] ? a[3] : b[3]};

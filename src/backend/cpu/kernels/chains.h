@@ -21,18 +21,17 @@ typedef struct prefetcher {
     size_t stride;
 } prefetcher;
 
-/* Sanitizers would spend most of their time here, so they check a block's two ends instead. */
-UNCHECKED KERNEL_INLINE void run_step(tile shape, ptrdiff_t step, int parity, const char *inputs,
-                                      const char *weights, prefetcher *ahead, vec *chains)
+VEC_INLINE void run_step(tile shape, ptrdiff_t step, int parity, const char *inputs,
+                         const char *weights, prefetcher *ahead, vec *chains)
 {
     typedef float __attribute__((may_alias)) word;
     const size_t half_bytes = isb_block_bytes(shape.packing) / 2;
     const size_t step_lines = half_bytes / CHAIN_STEPS / ISB_LINE_BYTES;
     vec loaded[2];
-#pragma GCC unroll WHOLLY
+#pragma GCC unroll 32
     for (ptrdiff_t half = 0; half < shape.n_halves; half++)
         loaded[half] = load_weights(shape.packing, weights + half * half_bytes, step, parity);
-#pragma GCC unroll WHOLLY
+#pragma GCC unroll 32
     for (size_t line = 0; line < step_lines; line++) {
         prefetch(ahead->next);
         ahead->next += ahead->stride;
@@ -42,10 +41,10 @@ UNCHECKED KERNEL_INLINE void run_step(tile shape, ptrdiff_t step, int parity, co
             __builtin_prefetch(weights + (2 + parity) * half_bytes +
                                (step * step_lines + line) * ISB_LINE_BYTES);
     }
-#pragma GCC unroll WHOLLY
+#pragma GCC unroll 32
     for (ptrdiff_t row = 0; row < shape.n_rows; row++) {
         vec input = vec_set(((const word *)(inputs + row * INPUT_BLOCK_BYTES))[2 * step + parity]);
-#pragma GCC unroll WHOLLY
+#pragma GCC unroll 32
         for (ptrdiff_t half = 0; half < shape.n_halves; half++) {
             vec *chain = &chains[row * shape.n_halves + half];
             *chain = advance_chain(input, loaded[half], *chain);
@@ -53,10 +52,10 @@ UNCHECKED KERNEL_INLINE void run_step(tile shape, ptrdiff_t step, int parity, co
     }
 }
 
-UNCHECKED KERNEL_INLINE void run_chains(tile shape, int parity, const char *inputs,
-                                        const char *weights, prefetcher *ahead, vec *chains)
+VEC_INLINE void run_chains(tile shape, int parity, const char *inputs, const char *weights,
+                           prefetcher *ahead, vec *chains)
 {
-#pragma GCC unroll WHOLLY
+#pragma GCC unroll 32
     for (ptrdiff_t i = 0; i < shape.n_rows * shape.n_halves; i++)
         chains[i] = vec_set(0);
         /* Unrolled, this loop is slower: GCC 12 spills sums, and it outgrows the micro-op cache. */
@@ -66,10 +65,10 @@ UNCHECKED KERNEL_INLINE void run_chains(tile shape, int parity, const char *inpu
 }
 
 /* Few rows leave room for both chains. Weights from memory are then read once, at an even pace. */
-UNCHECKED KERNEL_INLINE void run_both_chains(tile shape, const char *inputs, const char *weights,
-                                             prefetcher *ahead, vec *even, vec *odd)
+VEC_INLINE void run_both_chains(tile shape, const char *inputs, const char *weights,
+                                prefetcher *ahead, vec *even, vec *odd)
 {
-#pragma GCC unroll WHOLLY
+#pragma GCC unroll 32
     for (ptrdiff_t i = 0; i < shape.n_rows * shape.n_halves; i++)
         even[i] = odd[i] = vec_set(0);
 #pragma GCC unroll 1
@@ -79,7 +78,7 @@ UNCHECKED KERNEL_INLINE void run_both_chains(tile shape, const char *inputs, con
     }
 }
 
-KERNEL_INLINE void multiply_tile(tile shape, const group_product *product, ptrdiff_t first_half)
+VEC_INLINE void multiply_tile(tile shape, const group_product *product, ptrdiff_t first_half)
 {
     const size_t block_bytes = isb_block_bytes(shape.packing);
     const ptrdiff_t n_sums = shape.n_rows * shape.n_halves;
@@ -93,29 +92,25 @@ KERNEL_INLINE void multiply_tile(tile shape, const group_product *product, ptrdi
                         ahead_bytes / (block_bytes / ISB_LINE_BYTES)};
 
     if (!product->continues) {
-#pragma GCC unroll WHOLLY
+#pragma GCC unroll 32
         for (ptrdiff_t i = 0; i < n_sums; i++)
             vec_store(sums + i * sums_apart, vec_set(0));
     }
     for (int32_t left = product->n_blocks; left > 0; left--) {
-        CHECK_BYTE(inputs);
-        CHECK_BYTE(inputs + shape.n_rows * INPUT_BLOCK_BYTES - 1);
-        CHECK_BYTE(weights);
-        CHECK_BYTE(weights + shape.n_halves * block_bytes / 2 - 1);
         vec chains[SUM_VECTORS];
         vec even[SUM_VECTORS];
         if (2 * n_sums <= SUM_VECTORS) {
             run_both_chains(shape, inputs, weights, &ahead, even, chains);
         } else {
             run_chains(shape, 0, inputs, weights, &ahead, chains);
-#pragma GCC unroll WHOLLY
+#pragma GCC unroll 32
             for (ptrdiff_t i = 0; i < n_sums; i++)
                 even[i] = chains[i];
             /* Left to itself, GCC moves them to memory and back more than once. */
             __asm__("" : "+m"(even));
             run_chains(shape, 1, inputs, weights, &ahead, chains);
         }
-#pragma GCC unroll WHOLLY
+#pragma GCC unroll 32
         for (ptrdiff_t i = 0; i < n_sums; i++) {
             float *sum = sums + i * sums_apart;
             vec_store(sum, vec_add(vec_load(sum), vec_add(even[i], chains[i])));
@@ -125,8 +120,7 @@ KERNEL_INLINE void multiply_tile(tile shape, const group_product *product, ptrdi
     }
 }
 
-KERNEL_INLINE void multiply_rows(const group_product *product, isb_packing packing,
-                                 ptrdiff_t n_rows)
+VEC_INLINE void multiply_rows(const group_product *product, isb_packing packing, ptrdiff_t n_rows)
 {
     if (n_rows > GROUP_ROWS)
         __builtin_unreachable();
@@ -136,10 +130,14 @@ KERNEL_INLINE void multiply_rows(const group_product *product, isb_packing packi
         multiply_tile((tile){packing, n_rows, n_halves}, product, half);
 }
 
-/* Turns the row count into a constant. */
-KERNEL_INLINE void multiply_by_chains(const group_product *product, isb_packing packing)
+/* Turns the row count into a constant. Sanitizers would spend most of their time below this, so the
+ * caller is UNCHECKED, and the operands are checked whole. */
+VEC_INLINE void multiply_by_chains(const group_product *product, isb_packing packing)
 {
     _Static_assert(GROUP_ROWS <= 12, "a case is missing");
+    check_bytes(product->inputs, (size_t)product->n_blocks * product->n_rows * INPUT_BLOCK_BYTES);
+    check_bytes(product->weights, product->n_blocks * isb_block_bytes(packing));
+    check_bytes(product->sums, sizeof(float) * product->n_rows * ISB_STRIP);
 #define ROWS_CASE(n_rows)                        \
     case n_rows:                                 \
         multiply_rows(product, packing, n_rows); \

@@ -10,7 +10,7 @@
 
 /* For x <= EXP_INFINITE, within 2 ulp. Exactly 1 at 0, exactly 0 below -87.4, infinite above 88.4,
  * and NaN for NaN. exp(x) = 2^n exp(r), where n is the integer nearest x / ln 2. */
-KERNEL_INLINE vec vec_exp(vec x)
+UNCHECKED KERNEL_INLINE vec vec_exp(vec x)
 {
     /* Adding this rounds to an integer, and leaves 2^n's exponent field in the lowest bits. */
     const vec rounder = vec_set(0x1.8p23F + 127);

@@ -46,7 +46,7 @@ typedef struct group_product {
 } group_product;
 
 /* Whether such a group reads a block's two halves together. If not, it takes a pass over each. */
-KERNEL_INLINE bool takes_one_pass(ptrdiff_t n_rows)
+VEC_INLINE bool takes_one_pass(ptrdiff_t n_rows)
 {
 #ifdef HAS_TILES
     return n_rows <= GROUP_ROWS;

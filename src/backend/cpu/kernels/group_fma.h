@@ -26,7 +26,7 @@ VEC_INLINE vec advance_chain(vec input, vec weights, vec sum)
 
 #include "backend/cpu/kernels/chains.h"
 
-static __attribute__((noinline)) void multiply_group(const group_product *product)
+UNCHECKED static __attribute__((noinline)) void multiply_group(const group_product *product)
 {
     if (product->packing == ISB_PACK_F32)
         multiply_by_chains(product, ISB_PACK_F32);

@@ -11,22 +11,36 @@
 /* Inlining and unrolling turn arrays of vectors into registers. Sanitizers keep them in memory
  * regardless, and would only take minutes longer to compile. Checking the index of each part of a
  * vector would also double the tests' time; its addresses are still checked. */
-#ifdef __SANITIZE_ADDRESS__
+#if defined __SANITIZE_ADDRESS__ || defined COMPACT_KERNELS
 #define KERNEL_INLINE static inline
-#define VEC_INLINE static inline __attribute__((always_inline, no_sanitize("undefined")))
-#define UNCHECKED __attribute__((no_sanitize("address", "undefined")))
-#define CHECK_BYTE(pointer) (void)*(const volatile char *)(pointer)
 enum {
     WHOLLY = 1
 };
 #else
 #define KERNEL_INLINE static inline __attribute__((always_inline))
-#define VEC_INLINE KERNEL_INLINE
-#define UNCHECKED
-#define CHECK_BYTE(pointer)
 enum {
     WHOLLY = 32
 };
+#endif
+
+/* UNCHECKED is for hot functions that touch no memory, or whose callers check all that they touch.
+ */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+
+#define VEC_INLINE static inline __attribute__((always_inline, no_sanitize("undefined")))
+#define UNCHECKED __attribute__((no_sanitize("address", "undefined")))
+
+static __attribute__((noinline, unused)) void check_bytes(const void *first, size_t n_bytes)
+{
+    const volatile char *bad = __asan_region_is_poisoned((void *)first, n_bytes);
+    if (bad)
+        (void)*bad;
+}
+#else
+#define VEC_INLINE static inline __attribute__((always_inline))
+#define UNCHECKED
+#define check_bytes(first, n_bytes) ((void)0)
 #endif
 
 enum {
