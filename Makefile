@@ -29,10 +29,13 @@ packages:
 demo: packages all
 	@scripts/demo $(BUILD)/isobatch $(DEMO_MODEL)
 
+# uv is several times faster than pip, but ignores pip's settings, such as a mirror.
 $(VENV)/installed: requirements-dev.txt
 	@scripts/packages python
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --no-compile -r requirements-dev.txt
+	$(VENV)/bin/pip install --quiet uv==0.14.0 && \
+	    $(VENV)/bin/uv pip install --quiet --no-cache --python $(VENV)/bin/python -r $< || \
+	    $(VENV)/bin/pip install --quiet --no-compile -r $<
 	@touch $@
 
 test-build:

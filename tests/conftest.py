@@ -1,5 +1,6 @@
 """Fixtures for every Python test. ISOBATCH_BUILD names the build folder (default: build/)."""
 
+import gc
 import json
 import os
 import subprocess
@@ -15,6 +16,8 @@ for sanitizer in ("ASAN", "UBSAN"):
     os.environ.setdefault(f"{sanitizer}_OPTIONS", "exitcode=99")
 # JAX would take most of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# PyTorch and transformers make millions of objects, which the collector would keep visiting.
+gc.set_threshold(50_000)
 
 
 class Command:
@@ -97,3 +100,7 @@ def pytest_collection_modifyitems(config, items):
         # Python cannot load a sanitized library.
         if "real_model" in item.fixturenames or item.path.parent == ROOT / "tests/python":
             item.add_marker("heavy")
+
+
+def pytest_collection_finish():
+    gc.freeze()
