@@ -60,6 +60,7 @@ def main() -> None:
     flags = parser.parse_args()
     n_seqs, n_tokens = flags.sequences, flags.tokens
     options: Any = dict(device=flags.device, cache_tokens=n_seqs * (n_tokens + 128))
+    options["speculate"] = "off"
     rule = {"json": SCHEMA}
     with LLM(flags.model, tokenizer=flags.tokenizer, random_weights=True, **options) as llm:
         time_run(llm, n_seqs, 8, 0, structured_outputs=rule)  # indexes the tokens, captures graphs

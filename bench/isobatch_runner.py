@@ -43,6 +43,7 @@ class Runner:
             threads=threads,
             cache_tokens=cache_tokens,
             no_prefix_cache=not workload.decode_only,
+            speculate=_structs.SPECULATE_OFF,
         )
         self.engine = Engine(model, options)
 

@@ -57,8 +57,10 @@ def main() -> None:
         random_weights=given.random_weights,
         cache_tokens=cache_tokens,
         no_prefix_cache=True,
+        speculate="off",
     )
     flags = ["--model", given.model, "--device", given.device, "--cache-tokens", str(cache_tokens)]
+    flags += ["--speculate", "off"]
     flags += ["--no-prefix-cache", "--quiet", *["--random-weights"] * given.random_weights]
 
     ours, theirs, n_tokens = [], [], given.sequences * given.new_tokens

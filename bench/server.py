@@ -110,7 +110,8 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=3 * CLIENTS)
     parser.add_argument("--memory-requests", type=int, default=10_000)
     arguments, more = parser.parse_known_args()
-    flags = ["--model", arguments.model, "--max-batch", str(CLIENTS), "--quiet", *more]
+    flags = ["--model", arguments.model, "--max-batch", str(CLIENTS), "--quiet"]
+    flags += ["--speculate", "off", *more]
 
     requests = make_requests(arguments.requests, range(8, 64), NEW_TOKENS)
     offline, served = [], []

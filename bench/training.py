@@ -119,7 +119,9 @@ def main() -> None:
         def random_ids(*shape: int, vocab_size: int = model.config.vocab_size) -> Any:
             return torch.randint(vocab_size, shape, device=flags.device)
 
-        with Policy(model, dtype="bf16", tokenizer=False, cache_tokens=32768) as policy:
+        with Policy(
+            model, dtype="bf16", tokenizer=False, cache_tokens=32768, speculate="off"
+        ) as policy:
             print(f"{name} on {policy._info.device_name.decode()}", flush=True)
             measure_gap(model, policy, random_ids(8, 16).tolist())
             measure_pass(model, policy, random_ids(flags.batch, flags.length + 1), flags.repeats)

@@ -16,6 +16,8 @@ isb_add_test(same/states.c test_engines)
 isb_add_test(same/windows.c test_engines)
 isb_add_test(same/shared_scores.c test_engines)
 isb_add_test(same/schedules.c test_engines)
+isb_add_test(same/drafts.c test_engines)
+isb_add_test(unit/drafts.c isb_engine)
 
 # The same schedules must catch a back end whose sums depend on the batch.
 add_library(split_sums OBJECT support/split_sums.c)

@@ -489,6 +489,9 @@ typedef struct isb_request {
     /* NULL, or bans the tokens that would break it. A completion that ends with ISB_STOP then
      * satisfies it: end tokens and stop strings count only where it is satisfied. */
     const isb_rule *rule;
+
+    /* For checks, under ISB_SPECULATE_ALWAYS: the draft of each token of the completion. */
+    isb_token_list drafts;
 } isb_request;
 
 /* Fills a request whose `size` is set: first from the model's generation_config.json, then with
@@ -605,6 +608,15 @@ ISB_API const isb_answer_part *isb_answer_parser_part(const isb_answer_parser *p
 /* A queue of requests, a cache and the threads or stream that run them. */
 typedef struct isb_engine isb_engine;
 
+/* A step may also run drafts, which are guesses at a sequence's next tokens, and so give it
+ * several. They come from a draft model, or from the text of the sequence and its sibling samples:
+ * those of one group, salt, seed and prompt that were submitted in a row. */
+typedef enum isb_speculate {
+    ISB_SPECULATE_AUTO, /* where that saves time, by the clock: the number of steps then varies */
+    ISB_SPECULATE_OFF,
+    ISB_SPECULATE_ALWAYS, /* for checks: up to four drafts a step, whatever they cost */
+} isb_speculate;
+
 /* None of these changes one bit of a result. */
 typedef struct isb_engine_options {
     size_t size;
@@ -617,6 +629,10 @@ typedef struct isb_engine_options {
     bool poison; /* for checks: fill padding and every page with NaN before it is used */
     /* Without cache_tokens: the cache takes no more memory than this, though more be free. */
     int64_t max_cache_bytes;
+    int64_t speculate; /* an isb_speculate */
+    /* NULL, or a smaller model with the same tokenizer. It must outlive the engine. If it sleeps,
+     * the engine does without it from then on. */
+    const isb_model *draft_model;
 } isb_engine_options;
 
 /* The engine keeps `model`, which must outlive it. */
@@ -648,7 +664,7 @@ ISB_API bool isb_engine_busy(const isb_engine *engine);
  * every request in the engine fails with it. */
 ISB_API isb_status isb_engine_step(isb_engine *engine, isb_error *err);
 
-/* Gives, one per call and then NULL, the requests that gained a token or finished in the last
+/* Gives, one per call and then NULL, the requests that gained tokens or finished in the last
  * step. A result and what it points to last until the next step; what was not read by then is
  * dropped. */
 ISB_API const isb_result *isb_engine_next_result(isb_engine *engine);
@@ -687,6 +703,10 @@ typedef struct isb_engine_stats {
     uint64_t n_shared_keys;
 
     uint64_t window_tokens_held; /* now: as cache_tokens_held, in layers with a sliding window */
+
+    /* Since the engine was created: the drafts that steps ran, and those that were right. */
+    uint64_t n_drafted_tokens;
+    uint64_t n_accepted_tokens;
 } isb_engine_stats;
 
 /* Lives as long as the engine, and is brought up to date by each call of this function. */

@@ -98,8 +98,11 @@ def _keep_within(request: Any, max_length: int) -> None:
 
 
 class Engine:
-    def __init__(self, model: Model, options: Any, max_length: int | None = None) -> None:
-        self._model = model
+    def __init__(
+        self, model: Model, options: Any, max_length: int | None = None, draft: Model | None = None
+    ) -> None:
+        self._model, self._draft = model, draft
+        options.draft_model = draft and draft.pointer
         self._max_length = None if max_length == model.info.context_tokens else max_length
         self._pointer = create("engine_create", model.pointer, byref(options))
         self._in_flight: dict[int, _InFlight] = {}
@@ -115,6 +118,12 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._in_flight)
+
+    @property
+    def stats(self) -> Any:
+        """Its isb_engine_stats, as they are now."""
+        describe = function("engine_describe", POINTER(_structs.EngineStats), quick=True)
+        return _structs.EngineStats.from_buffer_copy(describe(self._pointer).contents)
 
     def submit(self, order: Order) -> None:
         given = c_uint64()

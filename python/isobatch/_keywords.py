@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from isobatch import _structs
 from isobatch._library import integer
 from isobatch._model import Model
 
@@ -100,16 +101,23 @@ def read_logprobs_mode(mode: str) -> str:
     return _LOGPROBS_MODES.get(mode, mode)
 
 
+def read_speculate(mode: str) -> int:
+    if mode not in ("auto", "off"):
+        raise ValueError(f'speculate is "{mode}", not auto or off')
+    return _structs.SPECULATE_AUTO if mode == "auto" else _structs.SPECULATE_OFF
+
+
 def check_memory_share(share: float | None) -> None:
     if share is not None and not 0 < share <= 1:
         raise ValueError(f"gpu_memory_utilization is {share}, but must be above 0 and at most 1")
 
 
-def cache_bytes(model: Model, share: float | None) -> int:
+def cache_bytes(model: Model, share: float | None, draft: Model | None = None) -> int:
     """What the weights leave of that share of the GPU's memory. 0 is no limit."""
     if share is None or not model.info.device_bytes:
         return 0
     n_bytes, n_taken = int(share * model.info.device_bytes), int(model.info.weight_bytes)
+    n_taken += draft.info.weight_bytes if draft else 0
     if n_bytes <= n_taken:
         raise MemoryError(
             f"gpu_memory_utilization={share} allows {n_bytes / 1e9:.1f} GB, "

@@ -80,6 +80,10 @@ class LLM:
     get. Others of vLLM's keywords are accepted where they ask for nothing.
     """
 
+    _is_given_its_weights = (
+        False  # its random ones then only stand in, and a draft model's are real
+    )
+
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -101,6 +105,8 @@ class LLM:
         pad_to: int = 0,
         cache_tokens: int = 0,
         no_prefix_cache: bool = False,
+        speculate: str = "auto",
+        draft_model: str | os.PathLike[str] | None = None,
         use_tqdm: bool | None = None,
         seed: int | None = None,
         revision: str | None = None,
@@ -153,9 +159,11 @@ class LLM:
             no_prefix_cache=_keywords.either(
                 "no_prefix_cache", no_prefix_cache, "enable_prefix_caching", caches_nothing
             ),
+            speculate=_keywords.read_speculate(speculate),
         )
         release_postponed()
         self._loaded: Model | None = None
+        self._draft: Model | None = None
         self._worker = worker = Worker()
         self._stop = weakref.finalize(self, release, worker.close)
         bar = ProgressBar(use_tqdm)
@@ -171,8 +179,16 @@ class LLM:
             )
             _keywords.check_quantization(self._model, quantization)
             self._max_length = _keywords.longest_sequence(self._model, max_model_len)
+            if draft_model is not None and speculate != "off":
+                is_random = random_weights and not self._is_given_its_weights
+                drafting = model_options(self.device, "auto", is_random, {}, 0)
+                fill(drafting, max_context=self._max_length)
+                with named("draft_model"):
+                    self._draft = worker.run_alone(
+                        lambda: Model(draft_model, None, drafting, report)
+                    )
             most = kv_cache_memory_bytes or _keywords.cache_bytes(
-                self._model, gpu_memory_utilization
+                self._model, gpu_memory_utilization, self._draft
             )
             fill(self._limits, max_cache_bytes=most)
             self.wake_up()
@@ -187,7 +203,7 @@ class LLM:
     def close(self) -> None:
         """Frees the memory now. Calls in flight raise RuntimeError."""
         self._stop()
-        self._loaded = None
+        self._loaded = self._draft = None
 
     def __enter__(self) -> "LLM":
         return self
@@ -409,6 +425,15 @@ class LLM:
         worker = self._worker
         return worker.run_alone(lambda: not worker.engine or worker.engine.reset_prefix_cache())
 
+    def metrics(self) -> dict[str, int]:
+        """Waits for requests in flight, and gives counts since the LLM was made or last woke."""
+        worker = self._worker
+        stats = worker.run_alone(
+            lambda: worker.engine.stats if worker.engine else _structs.EngineStats()
+        )
+        names = "steps", "generated_tokens", "drafted_tokens", "accepted_tokens"
+        return {name: getattr(stats, f"n_{name}") for name in names}
+
     def sleep(self, level: int = 1) -> None:
         """Waits for requests in flight, frees the cache and moves a GPU's weights to the host.
 
@@ -416,10 +441,12 @@ class LLM:
         """
         if level not in (1, 2):
             raise ValueError(f"level is {level}, not 1 or 2")
-        model, worker = self._model, self._worker
+        model, draft, worker = self._model, self._draft, self._worker
 
         def lend() -> None:
             worker.drop_engine()
+            if draft:
+                call("model_sleep", draft.pointer)
             if level == 1:
                 call("model_sleep", model.pointer)
             else:
@@ -432,11 +459,14 @@ class LLM:
         if tags is not None and not set(tags) <= {"weights", "kv_cache"}:
             raise ValueError(f'tags is {tags}, and may hold "weights" and "kv_cache"')
         model, worker, limits, length = self._model, self._worker, self._limits, self._max_length
+        draft = self._draft
 
         def take_back() -> None:
             call("model_wake", model.pointer)
+            if draft:
+                call("model_wake", draft.pointer)
             if not worker.engine and (tags is None or "kv_cache" in tags):
-                worker.engine = Engine(model, limits, length)
+                worker.engine = Engine(model, limits, length, draft)
 
         worker.run_alone(take_back)
 

@@ -16,6 +16,7 @@ from ctypes import (
 from isobatch._library import SIZE, Error, fields, struct
 
 UNFINISHED, STOP, LENGTH, CANCELLED, FAILED = range(5)  # isb_finish
+SPECULATE_AUTO, SPECULATE_OFF, SPECULATE_ALWAYS = range(3)  # isb_speculate
 
 ProgressFunction = CFUNCTYPE(c_bool, c_void_p, c_char_p, c_uint64, c_uint64)
 _PROGRESS = fields(ProgressFunction, "progress") + fields(c_void_p, "progress_user")
@@ -75,6 +76,7 @@ NamedTensor = struct(
 LayerRecord = struct("isb_layer_record", fields(c_void_p, "inputs experts"))
 TokenValue = struct("isb_token_value", fields(c_int32, "token"), fields(c_float, "value"))
 String = struct("isb_string", fields(c_void_p, "text"), fields(c_size_t, "n_bytes"))
+TokenList = struct("isb_token_list", fields(c_void_p, "ids"), fields(c_size_t, "n_ids"))
 Request = struct(
     "isb_request",
     SIZE,
@@ -113,6 +115,7 @@ Request = struct(
     fields(POINTER(LayerRecord), "records"),
     fields(c_size_t, "first_record_row"),
     fields(c_void_p, "rule"),
+    fields(TokenList, "drafts"),
 )
 ParsedRequest = struct(
     "isb_parsed_request",
@@ -152,5 +155,17 @@ EngineOptions = struct(
     fields(c_int32, "threads max_batch max_step_tokens pad_to"),
     fields(c_int64, "cache_tokens"),
     fields(c_bool, "no_prefix_cache poison"),
-    fields(c_int64, "max_cache_bytes"),
+    fields(c_int64, "max_cache_bytes speculate"),
+    fields(c_void_p, "draft_model"),
+)
+EngineStats = struct(
+    "isb_engine_stats",
+    fields(c_int32, "threads max_batch max_step_tokens page_tokens"),
+    fields(c_int64, "cache_tokens"),
+    fields(c_uint64, "n_waiting n_running cache_tokens_held n_steps n_computed_tokens"),
+    fields(c_uint64, "n_generated_tokens n_padding_tokens n_mixed_steps n_prompt_cuts"),
+    fields(c_uint64, "n_page_crossings n_preemptions n_prefix_hit_tokens n_graph_replays"),
+    fields(c_int32, "state_slots"),
+    fields(c_uint64, "n_snapshots_taken n_shared_keys window_tokens_held"),
+    fields(c_uint64, "n_drafted_tokens n_accepted_tokens"),
 )

@@ -47,7 +47,8 @@ typedef struct isb_device {
     int32_t max_batch;
     int32_t max_step_tokens;
     int32_t max_logit_rows;
-    bool commits_lazily; /* allocated memory costs nothing until it is written */
+    int32_t balanced_rows; /* about so many take as long to multiply as the weights to read */
+    bool commits_lazily;   /* allocated memory costs nothing until it is written */
 } isb_device;
 
 typedef struct isb_runner {

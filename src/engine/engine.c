@@ -1,5 +1,6 @@
 /* The public engine: takes requests, runs steps and hands out results. */
 #include "base/memory.h"
+#include "engine/drafts/speculation.h"
 #include "engine/flight.h"
 #include "engine/footprint.h"
 #include "engine/request.h"
@@ -16,6 +17,7 @@ struct isb_engine {
     isb_jobs jobs;
     isb_footprint footprint;
     isb_flight flight;
+    isb_speculation speculation;
     uint64_t last_id;
     uint64_t n_changes, n_sleeps; /* the model's, as last seen and when the engine was created */
 
@@ -36,6 +38,8 @@ static isb_status fill_engine(isb_engine *engine, isb_error *err)
                                ISB_ROUND_UP(options->max_step_tokens, options->pad_to),
                                options->max_batch, &engine->forward, err));
     isb_forward_info limits = isb_forward_describe(engine->forward);
+    ISB_TRY(isb_speculation_init(&engine->speculation, model, options, engine->forward,
+                                 &engine->jobs, &engine->stats, err));
 
     const struct isb_cache *cache = NULL;
     isb_cache_size size = isb_size_cache(options, &model->info, engine->forward);
@@ -120,6 +124,7 @@ void isb_engine_destroy(isb_engine *engine)
     for (isb_job *job; (job = isb_jobs_first(&engine->jobs));)
         make_leave(engine, job, ISB_CANCELLED);
     destroy_queue(&engine->leaving);
+    isb_speculation_release(&engine->speculation);
     isb_pages_release(&engine->jobs.pool);
     isb_windows_release(&engine->jobs.windows);
     isb_slots_release(&engine->jobs.slots);
@@ -161,7 +166,9 @@ isb_status isb_engine_submit(isb_engine *engine, const isb_request *request, uin
     if (sequence->job.first_logit >= sequence->job.n_tokens) {
         sequence->leaves_as = ISB_LENGTH;
         TAILQ_INSERT_TAIL(&engine->leaving, &sequence->job, link);
-    } else if (!isb_jobs_add(&engine->jobs, &sequence->job, whole.group, whole.cache_salt)) {
+    } else if (isb_jobs_add(&engine->jobs, &sequence->job, whole.group, whole.cache_salt)) {
+        isb_speculation_admit(&engine->speculation, sequence);
+    } else {
         isb_sequence_destroy(sequence);
         return isb_fail_memory(err);
     }
@@ -238,15 +245,16 @@ static bool plan(isb_engine *engine, isb_flight *flight)
 static void commit(isb_engine *engine, isb_flight *flight)
 {
     isb_flight_commit(flight);
+    isb_speculation_settle(&engine->speculation, flight);
     int32_t n_decoding = 0;
     for (const isb_piece *piece = flight->pieces; piece < flight->pieces + flight->n_pieces;
          piece++) {
         isb_sequence *sequence = (isb_sequence *)piece->job;
-        bool sampled = sequence->has_new_token;
+        bool sampled = sequence->n_new_tokens > 0;
         bool finished = sequence->result.finish != ISB_UNFINISHED;
         n_decoding += (size_t)piece->start >= sequence->result.n_prompt_tokens;
-        engine->stats.n_generated_tokens += sampled;
-        sequence->has_new_token = false;
+        engine->stats.n_generated_tokens += (uint64_t)sequence->n_new_tokens;
+        sequence->n_new_tokens = 0;
         if (finished)
             isb_jobs_remove(&engine->jobs, piece->job);
         if (finished || (sampled && !sequence->final_only))
@@ -263,10 +271,15 @@ static isb_status run_step(isb_engine *engine, isb_error *err)
     isb_flight *flight = &engine->flight;
     if (!plan(engine, flight))
         return ISB_OK;
-    ISB_TRY(isb_flight_launch(flight, err));
-    ISB_TRY(isb_flight_collect(flight, err));
-    commit(engine, flight);
-    return ISB_OK;
+    ISB_TRY(isb_speculation_draft(&engine->speculation, flight, err));
+    isb_status status = isb_flight_launch(flight, err);
+    if (status == ISB_OK)
+        status = isb_flight_collect(flight, err);
+    if (status == ISB_OK)
+        commit(engine, flight);
+    else
+        isb_speculation_abandon(&engine->speculation, flight);
+    return status;
 }
 
 isb_status isb_engine_step(isb_engine *engine, isb_error *err)

@@ -101,10 +101,11 @@ static void pack_step(isb_flight *flight)
     flight->step.n_kept = 0;
     for (int32_t i = 0; i < flight->n_pieces; i++) {
         const isb_piece *piece = &flight->pieces[i];
+        int32_t n_rows = piece->n_tokens + piece->n_drafts;
         memcpy(flight->tokens + n_tokens, piece->job->tokens + piece->start,
-               (size_t)piece->n_tokens * sizeof *flight->tokens);
+               (size_t)n_rows * sizeof *flight->tokens);
         keep_piece(flight, piece, n_tokens);
-        n_tokens += piece->n_tokens;
+        n_tokens += n_rows;
         flight->cu_seqlens[i + 1] = n_tokens;
         flight->start_positions[i] = piece->start;
         flight->page_tables[i] = piece->job->pages;
@@ -115,54 +116,112 @@ static void pack_step(isb_flight *flight)
     flight->step.n_rows = ISB_ROUND_UP(n_tokens, flight->options->pad_to);
 }
 
-static isb_status read_logits(isb_flight *flight, isb_error *err)
+static isb_sequence *sequence_of(const isb_row_owner *owner)
 {
+    return (isb_sequence *)owner->piece->job;
+}
+
+/* How many drafts the row counts on. */
+static int32_t depth_of(const isb_row_owner *owner)
+{
+    return owner->position + 1 - owner->piece->start - owner->piece->n_tokens;
+}
+
+static bool is_void(const isb_row_owner *owner)
+{
+    return depth_of(owner) > owner->piece->n_standing;
+}
+
+static isb_status read_logits(isb_flight *flight, int32_t row, isb_error *err)
+{
+    isb_row_owner *owner = &flight->owners[row];
+    const isb_sequence *sequence = sequence_of(owner);
     size_t vocab_size = (size_t)flight->vocab_size;
-    for (int32_t row = 0; row < flight->sampling.n_rows; row++) {
-        isb_row_owner *owner = &flight->owners[row];
-        float *kept = owner->sequence->prompt_logits;
-        if (!owner->sequence->digests && !kept)
-            continue;
-        float *logits = kept ? kept + (size_t)owner->position * vocab_size : flight->host_logits;
-        ISB_TRY(isb_forward_read_logits(flight->forward, row, logits, err));
-        if (owner->sequence->digests)
-            owner->digest = XXH3_64bits(logits, vocab_size * sizeof(float));
-    }
+    float *kept = sequence->prompt_logits;
+    if (is_void(owner) || (!sequence->digests && !kept))
+        return ISB_OK;
+    float *logits = kept ? kept + (size_t)owner->position * vocab_size : flight->host_logits;
+    ISB_TRY(isb_forward_read_logits(flight->forward, row, logits, err));
+    if (sequence->digests)
+        owner->digest = XXH3_64bits(logits, vocab_size * sizeof(float));
     return ISB_OK;
 }
 
-static isb_status launch_sampling(isb_flight *flight, isb_error *err)
-{
-    isb_forward_logits(flight->forward, flight->step_rows, flight->sampling.n_rows);
-    ISB_TRY(read_logits(flight, err));
-    isb_forward_sample(flight->forward, &flight->sampling);
-    return ISB_OK;
-}
-
-static isb_status add_row(isb_flight *flight, isb_sequence *sequence, int32_t position,
-                          int32_t step_row, isb_error *err)
+/* False if the row must wait for the next run. */
+static bool add_to_run(isb_flight *flight, const isb_row_owner *owner)
 {
     isb_sampling *sampling = &flight->sampling;
-    isb_forward_info limits = isb_forward_describe(flight->forward);
-    isb_sample_row row = isb_sequence_sample_row(sequence, position);
-    if (sampling->n_rows == limits.max_logit_rows ||
-        sampling->n_adjustments + row.n_adjustments > limits.max_adjustments) {
-        ISB_TRY(launch_sampling(flight, err));
-        ISB_TRY(isb_flight_collect(flight, err));
-        isb_flight_commit(flight);
+    isb_sequence *sequence = sequence_of(owner);
+    if (is_void(owner)) {
+        flight->sample_rows[sampling->n_rows++] = (isb_sample_row){.forced_token = 0, .top_p = 1};
+        return true;
     }
+    if (!isb_sequence_can_sample(sequence, owner->position))
+        return false;
+    isb_sample_row row = isb_sequence_sample_row(sequence, owner->position);
+    if (sampling->n_adjustments + row.n_adjustments >
+        isb_forward_describe(flight->forward).max_adjustments)
+        return false;
     size_t n_words = (size_t)isb_mask_words(flight->vocab_size);
     if (row.mask)
         row.mask = memcpy(flight->masks + (size_t)sampling->n_rows * n_words, row.mask,
                           n_words * sizeof *row.mask);
     row.first_adjustment = sampling->n_adjustments;
     if (row.n_adjustments > 0)
-        row.n_adjustments =
-            isb_sequence_adjust(sequence, position, flight->adjustments + row.first_adjustment);
+        row.n_adjustments = isb_sequence_adjust(sequence, owner->position,
+                                                flight->adjustments + row.first_adjustment);
     sampling->n_adjustments += row.n_adjustments;
-    flight->owners[sampling->n_rows] = (isb_row_owner){sequence, position, 0};
-    flight->step_rows[sampling->n_rows] = step_row;
     flight->sample_rows[sampling->n_rows++] = row;
+    return true;
+}
+
+static isb_status launch_run(isb_flight *flight, isb_error *err)
+{
+    while (flight->first_row < flight->n_rows && is_void(&flight->owners[flight->first_row]))
+        flight->first_row++;
+    for (int32_t row = flight->first_row;
+         row < flight->n_rows && add_to_run(flight, &flight->owners[row]); row++)
+        ISB_TRY(read_logits(flight, row, err));
+    if (flight->sampling.n_rows > 0)
+        isb_forward_sample(flight->forward, flight->first_row, &flight->sampling);
+    return ISB_OK;
+}
+
+static isb_status launch_batch(isb_flight *flight, isb_error *err)
+{
+    isb_forward_logits(flight->forward, flight->step_rows, flight->n_rows);
+    return launch_run(flight, err);
+}
+
+static isb_status add_row(isb_flight *flight, int32_t seq, int32_t index, isb_error *err)
+{
+    if (flight->n_rows == isb_forward_describe(flight->forward).max_logit_rows) {
+        ISB_TRY(launch_batch(flight, err));
+        ISB_TRY(isb_flight_collect(flight, err));
+        isb_flight_commit(flight);
+        flight->n_rows = flight->first_row = 0;
+    }
+    isb_piece *piece = &flight->pieces[seq];
+    flight->owners[flight->n_rows] = (isb_row_owner){piece, piece->start + index, 0};
+    flight->step_rows[flight->n_rows++] = flight->cu_seqlens[seq] + index;
+    return ISB_OK;
+}
+
+/* Drafts come last, by their depth, so that those that must wait take as few runs as they can. */
+static isb_status add_rows(isb_flight *flight, isb_error *err)
+{
+    int32_t most_drafts = 0;
+    for (int32_t seq = 0; seq < flight->n_pieces; seq++) {
+        const isb_piece *piece = &flight->pieces[seq];
+        for (int32_t i = ISB_MAX(piece->job->first_logit - piece->start, 0); i < piece->n_tokens;
+             i++)
+            ISB_TRY(add_row(flight, seq, i, err));
+        most_drafts = ISB_MAX(most_drafts, piece->n_drafts);
+    }
+    for (int32_t i = 0; i < most_drafts; i++)
+        for (int32_t seq = 0; seq < flight->n_pieces; seq++)
+            if (i < flight->pieces[seq].n_standing)
+                ISB_TRY(add_row(flight, seq, flight->pieces[seq].n_tokens + i, err));
     return ISB_OK;
 }
 
@@ -185,12 +244,16 @@ static void start_masks(isb_flight *flight)
 isb_status isb_flight_launch(isb_flight *flight, isb_error *err)
 {
     const isb_piece *end = flight->pieces + flight->n_pieces;
+    flight->n_rows = flight->first_row = 0;
     flight->sampling.n_rows = flight->sampling.n_adjustments = 0;
     start_masks(flight);
     pack_step(flight);
     for (const isb_piece *piece = flight->pieces; piece < end; piece++)
         if (piece->restore_from != ISB_NO_SLOT)
             isb_cache_copy_slot(flight->cache, piece->job->slot, piece->restore_from);
+    for (const isb_piece *piece = flight->pieces; piece < end; piece++)
+        if (piece->backup != ISB_NO_SLOT)
+            isb_cache_copy_slot(flight->cache, piece->backup, piece->job->slot);
     isb_status launched =
         isb_forward_launch(flight->forward, &flight->step, flight->options->poison, err);
     isb_maskers_finish(flight->maskers);
@@ -198,21 +261,20 @@ isb_status isb_flight_launch(isb_flight *flight, isb_error *err)
     for (const isb_piece *piece = flight->pieces; piece < end; piece++)
         if (piece->save_to != ISB_NO_SLOT)
             isb_cache_copy_slot(flight->cache, piece->save_to, piece->job->slot);
-
-    for (int32_t seq = 0; seq < flight->n_pieces; seq++) {
-        const isb_piece *piece = &flight->pieces[seq];
-        int32_t first_wanted = ISB_MAX(piece->job->first_logit - piece->start, 0);
-        for (int32_t i = first_wanted; i < piece->n_tokens; i++)
-            ISB_TRY(add_row(flight, (isb_sequence *)piece->job, piece->start + i,
-                            flight->cu_seqlens[seq] + i, err));
-    }
-    return flight->sampling.n_rows > 0 ? launch_sampling(flight, err) : ISB_OK;
+    ISB_TRY(add_rows(flight, err));
+    return flight->n_rows > 0 ? launch_batch(flight, err) : ISB_OK;
 }
 
 isb_status isb_flight_collect(isb_flight *flight, isb_error *err)
 {
-    return isb_forward_collect(flight->forward, flight->sampling.n_rows ? &flight->sampling : NULL,
-                               err);
+    const isb_sampling *sampling = &flight->sampling;
+    for (;;) {
+        ISB_TRY(isb_forward_collect(flight->forward, sampling->n_rows ? sampling : NULL, err));
+        if (flight->first_row + sampling->n_rows == flight->n_rows)
+            return ISB_OK;
+        isb_flight_commit(flight);
+        ISB_TRY(launch_run(flight, err));
+    }
 }
 
 static void deliver(const isb_flight *flight, isb_sequence *sequence, int32_t position,
@@ -223,17 +285,34 @@ static void deliver(const isb_flight *flight, isb_sequence *sequence, int32_t po
         isb_sequence_accept(sequence, outcome);
 }
 
+/* Compares the token that a row has just given with the draft in the next row of the step. */
+static void check_draft(const isb_flight *flight, int32_t row)
+{
+    const isb_row_owner *owner = &flight->owners[row];
+    const isb_sequence *sequence = sequence_of(owner);
+    int32_t depth = depth_of(owner);
+    if (depth >= 0 && depth < owner->piece->n_standing &&
+        (sequence->result.finish != ISB_UNFINISHED ||
+         sequence->tokens[owner->position + 1] != flight->tokens[flight->step_rows[row] + 1]))
+        owner->piece->n_standing = depth;
+}
+
 void isb_flight_commit(isb_flight *flight)
 {
     isb_sampling *sampling = &flight->sampling;
-    for (int32_t row = 0; row < sampling->n_rows; row++) {
-        const isb_row_owner *owner = &flight->owners[row];
-        isb_job *job = &owner->sequence->job;
+    for (int32_t i = 0; i < sampling->n_rows; i++) {
+        const isb_row_owner *owner = &flight->owners[flight->first_row + i];
+        isb_sequence *sequence = sequence_of(owner);
+        isb_job *job = &sequence->job;
+        if (is_void(owner))
+            continue;
         for (isb_outcome inherited; isb_scores_inherit(flight->pool, job, &inherited);)
-            deliver(flight, owner->sequence, job->scoring.next_inherited - 1, inherited);
-        const isb_token_value *top = sampling->top + (size_t)row * ISB_MAX_TOP_LOGPROBS;
-        deliver(flight, owner->sequence, owner->position,
-                (isb_outcome){sampling->chosen[row], top, owner->digest});
+            deliver(flight, sequence, job->scoring.next_inherited - 1, inherited);
+        const isb_token_value *top = sampling->top + (size_t)i * ISB_MAX_TOP_LOGPROBS;
+        deliver(flight, sequence, owner->position,
+                (isb_outcome){sampling->chosen[i], top, owner->digest});
+        check_draft(flight, flight->first_row + i);
     }
+    flight->first_row += sampling->n_rows;
     sampling->n_rows = sampling->n_adjustments = 0;
 }

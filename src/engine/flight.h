@@ -9,7 +9,7 @@
 
 /* Where a row of logits came from. */
 typedef struct isb_row_owner {
-    isb_sequence *sequence;
+    isb_piece *piece;
     int32_t position;
     uint64_t digest;
 } isb_row_owner;
@@ -30,13 +30,16 @@ typedef struct isb_flight {
     int32_t *tokens, *cu_seqlens, *start_positions, *slots;
     const int32_t **page_tables, **window_tables;
 
+    /* A batch of logits. Its rows are sampled in runs, and `sampling` is that from first_row on. */
+    isb_row_owner *owners;
+    int32_t *step_rows;
+    int32_t n_rows, first_row;
+
     isb_sampling sampling; /* points at the next three, and owns its outcomes */
     isb_sample_row *sample_rows;
     isb_adjustment *adjustments;
     uint32_t *masks;
     isb_maskers *maskers;
-    isb_row_owner *owners;
-    int32_t *step_rows;
     float *host_logits; /* one row, to hash */
 } isb_flight;
 
@@ -50,10 +53,10 @@ void isb_flight_release(isb_flight *flight);
  * text never holds them all: all but the last such batch are collected and committed here. */
 isb_status isb_flight_launch(isb_flight *flight, isb_error *err);
 
-/* Waits for it. */
+/* Waits for it. Where rows depend on the outcomes of others, it commits those and goes on. */
 isb_status isb_flight_collect(isb_flight *flight, isb_error *err);
 
-/* Hands each sequence its outcomes, which may finish it. */
+/* Hands each sequence its outcomes, which may finish it, and finds which drafts were wrong. */
 void isb_flight_commit(isb_flight *flight);
 
 #endif

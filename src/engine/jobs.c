@@ -115,10 +115,12 @@ isb_job *isb_jobs_first(const isb_jobs *jobs)
     return TAILQ_FIRST(group->n_running > 0 ? &group->running : &group->waiting);
 }
 
-void isb_jobs_take_pages(isb_jobs *jobs, isb_job *job)
+void isb_jobs_fit_pages(isb_jobs *jobs, isb_job *job, int32_t n_tokens)
 {
-    for (; job->n_pages < isb_pages_for(jobs, job->n_tokens); job->group->n_pages++)
+    for (; job->n_pages < isb_pages_for(jobs, n_tokens); job->group->n_pages++)
         job->pages[job->n_pages++] = isb_pages_take(&jobs->pool);
+    for (; job->n_pages > isb_pages_for(jobs, n_tokens); job->group->n_pages--)
+        isb_pages_drop(&jobs->pool, job->pages[--job->n_pages]);
 }
 
 void isb_jobs_start(isb_jobs *jobs, isb_job *job, int32_t n_shared)
@@ -133,7 +135,7 @@ void isb_jobs_start(isb_jobs *jobs, isb_job *job, int32_t n_shared)
     group->n_pages += n_shared;
     for (; job->n_pages < n_shared; job->n_pages++)
         isb_pages_hold(&jobs->pool, job->pages[job->n_pages]);
-    isb_jobs_take_pages(jobs, job);
+    isb_jobs_fit_pages(jobs, job, job->n_tokens);
     isb_windows_start(&jobs->windows, &job->window);
 }
 

@@ -97,8 +97,8 @@ isb_job *isb_jobs_first(const isb_jobs *jobs);
 /* Starts a group's first waiting job, which has its slot, lists `n_shared` pages to hold and has
  * chosen its window's. */
 void isb_jobs_start(isb_jobs *jobs, isb_job *job, int32_t n_shared);
-/* Gives a running job pages for all its tokens. They must be available. */
-void isb_jobs_take_pages(isb_jobs *jobs, isb_job *job);
+/* Gives a running job pages for `n_tokens`, and no more. They must be available. */
+void isb_jobs_fit_pages(isb_jobs *jobs, isb_job *job, int32_t n_tokens);
 /* Takes all that a group's youngest running job holds. It waits to be computed again. */
 void isb_jobs_preempt(isb_jobs *jobs, isb_job *job);
 

@@ -12,7 +12,7 @@ struct isb_tally {
     bool in_prompt;
 };
 
-static bool counts_tokens(const isb_penalties *penalties)
+bool isb_penalties_are_on(const isb_penalties *penalties)
 {
     return penalties->repetition != 1 || penalties->presence != 0 || penalties->frequency != 0;
 }
@@ -75,7 +75,7 @@ isb_status isb_penalties_init(isb_penalties *penalties, const isb_request *reque
                                  request->frequency_penalty, NULL, 0};
     size_t n_from_prompt = penalties->repetition != 1 ? (size_t)n_given : 0;
     size_t n_from_output =
-        counts_tokens(penalties) ? (size_t)ISB_MIN(max_tokens - n_given, vocab_size) : 0;
+        isb_penalties_are_on(penalties) ? (size_t)ISB_MIN(max_tokens - n_given, vocab_size) : 0;
     size_t n_banned = (size_t)ISB_MAX(vocab_size - first_banned, 0);
     size_t n_entries = n_banned + request->n_logit_bias + n_from_prompt + n_from_output + 1;
     penalties->tallies = n_entries <= INT32_MAX ? calloc(n_entries, sizeof(isb_tally)) : NULL;
@@ -98,7 +98,7 @@ void isb_penalties_release(isb_penalties *penalties)
 
 void isb_penalties_count(isb_penalties *penalties, int32_t generated_token)
 {
-    if (counts_tokens(penalties))
+    if (isb_penalties_are_on(penalties))
         tally_of(penalties, generated_token)->n_generated++;
 }
 

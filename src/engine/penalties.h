@@ -20,6 +20,8 @@ isb_status isb_penalties_init(isb_penalties *penalties, const isb_request *reque
                               isb_error *err);
 void isb_penalties_release(isb_penalties *penalties);
 
+/* Whether the tokens that are generated change any adjustment. */
+bool isb_penalties_are_on(const isb_penalties *penalties);
 void isb_penalties_count(isb_penalties *penalties, int32_t generated_token);
 
 /* Writes n_tallies adjustments. */

@@ -34,7 +34,7 @@ static void grow(isb_jobs *jobs, isb_job *job)
         if (jobs->n_running > 1 || !isb_pages_stretch(windows, windows->n_held + 1))
             isb_jobs_preempt(jobs, choose_for_growth(jobs));
     if (job->running)
-        isb_jobs_take_pages(jobs, job);
+        isb_jobs_fit_pages(jobs, job, job->n_tokens);
 }
 
 static void slide_windows(isb_jobs *jobs)

@@ -46,8 +46,11 @@ static isb_status check_lists(const isb_request *request, int32_t vocab_size, is
     if ((request->n_logit_bias && !request->logit_bias) || (request->n_stop && !request->stop) ||
         (request->n_stop_token_ids && !request->stop_token_ids) ||
         (request->n_shown_token_ids && !request->shown_token_ids) ||
+        (request->drafts.n_ids && !request->drafts.ids) ||
         (request->cache_salt.n_bytes && !request->cache_salt.text))
         return isb_fail(err, ISB_INVALID, "a list or cache_salt is NULL but counted");
+    for (size_t i = 0; i < request->drafts.n_ids; i++)
+        ISB_TRY(check_token(request->drafts.ids[i], "drafts", i, vocab_size, err));
     for (size_t i = 0; i < request->n_prompt_tokens; i++)
         ISB_TRY(check_token(request->prompt[i], "the prompt", i, vocab_size, err));
     for (size_t i = 0; i < request->n_stop_token_ids; i++)

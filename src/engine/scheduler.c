@@ -150,13 +150,25 @@ static int32_t next_snapshot(const isb_job *job)
     return 0;
 }
 
+static void remember_pages(isb_jobs *jobs, isb_job *job)
+{
+    int32_t page_tokens = jobs->pool.page_tokens;
+    while (job->n_prefix_pages < job->n_computed / page_tokens) {
+        int32_t index = job->n_prefix_pages++;
+        const int32_t *tokens = job->tokens + (ptrdiff_t)index * page_tokens;
+        int32_t known =
+            isb_pages_remember(&jobs->pool, job->pages[index], job->salt, &job->prefix, tokens);
+        isb_windows_remember(&jobs->windows, &job->window, index, job->prefix, tokens);
+        isb_scores_pass_on(&jobs->pool, job, index, known);
+    }
+}
+
 /* Adds as many tokens to a piece as its job has, and its group, the step and the window's pool can
  * spare. */
 static void extend(plan *step, isb_piece *piece)
 {
     isb_jobs *jobs = step->jobs;
     isb_job *job = piece->job;
-    int32_t page_tokens = jobs->pool.page_tokens;
     int32_t snapshot_at = next_snapshot(job);
     int32_t n_left = (snapshot_at ? snapshot_at : job->n_tokens) - job->n_computed;
     int32_t n_spare = ISB_MIN(job->group->n_spare_tokens, step->n_spare_tokens);
@@ -171,14 +183,8 @@ static void extend(plan *step, isb_piece *piece)
     step->n_spare_tokens -= n_tokens;
 
     /* Remembered at once, so that requests of one step share their common start. */
-    while (step->prefix_cache && job->n_prefix_pages < job->n_computed / page_tokens) {
-        int32_t index = job->n_prefix_pages++;
-        const int32_t *tokens = job->tokens + (ptrdiff_t)index * page_tokens;
-        int32_t known =
-            isb_pages_remember(&jobs->pool, job->pages[index], job->salt, &job->prefix, tokens);
-        isb_windows_remember(&jobs->windows, &job->window, index, job->prefix, tokens);
-        isb_scores_pass_on(&jobs->pool, job, index, known);
-    }
+    if (step->prefix_cache)
+        remember_pages(jobs, job);
 
     if (job->n_computed == snapshot_at && isb_slots_find(&jobs->slots, job->prefix) == ISB_NO_SLOT)
         piece->save_to = isb_slots_reserve_snapshot(&jobs->slots, job->prefix);
@@ -204,7 +210,8 @@ static isb_piece *next_piece(plan *step, isb_group_queue *group)
             return NULL;
         }
     }
-    step->pieces[step->n_pieces] = (isb_piece){job, job->n_computed, 0, snapshot, ISB_NO_SLOT};
+    step->pieces[step->n_pieces] =
+        (isb_piece){job, job->n_computed, 0, snapshot, ISB_NO_SLOT, .backup = ISB_NO_SLOT};
     return &step->pieces[step->n_pieces++];
 }
 
@@ -259,4 +266,56 @@ int32_t isb_plan_step(isb_jobs *jobs, bool prefix_cache, isb_engine_stats *stats
     for (int32_t i = 0; i < step.n_pieces; i++)
         count_piece(stats, &pieces[i]);
     return step.n_pieces;
+}
+
+bool isb_may_add_drafts(const isb_jobs *jobs, const isb_piece *piece)
+{
+    int32_t page_tokens = jobs->pool.page_tokens;
+    return !has_slots(jobs) ||
+           piece->start / page_tokens == (piece->start + piece->n_tokens) / page_tokens;
+}
+
+void isb_add_drafts(isb_jobs *jobs, isb_piece *piece, int32_t n_drafts)
+{
+    isb_job *job = piece->job;
+    piece->n_drafts = piece->n_standing = 0;
+    if (n_drafts == 0)
+        return;
+    piece->backup = isb_slots_borrow(&jobs->slots);
+    if (has_slots(jobs) && piece->backup == ISB_NO_SLOT)
+        return;
+    int32_t room = (job->n_pages + isb_pages_available(&jobs->pool)) * jobs->pool.page_tokens;
+    int32_t end =
+        isb_windows_reach(&jobs->windows, &job->window, ISB_MIN(job->n_tokens + n_drafts, room));
+    isb_jobs_fit_pages(jobs, job, end);
+    piece->n_drafts = piece->n_standing = end - job->n_tokens;
+    if (piece->n_drafts == 0 && piece->backup != ISB_NO_SLOT) {
+        isb_slots_drop(&jobs->slots, piece->backup);
+        piece->backup = ISB_NO_SLOT;
+    }
+}
+
+void isb_settle_drafts(isb_jobs *jobs, bool prefix_cache, isb_engine_stats *stats,
+                       const isb_piece *piece)
+{
+    isb_job *job = piece->job;
+    stats->n_drafted_tokens += (uint64_t)piece->n_drafts;
+    stats->n_accepted_tokens += (uint64_t)piece->n_standing;
+    if (has_slots(jobs) && piece->n_standing < piece->n_drafts) {
+        /* The state has taken in a wrong token. The right ones run again, in the next step. */
+        isb_slots_drop(&jobs->slots, job->slot);
+        job->slot = piece->backup;
+        job->n_computed = piece->start;
+        stats->n_computed_tokens -= (uint64_t)piece->n_tokens;
+    } else {
+        if (has_slots(jobs))
+            isb_slots_drop(&jobs->slots, piece->backup);
+        job->n_computed += piece->n_standing;
+        stats->n_computed_tokens += (uint64_t)piece->n_standing;
+    }
+    /* The job's newest token may need a page that is not to be had yet. */
+    isb_jobs_fit_pages(jobs, job, ISB_MIN(job->n_tokens, job->n_pages * jobs->pool.page_tokens));
+    isb_windows_trim(&jobs->windows, &job->window, job->n_tokens);
+    if (prefix_cache)
+        remember_pages(jobs, job);
 }

@@ -20,6 +20,10 @@ typedef struct isb_piece {
     int32_t n_tokens;
     /* Slots to copy the job's state from before the step, in the pieces' order, and to after it. */
     int32_t restore_from, save_to;
+
+    int32_t n_drafts;   /* run after those tokens */
+    int32_t n_standing; /* of them, those that have not been found wrong */
+    int32_t backup;     /* with drafts, a slot to copy the job's state to before the step */
 } isb_piece;
 
 /* Plans a step into `pieces`, which has room for max_batch, and returns how many there are. If
@@ -28,5 +32,17 @@ typedef struct isb_piece {
  */
 int32_t isb_plan_step(isb_jobs *jobs, bool prefix_cache, isb_engine_stats *stats,
                       isb_piece *pieces);
+
+/* For a piece that ends its job's tokens. A recurrent state can only go back to the piece's start,
+ * so there a piece that fills a page gets no drafts: others may come to share that page. */
+bool isb_may_add_drafts(const isb_jobs *jobs, const isb_piece *piece);
+
+/* Gives the piece up to `n_drafts`, as far as pages and a slot are free. It preempts nothing, and
+ * no page that holds a draft is remembered until they are settled. */
+void isb_add_drafts(isb_jobs *jobs, isb_piece *piece, int32_t n_drafts);
+
+/* After the step. The drafts that stand have become the job's tokens. */
+void isb_settle_drafts(isb_jobs *jobs, bool prefix_cache, isb_engine_stats *stats,
+                       const isb_piece *piece);
 
 #endif

@@ -80,6 +80,16 @@ static isb_status take_stop_rules(isb_sequence *sequence, const isb_request *req
     return isb_text_stream_show(sequence->text, request, err);
 }
 
+static isb_status take_drafts(isb_sequence *sequence, isb_token_list drafts, isb_error *err)
+{
+    if (drafts.n_ids == 0)
+        return ISB_OK;
+    size_t n_drafts = ISB_MIN(drafts.n_ids, (size_t)sequence->max_length);
+    sequence->n_given_drafts = (int32_t)n_drafts;
+    sequence->given_drafts = isb_duplicate(drafts.ids, n_drafts * sizeof *drafts.ids);
+    return sequence->given_drafts ? ISB_OK : isb_fail_memory(err);
+}
+
 /* The position up to which its outcomes depend on the tokens alone, and are all that it wants. */
 static int32_t shared_scores_end(const isb_sequence *sequence)
 {
@@ -130,6 +140,7 @@ static isb_status fill_sequence(isb_sequence *sequence, const isb_request *reque
     ISB_TRY(isb_bans_init(&sequence->bans, request, model->generation.end_tokens,
                           model->generation.n_end_tokens, model->info.vocab_size, err));
     ISB_TRY(take_stop_rules(sequence, request, model, err));
+    ISB_TRY(take_drafts(sequence, request->drafts, err));
     isb_guide_init(&sequence->guide, request,
                    (isb_token_list){sequence->end_tokens, sequence->n_end_tokens});
     for (int32_t i = 0; i < n_prompt; i++) {
@@ -171,6 +182,9 @@ void isb_sequence_destroy(isb_sequence *sequence)
     isb_penalties_release(&sequence->penalties);
     isb_bans_release(&sequence->bans);
     isb_guide_release(&sequence->guide);
+    isb_lookup_release(&sequence->lookup);
+    isb_shadow_release(sequence->shadow);
+    free(sequence->given_drafts);
     free(sequence->end_tokens);
     free(sequence->top);
     free(sequence->digests);
@@ -184,6 +198,23 @@ isb_token_list isb_sequence_completion(const isb_sequence *sequence, int32_t pos
 {
     return (isb_token_list){sequence->tokens + sequence->completion_from,
                             (size_t)(position + 1 - sequence->completion_from)};
+}
+
+uint64_t isb_sequence_random(const isb_sequence *sequence, int32_t position)
+{
+    uint64_t history = sequence->history;
+    for (size_t i = sequence->result.n_tokens; i <= (size_t)position; i++)
+        history = extend_history(history, sequence->tokens[i]);
+    uint32_t counter[4] = {(uint32_t)history, (uint32_t)(history >> 32),
+                           (uint32_t)sequence->sample_index, 0};
+    isb_philox((uint64_t)sequence->result.seed, counter);
+    return (uint64_t)counter[1] << 32 | counter[0];
+}
+
+bool isb_sequence_can_sample(const isb_sequence *sequence, int32_t position)
+{
+    return (size_t)position < sequence->result.n_tokens ||
+           (!sequence->guide.rule && !isb_penalties_are_on(&sequence->penalties));
 }
 
 isb_sample_row isb_sequence_sample_row(isb_sequence *sequence, int32_t position)
@@ -202,10 +233,7 @@ isb_sample_row isb_sequence_sample_row(isb_sequence *sequence, int32_t position)
         isb_penalties_count(&sequence->penalties, sequence->tokens[sequence->n_counted++]);
     row.n_adjustments = isb_bans_room(&sequence->bans, sequence->penalties.n_tallies);
     row.mask = isb_guide_mask(&sequence->guide, isb_sequence_completion(sequence, position));
-    uint32_t counter[4] = {(uint32_t)sequence->history, (uint32_t)(sequence->history >> 32),
-                           (uint32_t)sequence->sample_index, 0};
-    isb_philox((uint64_t)sequence->result.seed, counter);
-    row.random = (uint64_t)counter[1] << 32 | counter[0];
+    row.random = isb_sequence_random(sequence, position);
     return row;
 }
 
@@ -268,7 +296,7 @@ static isb_status extend_text(isb_sequence *sequence, int32_t token, bool *stopp
 static isb_finish append(isb_sequence *sequence, int32_t token)
 {
     sequence->tokens[sequence->result.n_tokens++] = token;
-    sequence->has_new_token = true;
+    sequence->n_new_tokens++;
     bool is_end = is_end_token(sequence, token);
     bool stopped = false;
     isb_guide_follow(&sequence->guide,

@@ -3,6 +3,9 @@
 #define ISB_ENGINE_SEQUENCE_H
 
 #include "engine/bans.h"
+#include "engine/drafts/average.h"
+#include "engine/drafts/drafter.h"
+#include "engine/drafts/lookup.h"
 #include "engine/guide.h"
 #include "engine/penalties.h"
 #include "engine/scheduler.h"
@@ -12,7 +15,7 @@
 typedef struct isb_sequence {
     isb_job job; /* first, so that a job's address is its sequence's */
     struct isb_sequence *next_news;
-    bool has_new_token; /* from the step being run */
+    int32_t n_new_tokens; /* from the step being run */
     bool final_only;
     isb_finish leaves_as; /* how the next step will end it, if it left the scheduler early */
     isb_result result;    /* points at the arrays below */
@@ -20,7 +23,7 @@ typedef struct isb_sequence {
 
     int32_t max_length; /* prompt and completion */
     int32_t cache_tokens;
-    int32_t *tokens;
+    int32_t *tokens; /* during a step, its drafts follow them */
     float *logprobs;
     uint64_t *digests;
     isb_token_value *top;
@@ -43,6 +46,14 @@ typedef struct isb_sequence {
     int32_t min_tokens;
     bool shows_end_token;
     isb_text_stream *text; /* NULL without a tokenizer */
+
+    /* For drafts/speculation.h. */
+    isb_lookup lookup;
+    isb_shadow *shadow; /* or NULL */
+    isb_average drafter_odds;
+    float patience;
+    int32_t *given_drafts; /* the request's, or NULL */
+    int32_t n_given_drafts;
 } isb_sequence;
 
 /* `request` has been checked. Allocates all that the sequence will need, but for its text. If
@@ -54,9 +65,16 @@ void isb_sequence_destroy(isb_sequence *sequence);
 /* The generated tokens up to and including the one at `position`. */
 isb_token_list isb_sequence_completion(const isb_sequence *sequence, int32_t position);
 
-/* How to sample or score the token after `position`, which never falls between calls. The row's
- * n_adjustments is the room that the next function needs, and its mask lasts until the next call.
- */
+/* The random number behind the token after `position`, which is its last token's or a draft's. */
+uint64_t isb_sequence_random(const isb_sequence *sequence, int32_t position);
+
+/* Penalties and rules cannot step back. With them, a draft's row can be described only once the
+ * draft has been accepted. */
+bool isb_sequence_can_sample(const isb_sequence *sequence, int32_t position);
+
+/* How to sample or score the token after `position`, which falls between calls only after a
+ * draft's. The row's n_adjustments is the room that the next function needs, and its mask lasts
+ * until the next call. */
 isb_sample_row isb_sequence_sample_row(isb_sequence *sequence, int32_t position);
 
 /* Writes the adjustments of the latest row, and returns how many they are. */

@@ -2,6 +2,10 @@
 
 #include <stdlib.h>
 
+enum {
+    FEW_SNAPSHOTS = 8
+};
+
 struct isb_slot {
     bool held, touched;
     isb_prefix prefix; /* ISB_EMPTY_PREFIX: no snapshot */
@@ -62,6 +66,18 @@ static int32_t fill(isb_slot_pool *pool, int32_t slot, isb_slot content)
 int32_t isb_slots_take(isb_slot_pool *pool)
 {
     return fill(pool, choose(pool, INT32_MAX), (isb_slot){.held = true});
+}
+
+int32_t isb_slots_borrow(isb_slot_pool *pool)
+{
+    int32_t slot = choose(pool, INT32_MAX);
+    int32_t n_snapshots = 0;
+    for (int32_t i = 0; i < pool->n_slots; i++)
+        n_snapshots += pool->slots[i].prefix != ISB_EMPTY_PREFIX;
+    if (slot != ISB_NO_SLOT && pool->slots[slot].prefix != ISB_EMPTY_PREFIX &&
+        n_snapshots <= FEW_SNAPSHOTS)
+        return ISB_NO_SLOT;
+    return fill(pool, slot, (isb_slot){.held = true});
 }
 
 void isb_slots_drop(isb_slot_pool *pool, int32_t slot)

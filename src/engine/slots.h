@@ -25,6 +25,8 @@ void isb_slots_release(isb_slot_pool *pool);
 /* A slot for a sequence, at the cost of the least recently used snapshot if need be; or
  * ISB_NO_SLOT. */
 int32_t isb_slots_take(isb_slot_pool *pool);
+/* The same for the length of a step, which is worth a snapshot only if there are many. */
+int32_t isb_slots_borrow(isb_slot_pool *pool);
 void isb_slots_drop(isb_slot_pool *pool, int32_t slot);
 
 /* A slot to copy the state after `prefix` to, at the end of this step; or ISB_NO_SLOT. */

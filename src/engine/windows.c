@@ -106,3 +106,9 @@ int32_t isb_windows_reach(isb_windows *windows, isb_window_table *table, int32_t
         table->pages[table->end++] = isb_pages_take(&windows->pool);
     return ISB_MIN(n_tokens, table->end * page_tokens);
 }
+
+void isb_windows_trim(isb_windows *windows, isb_window_table *table, int32_t n_tokens)
+{
+    while (table->end > ISB_CEIL_DIV(n_tokens, windows->pool.page_tokens))
+        isb_pages_drop(&windows->pool, table->pages[--table->end]);
+}

@@ -61,5 +61,7 @@ void isb_windows_stop(isb_windows *windows, isb_window_table *table);
 void isb_windows_slide(isb_windows *windows, isb_window_table *table, int32_t position);
 /* Takes pages for up to `n_tokens`, while there are any. Returns how many tokens have pages. */
 int32_t isb_windows_reach(isb_windows *windows, isb_window_table *table, int32_t n_tokens);
+/* Gives up the pages beyond `n_tokens`. */
+void isb_windows_trim(isb_windows *windows, isb_window_table *table, int32_t n_tokens);
 
 #endif

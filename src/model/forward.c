@@ -137,6 +137,7 @@ isb_forward_info isb_forward_describe(const isb_forward *forward)
         .page_tokens = forward->device->page_tokens,
         .max_logit_rows = forward->needs.limits.max_logit_rows,
         .max_adjustments = forward->needs.limits.max_adjustments,
+        .balanced_rows = forward->device->balanced_rows,
         .commits_lazily = forward->device->commits_lazily,
         .n_graph_replays = forward->runner->n_graph_replays,
         .n_shared_keys = forward->runner->n_shared_keys,
@@ -265,9 +266,9 @@ isb_status isb_forward_read_logits(isb_forward *forward, int32_t row, float *out
                                           n_logits * sizeof *out, err);
 }
 
-void isb_forward_sample(isb_forward *forward, isb_sampling *sampling)
+void isb_forward_sample(isb_forward *forward, int32_t first_row, isb_sampling *sampling)
 {
-    sampling->logits = forward->logits;
+    sampling->logits = forward->logits + (size_t)first_row * (size_t)forward->network->vocab_size;
     forward->device->ops->sample(forward->runner, sampling);
 }
 

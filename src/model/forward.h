@@ -28,6 +28,7 @@ typedef struct isb_forward_info {
     int32_t page_tokens;
     int32_t max_logit_rows;  /* in one call of isb_forward_logits */
     int32_t max_adjustments; /* in one call of isb_forward_sample */
+    int32_t balanced_rows;   /* as in isb_device */
     bool commits_lazily;     /* the cache costs no memory until it is written */
     uint64_t n_graph_replays;
     uint64_t n_shared_keys;
@@ -55,8 +56,9 @@ void isb_forward_logits(isb_forward *forward, const int32_t *rows, int32_t n_row
 /* Waits, and copies one row of those logits to the host. */
 isb_status isb_forward_read_logits(isb_forward *forward, int32_t row, float *out, isb_error *err);
 
-/* Samples from those logits, and sets sampling->logits. Keep `sampling` until it is collected. */
-void isb_forward_sample(isb_forward *forward, isb_sampling *sampling);
+/* Samples from those logits, from `first_row` on, and sets sampling->logits. Keep `sampling` until
+ * it is collected. */
+void isb_forward_sample(isb_forward *forward, int32_t first_row, isb_sampling *sampling);
 
 /* Waits for all work, and fills in the outcomes of `sampling` unless that is NULL. */
 isb_status isb_forward_collect(isb_forward *forward, const isb_sampling *sampling, isb_error *err);

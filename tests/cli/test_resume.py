@@ -124,6 +124,16 @@ def test_a_failure_of_the_device_is_not_kept_as_answers(job, tmp_path):
     assert job.output.read_bytes() == expected
 
 
+def test_a_job_goes_on_with_other_drafts(isobatch, chat_model, tmp_path):
+    job = Job(isobatch, chat_model, tmp_path, make_lines(4))
+    job.run("--speculate", "off")
+    expected = job.output.read_bytes()
+    job.cut(len(expected) // 2)
+    assert "--draft-model: " in job.run("--resume", "--draft-model", tmp_path)
+    job.run("--resume", "--draft-model", chat_model)
+    assert job.output.read_bytes() == expected
+
+
 @pytest.mark.parametrize("command", ["generate", "score"])
 def test_a_job_goes_on_from_any_line(isobatch, chat_model, tmp_path, command):
     job = Job(isobatch, chat_model, tmp_path, make_lines(4), command)

@@ -12,14 +12,16 @@ def test_verify_needs_only_a_config(isobatch, chat_model, tmp_path):
     shutil.copy(chat_model / "config.json", tmp_path)
     table = isobatch.run("verify", "--model", tmp_path, "--random-weights").stdout
     rows = ["late arrivals", "token by token", "preempted, pages", "groups and cache salts"]
-    for row in (*rows, "instruction set: scalar"):
+    for row in (*rows, "right drafts", "right and wrong drafts", "instruction set: scalar"):
         assert re.search(rf"^{row}.* same$", table, re.MULTILINE)
     assert "Passed" in table
 
 
 def test_verify_runs_the_users_requests_greedy_and_seeded(isobatch, chat_model):
     lines = '{"prompt": "Hi", "stop": "e"}\n{"prompt": "%s", "top_k": 5}' % ("long " * 30)
-    table = isobatch.run("verify", "--model", chat_model, "--input", "-", stdin=lines).stdout
+    flags = ["--model", chat_model, "--draft-model", chat_model, "--input", "-"]
+    table = isobatch.run("verify", *flags, stdin=lines).stdout
+    assert re.search(r"^drafts of the draft model .* same$", table, re.MULTILINE)
     assert "8 requests ran alone" in table
     done = isobatch.run("verify", "--model", chat_model, "--input", "-", stdin="\n{}", status=1)
     assert "line 2: " in done.stderr

@@ -282,6 +282,14 @@ def test_sleeping_and_waking(server, fresh, trained):
     assert essence(finish(waiting)) == fresh["new"]
 
 
+def test_a_draft_model_sleeps_and_wakes_too(isobatch, chat_model, trained, fresh):
+    with Trained(isobatch, chat_model, "--draft-model", chat_model) as server:
+        server.order("/sleep?level=2")
+        server.order("/wake_up")
+        server.update(trained)
+        assert server.sample() == fresh["new"]
+
+
 def test_a_reset_forgets_prefixes(server):
     def count_cached():
         return server.order(GENERATE, SHORT)["usage"]["prompt_tokens_details"]["cached_tokens"]

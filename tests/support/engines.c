@@ -172,7 +172,8 @@ void run_alone(const isb_model *model, isb_request request, outcome *out)
 {
     isb_engine *engine = create_engine(model, (isb_engine_options){.max_batch = 1,
                                                                    .max_step_tokens = MODEL_CONTEXT,
-                                                                   .no_prefix_cache = true});
+                                                                   .no_prefix_cache = true,
+                                                                   .speculate = ISB_SPECULATE_OFF});
     submit(engine, request, out);
     drain(engine);
     isb_engine_destroy(engine);

@@ -41,7 +41,7 @@ uint64_t submit(isb_engine *engine, isb_request request, outcome *out);
 void step(isb_engine *engine);
 void drain(isb_engine *engine);
 
-/* In an engine of its own, with no prefix cache. */
+/* In an engine of its own, with no prefix cache and no drafts. */
 void run_alone(const isb_model *model, isb_request request, outcome *out);
 
 /* Compares bits. A cancelled `got` need only be a start of `expected`. */

@@ -59,6 +59,7 @@ static void bad_requests_are_refused_by_name(void **state)
     assert_request_refused(request.max_tokens = -1, "max_tokens");
     assert_request_refused(request.score_from = 6, "score_from");
     assert_request_refused(request.top_logprobs = ISB_MAX_TOP_LOGPROBS + 1, "top_logprobs");
+    assert_request_refused(request.drafts.n_ids = 1, "NULL but counted");
     assert_request_refused(request.size = 0, "isb_request.size");
     assert_false(isb_engine_busy(engine));
     isb_engine_destroy(engine);
@@ -70,6 +71,8 @@ static void bad_limits_are_refused_by_name(void **state)
     isb_engine *engine = NULL;
     isb_engine_options options = {.size = sizeof options, .max_batch = -2};
     assert_refused(isb_engine_create(model, &options, &engine, &err), ISB_INVALID, "max_batch");
+    options = (isb_engine_options){.size = sizeof options, .speculate = 3};
+    assert_refused(isb_engine_create(model, &options, &engine, &err), ISB_INVALID, "speculate");
     options = (isb_engine_options){.size = sizeof options, .cache_tokens = 1 << 30};
     assert_refused(isb_engine_create(model, &options, &engine, &err), ISB_NO_MEMORY,
                    "cache_tokens");

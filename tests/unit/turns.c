@@ -24,6 +24,13 @@ static int close_model(void **state)
     return 0;
 }
 
+/* These tests count steps, and drafts would make that count depend on the clock. */
+static isb_engine *create_plain(const isb_model *model, isb_engine_options options)
+{
+    options.speculate = ISB_SPECULATE_OFF;
+    return create_engine(model, options);
+}
+
 /* Each `start` gives another prompt. */
 static isb_request request_of(const isb_model *model, uint64_t group, size_t start,
                               size_t n_prompt_tokens, int32_t max_tokens)
@@ -72,7 +79,7 @@ static void a_short_request_starts_at_once_behind_any_load(void **state)
         {1, 500, {.max_step_tokens = 16, .cache_tokens = 512}},
     };
     for (size_t i = 0; i < ISB_COUNT(loads); i++) {
-        isb_engine *engine = create_engine(*state, loads[i].limits);
+        isb_engine *engine = create_plain(*state, loads[i].limits);
         for (size_t n = 0; n < loads[i].n_requests; n++)
             add(engine, request_of(*state, 0, n, loads[i].n_prompt_tokens, 500));
         run_steps(engine, 2);
@@ -83,7 +90,7 @@ static void a_short_request_starts_at_once_behind_any_load(void **state)
 
 static void taking_turns_at_a_full_batch_computes_nothing_twice(void **state)
 {
-    isb_engine *engine = create_engine(*state, (isb_engine_options){.max_batch = 4});
+    isb_engine *engine = create_plain(*state, (isb_engine_options){.max_batch = 4});
     uint64_t last = 0;
     for (uint64_t i = 0; i < 16; i++) {
         last = add(engine, request_of(*state, i / 14, i, 3, 20));
@@ -101,7 +108,7 @@ static void taking_turns_at_a_full_batch_computes_nothing_twice(void **state)
 static void two_long_prompts_share_the_tokens_of_a_step(void **state)
 {
     isb_engine *engine =
-        create_engine(*state, (isb_engine_options){.max_step_tokens = 64, .no_prefix_cache = true});
+        create_plain(*state, (isb_engine_options){.max_step_tokens = 64, .no_prefix_cache = true});
     add(engine, request_of(*state, 0, 0, 1000, 1));
     assert_int_equal(steps_until(engine, add(engine, request_of(*state, 1, 1, 320, 1))), 10);
     isb_engine_destroy(engine);
@@ -110,7 +117,7 @@ static void two_long_prompts_share_the_tokens_of_a_step(void **state)
 static void groups_that_do_not_fit_together_alternate_without_thrashing(void **state)
 {
     isb_engine *engine =
-        create_engine(*state, (isb_engine_options){.cache_tokens = 640, .no_prefix_cache = true});
+        create_plain(*state, (isb_engine_options){.cache_tokens = 640, .no_prefix_cache = true});
     add(engine, request_of(*state, 0, 0, 100, 500));
     run_steps(engine, 260);
     uint64_t second = add(engine, request_of(*state, 1, 1, 330, 300));
@@ -122,7 +129,7 @@ static void groups_that_do_not_fit_together_alternate_without_thrashing(void **s
 
 static void a_stream_of_short_requests_does_not_starve_one_that_fills_the_cache(void **state)
 {
-    isb_engine *engine = create_engine(
+    isb_engine *engine = create_plain(
         *state,
         (isb_engine_options){.max_step_tokens = 64, .cache_tokens = 512, .no_prefix_cache = true});
     isb_request request = request_of(*state, 0, 0, 490, 20);
@@ -142,7 +149,7 @@ static void groups_that_come_together_compute_a_shared_start_as_often_as_one_gro
 {
     uint64_t n_computed[2];
     for (uint64_t apart = 0; apart < 2; apart++) {
-        isb_engine *engine = create_engine(*state, (isb_engine_options){.max_step_tokens = 64});
+        isb_engine *engine = create_plain(*state, (isb_engine_options){.max_step_tokens = 64});
         for (uint64_t i = 0; i < 8; i++)
             add(engine, request_of(*state, apart * i, 0, 330 + i, 1));
         run_steps(engine, INT32_MAX);
@@ -155,7 +162,7 @@ static void groups_that_come_together_compute_a_shared_start_as_often_as_one_gro
 static void only_equal_salts_share_a_prefix(void **state)
 {
     static const isb_string salts[] = {{NULL, 0}, {"a", 1}, {"a", 2}, {"b", 1}};
-    isb_engine *engine = create_engine(*state, (isb_engine_options){.poison = true});
+    isb_engine *engine = create_plain(*state, (isb_engine_options){.poison = true});
     isb_request request = request_of(*state, 0, 0, 130, 3);
     run_alone(*state, request, &alone);
     for (size_t i = 0; i < 2 * ISB_COUNT(salts); i++) {
@@ -174,7 +181,7 @@ static void only_equal_salts_share_a_prefix(void **state)
 static void cancelling_a_long_queue_is_not_quadratic(void **state)
 {
     const uint64_t n_requests = 150000;
-    isb_engine *engine = create_engine(*state, (isb_engine_options){0});
+    isb_engine *engine = create_plain(*state, (isb_engine_options){0});
     alarm(30);
     for (uint64_t i = 0; i < n_requests; i++)
         add(engine, request_of(*state, i % 2 * i, 0, 1, 1));

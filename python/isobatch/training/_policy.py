@@ -42,6 +42,8 @@ class _Unrounded(torch.autograd.Function):  # type: ignore[misc]
 class _FollowingLLM(LLM):
     """Brings its weights up to date before each call that runs the model."""
 
+    _is_given_its_weights = True
+
     def __init__(self, parts: Parts, follower: Follower, folder: str, **options: Any) -> None:
         self._follower, self._following = follower, threading.Lock()
         self._parts, self._n_blocks = parts, len(parts.blocks)

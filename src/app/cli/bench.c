@@ -82,6 +82,7 @@ static bool run_once(bench *job, const bench_case *chosen, size_t repeat, isb_er
     double start = seconds_now();
     double prefilled = start;
     int32_t n_started = 0;
+    uint64_t n_earlier = isb_engine_describe(job->engine)->n_generated_tokens;
     double n_generated = 0;
     double n_generated_early = 0;
     while (isb_engine_busy(job->engine)) {
@@ -94,8 +95,8 @@ static bool run_once(bench *job, const bench_case *chosen, size_t repeat, isb_er
             if (result->finish == ISB_FAILED)
                 return fail(err, "%s", result->error->message);
             n_started += result->n_tokens == result->n_prompt_tokens + 1;
-            n_generated++;
         }
+        n_generated = (double)(isb_engine_describe(job->engine)->n_generated_tokens - n_earlier);
         if (is_prefilling) {
             prefilled = seconds_now();
             n_generated_early = n_generated;
@@ -215,11 +216,11 @@ bool run_bench(const options *flags, isb_error *err)
                  .n_repeats = flags->repeats ? (size_t)flags->repeats : DEFAULT_REPEATS,
                  .rows = json_array()};
     job.rates = calloc(N_MEASURES * job.n_repeats, sizeof *job.rates);
-    isb_engine_options settings = flags->job.engine;
-    settings.no_prefix_cache = true;
     bool ok = ((job.rates && job.rows) || fail_memory(err)) &&
-              load_model(&job.loaded, &flags->job, NULL, err) &&
-              isb_engine_create(job.loaded.model, &settings, &job.engine, err) == ISB_OK;
+              load_model(&job.loaded, &flags->job, NULL, err);
+    isb_engine_options settings = job.loaded.engine;
+    settings.no_prefix_cache = true;
+    ok = ok && isb_engine_create(job.loaded.model, &settings, &job.engine, err) == ISB_OK;
     if (ok && !flags->job.json) {
         print_model(&job.loaded, &flags->job);
         printf("Loaded in %.2f s. Threads: %d. Tokens a second over %zu runs:\n\n"

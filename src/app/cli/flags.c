@@ -79,6 +79,10 @@ const flag all_flags[] = {
      "share for the weights and the cache"},
     {"no-prefix-cache", "", SWITCH, WITH_WEIGHTS, AT(job.engine.no_prefix_cache),
      "compute shared prefixes again"},
+    {"speculate", "auto|off", CHOICE, WITH_WEIGHTS, AT(speculate),
+     "check guessed tokens, where that is faster"},
+    {"draft-model", "M", WORD, WITH_WEIGHTS, AT(job.draft_model),
+     "a smaller model with the same tokenizer, to guess them"},
 
     {"What to measure (any of the first three replaces the standard cases)", "", HEADING, BENCH, 0,
      ""},

@@ -18,6 +18,7 @@ typedef struct options {
     job_options job;
     bool help, version, quiet;
     const char *generation_config, *input_format, *output_format, *revision, *hf_overrides;
+    const char *speculate;
     json_t *texts; /* the strings that are not in argv */
     word_list config;
     int32_t sequences, prompt_tokens, new_tokens, repeats;

@@ -105,7 +105,8 @@ static bool set_up(running *run, const options *flags, isb_error *err)
     request_context requests = run->loaded.requests;
     requests.date = flags->job.date;
     own->model = describe_served(flags->job.served_name, requests);
-    engine_source source = {run->loaded.model, &flags->job.loading, &run->loaded.engine};
+    engine_source source = {run->loaded.model, run->loaded.draft_model, &flags->job.loading,
+                            &run->loaded.engine};
     return start_workers(&own->team, source, (uint64_t)serving->max_queue, err) &&
            watch_events(run, err);
 }

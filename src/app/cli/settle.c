@@ -182,6 +182,10 @@ bool settle_options(options *out, isb_error *err)
         out->job.output = "-";
     out->job.loading.no_sampling_defaults =
         out->generation_config && strcmp(out->generation_config, "none") == 0;
+    /* bench's made-up prompts lead to loops, and drafts would flatter its figures. */
+    bool speculates = out->speculate ? strcmp(out->speculate, "auto") == 0
+                                     : out->job.command != BENCH || out->job.draft_model;
+    out->job.engine.speculate = speculates ? ISB_SPECULATE_AUTO : ISB_SPECULATE_OFF;
     out->job.loading.config_overrides = out->config.items;
     out->job.loading.n_config_overrides = out->config.n;
     return choose_formats(out, err) && check_engine_limits(&out->job.engine, err) &&

@@ -10,6 +10,7 @@ void release_probe(probe *subject)
 {
     release_request(&subject->parsed);
     free(subject->token_ids);
+    free(subject->spoilt_ids);
     free(subject->logprobs);
     free(subject->digests);
 }
@@ -24,9 +25,13 @@ static bool record(probe *subject, const isb_result *result, isb_error *err)
 {
     subject->n_tokens = result->n_tokens;
     subject->token_ids = copy_of(result->token_ids, result->n_tokens, sizeof(int32_t));
+    subject->spoilt_ids = copy_of(result->token_ids, result->n_tokens, sizeof(int32_t));
+    for (size_t i = 0; subject->spoilt_ids && i < result->n_tokens; i += 3)
+        subject->spoilt_ids[i] = subject->spoilt_ids[i] == 0;
     subject->logprobs = copy_of(result->logprobs, result->n_reported, sizeof(float));
     subject->digests = copy_of(result->digests, result->n_reported, sizeof(uint64_t));
-    return (subject->token_ids && subject->logprobs && subject->digests) || fail_memory(err);
+    return (subject->token_ids && subject->spoilt_ids && subject->logprobs && subject->digests) ||
+           fail_memory(err);
 }
 
 static uint32_t bits_of(float value)

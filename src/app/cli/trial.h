@@ -15,8 +15,9 @@ typedef struct probe {
     isb_request request;
     size_t n_tokens;
     int32_t *token_ids;
-    float *logprobs;   /* [n_tokens - 1], from position 1 */
-    uint64_t *digests; /* likewise */
+    int32_t *spoilt_ids; /* the same, but every third is another token */
+    float *logprobs;     /* [n_tokens - 1], from position 1 */
+    uint64_t *digests;   /* likewise */
 } probe;
 
 void release_probe(probe *subject);

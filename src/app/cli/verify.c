@@ -61,6 +61,9 @@ typedef enum evidence {
     CHUNK_CROSSINGS,
     OVERTAKINGS,
     SHARED_KEYS,
+    RIGHT_DRAFTS,
+    WRONG_DRAFTS,
+    MODEL_DRAFTS,
 } evidence;
 
 typedef struct variation {
@@ -91,6 +94,8 @@ static const variation variations[] = {
      false,
      {.max_batch = 2, .max_step_tokens = 67}},
     {"after other work", TWICE, STEPS, false, {0}},
+    {"right drafts", STAGGERED, RIGHT_DRAFTS, false, {.poison = true}},
+    {"right and wrong drafts", STAGGERED, WRONG_DRAFTS, false, {.poison = true}},
 };
 
 /* With one sequence at a time, a prompt is cut at the multiples of max_step_tokens. */
@@ -343,6 +348,12 @@ static void enter_probe(verifier *job, const variation *chosen, size_t index, ui
         if (entry->request.min_tokens > BRIEF_NEW_TOKENS)
             entry->request.min_tokens = BRIEF_NEW_TOKENS;
     }
+    size_t n_generated = subject->n_tokens - n_prompt_tokens;
+    if (chosen->proof == RIGHT_DRAFTS)
+        entry->request.drafts = (isb_token_list){subject->token_ids + n_prompt_tokens, n_generated};
+    if (chosen->proof == WRONG_DRAFTS)
+        entry->request.drafts =
+            (isb_token_list){subject->spoilt_ids + n_prompt_tokens, n_generated};
     if (chosen->plan == SCORED) {
         entry->request.prompt = subject->token_ids;
         entry->request.n_prompt_tokens = subject->n_tokens;
@@ -390,6 +401,9 @@ static void print_row(verifier *job, const variation *chosen, const trial_outcom
         [CHUNK_CROSSINGS] = {"chunk crossings", outcome->n_chunk_crossings},
         [OVERTAKINGS] = {"overtakings", outcome->n_overtakings},
         [SHARED_KEYS] = {"shared keys", stats->n_shared_keys},
+        [RIGHT_DRAFTS] = {"drafts accepted", stats->n_accepted_tokens},
+        [WRONG_DRAFTS] = {"drafts rejected", stats->n_drafted_tokens - stats->n_accepted_tokens},
+        [MODEL_DRAFTS] = {"drafts checked", stats->n_drafted_tokens},
     };
     /* Some shapes never attend together, such as those with very many heads to a KV head. */
     evidence proof =
@@ -434,6 +448,12 @@ static bool run_variation(verifier *job, variation chosen, isb_error *err)
         chosen.engine.no_prefix_cache = chosen.proof != PREFIX_HITS &&
                                         chosen.proof != RESUMPTIONS && chosen.plan != SHARING &&
                                         (chosen.plan != GROUPED || job->is_recurrent);
+    /* Drafts that come and go with the clock would do the same to the evidence. */
+    if (chosen.engine.size == 0)
+        chosen.engine.speculate =
+            chosen.proof >= RIGHT_DRAFTS ? ISB_SPECULATE_ALWAYS : ISB_SPECULATE_OFF;
+    if (chosen.proof == MODEL_DRAFTS)
+        chosen.engine.draft_model = job->loaded.draft_model;
     if (chosen.proof == PREFIX_HITS && job->is_recurrent)
         chosen.plan = PAIRED;
     if (chosen.plan == CROWDED)
@@ -456,12 +476,13 @@ static bool run_variation(verifier *job, variation chosen, isb_error *err)
 /* Each on an engine that has never run anything else. */
 static bool record_alone(verifier *job, isb_error *err)
 {
+    isb_engine_options alone = {
+        .max_batch = 1, .no_prefix_cache = true, .speculate = ISB_SPECULATE_OFF};
     bool ok = true;
     for (size_t i = 0; ok && i < job->n_probes; i++) {
         isb_engine *engine = NULL;
         job->n_entrants = 0;
-        ok = create_engine(job, (isb_engine_options){.max_batch = 1, .no_prefix_cache = true},
-                           &engine, err) &&
+        ok = create_engine(job, alone, &engine, err) &&
              run_trial(engine, job->probes[i].name, enter(job, i, RECORDED, true), 1,
                        &(trial_outcome){0}, err);
         isb_engine_destroy(engine);
@@ -514,6 +535,10 @@ static bool vary_all(verifier *job, isb_error *err)
     for (size_t i = 0; job->is_recurrent && i < COUNT(recurrent_variations); i++)
         if (!run_variation(job, recurrent_variations[i], err))
             return false;
+    variation drafted = {
+        "drafts of the draft model", STAGGERED, MODEL_DRAFTS, false, {.poison = true}};
+    if (job->loaded.draft_model && !run_variation(job, drafted, err))
+        return false;
     /* More threads would rather have a sequence each. */
     variation sharing = {
         "prompts read once for all", SHARING, SHARED_KEYS, false, {.threads = 1, .poison = true}};

@@ -118,18 +118,44 @@ static void mention_defaults(const loaded_model *loaded, const job_options *flag
         report("sampling defaults from %s: %s", source, taken + 2);
 }
 
+/* On the model's device, and otherwise as it is. */
+static bool load_draft_model(loaded_model *loaded, const job_options *flags, isb_error *err)
+{
+    if (!flags->draft_model || flags->engine.speculate == ISB_SPECULATE_OFF ||
+        flags->command == SCORE)
+        return true;
+    isb_model_options loading = {sizeof loading,
+                                 .device = loaded->info->device,
+                                 .random_weights = flags->loading.random_weights,
+                                 .progress = show_bytes,
+                                 .progress_user = "loading",
+                                 .max_context = loaded->info->context_tokens};
+    isb_locate_options locating = {sizeof locating, loading.random_weights, show_bytes,
+                                   "downloading",   .opening = &loading,    .notice = show_notice};
+    char *folder = NULL;
+    isb_error cause;
+    bool ok = isb_model_locate(flags->draft_model, &locating, &folder, &cause) == ISB_OK &&
+              isb_model_open(folder, &loading, &loaded->draft_model, &cause) == ISB_OK;
+    isb_free(folder);
+    return ok || fail(err, "--draft-model: %s", cause.message);
+}
+
 static bool fit_limits(loaded_model *loaded, const job_options *flags, isb_error *err)
 {
     const isb_model_info *info = loaded->info;
     loaded->engine = flags->engine;
+    loaded->engine.draft_model = loaded->draft_model;
     if (flags->loading.max_context > info->context_tokens)
         return fail(err, "--max-model-len is more than the model's context of %d",
                     info->context_tokens);
     double allowed = flags->gpu_share * (double)info->device_bytes;
-    double left = allowed - (double)info->weight_bytes;
+    double taken = (double)info->weight_bytes;
+    if (loaded->draft_model)
+        taken += (double)isb_model_describe(loaded->draft_model)->weight_bytes;
+    double left = allowed - taken;
     if (allowed > 0 && left < 1)
         return fail(err, "--gpu-memory-utilization allows %.1f GB, and the weights take %.1f GB",
-                    allowed / 1e9, (double)info->weight_bytes / 1e9);
+                    allowed / 1e9, taken / 1e9);
     if (allowed > 0 && !loaded->engine.max_cache_bytes)
         loaded->engine.max_cache_bytes = (int64_t)left;
     return true;
@@ -162,7 +188,8 @@ bool load_model(loaded_model *loaded, const job_options *flags, input *source, i
          isb_model_find_base(loaded->folder, &loaded->base_folder, err) == ISB_OK &&
          locate_tokenizer(loaded, flags, source, err) &&
          (only_text ? open_tokenizer(loaded, flags, err)
-                    : reload_model(loaded, flags, NULL, err) && fit_limits(loaded, flags, err));
+                    : reload_model(loaded, flags, NULL, err) &&
+                          load_draft_model(loaded, flags, err) && fit_limits(loaded, flags, err));
     clear_progress();
     if (ok && samples(flags))
         mention_defaults(loaded, flags);
@@ -172,6 +199,7 @@ bool load_model(loaded_model *loaded, const job_options *flags, input *source, i
 void unload_model(loaded_model *loaded)
 {
     isb_model_destroy(loaded->model);
+    isb_model_destroy(loaded->draft_model);
     isb_tokenizer_destroy(loaded->tokenizer);
     isb_free(loaded->folder);
     isb_free(loaded->base_folder);

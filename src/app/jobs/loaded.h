@@ -10,6 +10,7 @@ typedef struct loaded_model {
     char *adapter_folder;     /* of --adapter */
     char *tokenizer_folder;   /* NULL unless it is another */
     isb_model *model;         /* NULL for tokenize */
+    isb_model *draft_model;   /* or NULL */
     isb_tokenizer *tokenizer; /* only for tokenize */
     const isb_model_info *info;
     isb_engine_options engine; /* the flags', with the bounds that depend on the model */

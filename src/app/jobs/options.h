@@ -36,7 +36,7 @@ typedef struct word_list {
 /* It borrows all that it points to. */
 typedef struct job_options {
     command command;
-    const char *model, *tokenizer, *adapter, *input, *output, *date, *prompt_key;
+    const char *model, *tokenizer, *adapter, *draft_model, *input, *output, *date, *prompt_key;
     const char *served_name; /* of the model, in answers of OpenAI's form */
     file_format input_format, output_format;
     word_list prompts;

@@ -86,6 +86,11 @@ static isb_status go_to_sleep(workers *team, const order *given, letters *outgoi
     restart_calls(team, "the server went to sleep", outgoing);
     isb_engine_destroy(team->calls.engine);
     team->calls.engine = NULL;
+    /* No update would bring back the draft model's weights. */
+    isb_status status =
+        team->source.draft_model ? isb_model_sleep(team->source.draft_model, err) : ISB_OK;
+    if (status != ISB_OK)
+        return status;
     if (!given->discards_weights)
         return isb_model_sleep(team->source.model, err);
     isb_model_discard(team->source.model);
@@ -96,6 +101,8 @@ static isb_status wake(workers *team, const order *given, isb_error *err)
 {
     const engine_source *source = &team->source;
     isb_status status = isb_model_wake(source->model, err);
+    if (status == ISB_OK && source->draft_model)
+        status = isb_model_wake(source->draft_model, err);
     if (status != ISB_OK || team->calls.engine || !given->wakes_cache)
         return status;
     return isb_engine_create(source->model, source->limits, &team->calls.engine, err);

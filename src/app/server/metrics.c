@@ -55,6 +55,8 @@ void write_metrics(struct evbuffer *out, const metrics *counts, const isb_engine
         {"prompt_tokens_total", counts->n_prompt_tokens, "Prompt tokens of answered requests."},
         {"cached_tokens_total", engine->n_prefix_hit_tokens, "Tokens found in the prefix cache."},
         {"generated_tokens_total", engine->n_generated_tokens, "Tokens generated."},
+        {"drafted_tokens_total", engine->n_drafted_tokens, "Guessed tokens that steps checked."},
+        {"accepted_tokens_total", engine->n_accepted_tokens, "Guessed tokens that were right."},
         {"steps_total", engine->n_steps, "Runs of the model."},
         {"preemptions_total", engine->n_preemptions, "Sequences that gave up their cache."},
     };

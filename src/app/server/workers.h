@@ -20,7 +20,7 @@ typedef struct engine_report {
 
 /* What the stepper needs to update the weights, and to make an engine after a sleep. */
 typedef struct engine_source {
-    isb_model *model;
+    isb_model *model, *draft_model;
     const isb_model_options *loading;
     const isb_engine_options *limits;
 } engine_source;

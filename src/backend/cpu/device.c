@@ -177,6 +177,7 @@ isb_status isb_cpu_open(const char *isa, isb_element dtype, isb_device **out, is
         .max_batch = 64,
         .max_step_tokens = 512,
         .max_logit_rows = 64,
+        .balanced_rows = 8,
         .commits_lazily = true,
     };
     (void)snprintf(device->base.name, sizeof device->base.name, "%s", isa);

@@ -169,6 +169,7 @@ isb_status isb_cuda_library_open(const char *version, int32_t index, isb_device 
         .max_batch = 256,
         .max_step_tokens = 8192,
         .max_logit_rows = 256,
+        .balanced_rows = 160,
     };
     isb_status status = describe_gpu(gpu, index, err);
     if (status == ISB_OK)
