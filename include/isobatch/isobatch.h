@@ -257,8 +257,8 @@ typedef struct isb_model_options {
      * chooses the factors, and so is in the fingerprint. */
     int64_t max_context;
 
-    /* NULL, "q8_0", "q4_0" or "fp8": matrices are quantised as they load and as they are updated.
-     * It changes results, and so the fingerprint. */
+    /* NULL, "q8_0", "q4_0", "mxfp4" or "fp8": matrices are quantised as they load and as they are
+     * updated. It changes results, and so the fingerprint. */
     const char *quantize;
 } isb_model_options;
 

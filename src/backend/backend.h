@@ -38,6 +38,8 @@ typedef struct isb_device {
     bool on_host; /* its memory is the host's, and rows may be of any element type and alignment */
     uint64_t own_bytes; /* of memory; 0 if it is the host's */
     bool keeps_blocks;  /* it holds quantised matrices as they are, and takes their rows so */
+    bool rounds_blocks; /* it also takes plain rows for Q8_0, Q4_0 and MXFP4, and rounds them */
+    bool keeps_fp8;     /* it holds a matrix that is_fp8 in FP8_128, and takes its rows so */
     int32_t page_tokens;
     /* 0, or attention's heads are this wide times a power of two, and others are filled up. */
     int32_t least_head_width;
@@ -122,13 +124,14 @@ struct isb_backend {
     /* Zeroed and aligned to 64 bytes or more. `release` accepts NULL. */
     isb_status (*allocate)(const isb_device *device, size_t n_bytes, void **out, isb_error *err);
     void (*release)(const isb_device *device, void *memory, size_t n_bytes);
+    /* `from` may also be on the device. */
     isb_status (*upload)(const isb_device *device, void *to, const void *from, size_t n_bytes,
                          isb_error *err);
     /* The other way. Unlike `download`, it waits for no runner. */
     isb_status (*fetch)(const isb_device *device, void *to, const void *from, size_t n_bytes,
                         isb_error *err);
 
-    /* These four only where the device's memory is not the host's. Pinned memory is the host's, and
+    /* These five only where the device's memory is not the host's. Pinned memory is the host's, and
      * is copied at full speed; NULL if there is too little. */
     void *(*allocate_pinned)(const isb_device *device, size_t n_bytes);
     void (*release_pinned)(const isb_device *device, void *memory);
@@ -136,6 +139,10 @@ struct isb_backend {
     /* matrix_write for rows that are on the device. */
     isb_status (*matrix_pack)(const isb_device *device, const isb_matrix *matrix, int32_t first_row,
                               isb_encoded_rows rows, isb_error *err);
+
+    /* Copies a matrix that is_fp8 to one that is not. Runners then record their steps anew. */
+    isb_status (*matrix_widen)(const isb_device *device, const isb_matrix *to,
+                               const isb_matrix *from, isb_error *err);
 
     size_t (*matrix_bytes)(const isb_device *device, const isb_matrix_shape *shape);
     /* Packs any run of rows, given on the host. They have the shape's encoding, unless that is F32
@@ -147,7 +154,7 @@ struct isb_backend {
     void (*matrix_read)(const isb_device *device, const isb_matrix *matrix, int32_t row,
                         float *values);
     /* Sets [row][input] to isb_random_weight(seed, row * n_inputs + input, bound). The shape's
-     * encoding is BF16. */
+     * encoding is BF16, or one that the device rounds to. */
     isb_status (*matrix_randomize)(const isb_device *device, const isb_matrix *matrix,
                                    uint64_t seed, float bound, isb_error *err);
 

@@ -15,6 +15,12 @@ enum {
     ISB_MAX_BLOCK_GROUPS = 16,
 };
 
+/* Of IQ4_NL and IQ4_XS. */
+#define ISB_CURVED_LEVELS                                                        \
+    {                                                                            \
+        -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113 \
+    }
+
 typedef struct isb_block_form {
     int32_t code_bits;
     int32_t group_values;
@@ -23,11 +29,11 @@ typedef struct isb_block_form {
     const int8_t *levels;
 } isb_block_form;
 
+#ifndef __cplusplus
 static inline __attribute__((always_inline)) isb_block_form
 isb_describe_blocks(isb_encoding encoding)
 {
-    static const int8_t curved[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                      1,    13,   25,  38,  53,  69,  89,  113};
+    static const int8_t curved[16] = ISB_CURVED_LEVELS;
     static const int8_t doubled_e2m1[16] = {0, 1,  2,  3,  4,  6,  8,  12,
                                             0, -1, -2, -3, -4, -6, -8, -12};
     static const isb_block_form forms[ISB_N_ENCODINGS] = {
@@ -49,6 +55,7 @@ isb_describe_blocks(isb_encoding encoding)
     };
     return forms[encoding];
 }
+#endif
 
 /* In a block of 32 the one scale and the one minimum are 1. */
 typedef struct isb_block {

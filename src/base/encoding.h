@@ -32,22 +32,35 @@ typedef enum isb_encoding {
     ISB_ENCODING_UINT4_128, /* a half as the scale, a byte as the zero, and codes as in Q4_0 */
     ISB_ENCODING_NVFP4_128, /* a float as the factor, 8 scales in e4m3, and codes as in MXFP4 */
     ISB_N_ENCODINGS,
+    /* A float as the scale, and codes in e4m3. No matrix has this encoding, only rows on their way
+     * to a device that keeps_fp8. */
+    ISB_ENCODING_FP8_128 = ISB_N_ENCODINGS,
 } isb_encoding;
+
+enum {
+    ISB_FP8_VALUES = 128
+};
+
+/* A block of ISB_ENCODING_FP8_128. Each value is its code times the scale, rounded to bf16. */
+typedef struct isb_fp8_block {
+    float scale;
+    uint8_t codes[ISB_FP8_VALUES];
+} isb_fp8_block;
 
 typedef struct isb_encoding_info {
     const char *name; /* as files spell it. Fingerprints hash it, so it must not change */
     uint32_t block_values, block_bytes;
 } isb_encoding_info;
 
-static inline __attribute__((always_inline)) isb_encoding_info
+ISB_INLINE __attribute__((always_inline)) isb_encoding_info
 isb_describe_encoding(isb_encoding encoding)
 {
-    static const isb_encoding_info table[ISB_N_ENCODINGS] = {
+    static const isb_encoding_info table[ISB_N_ENCODINGS + 1] = {
         {"", 1, 0},         {"BF16", 1, 2},         {"F16", 1, 2},          {"F32", 1, 4},
         {"Q8_0", 32, 34},   {"Q4_0", 32, 18},       {"Q4_1", 32, 20},       {"Q5_0", 32, 22},
         {"Q5_1", 32, 24},   {"Q2_K", 256, 84},      {"Q3_K", 256, 110},     {"Q4_K", 256, 144},
         {"Q5_K", 256, 176}, {"Q6_K", 256, 210},     {"IQ4_NL", 32, 18},     {"IQ4_XS", 256, 136},
-        {"MXFP4", 32, 17},  {"UINT4_128", 128, 67}, {"NVFP4_128", 128, 76},
+        {"MXFP4", 32, 17},  {"UINT4_128", 128, 67}, {"NVFP4_128", 128, 76}, {"FP8_128", 128, 132},
     };
     return table[encoding];
 }
@@ -67,7 +80,7 @@ static inline isb_encoding isb_find_encoding(const char *name)
 }
 
 /* `n_values` is a whole number of blocks. */
-static inline uint64_t isb_encoded_bytes(isb_encoding encoding, uint64_t n_values)
+ISB_INLINE uint64_t isb_encoded_bytes(isb_encoding encoding, uint64_t n_values)
 {
     isb_encoding_info info = isb_describe_encoding(encoding);
     return n_values / info.block_values * info.block_bytes;

@@ -1,4 +1,4 @@
-/* bf16, f16 and fp32, and exact conversions between them. Shared with CUDA code. */
+/* e4m3, bf16, f16 and fp32, and exact conversions between them. Shared with CUDA code. */
 #ifndef ISB_BASE_FLOATS_H
 #define ISB_BASE_FLOATS_H
 
@@ -53,6 +53,14 @@ ISB_INLINE float isb_f16_widen(uint16_t value)
         return isb_bits_float(sign | isb_float_bits((float)magnitude * 0x1p-24F));
     uint32_t exponent_shift = magnitude >= 0x7C00U ? 0x70000000U : 0x38000000U;
     return isb_bits_float(sign | ((magnitude << 13) + exponent_shift));
+}
+
+/* Shifted into a half's fields, the exponent is short by the difference of the biases: 15 - 7. */
+ISB_INLINE float isb_e4m3_widen(unsigned byte)
+{
+    if ((byte & 0x7FU) == 0x7FU)
+        return isb_bits_float(0x7FC00000U);
+    return isb_f16_widen((uint16_t)((byte & 0x80U) << 8 | (byte & 0x7FU) << 7)) * 256;
 }
 
 /* To nearest, ties to even. */

@@ -253,8 +253,7 @@ isb_status isb_tensor_read_stored(const isb_tensor *tensor, uint64_t first_byte,
     if (tensor->packing)
         return isb_packed_read(tensor, first_byte, data, n_bytes, err);
     if (tensor->scales)
-        return isb_fp8_read(tensor, first_byte / sizeof(uint16_t), data, n_bytes / sizeof(uint16_t),
-                            err);
+        return isb_fp8_read(tensor, first_byte, data, n_bytes, err);
     return isb_shuffle_read(tensor, first_byte, data, n_bytes, err);
 }
 
@@ -265,6 +264,25 @@ isb_status isb_tensor_read(const isb_tensor *tensor, uint64_t first_byte, void *
         return isb_tensor_read_stored(tensor, first_byte, data, n_bytes, err);
     size_t value_bytes = isb_encoded_bytes(tensor->encoding, 1);
     return isb_merge_read(tensor, first_byte / value_bytes, data, n_bytes / value_bytes, err);
+}
+
+bool isb_tensor_is_fp8(const isb_tensor *tensor)
+{
+    if (tensor->encoding != ISB_ENCODING_BF16 || tensor->merge || tensor->is_transposed ||
+        tensor->dims[1] % ISB_FP8_VALUES != 0)
+        return false;
+    return tensor->packing ? isb_packed_is_fp8(tensor)
+                           : tensor->scales && isb_fp8_has_blocks(tensor);
+}
+
+isb_status isb_tensor_read_fp8(const isb_tensor *tensor, uint64_t first_value,
+                               isb_fp8_block *blocks, size_t n_values, isb_error *err)
+{
+    isb_tensor stored = *tensor;
+    stored.encoding = ISB_ENCODING_FP8_128;
+    stored.n_bytes = isb_encoded_bytes(stored.encoding, tensor->n_bytes / sizeof(uint16_t));
+    return isb_tensor_read(&stored, isb_encoded_bytes(stored.encoding, first_value), blocks,
+                           isb_encoded_bytes(stored.encoding, n_values), err);
 }
 
 isb_status isb_tensor_refuse_scale(const isb_tensor *tensor, float scale, isb_error *err)

@@ -92,6 +92,12 @@ isb_status isb_tensor_read(const isb_tensor *tensor, uint64_t first_byte, void *
 isb_status isb_tensor_read_stored(const isb_tensor *tensor, uint64_t first_byte, void *data,
                                   size_t n_bytes, isb_error *err);
 
+/* Whether a matrix that reads as BF16 is FP8 in its file, and has the same values in FP8_128. */
+bool isb_tensor_is_fp8(const isb_tensor *tensor);
+/* Reads whole rows of such a matrix. */
+isb_status isb_tensor_read_fp8(const isb_tensor *tensor, uint64_t first_value,
+                               isb_fp8_block *blocks, size_t n_values, isb_error *err);
+
 /* The failure of a read that has met a scale which cannot be. */
 isb_status isb_tensor_refuse_scale(const isb_tensor *tensor, float scale, isb_error *err);
 

@@ -103,16 +103,19 @@ isb_status isb_checkpoint_widen_fp8(isb_checkpoint *checkpoint, int64_t block_ro
     return status;
 }
 
-/* Shifted into a half's fields, the exponent is short by the difference of the biases: 15 - 7. */
-float isb_e4m3_widen(unsigned byte)
+/* `factors` begins with the row of blocks that holds the first value. */
+static float find_factor(const isb_tensor *tensor, const void *factors, uint64_t first_value,
+                         size_t at)
 {
-    if ((byte & 0x7FU) == 0x7FU)
-        return NAN;
-    return isb_f16_widen((uint16_t)((byte & 0x80U) << 8 | (byte & 0x7FU) << 7)) * 256;
+    const isb_block_scales *scales = tensor->scales;
+    uint64_t n_columns = (uint64_t)tensor->dims[1];
+    uint64_t block_row = (first_value + at) / n_columns / scales->block_rows -
+                         first_value / n_columns / scales->block_rows;
+    uint64_t block = (first_value + at) % n_columns / scales->block_columns;
+    return isb_decode_value(scales->factors.encoding, factors,
+                            block_row * (uint64_t)scales->factors.dims[1] + block);
 }
 
-/* `factors` begins with the row of blocks that holds the first value. `bytes` may be the second
- * half of `values`: no write overtakes the reads. */
 static void widen(const isb_tensor *tensor, const void *factors, uint64_t first_value,
                   const uint8_t *bytes, uint16_t *values, size_t n_values)
 {
@@ -120,27 +123,42 @@ static void widen(const isb_tensor *tensor, const void *factors, uint64_t first_
     for (unsigned byte = 0; byte < ISB_COUNT(widened); byte++)
         widened[byte] = isb_e4m3_widen(byte);
 
-    const isb_block_scales *scales = tensor->scales;
+    uint64_t block_columns = tensor->scales->block_columns;
     uint64_t n_columns = (uint64_t)tensor->dims[1];
-    uint64_t first_block_row = first_value / n_columns / scales->block_rows;
     for (size_t at = 0; at < n_values;) {
-        uint64_t block_row = (first_value + at) / n_columns / scales->block_rows - first_block_row;
+        float factor = find_factor(tensor, factors, first_value, at);
         uint64_t column = (first_value + at) % n_columns;
-        uint64_t block = column / scales->block_columns;
-        float factor = isb_decode_value(scales->factors.encoding, factors,
-                                        block_row * (uint64_t)scales->factors.dims[1] + block);
-        uint64_t end_column = ISB_MIN(n_columns, (block + 1) * scales->block_columns);
+        uint64_t end_column = ISB_MIN(n_columns, (column / block_columns + 1) * block_columns);
         for (size_t end = ISB_MIN(n_values, at + end_column - column); at < end; at++)
             values[at] = isb_bf16_round(widened[bytes[at]] * factor);
     }
 }
 
-isb_status isb_fp8_read(const isb_tensor *tensor, uint64_t first_value, uint16_t *values,
-                        size_t n_values, isb_error *err)
+static void make_blocks(const isb_tensor *tensor, const void *factors, uint64_t first_value,
+                        const uint8_t *bytes, isb_fp8_block *blocks, size_t n_values)
 {
-    if (n_values == 0)
+    for (size_t at = 0; at < n_values; at += ISB_FP8_VALUES, blocks++) {
+        blocks->scale = find_factor(tensor, factors, first_value, at);
+        memmove(blocks->codes, bytes + at, ISB_FP8_VALUES);
+    }
+}
+
+bool isb_fp8_has_blocks(const isb_tensor *tensor)
+{
+    uint64_t block_columns = tensor->scales->block_columns;
+    return block_columns % ISB_FP8_VALUES == 0 || block_columns >= (uint64_t)tensor->dims[1];
+}
+
+isb_status isb_fp8_read(const isb_tensor *tensor, uint64_t first_byte, void *data, size_t n_bytes,
+                        isb_error *err)
+{
+    if (n_bytes == 0)
         return ISB_OK;
-    uint8_t *bytes = (uint8_t *)values + n_values;
+    isb_encoding_info info = isb_describe_encoding(tensor->encoding);
+    uint64_t first_value = first_byte / info.block_bytes * info.block_values;
+    size_t n_values = n_bytes / info.block_bytes * info.block_values;
+    /* At the end of the data, where no write overtakes the reads. */
+    uint8_t *bytes = (uint8_t *)data + n_bytes - n_values;
     ISB_TRY(isb_file_read_at(tensor->file->descriptor, tensor->file->path,
                              tensor->offset + first_value, bytes, n_values, err));
 
@@ -149,15 +167,17 @@ isb_status isb_fp8_read(const isb_tensor *tensor, uint64_t first_value, uint16_t
     uint64_t first_row = first_value / n_columns / tensor->scales->block_rows;
     uint64_t last_row = (first_value + n_values - 1) / n_columns / tensor->scales->block_rows;
     size_t row_bytes = isb_encoded_bytes(stored->encoding, (uint64_t)stored->dims[1]);
-    size_t n_bytes = (last_row - first_row + 1) * row_bytes;
-    void *factors = malloc(n_bytes);
+    size_t factor_bytes = (last_row - first_row + 1) * row_bytes;
+    void *factors = malloc(factor_bytes);
     if (!factors)
         return isb_fail_memory(err);
     isb_status status =
         isb_file_read_at(stored->file->descriptor, stored->file->path,
-                         stored->offset + first_row * row_bytes, factors, n_bytes, err);
-    if (status == ISB_OK)
-        widen(tensor, factors, first_value, bytes, values, n_values);
+                         stored->offset + first_row * row_bytes, factors, factor_bytes, err);
+    if (status == ISB_OK && tensor->encoding == ISB_ENCODING_FP8_128)
+        make_blocks(tensor, factors, first_value, bytes, data, n_values);
+    else if (status == ISB_OK)
+        widen(tensor, factors, first_value, bytes, data, n_values);
     free(factors);
     return status;
 }

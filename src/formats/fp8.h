@@ -15,10 +15,11 @@
 isb_status isb_checkpoint_widen_fp8(isb_checkpoint *checkpoint, int64_t block_rows,
                                     int64_t block_columns, isb_error *err);
 
-float isb_e4m3_widen(unsigned byte);
+/* Whether each run of ISB_FP8_VALUES in a row has one factor. */
+bool isb_fp8_has_blocks(const isb_tensor *tensor);
 
 /* What isb_tensor_read does with such a tensor. */
-isb_status isb_fp8_read(const isb_tensor *tensor, uint64_t first_value, uint16_t *values,
-                        size_t n_values, isb_error *err);
+isb_status isb_fp8_read(const isb_tensor *tensor, uint64_t first_byte, void *data, size_t n_bytes,
+                        isb_error *err);
 
 #endif

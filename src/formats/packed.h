@@ -31,6 +31,9 @@ typedef struct isb_packed_format {
 isb_status isb_checkpoint_unpack(isb_checkpoint *checkpoint, const isb_packed_format *format,
                                  isb_error *err);
 
+/* See isb_tensor_is_fp8. */
+bool isb_packed_is_fp8(const isb_tensor *tensor);
+
 /* What isb_tensor_read does with such a tensor. */
 isb_status isb_packed_read(const isb_tensor *tensor, uint64_t first_byte, void *data,
                            size_t n_bytes, isb_error *err);

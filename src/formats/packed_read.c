@@ -2,7 +2,6 @@
 #include "base/blocks.h"
 #include "base/file.h"
 #include "base/memory.h"
-#include "formats/fp8.h"
 #include "formats/packing.h"
 
 #include <float.h>
@@ -147,7 +146,7 @@ static isb_status take_groups(const rows *from, size_t row, isb_error *err)
     const isb_grid *scales = &packing->scales;
     size_t block = row / packing->block_rows - from->first_block;
     unsigned middle = packing->codes.kind <= ISB_SIGNED_BYTE ? 1U << (packing->codes.bits - 1) : 0;
-    bool has_halves = isb_is_quantised(tensor->encoding) && scales->kind == ISB_PLAIN_FLOAT;
+    bool has_halves = isb_is_quantised(tensor->encoding) && packing->codes.kind <= ISB_SIGNED_BYTE;
     for (size_t at = 0; at < scales->n_columns; at++) {
         size_t index = block * from->scales.row_step + at * from->scales.column_step;
         uint8_t byte = (uint8_t)from->scales.words[index];
@@ -246,6 +245,22 @@ static void write_long_blocks(const rows *from, const uint8_t *codes, uint8_t *o
     }
 }
 
+bool isb_packed_is_fp8(const isb_tensor *tensor)
+{
+    const isb_packing *packing = tensor->packing;
+    return packing->codes.kind == ISB_E4M3 && !packing->zeros.file &&
+           !packing->has_scattered_groups && packing->group_columns % ISB_FP8_VALUES == 0;
+}
+
+static void write_fp8_blocks(const rows *from, const uint8_t *codes, isb_fp8_block *out)
+{
+    const isb_packing *packing = from->tensor->packing;
+    for (size_t at = 0; at < packing->codes.n_columns; at += ISB_FP8_VALUES, out++) {
+        out->scale = from->groups[at / packing->group_columns].scale;
+        memcpy(out->codes, codes + at, ISB_FP8_VALUES);
+    }
+}
+
 static isb_status write_rows(rows *from, size_t n_rows, uint8_t *out, isb_error *err)
 {
     const isb_tensor *tensor = from->tensor;
@@ -266,7 +281,9 @@ static isb_status write_rows(rows *from, size_t n_rows, uint8_t *out, isb_error 
     for (size_t i = 0; i < n_rows; i++, out += tensor->n_bytes / (uint64_t)tensor->dims[0]) {
         const uint8_t *codes = from->codes + i * packing->codes.n_columns;
         ISB_TRY(take_groups(from, from->first_row + i, err));
-        if (isb_describe_encoding(tensor->encoding).block_values > BLOCK_VALUES)
+        if (tensor->encoding == ISB_ENCODING_FP8_128)
+            write_fp8_blocks(from, codes, (isb_fp8_block *)out);
+        else if (isb_describe_encoding(tensor->encoding).block_values > BLOCK_VALUES)
             write_long_blocks(from, codes, out);
         else if (isb_is_quantised(tensor->encoding))
             write_blocks(from, codes, out);

@@ -24,7 +24,7 @@ typedef struct update {
     isb_loader loader;
     given_tensor *given; /* sorted by key */
     size_t n_given, capacity;
-    bool needs_fp32; /* an f32 model holds some matrix in a type that would round its new values */
+    bool needs_widening; /* some matrix is held in a type that would round its new values */
 } update;
 
 static const char place[] = "the new weights";
@@ -171,7 +171,8 @@ static isb_status check_part(update *job, const isb_weight *weight, int32_t part
          given && given < job->given + job->n_given && compare_keys(given, first) == 0; given++) {
         const isb_tensor *tensor = &given->tensor;
         ISB_TRY(isb_weight_check_shape(weight, part, tensor, place, ISB_INVALID, err));
-        job->needs_fp32 |= !takes_any && tensor->encoding != held;
+        job->needs_widening |= (!takes_any && tensor->encoding != held) ||
+                               isb_weight_is_stored_fp8(weight, job->loader.device);
         if (given != first)
             ISB_TRY(check_twins(job, given - 1, given, err));
         given->used = true;
@@ -257,7 +258,7 @@ isb_status isb_model_update(isb_model *model, const isb_named_tensor *const *ten
     if (!job.given)
         return isb_fail_memory(err);
     isb_status status = check_all(&job, tensors, n_tensors, err);
-    if (status == ISB_OK && job.needs_fp32) {
+    if (status == ISB_OK && job.needs_widening) {
         status = isb_weights_widen(&model->network.weights, err);
         if (status == ISB_OK)
             status = isb_model_fill_info(model, err);

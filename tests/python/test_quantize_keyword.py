@@ -48,7 +48,7 @@ def test_new_weights_are_quantised_as_a_fresh_load_s_are(tmp_path, scheme, dtype
 
 def test_refusals(tmp_path):
     folder = write_model(tmp_path, "llama3", ROUND)
-    with pytest.raises(ValueError, match='quantize "q4_k" is not q8_0, q4_0 or fp8'):
+    with pytest.raises(ValueError, match='quantize "q4_k" is not q8_0, q4_0, mxfp4 or fp8'):
         LLM(folder, quantize="q4_k")
     with pytest.raises(TypeError, match="quantize would make the engine's model differ"):
         Policy(load_reference(folder), quantize="q8_0")

@@ -29,7 +29,7 @@ def write_rounded(folder, copy, scheme):
         tensors[name] = weight = weight.float()
         if weight.ndim > 1 and not name.endswith("mlp.gate.weight"):
             is_vocabulary = "embed_tokens" in name or "lm_head" in name
-            own = "q8_0" if is_vocabulary and scheme == "q4_0" else scheme
+            own = "q8_0" if is_vocabulary and scheme != "fp8" else scheme
             tensors[name] = round_matrix(weight, own)
     save_file(tensors, shutil.copytree(folder, copy) / "model.safetensors")
     return copy
@@ -40,7 +40,8 @@ def scores(isobatch, folder, *flags):
 
 
 @pytest.mark.parametrize(
-    ("variant", "scheme"), [("llama3", "q4_0"), ("llama3", "fp8"), ("qwen3-moe", "q8_0")]
+    ("variant", "scheme"),
+    [("llama3", "q4_0"), ("llama3", "fp8"), ("qwen3-moe", "q8_0"), ("qwen3-moe", "mxfp4")],
 )
 def test_it_gives_the_bits_of_a_copy_that_others_rounded(isobatch, tmp_path, variant, scheme):
     folder = write_model(tmp_path / "plain", variant, ROUND)

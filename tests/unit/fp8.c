@@ -125,6 +125,39 @@ static void each_value_is_multiplied_by_its_blocks_scale(void **state)
     check_blocks_of(1, 1000);
 }
 
+static void rows_of_whole_blocks_are_read_as_they_are_stored(void **state)
+{
+    (void)state;
+    enum {
+        WIDTH = 2 * ISB_FP8_VALUES,
+        FIRST_ROW = 126,
+        N_ROWS = 4,
+    };
+    write_shard("a", "w", "F8_E4M3", ROWS, WIDTH, stored, (size_t)ROWS * WIDTH);
+    for (int block_columns = ISB_FP8_VALUES; block_columns >= 64; block_columns /= 2) {
+        int n_across = WIDTH / block_columns;
+        write_shard("b", "w_scale_inv", "F32", 2, n_across, factors,
+                    2 * sizeof(float) * (size_t)n_across);
+        isb_checkpoint *checkpoint = NULL;
+        assert_ok(isb_checkpoint_open(folder, &checkpoint, &err));
+        assert_ok(isb_checkpoint_widen_fp8(checkpoint, 128, block_columns, &err));
+        const isb_tensor *tensor = isb_checkpoint_find(checkpoint, "w");
+        bool is_fp8 = isb_tensor_is_fp8(tensor);
+        assert_int_equal(is_fp8, block_columns == ISB_FP8_VALUES);
+        isb_fp8_block blocks[2 * N_ROWS];
+        if (is_fp8)
+            assert_ok(isb_tensor_read_fp8(tensor, (uint64_t)FIRST_ROW * WIDTH, blocks,
+                                          (size_t)N_ROWS * WIDTH, &err));
+        for (size_t i = 0; is_fp8 && i < ISB_COUNT(blocks); i++) {
+            assert_true(blocks[i].scale == factors[(FIRST_ROW + i / 2) / 128 * 2 + i % 2]);
+            assert_memory_equal(blocks[i].codes,
+                                stored + (size_t)FIRST_ROW * WIDTH + i * ISB_FP8_VALUES,
+                                ISB_FP8_VALUES);
+        }
+        isb_checkpoint_destroy(checkpoint);
+    }
+}
+
 static void check_refused(int64_t block, isb_status status, const char *words)
 {
     isb_checkpoint *checkpoint = NULL;
@@ -151,6 +184,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_value_is_multiplied_by_its_blocks_scale),
+        cmocka_unit_test(rows_of_whole_blocks_are_read_as_they_are_stored),
         cmocka_unit_test(bad_scales_are_refused_by_name),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);

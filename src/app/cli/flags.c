@@ -51,7 +51,7 @@ const flag all_flags[] = {
     {"Engine flags that change results", "", HEADING, WITH_WEIGHTS, 0, ""},
     {"device", "auto|cpu|cuda[:N]", WORD, WITH_WEIGHTS, AT(job.loading.device), ""},
     {"dtype", "auto|bf16|f32", CHOICE, WITH_WEIGHTS, AT(job.loading.dtype), ""},
-    {"quantize", "q8_0|q4_0|fp8", CHOICE, WITH_WEIGHTS, AT(job.loading.quantize),
+    {"quantize", "q8_0|q4_0|mxfp4|fp8", CHOICE, WITH_WEIGHTS, AT(job.loading.quantize),
      "quantise the weights as they load"},
     {"adapter", "A", WORD, WITH_WEIGHTS, AT(job.adapter),
      "a folder or hub id of a LoRA adapter to merge"},

@@ -90,6 +90,7 @@ static isb_status match_part(isb_weight *weight, int32_t part, const isb_checkpo
 
     ISB_TRY(isb_weight_check_shape(weight, part, tensor, tensor->file->path, ISB_DAMAGED, err));
     weight->parts[part].encoding = tensor->encoding;
+    weight->parts[part].is_fp8 = isb_tensor_is_fp8(tensor);
     return ISB_OK;
 }
 
@@ -109,8 +110,10 @@ static void choose_encoding(isb_weight *weight)
     isb_row_run *run = runs;
     isb_encoding quantised = ISB_NO_ENCODING;
     bool fits = isb_weight_is_matrix(weight);
+    shape->is_fp8 = fits && fits_blocks(weight, ISB_ENCODING_FP8_128);
     for (int32_t part = 0; part < weight->n_parts; part++) {
         isb_encoding encoding = weight->parts[part].encoding;
+        shape->is_fp8 &= weight->parts[part].is_fp8;
         run += encoding != run->encoding;
         *run = (isb_row_run){run->n_rows + weight->parts[part].n_rows, encoding};
         if (isb_is_quantised(encoding))
@@ -130,7 +133,8 @@ static void choose_encoding(isb_weight *weight)
 
 static bool are_alike(const isb_matrix_shape *a, const isb_matrix_shape *b)
 {
-    return a->encoding == b->encoding && memcmp(a->runs, b->runs, sizeof a->runs) == 0;
+    return a->encoding == b->encoding && a->is_fp8 == b->is_fp8 &&
+           memcmp(a->runs, b->runs, sizeof a->runs) == 0;
 }
 
 /* A stack of mixed plain encodings is held in fp32. Returns the weight after it. */
@@ -140,15 +144,17 @@ static isb_weight *join_stack(isb_weight *first)
     bool mixed = false;
     bool is_quantised = first->is_quantised;
     for (; end && end->joins_stack; end = end->next) {
-        mixed |= !are_alike(&end->matrix.shape, &first->matrix.shape);
+        mixed |= end->matrix.shape.encoding != first->matrix.shape.encoding;
         is_quantised |= end->is_quantised;
     }
     isb_matrix *leader = &first->matrix;
     for (isb_weight *weight = first; weight != end; weight = weight->next) {
         weight->matrix.next_unlike = NULL;
         weight->matrix.n_alike = 0;
-        if (mixed && !is_quantised)
+        if (mixed && !is_quantised) {
             weight->matrix.shape.encoding = ISB_ENCODING_F32;
+            weight->matrix.shape.is_fp8 = false;
+        }
         if (!are_alike(&weight->matrix.shape, &leader->shape)) {
             leader->next_unlike = &weight->matrix;
             leader = &weight->matrix;
@@ -196,12 +202,14 @@ isb_status isb_weights_quantise(isb_weights *weights, const char *scheme,
                                 const isb_weight *embeddings, const isb_weight *head,
                                 isb_error *err)
 {
-    isb_rounding rounding = strcmp(scheme, "q8_0") == 0   ? ISB_ROUND_Q8_0
-                            : strcmp(scheme, "q4_0") == 0 ? ISB_ROUND_Q4_0
-                            : strcmp(scheme, "fp8") == 0  ? ISB_ROUND_FP8
-                                                          : ISB_UNROUNDED;
+    isb_rounding rounding = strcmp(scheme, "q8_0") == 0    ? ISB_ROUND_Q8_0
+                            : strcmp(scheme, "q4_0") == 0  ? ISB_ROUND_Q4_0
+                            : strcmp(scheme, "mxfp4") == 0 ? ISB_ROUND_MXFP4
+                            : strcmp(scheme, "fp8") == 0   ? ISB_ROUND_FP8
+                                                           : ISB_UNROUNDED;
     if (rounding == ISB_UNROUNDED)
-        return isb_fail(err, ISB_INVALID, "quantize \"%s\" is not q8_0, q4_0 or fp8", scheme);
+        return isb_fail(err, ISB_INVALID, "quantize \"%s\" is not q8_0, q4_0, mxfp4 or fp8",
+                        scheme);
     const isb_weight *fixed = isb_weights_find_fixed(weights);
     if (fixed)
         return isb_fail(err, ISB_INVALID, "quantize is set, but %s is quantised already",
@@ -212,9 +220,11 @@ isb_status isb_weights_quantise(isb_weights *weights, const char *scheme,
             (uint32_t)weight->matrix.shape.n_inputs % block_values != 0)
             continue;
         bool is_vocabulary = weight == embeddings || weight == head;
-        weight->rounding = is_vocabulary && rounding == ISB_ROUND_Q4_0 ? ISB_ROUND_Q8_0 : rounding;
-        for (int32_t part = 0; part < weight->n_parts; part++)
+        weight->rounding = is_vocabulary && rounding != ISB_ROUND_FP8 ? ISB_ROUND_Q8_0 : rounding;
+        for (int32_t part = 0; part < weight->n_parts; part++) {
             weight->parts[part].encoding = isb_rounded_encoding(weight->rounding);
+            weight->parts[part].is_fp8 = rounding == ISB_ROUND_FP8;
+        }
     }
     choose_encodings(weights);
     if (!isb_weights_are_quantised(weights))

@@ -153,12 +153,18 @@ static bool keeps_blocks(const isb_loader *loader, const isb_weight *weight)
     return loader->device->keeps_blocks && isb_is_quantised(weight->matrix.shape.encoding);
 }
 
+bool isb_weight_is_rounded_by_host(const isb_weight *weight, const isb_device *device)
+{
+    return weight->rounding && (weight->rounding == ISB_ROUND_FP8 || !device->rounds_blocks);
+}
+
 /* In which the tensor's values are cut, turned and rounded. */
 static isb_encoding working_encoding(const reading *read, const isb_weight *weight)
 {
     isb_encoding stored = read->from.tensor->encoding;
     bool decodes = isb_is_quantised(stored) && !keeps_blocks(read->loader, weight);
-    return decodes || weight->rounding ? ISB_ENCODING_F32 : stored;
+    return decodes || isb_weight_is_rounded_by_host(weight, read->loader->device) ? ISB_ENCODING_F32
+                                                                                  : stored;
 }
 
 /* Gives the device the rows at the start of the piece, which are in the working encoding. */
@@ -166,11 +172,12 @@ static isb_status write_piece(isb_loader *loader, const isb_weight *weight, int3
                               isb_encoded_rows rows, isb_error *err)
 {
     size_t n_inputs = (size_t)weight->matrix.shape.n_inputs;
-    if (weight->rounding) {
-        isb_round_rows(weight->rounding, loader->piece.data, (size_t)rows.n_rows, n_inputs);
-        rows.encoding = isb_rounded_encoding(weight->rounding);
+    bool keeps_fp8 = loader->device->keeps_fp8 && weight->matrix.shape.is_fp8;
+    if (isb_weight_is_rounded_by_host(weight, loader->device)) {
+        rows.encoding = keeps_fp8 ? ISB_ENCODING_FP8_128 : isb_rounded_encoding(weight->rounding);
+        isb_round_rows(rows.encoding, loader->piece.data, (size_t)rows.n_rows, n_inputs);
     }
-    if (isb_is_quantised(rows.encoding) && !keeps_blocks(loader, weight)) {
+    if (isb_is_quantised(rows.encoding) && !keeps_fp8 && !keeps_blocks(loader, weight)) {
         decode_piece(loader, rows.encoding, (size_t)rows.n_rows * n_inputs);
         rows.encoding = ISB_ENCODING_F32;
     }
@@ -206,11 +213,17 @@ static isb_status write_rows(reading *read, const isb_weight *weight, int32_t pa
     int32_t piece_rows = count_piece_rows(loader, isb_encoded_bytes(encoding, n_columns));
     for (int32_t row = 0; row < n_rows; row += piece_rows) {
         int32_t n_read = ISB_MIN(piece_rows, n_rows - row);
-        ISB_TRY(
-            read_values(read, (first_read + row) * n_columns, n_read * n_columns, encoding, err));
-        keep_columns(loader->piece.data, weight, encoding, n_columns, (size_t)n_read);
-        ISB_TRY(write_piece(loader, weight, first_row + row,
-                            (isb_encoded_rows){encoding, n_read, NULL}, err));
+        size_t first_value = (size_t)(first_read + row) * n_columns;
+        ISB_TRY(read_values(read, first_value, n_read * n_columns, encoding, err));
+        isb_encoded_rows rows = {encoding, n_read, NULL};
+        /* The fingerprint is that of the widened values, so those are read too. */
+        if (isb_weight_is_stored_fp8(weight, loader->device)) {
+            rows.encoding = ISB_ENCODING_FP8_128;
+            ISB_TRY(isb_tensor_read_fp8(tensor, first_value, (isb_fp8_block *)loader->piece.data,
+                                        n_read * n_columns, err));
+        }
+        keep_columns(loader->piece.data, weight, rows.encoding, n_columns, (size_t)n_read);
+        ISB_TRY(write_piece(loader, weight, first_row + row, rows, err));
     }
     return ISB_OK;
 }
@@ -275,7 +288,8 @@ isb_status isb_loader_write(isb_loader *loader, isb_weight *weight, int32_t part
         status = write_vector(&read, weight, first_row, weight->parts[part].n_rows, err);
     else if (weight->cut.transposed || from.tensor->is_transposed)
         status = write_transposed(&read, weight, err);
-    else if (is_on_gpu(&read) && weight->cut.n_rows == 0 && !weight->rounding)
+    else if (is_on_gpu(&read) && weight->cut.n_rows == 0 &&
+             !isb_weight_is_rounded_by_host(weight, loader->device))
         status = pack_on_gpu(&read, weight, first_row, weight->parts[part].n_rows, err);
     else
         status = write_rows(&read, weight, part, first_row, err);
@@ -370,13 +384,15 @@ isb_status isb_weights_report(const isb_weights *weights, isb_progress progress,
     return ISB_OK;
 }
 
-/* Those that are rounded are made on the host, by the threads that would read them. */
+/* Those that the host rounds are made there, by the threads that would read them. */
 static isb_status make_weights(isb_weights *weights, isb_progress progress, isb_error *err)
 {
-    bool rounds = isb_weights_are_quantised(weights);
+    bool rounds = false;
+    for (const isb_weight *weight = weights->first; weight; weight = weight->next)
+        rounds |= isb_weight_is_rounded_by_host(weight, weights->device);
     uint64_t n_done = 0;
     for (const isb_weight *weight = weights->first; weight; weight = weight->next) {
-        if (!weight->rounding)
+        if (!isb_weight_is_rounded_by_host(weight, weights->device))
             ISB_TRY(make_weight(weights->device, weight, err));
         n_done += rounds ? 0 : isb_weight_bytes(weight, weights->device);
         ISB_TRY(isb_weights_report(weights, progress, n_done, err));
@@ -413,57 +429,4 @@ isb_status isb_weights_load(isb_weights *weights, const isb_device *device,
                        : make_weights(weights, progress, err));
     isb_weights_take_stock(weights);
     return ISB_OK;
-}
-
-static isb_status copy_widened(const isb_device *device, isb_weight *weight, isb_matrix wide,
-                               float *row_values, isb_error *err)
-{
-    isb_matrix narrow = weight->matrix;
-    weight->matrix = wide;
-    if (!isb_weight_is_matrix(weight))
-        return device->ops->upload(device, wide.data, narrow.data, isb_weight_bytes(weight, device),
-                                   err);
-    for (int32_t row = 0; row < wide.shape.n_rows; row++) {
-        device->ops->matrix_read(device, &narrow, row, row_values);
-        isb_encoded_rows values = {ISB_ENCODING_F32, 1, row_values};
-        ISB_TRY(device->ops->matrix_write(device, &wide, row, values, err));
-    }
-    return ISB_OK;
-}
-
-static isb_weight widened(isb_weight weight)
-{
-    weight.matrix.shape.encoding = ISB_ENCODING_F32;
-    memset(weight.matrix.shape.runs, 0, sizeof weight.matrix.shape.runs);
-    return weight;
-}
-
-isb_status isb_weights_widen(isb_weights *weights, isb_error *err)
-{
-    const isb_device *device = weights->device;
-    uint64_t n_bytes = 0;
-    int32_t max_inputs = 1;
-    for (const isb_weight *weight = weights->first; weight; weight = weight->next) {
-        isb_weight wide = widened(*weight);
-        n_bytes += isb_weight_bytes(&wide, device);
-        max_inputs = ISB_MAX(max_inputs, weight->matrix.shape.n_inputs);
-    }
-    void *memory = NULL;
-    float *row_values = calloc((size_t)max_inputs, sizeof *row_values);
-    if (!row_values)
-        return isb_fail_memory(err);
-    isb_status status = isb_device_allocate(device, n_bytes, "widening the weights", &memory, err);
-    char *next = memory;
-    for (isb_weight *weight = weights->first; status == ISB_OK && weight; weight = weight->next) {
-        isb_matrix wide = {.shape = widened(*weight).matrix.shape, .data = next};
-        status = copy_widened(device, weight, wide, row_values, err);
-        next += isb_weight_bytes(weight, device);
-    }
-    free(row_values);
-    if (memory) {
-        device->ops->release(device, weights->memory, weights->n_bytes);
-        weights->memory = memory;
-        weights->n_bytes = n_bytes;
-    }
-    return status;
 }

@@ -23,12 +23,14 @@ isb_status isb_loader_hash(isb_loader *loader, isb_source from, uint64_t hash[2]
 isb_status isb_loader_write(isb_loader *loader, isb_weight *weight, int32_t part, isb_source from,
                             isb_error *err);
 
-/* Gives a matrix that is rounded the seeded values of matrix_randomize. */
+bool isb_weight_is_rounded_by_host(const isb_weight *weight, const isb_device *device);
+
+/* Gives a matrix that the host rounds the seeded values of matrix_randomize. */
 isb_status isb_loader_make(isb_loader *loader, const isb_weight *weight, isb_error *err);
 
 typedef struct isb_sources {
     /* Any thread may call it. With no tensor, the part stays as it is. If it is NULL, the matrices
-     * that are rounded get seeded values. */
+     * that the host rounds get seeded values. */
     isb_source (*find)(const void *context, const isb_weight *weight, int32_t part);
     const void *context;
     uint64_t n_bytes; /* of them all, roughly */

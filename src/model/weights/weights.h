@@ -55,6 +55,7 @@ typedef struct isb_weight {
         char name[96];
         int32_t n_rows;
         isb_encoding encoding;
+        bool is_fp8;      /* see isb_tensor_is_fp8 */
         uint64_t hash[2]; /* of the tensor that it was last read from */
         bool is_missing;  /* discarded, and not given since */
     } parts[ISB_MAX_PARTS];
@@ -96,8 +97,8 @@ isb_status isb_weights_match(isb_weights *weights, const isb_checkpoint *checkpo
 /* In place of a match, for judging the size: gives every matrix that can have it this encoding. */
 void isb_weights_assume(isb_weights *weights, isb_encoding encoding);
 
-/* After any match. `scheme` is "q8_0", "q4_0" or "fp8". With q4_0 the embeddings and the head get
- * Q8_0. Routers stay as they are, and so do matrices whose rows are not whole blocks. */
+/* After any match. `scheme` is "q8_0", "q4_0", "mxfp4" or "fp8". With 4 bits the embeddings and the
+ * head get Q8_0. Routers stay as they are, and so do matrices whose rows are not whole blocks. */
 isb_status isb_weights_quantise(isb_weights *weights, const char *scheme,
                                 const isb_weight *embeddings, const isb_weight *head,
                                 isb_error *err);
@@ -130,7 +131,8 @@ isb_status isb_weights_load(isb_weights *weights, const isb_device *device,
                             const isb_checkpoint *checkpoint, isb_progress progress,
                             isb_error *err);
 
-/* On an f32 device: holds every matrix in fp32 from now on, at a new address. No value changes. */
+/* Lets the matrices take any new values, at a new address: an f32 device holds them in fp32 from
+ * now on, and a GPU its FP8 in bf16. No value changes. */
 isb_status isb_weights_widen(isb_weights *weights, isb_error *err);
 
 /* Moves loaded weights from a GPU to the host, and back to a new address. */
@@ -149,6 +151,12 @@ static inline bool isb_weight_is_matrix(const isb_weight *weight)
 static inline bool isb_weight_is_fixed(const isb_weight *weight)
 {
     return weight->is_quantised && weight->rounding == ISB_UNROUNDED;
+}
+
+/* Whether it is held as its file's FP8, which only isb_weights_widen lets take other values. */
+static inline bool isb_weight_is_stored_fp8(const isb_weight *weight, const isb_device *device)
+{
+    return device->keeps_fp8 && weight->matrix.shape.is_fp8 && !weight->rounding;
 }
 
 static inline size_t isb_weight_values(const isb_weight *weight)

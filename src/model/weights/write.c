@@ -56,7 +56,7 @@ static isb_status write_run(backlog *work, const run *taken, isb_loader *loader,
                             isb_progress progress, isb_error *err)
 {
     for (isb_weight *weight = taken->first; weight != taken->end; weight = weight->next) {
-        if (!work->sources.find && weight->rounding)
+        if (!work->sources.find && isb_weight_is_rounded_by_host(weight, loader->device))
             ISB_TRY(isb_loader_make(loader, weight, err));
         for (int32_t part = 0; work->sources.find && part < weight->n_parts; part++) {
             isb_source from = work->sources.find(work->sources.context, weight, part);
