@@ -6,10 +6,13 @@
 #include "backend/cuda/shared/launch.cuh"
 #include "backend/cuda/shared/ptx.cuh"
 
+#include <float.h>
+
 using u64 = unsigned long long;
 
 constexpr int THREADS = WARP * WARP;
 constexpr int MAX_NARROWED = THREADS / 4;
+constexpr int BOUND_BITS = 18;
 constexpr int DIGIT_BITS = 11;
 constexpr int BINS = 1 << DIGIT_BITS;
 constexpr int KEY_DIGITS = 5;
@@ -164,30 +167,40 @@ struct distribution {
         }
     }
 
-    /* At least k tokens reach this, since each warp has its share of them, and few others do. */
+    /* The threads' own tokens have k that reach this, and few more. If fewer are finite, all those
+     * reach it. */
     __device__ float bound_top(int k) const
     {
-        float bound = INFINITY;
-        for (int counted = 0; counted < k; counted += WARP)
-            bound = max_lanes(own.value < bound ? own.value : -INFINITY);
-        return -max_lanes(exchange_warps(-bound));
+        uint32_t ordered = uint32_t(isb_rank_key(own.value, 0) / ISB_MAX_VOCAB), bound = 0;
+        for (uint32_t bit = 1U << 31; bit >= 1U << (32 - BOUND_BITS); bit /= 2)
+            bound |= __syncthreads_count(ordered >= (bound | bit)) >= k ? bit : 0;
+        /* What lies below -INFINITY in this order is a NaN, which fmaxf passes over. */
+        return fmaxf(__uint_as_float(bound >> 31 ? bound ^ 1U << 31 : ~bound), -FLT_MAX);
     }
 
-    /* Gives thread i the token of rank i < k, unless too many reach the bound. */
+    /* Gives thread i the token of rank i < k if that is finite, unless too many reach the bound. */
     __device__ void narrow(int k)
     {
         __shared__ u64 keys[THREADS];
-        __shared__ int ranked[MAX_NARROWED], n_listed;
+        __shared__ short owners[THREADS];
+        __shared__ int ranked[MAX_NARROWED], n_owners, n_listed;
         int thread = threadIdx.x;
         if (thread == 0)
-            n_listed = 0;
+            n_owners = n_listed = 0;
         float least = bound_top(k);
         if (own.value >= least)
-            for_each([&](float logit, int token) {
-                int index = logit >= least ? atomicAdd(&n_listed, 1) : THREADS;
-                if (index < THREADS)
-                    keys[index] = isb_rank_key(logit, token);
-            });
+            owners[atomicAdd(&n_owners, 1)] = thread;
+        __syncthreads();
+        /* Only those threads' tokens can reach it, and the whole block searches them. */
+        int n_each = ISB_CEIL_DIV(n_tokens, THREADS);
+#pragma unroll 4
+        for (int i = thread; i < n_owners * n_each; i += THREADS) {
+            int token = owners[i / n_each] + i % n_each * THREADS;
+            float logit = token < n_tokens ? logits[token] : -INFINITY;
+            int index = logit >= least ? atomicAdd(&n_listed, 1) : THREADS;
+            if (index < THREADS)
+                keys[index] = isb_rank_key(logit, token);
+        }
         __syncthreads();
         if (n_listed > THREADS)
             return;
@@ -201,8 +214,15 @@ struct distribution {
         }
         __syncthreads();
         narrowed = true;
-        own = thread < k ? isb_token_value{ranked[thread], logits[ranked[thread]]}
-                         : isb_token_value{-1, -INFINITY};
+        own = thread < min(k, n_listed) ? isb_token_value{ranked[thread], logits[ranked[thread]]}
+                                        : isb_token_value{-1, -INFINITY};
+    }
+
+    __device__ u64 sum_masses() const
+    {
+        u64 sum = 0;
+        for_each([&](float logit, int) { sum += full_mass(logit); });
+        return sum_lanes(exchange_warps(sum_lanes(sum)));
     }
 
     struct stretch {
@@ -227,14 +247,13 @@ struct distribution {
         return laid;
     }
 
-    __device__ int sample_narrowed(const isb_sample_row &row)
+    /* `share` is the mass that top_p keeps. */
+    __device__ int sample_narrowed(const isb_sample_row &row, int k, u64 share)
     {
-        if (row.top_p < 1) {
-            stretch by_rank = lay_out(row.top_k, threadIdx.x);
-            own.token = by_rank.start < isb_mass_share(row.top_p, by_rank.total) ? own.token : -1;
-        }
+        if (row.top_p < 1)
+            own.token = lay_out(k, threadIdx.x).start < share ? own.token : -1;
         min_mass = isb_mass_share(row.min_p, u64(ISB_FULL_MASS));
-        stretch by_id = lay_out(row.top_k, own.token);
+        stretch by_id = lay_out(k, own.token);
         log_total = isb_log_mass(by_id.total);
         bool is_drawn = isb_mass_point(row.random, by_id.total) - by_id.start < by_id.length;
         return max_lanes(exchange_warps(max_lanes(is_drawn ? own.token : -1)));
@@ -271,10 +290,17 @@ struct distribution {
     {
         temperature = row.temperature;
         bool has_top_k = row.top_k > 0 && row.top_k < n_tokens;
-        if (has_top_k && row.top_k <= MAX_NARROWED)
-            narrow(row.top_k);
-        if (narrowed)
-            return sample_narrowed(row);
+        if (has_top_k ? row.top_k <= MAX_NARROWED : row.top_p < 1) {
+            /* A trained model seldom needs more tokens than this to reach top_p. */
+            int k = has_top_k ? row.top_k : MAX_NARROWED;
+            u64 total = has_top_k ? 0 : sum_masses();
+            narrow(k);
+            u64 kept = narrowed ? sum_masses() : 0;
+            u64 share = isb_mass_share(row.top_p, max(total, kept));
+            if (narrowed && kept >= share)
+                return sample_narrowed(row, k, share);
+            narrowed = false;
+        }
         if (has_top_k)
             keep_first([](float, int) { return u64(1); }, [&](u64) { return u64(row.top_k); });
         if (row.top_p < 1)
