@@ -59,7 +59,7 @@ def tabulate(events: list[dict[str, Any]], n_steps: int) -> list[list[str]]:
 
 
 def profile_model(folder: Path, arguments: argparse.Namespace) -> None:
-    model = isobatch_runner.Model(folder, "cuda", random_weights=True)
+    model = isobatch_runner.Model(folder, "cuda", True, quantize=arguments.quantize)
     # The first sequence decodes while the others' prompts run, thousands of tokens to a step.
     n_waited = arguments.sequences * arguments.tokens // 2048
     n_new = 1 if arguments.prefill else 4 * STEPS + n_waited
@@ -88,6 +88,7 @@ def main() -> None:
     parser.add_argument("--sequences", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=128, help="of each prompt")
     parser.add_argument("--prefill", action="store_true", help="of the prompts, and not decoding")
+    parser.add_argument("--quantize")
     arguments = parser.parse_args()
     for folder in arguments.models:
         profile_model(folder, arguments)

@@ -15,9 +15,15 @@ from isobatch._sampling import Request
 
 class Model(_model.Model):
     def __init__(
-        self, folder: Path, device: str = "cpu", random_weights: bool = False, dtype: str = "bf16"
+        self,
+        folder: Path,
+        device: str = "cpu",
+        random_weights: bool = False,
+        dtype: str = "bf16",
+        quantize: str | None = None,
     ) -> None:
         options = _model.model_options(device, dtype, random_weights, {}, 0)
+        fill(options, quantize=quantize)
         super().__init__(folder, None, options, lambda *progress: True)
 
     def _locate_tokenizer(self, *unused: object) -> None:

@@ -22,10 +22,10 @@ typedef struct isb_matrix_shape {
      * quantised one is decoded, unless the device keeps_blocks. */
     isb_encoding encoding;
     bool gated;
+    bool is_fp8; /* it is BF16, but has the same values in FP8_128 */
     /* All empty, or the rows differ in encoding, and `encoding` is a quantised one of theirs. A
      * gated matrix then has two runs, its gates and its values, and both are quantised. */
     isb_row_run runs[ISB_MAX_PARTS];
-    bool is_fp8; /* it is BF16, but has the same values in FP8_128 */
 } isb_matrix_shape;
 
 static inline int32_t isb_count_outputs(const isb_matrix_shape *shape)

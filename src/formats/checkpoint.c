@@ -281,8 +281,8 @@ isb_status isb_tensor_read_fp8(const isb_tensor *tensor, uint64_t first_value,
     isb_tensor stored = *tensor;
     stored.encoding = ISB_ENCODING_FP8_128;
     stored.n_bytes = isb_encoded_bytes(stored.encoding, tensor->n_bytes / sizeof(uint16_t));
-    return isb_tensor_read(&stored, isb_encoded_bytes(stored.encoding, first_value), blocks,
-                           isb_encoded_bytes(stored.encoding, n_values), err);
+    return isb_tensor_read_stored(&stored, isb_encoded_bytes(stored.encoding, first_value), blocks,
+                                  isb_encoded_bytes(stored.encoding, n_values), err);
 }
 
 isb_status isb_tensor_refuse_scale(const isb_tensor *tensor, float scale, isb_error *err)

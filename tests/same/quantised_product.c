@@ -339,6 +339,6 @@ int main(void)
         cmocka_unit_test(a_row_is_read_back_exactly),
         cmocka_unit_test(the_matrices_of_a_stack_may_differ_in_encoding),
     };
-    /* A GPU is given decoded rows, and runs the products of product.c. */
+    /* A GPU's are in slabs.c. */
     return rig_is_cpu() ? cmocka_run_group_tests(tests, NULL, NULL) : 0;
 }

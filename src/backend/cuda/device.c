@@ -1,7 +1,9 @@
 /* A GPU's memory and weights. */
 #include "backend/cuda/device.h"
 
+#include "backend/cuda/matrix.h"
 #include "backend/cuda/runner.h"
+#include "base/blocks.h"
 #include "base/memory.h"
 
 #include <stdlib.h>
@@ -81,7 +83,7 @@ static isb_status upload(const isb_device *device, void *to, const void *from, s
 {
     const isb_cuda_device *gpu = isb_cuda_enter(device);
     return wait_and_leave(
-        gpu, cudaMemcpyAsync(to, from, n_bytes, cudaMemcpyHostToDevice, gpu->queue.stream), err);
+        gpu, cudaMemcpyAsync(to, from, n_bytes, cudaMemcpyDefault, gpu->queue.stream), err);
 }
 
 static isb_status fetch(const isb_device *device, void *to, const void *from, size_t n_bytes,
@@ -90,13 +92,6 @@ static isb_status fetch(const isb_device *device, void *to, const void *from, si
     const isb_cuda_device *gpu = isb_cuda_enter(device);
     return wait_and_leave(
         gpu, cudaMemcpyAsync(to, from, n_bytes, cudaMemcpyDeviceToHost, gpu->queue.stream), err);
-}
-
-static size_t matrix_bytes(const isb_device *device, const isb_matrix_shape *shape)
-{
-    (void)device;
-    return ISB_ROUND_UP((size_t)shape->n_rows, ISB_PANEL_ROWS) *
-           isb_encoded_bytes(ISB_ENCODING_BF16, (size_t)shape->n_inputs);
 }
 
 static void *allocate_pinned(const isb_device *device, size_t n_bytes)
@@ -144,16 +139,22 @@ static isb_status hash(const isb_device *device, isb_hash_job *job, isb_error *e
     return return_staging_and_leave(gpu, staging, error, err);
 }
 
+static cudaError_t pack(const isb_cuda_device *gpu, isb_pack_job job)
+{
+    job.matrix = isb_cuda_find_piece(&job.matrix, &job.first_row);
+    return isb_is_quantised(job.matrix.shape.encoding) ? isb_launch_pack_slabs(&gpu->queue, &job)
+                                                       : isb_launch_pack(&gpu->queue, &job);
+}
+
 static isb_status matrix_pack(const isb_device *device, const isb_matrix *matrix, int32_t first_row,
                               isb_encoded_rows rows, isb_error *err)
 {
     const isb_cuda_device *gpu = isb_cuda_enter(device);
-    isb_pack_job packing = {*matrix, first_row, rows, 0, 0};
-    return wait_and_leave(gpu, isb_launch_pack(&gpu->queue, &packing), err);
+    return wait_and_leave(gpu, pack(gpu, (isb_pack_job){*matrix, first_row, rows, 0, 0}), err);
 }
 
-static isb_status matrix_write(const isb_device *device, const isb_matrix *matrix,
-                               int32_t first_row, isb_encoded_rows rows, isb_error *err)
+static isb_status stage_and_pack(const isb_device *device, const isb_matrix *matrix,
+                                 int32_t first_row, isb_encoded_rows rows, isb_error *err)
 {
     const isb_cuda_device *gpu = isb_cuda_enter(device);
     size_t n_bytes =
@@ -162,17 +163,43 @@ static isb_status matrix_write(const isb_device *device, const isb_matrix *matri
     cudaError_t error = take_staging(gpu, n_bytes, &staging);
     ISB_CUDA_THEN(error, cudaMemcpyAsync(staging, rows.data, n_bytes, cudaMemcpyHostToDevice,
                                          gpu->queue.stream));
-    isb_pack_job packing = {*matrix, first_row, {rows.encoding, rows.n_rows, staging}, 0, 0};
-    ISB_CUDA_THEN(error, isb_launch_pack(&gpu->queue, &packing));
+    rows.data = staging;
+    ISB_CUDA_THEN(error, pack(gpu, (isb_pack_job){*matrix, first_row, rows, 0, 0}));
     return return_staging_and_leave(gpu, staging, error, err);
+}
+
+static isb_status matrix_write(const isb_device *device, const isb_matrix *matrix,
+                               int32_t first_row, isb_encoded_rows rows, isb_error *err)
+{
+    isb_encoding held = isb_cuda_find_piece(matrix, &(int32_t){first_row}).shape.encoding;
+    if (isb_is_quantised(held) || !isb_is_quantised(rows.encoding))
+        return stage_and_pack(device, matrix, first_row, rows, err);
+    size_t n_values = (size_t)rows.n_rows * (size_t)matrix->shape.n_inputs;
+    float *values = malloc(n_values * sizeof *values);
+    if (!values)
+        return isb_fail_memory(err);
+    isb_decode_values(rows.encoding, rows.data, n_values, values);
+    isb_encoded_rows decoded = {ISB_ENCODING_F32, rows.n_rows, values};
+    isb_status status = stage_and_pack(device, matrix, first_row, decoded, err);
+    free(values);
+    return status;
 }
 
 static isb_status matrix_randomize(const isb_device *device, const isb_matrix *matrix,
                                    uint64_t seed, float bound, isb_error *err)
 {
     const isb_cuda_device *gpu = isb_cuda_enter(device);
-    isb_pack_job packing = {*matrix, 0, {.n_rows = matrix->shape.n_rows}, seed, bound};
-    return wait_and_leave(gpu, isb_launch_pack(&gpu->queue, &packing), err);
+    isb_pack_job job = {*matrix, 0, {.n_rows = matrix->shape.n_rows}, seed, bound};
+    return wait_and_leave(gpu, pack(gpu, job), err);
+}
+
+static isb_status matrix_widen(const isb_device *device, const isb_matrix *to,
+                               const isb_matrix *from, isb_error *err)
+{
+    isb_cuda_device *gpu = (isb_cuda_device *)isb_cuda_enter(device);
+    isb_matrix slabs = isb_cuda_only_piece(from);
+    gpu->n_widened++;
+    return wait_and_leave(gpu, isb_launch_widen_slabs(&gpu->queue, to, &slabs), err);
 }
 
 static isb_status measure_matrix(const isb_device *device, const isb_matrix_shape *shape,
@@ -213,7 +240,8 @@ const isb_backend isb_cuda_operations = {
     .release_pinned = release_pinned,
     .hash = hash,
     .matrix_pack = matrix_pack,
-    .matrix_bytes = matrix_bytes,
+    .matrix_widen = matrix_widen,
+    .matrix_bytes = isb_cuda_matrix_bytes,
     .matrix_write = matrix_write,
     .matrix_randomize = matrix_randomize,
     .measure_matrix = measure_matrix,

@@ -8,6 +8,7 @@ typedef struct isb_cuda_device {
     isb_device base;
     isb_queue queue;            /* on the calling thread's own stream */
     cudaMemPool_t staging_pool; /* NULL where there are no pools, as on many virtual GPUs */
+    uint64_t n_widened; /* matrices, each of which outdates the graphs that hold its address */
     CUcontext context;
     __typeof__(cuCtxPushCurrent) *push_context;
     __typeof__(cuCtxPopCurrent) *pop_context;

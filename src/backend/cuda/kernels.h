@@ -27,9 +27,9 @@ typedef struct isb_queue {
     cudaStream_t stream;
     int32_t n_multiprocessors;
     int32_t max_shared_bytes; /* of one block */
-    /* Use wgmma and the copy engine (TMA), and let a kernel start before the last one has ended
-     * (programmatic dependent launch). */
-    bool hopper;
+    bool hopper;              /* use wgmma and the copy engine (TMA) */
+    bool
+        overlaps; /* a kernel may start before the last has ended (programmatic dependent launch) */
     bool has_scans; /* so a product leaves some shared memory for a scan beside it */
     __typeof__(cuTensorMapEncodeTiled) *encode_tensor_map;
 } isb_queue;
@@ -71,6 +71,8 @@ typedef struct isb_cuda_batch {
 
 /* ---- Launchers ------------------------------------------------------------------------------- */
 
+/* Their matrices are pieces: see matrix.h. */
+
 /* Packs `rows` into the matrix from `first_row` on. Without data, they are made from the seed. */
 typedef struct isb_pack_job {
     isb_matrix matrix;
@@ -80,6 +82,12 @@ typedef struct isb_pack_job {
     float bound;
 } isb_pack_job;
 cudaError_t isb_launch_pack(const isb_queue *queue, const isb_pack_job *packing);
+/* The same for a quantised matrix. Rows that do not have its encoding are rounded to it. */
+cudaError_t isb_launch_pack_slabs(const isb_queue *queue, const isb_pack_job *job);
+size_t isb_count_slab_bytes(const isb_matrix_shape *shape);
+cudaError_t isb_launch_widen_slabs(const isb_queue *queue, const isb_matrix *to,
+                                   const isb_matrix *from);
+
 cudaError_t isb_launch_hash(const isb_queue *queue, const isb_hash_job *job,
                             uint64_t *accumulators);
 
@@ -87,11 +95,9 @@ cudaError_t isb_launch_hash(const isb_queue *queue, const isb_hash_job *job,
  * for, such as 80. */
 cudaError_t isb_load_first_kernel(int32_t *architecture);
 
-cudaError_t isb_launch_embed(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
-                             const isb_matrix *table, float *output);
-
-cudaError_t isb_launch_add_positions(const isb_queue *queue, const isb_cuda_step *step,
-                                     int32_t n_rows, const isb_matrix *table, float *output);
+/* output = each token's row of the table, or output += each position's. */
+cudaError_t isb_launch_look_up(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
+                               isb_matrix table, bool adds_positions, float *output);
 
 cudaError_t isb_launch_map(const isb_queue *queue, int32_t n_rows, const isb_mapping *map);
 cudaError_t isb_launch_bias_experts(const isb_queue *queue, const isb_cuda_step *step,
@@ -150,6 +156,18 @@ typedef struct isb_grouped_product {
 /* These two give the bits of the two above. */
 cudaError_t isb_launch_portable_groups(const isb_queue *queue, const isb_grouped_product *product);
 cudaError_t isb_launch_hopper_groups(const isb_queue *queue, const isb_grouped_product *product);
+
+/* Either kind of product, with quantised matrices. A dense one has one place and one matrix. */
+typedef struct isb_slab_product {
+    isb_grouped_product groups;
+    int64_t matrix_bytes;
+    const float *bias;
+    isb_store store;
+    bool is_dense;
+} isb_slab_product;
+/* These two give the bits that the four above give for the widened matrices. */
+cudaError_t isb_launch_portable_slabs(const isb_queue *queue, const isb_slab_product *product);
+cudaError_t isb_launch_hopper_slabs(const isb_queue *queue, const isb_slab_product *product);
 
 cudaError_t isb_launch_join(const isb_queue *queue, const isb_cuda_step *step, int32_t n_rows,
                             const isb_join *join);

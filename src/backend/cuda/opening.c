@@ -98,6 +98,7 @@ static isb_status try_kernels(isb_cuda_device *gpu, int32_t index, isb_error *er
     /* CUDA_FORCE_PTX_JIT gives a Hopper the code of sm_80, which does not wait for earlier kernels.
      */
     gpu->queue.hopper = gpu->queue.hopper && architecture == HOPPER;
+    gpu->queue.overlaps = architecture >= HOPPER;
     return status;
 }
 
@@ -163,6 +164,9 @@ isb_status isb_cuda_library_open(const char *version, int32_t index, isb_device 
         .ops = &isb_cuda_operations,
         .dtype = ISB_BF16,
         .activation_bytes = sizeof(uint16_t),
+        .keeps_blocks = true,
+        .rounds_blocks = true,
+        .keeps_fp8 = true,
         .page_tokens = ISB_PAGE_TOKENS,
         .least_head_width = 64,
         .n_matrix_writers = count_writers(),

@@ -2,6 +2,7 @@
 #include "backend/cuda/runner.h"
 
 #include "backend/cuda/device.h"
+#include "backend/cuda/matrix.h"
 #include "backend/cuda/step.h"
 #include "base/memory.h"
 
@@ -98,6 +99,16 @@ isb_status isb_cuda_runner_create(const isb_device *device, const isb_runner_lim
     return status;
 }
 
+static void forget_recordings(cuda_runner *runner)
+{
+    while (runner->recordings) {
+        recording *first = runner->recordings;
+        runner->recordings = first->next;
+        (void)cudaGraphExecDestroy(first->graph);
+        free(first);
+    }
+}
+
 void isb_cuda_runner_destroy(isb_runner *base)
 {
     if (!base)
@@ -107,12 +118,7 @@ void isb_cuda_runner_destroy(isb_runner *base)
         synchronize(runner);
         (void)cudaStreamDestroy(runner->queue.stream);
     }
-    while (runner->recordings) {
-        recording *first = runner->recordings;
-        runner->recordings = first->next;
-        (void)cudaGraphExecDestroy(first->graph);
-        free(first);
-    }
+    forget_recordings(runner);
     void *on_device[] = {runner->step, runner->spans, runner->normed, runner->saved_logits};
     void *pinned[] = {runner->staged_step, runner->picked_rows, runner->sample_rows,
                       runner->adjustments, runner->chosen,      runner->top,
@@ -164,6 +170,10 @@ static bool is_same_bucket(isb_bucket a, isb_bucket b)
 
 static void replay(cuda_runner *runner, isb_bucket bucket, isb_forward_fn forward, void *context)
 {
+    uint64_t n_widened = ((const isb_cuda_device *)runner->base.device)->n_widened;
+    if (runner->n_widened != n_widened)
+        forget_recordings(runner);
+    runner->n_widened = n_widened;
     recording *found = runner->recordings;
     while (found && !(is_same_bucket(found->bucket, bucket) && found->forward == forward &&
                       found->context == context))
@@ -232,15 +242,15 @@ isb_status isb_cuda_run_batch(isb_runner *base, const isb_batch *batch, isb_forw
 void isb_cuda_embed(isb_runner *base, const isb_matrix *table, float *output)
 {
     cuda_runner *runner = (cuda_runner *)base;
-    THEN(runner,
-         isb_launch_embed(&runner->queue, runner->step, runner->batch.n_rows, table, output));
+    THEN(runner, isb_launch_look_up(&runner->queue, runner->step, runner->batch.n_rows,
+                                    isb_cuda_only_piece(table), false, output));
 }
 
 void isb_cuda_add_positions(isb_runner *base, const isb_matrix *table, float *output)
 {
     cuda_runner *runner = (cuda_runner *)base;
-    THEN(runner, isb_launch_add_positions(&runner->queue, runner->step, runner->batch.n_rows, table,
-                                          output));
+    THEN(runner, isb_launch_look_up(&runner->queue, runner->step, runner->batch.n_rows,
+                                    isb_cuda_only_piece(table), true, output));
 }
 
 void isb_cuda_map(isb_runner *base, const isb_mapping *mapping)
@@ -305,8 +315,7 @@ void isb_cuda_project(isb_runner *base, const isb_projection *projection)
         product.input = runner->normed;
         product.input_stride = product.matrix.shape.n_inputs;
     }
-    THEN(runner, runner->queue.hopper ? isb_launch_hopper_product(&runner->queue, &product)
-                                      : isb_launch_portable_product(&runner->queue, &product));
+    THEN(runner, isb_launch_product(&runner->queue, &product));
     leave(runner);
 }
 
@@ -334,8 +343,7 @@ void isb_cuda_project_groups(isb_runner *base, const isb_grouped_projection *pro
         *projection, *projection->first_matrix, runner->batch.n_rows,
         lay_out_routes(runner, projection->routes, projection->n_matrices),
         projection->routes && runner->has_just_routed};
-    THEN(runner, runner->queue.hopper ? isb_launch_hopper_groups(&runner->queue, &product)
-                                      : isb_launch_portable_groups(&runner->queue, &product));
+    THEN(runner, isb_launch_groups(&runner->queue, &product));
     if (projection->routes)
         runner->has_just_routed = false;
 }

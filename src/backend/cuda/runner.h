@@ -11,6 +11,7 @@ typedef struct isb_cuda_runner {
     cudaError_t error;
     isb_cuda_batch batch; /* the current one: a step's has the rows of its bucket */
     struct recording *recordings;
+    uint64_t n_widened;   /* the device's, when they were made */
     bool has_just_routed; /* see follows_routing */
 
     /* On the device. */

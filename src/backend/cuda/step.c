@@ -84,7 +84,8 @@ static bool fits_decoding_kernel(const isb_step *step, const isb_heads *heads,
 
 static bool decodes(const isb_step *step, const isb_runner_limits *limits, const isb_queue *queue)
 {
-    if (!queue->hopper || step->cu_seqlens[step->n_seqs] != step->n_seqs)
+    if (queue->max_shared_bytes < ISB_DECODING_SHARED_BYTES ||
+        step->cu_seqlens[step->n_seqs] != step->n_seqs)
         return false;
     for (const isb_view *view = limits->views; view < limits->views + limits->n_views; view++)
         if (view->window == 0 && !fits_decoding_kernel(step, &view->heads, queue))

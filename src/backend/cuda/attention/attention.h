@@ -32,6 +32,7 @@ enum {
     /* A token's mask has four words for this many keys: one for each lane that holds its scores. */
     ISB_MASK_KEYS = 128,
     ISB_MAX_DECODED_GROUP = 8,
+    ISB_DECODING_SHARED_BYTES = 148 << 10, /* an A100 has that, and an RTX card does not */
 };
 
 typedef struct isb_attention_shape {

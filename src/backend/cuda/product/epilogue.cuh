@@ -71,9 +71,15 @@ __device__ inline void add_to(float *output, float4 y)
 #endif
 }
 
-/* A thread's four consecutive outputs, from `column` on, out of the 8 sums of a half panel. */
+/* A thread's four consecutive outputs, out of the 8 sums of a half panel. */
+__device__ inline float4 own_outputs(const float *sums)
+{
+    return {sums[0], sums[1], sums[4], sums[5]};
+}
+
+/* The outputs from `column` on. */
 template <bool PLAIN>
-__device__ inline float4 biased(const isb_product &product, const float *sums, int column)
+__device__ inline float4 biased(const isb_product &product, float4 y, int column)
 {
     float bias[4] = {};
     if (!PLAIN && product.bias) {
@@ -81,7 +87,7 @@ __device__ inline float4 biased(const isb_product &product, const float *sums, i
         for (int i = 0; i < 4; i++)
             bias[i] = product.bias[min(column + i, product.matrix.shape.n_rows - 1)];
     }
-    return {sums[0] + bias[0], sums[1] + bias[1], sums[4] + bias[2], sums[5] + bias[3]};
+    return {y.x + bias[0], y.y + bias[1], y.z + bias[2], y.w + bias[3]};
 }
 
 template <typename Form, bool PLAIN>
@@ -119,17 +125,20 @@ __device__ inline void finish_panels(const isb_product &product, const float (&s
         const float *half = sums + 16 * panel + 2 * lower;
         if constexpr (Form::gated) {
             int column = (first_panel + panel) * HALF_PANEL + lane % 4 * 4;
-            float4 g = Form::activate(biased<PLAIN>(product, half, column));
-            float4 v = biased<PLAIN>(product, half + 8, column + product.matrix.shape.n_rows / 2);
+            float4 g = Form::activate(biased<PLAIN>(product, own_outputs(half), column));
+            float4 v = biased<PLAIN>(product, own_outputs(half + 8),
+                                     column + product.matrix.shape.n_rows / 2);
             write_outputs<Form, PLAIN>(product, start, column,
                                        {g.x * v.x, g.y * v.y, g.z * v.z, g.w * v.w});
         } else {
             int column = (first_panel + panel) * ISB_PANEL_ROWS + lane % 4 * 4;
-            write_outputs<Form, PLAIN>(product, start, column,
-                                       Form::activate(biased<PLAIN>(product, half, column)));
+            write_outputs<Form, PLAIN>(
+                product, start, column,
+                Form::activate(biased<PLAIN>(product, own_outputs(half), column)));
             column += HALF_PANEL;
-            write_outputs<Form, PLAIN>(product, start, column,
-                                       Form::activate(biased<PLAIN>(product, half + 8, column)));
+            write_outputs<Form, PLAIN>(
+                product, start, column,
+                Form::activate(biased<PLAIN>(product, own_outputs(half + 8), column)));
         }
     }
 }

@@ -30,45 +30,63 @@ inline int mean_members(const isb_grouped_product &product)
                product.projection.n_matrices);
 }
 
-/* No routing gives more tiles. */
-template <typename Tiling> int bound_tiles(const isb_grouped_product &product)
+/* No routing gives more tiles of this size. */
+inline int bound_tiles(const isb_grouped_product &product, int rows, int panels)
 {
     int64_t n_members = int64_t(product.n_rows) * product.projection.n_places;
     int64_t n_used = ISB_MIN(n_members, product.projection.n_matrices);
-    int64_t n_bands = n_used + (product.n_rows > Tiling::rows ? n_members / Tiling::rows : 0);
-    return int(n_bands * ISB_CEIL_DIV(count_panels(product), Tiling::panels));
+    int64_t n_bands =
+        ISB_MIN(n_used + n_members / rows, n_used * ISB_CEIL_DIV(product.n_rows, rows));
+    return int(n_bands * ISB_CEIL_DIV(count_panels(product), panels));
+}
+
+/* How many bands there are if each row chooses its matrices at random. */
+inline int expect_bands(const isb_grouped_product &product, int rows)
+{
+    int n_matrices = product.projection.n_matrices;
+    if (!product.projection.routes || product.projection.n_places == n_matrices)
+        return n_matrices * ISB_CEIL_DIV(product.n_rows, rows);
+    float share = float(product.projection.n_places) / n_matrices;
+    float n_used = n_matrices * (1 - powf(1 - share, product.n_rows));
+    return int(fmaxf(n_used, n_matrices * share * product.n_rows / rows + n_used / 2) + 0.5F);
 }
 
 /* Lives in shared memory. A band is as many members as a tile has rows. */
-template <typename Tiling> struct directory {
+template <int ROWS> struct directory {
     int n_members[ISB_MAX_STACKED];
     int end_band[ISB_MAX_STACKED];
+    int n_matrices;
+    int tile_panels, across; /* the tiles of a band */
 
     /* All the block's threads call this. The next kernel is let start only once the routing is
      * complete, so if that is a grouped product too, it need not wait to read the counts. */
-    __device__ void fill(const isb_grouped_product &product)
+    __device__ void fill(const isb_grouped_product &product, int panels)
     {
+        if (threadIdx.x == 0) {
+            n_matrices = product.projection.n_matrices;
+            tile_panels = panels;
+            across = ISB_CEIL_DIV(count_panels(product), panels);
+        }
         if (product.follows_routing)
             wait_for_earlier_kernels();
         let_next_kernel_start();
-        int n_matrices = product.projection.n_matrices;
-        for (int i = threadIdx.x; i < n_matrices; i += blockDim.x)
+        for (int i = threadIdx.x; i < product.projection.n_matrices; i += blockDim.x)
             n_members[i] = product.projection.routes
                                ? __ldcg(product.routes.counts + i * ISB_COUNT_STRIDE)
                                : product.n_rows;
         __syncthreads();
         if (threadIdx.x < WARP)
-            count_bands(n_matrices);
+            count_bands();
         __syncthreads();
     }
 
-    __device__ void count_bands(int n_matrices)
+    __device__ void count_bands()
     {
         int share = ISB_CEIL_DIV(n_matrices, WARP);
         int first = threadIdx.x * share, end = min(first + share, n_matrices);
         int own = 0;
         for (int i = first; i < end; i++)
-            own += ISB_CEIL_DIV(n_members[i], Tiling::rows);
+            own += ISB_CEIL_DIV(n_members[i], ROWS);
         int total = own;
 #pragma unroll
         for (int stride = 1; stride < WARP; stride *= 2) {
@@ -77,36 +95,36 @@ template <typename Tiling> struct directory {
         }
         total -= own;
         for (int i = first; i < end; i++)
-            end_band[i] = total += ISB_CEIL_DIV(n_members[i], Tiling::rows);
+            end_band[i] = total += ISB_CEIL_DIV(n_members[i], ROWS);
     }
 
-    __device__ static int across(const isb_grouped_product &product)
+    __device__ int count_tiles() const
     {
-        return ISB_CEIL_DIV(count_panels(product), Tiling::panels);
-    }
-
-    __device__ int count_tiles(const isb_grouped_product &product) const
-    {
-        return end_band[product.projection.n_matrices - 1] * across(product);
+        return end_band[n_matrices - 1] * across;
     }
 
     /* A matrix's tiles are consecutive, so that they meet in the L2 cache. */
-    __device__ group_tile locate(const isb_grouped_product &product, int index) const
+    __device__ group_tile locate(int index) const
     {
-        int band = index / across(product);
+        constexpr int sweep = SWEEP_ROWS / ROWS;
         int matrix = 0;
-        for (int high = product.projection.n_matrices - 1; matrix < high;) {
+        for (int high = n_matrices - 1; matrix < high;) {
             int middle = (matrix + high) / 2;
-            if (end_band[middle] <= band)
+            if (end_band[middle] * across <= index)
                 matrix = middle + 1;
             else
                 high = middle;
         }
-        int height = ISB_CEIL_DIV(n_members[matrix], Tiling::rows);
-        int within = index - (end_band[matrix] - height) * across(product);
-        int first_member = within % height * Tiling::rows;
-        return {matrix, first_member, min(n_members[matrix] - first_member, Tiling::rows),
-                within / height * Tiling::panels};
+        int n_bands = ISB_CEIL_DIV(n_members[matrix], ROWS);
+        int within = index - (end_band[matrix] - n_bands) * across;
+        if (n_bands == 1)
+            return {matrix, 0, n_members[matrix], within * tile_panels};
+        int first = within / (sweep * across) * sweep;
+        int height = min(sweep, n_bands - first);
+        within -= first * across;
+        int first_member = (first + within % height) * ROWS;
+        return {matrix, first_member, min(n_members[matrix] - first_member, ROWS),
+                within / height * tile_panels};
     }
 };
 

@@ -3,10 +3,7 @@
  * Each block is persistent. One thread streams weights into a ring through the copy engine (TMA),
  * and never waits for the kernel before. Two warps gather the inputs' scattered rows into the same
  * stages. One or two warpgroups, of 64 rows each, multiply. */
-#include "backend/cuda/product/groups.cuh"
-#include "backend/cuda/product/ring.cuh"
-
-constexpr int GATHERERS = 2 * WARP;
+#include "backend/cuda/product/gather.cuh"
 
 struct grouped_problem {
     CUtensorMap weights;
@@ -16,23 +13,17 @@ struct grouped_problem {
     uint64_t weight_policy;
 };
 
-/* Counts as the thread's arrival, once its copies so far have landed. */
-__device__ inline void arrive_after_copies(uint32_t barrier)
-{
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
 __device__ inline int count_input_tiles(const grouped_problem &p)
 {
     return p.product.first_matrix.shape.n_inputs / ISB_TILE_INPUTS;
 }
 
 template <typename Tiling>
-__device__ void stream_weights(const grouped_problem &p, const directory<Tiling> &tiles,
+__device__ void stream_weights(const grouped_problem &p, const directory<Tiling::rows> &tiles,
                                cursor<Tiling> at)
 {
-    for (int index = blockIdx.x; index < tiles.count_tiles(p.product); index += gridDim.x) {
-        group_tile tile = tiles.locate(p.product, index);
+    for (int index = blockIdx.x; index < tiles.count_tiles(); index += gridDim.x) {
+        group_tile tile = tiles.locate(index);
         int panel = tile.matrix * count_panels(p.product) + tile.panel;
         for (int k = 0; k < count_input_tiles(p); k += Tiling::depth, at.advance()) {
             barrier_wait(at.emptied(), at.parity ^ 1);
@@ -43,58 +34,14 @@ __device__ void stream_weights(const grouped_problem &p, const directory<Tiling>
 }
 
 template <typename Tiling>
-__device__ void gather_inputs(const grouped_problem &p, const directory<Tiling> &tiles,
-                              cursor<Tiling> at)
-{
-    constexpr int abreast = GATHERERS / 8;
-    int first_row = threadIdx.x % GATHERERS / 8, chunk = threadIdx.x % 8;
-    int n_tiles = tiles.count_tiles(p.product);
-    /* Members are fetched a tile ahead, since a busy memory is slow to answer. */
-    int members[Tiling::rows / abreast];
-    auto fetch_members = [&](int index) {
-        group_tile tile = index < n_tiles ? tiles.locate(p.product, index) : group_tile{};
-#pragma unroll
-        for (int i = 0; i < Tiling::rows / abreast; i++)
-            members[i] = find_member(p.product, tile, first_row + i * abreast);
-    };
-    fetch_members(blockIdx.x);
-    for (int index = blockIdx.x; index < n_tiles; index += gridDim.x) {
-        const bf16 *rows[Tiling::rows / abreast];
-#pragma unroll
-        for (int i = 0; i < Tiling::rows / abreast; i++)
-            rows[i] = find_input(p.product, members[i]);
-        fetch_members(index + gridDim.x);
-        wait_for_earlier_kernels();
-
-        for (int k = 0; k < count_input_tiles(p); k += Tiling::depth, at.advance()) {
-            barrier_wait(at.emptied(), at.parity ^ 1);
-#pragma unroll
-            for (int layer = 0; layer < Tiling::depth; layer++) {
-                bool real = k + layer < count_input_tiles(p);
-                int column = real ? (k + layer) * ISB_TILE_INPUTS + 8 * chunk : 0;
-                uint32_t to = at.inputs() + layer * p.loaded_rows * TILE_ROW_BYTES +
-                              swizzled<TILE_ROW_BYTES>(first_row, chunk);
-#pragma unroll
-                for (int i = 0; i < Tiling::rows / abreast; i++)
-                    if (rows[i])
-                        copy_async(to + i * abreast * TILE_ROW_BYTES, rows[i] + column, real);
-            }
-            arrive_after_copies(at.filled());
-        }
-    }
-    commit_copies();
-    wait_for_copies<0>();
-}
-
-template <typename Tiling>
-__device__ void multiply_tiles(const grouped_problem &p, const directory<Tiling> &tiles,
+__device__ void multiply_tiles(const grouped_problem &p, const directory<Tiling::rows> &tiles,
                                cursor<Tiling> at)
 {
     int warp = uniform(threadIdx.x / WARP);
     wait_for_earlier_kernels();
-    int n_tiles = uniform(tiles.count_tiles(p.product));
+    int n_tiles = uniform(tiles.count_tiles());
     for (int index = blockIdx.x; index < n_tiles; index += gridDim.x) {
-        group_tile tile = tiles.locate(p.product, index);
+        group_tile tile = tiles.locate(index);
         if (Tiling::warpgroups > 1 && warp / 4 * 64 >= uniform(tile.n_rows)) {
             for (int k = 0; k < count_input_tiles(p); k += Tiling::depth, at.advance()) {
                 barrier_wait(at.filled(), at.parity);
@@ -113,18 +60,18 @@ template <typename Tiling>
 static __global__ void __launch_bounds__(Tiling::multipliers + GATHERERS + WARP, 1)
     multiply_groups(const __grid_constant__ grouped_problem p)
 {
-    __shared__ directory<Tiling> tiles;
+    __shared__ directory<Tiling::rows> tiles;
     cursor<Tiling> start = open_ring<Tiling>(p.loaded_rows, p.n_stages, 1 + GATHERERS);
     if (threadIdx.x == Tiling::multipliers + GATHERERS)
         prefetch_map(&p.weights);
-    tiles.fill(p.product);
+    tiles.fill(p.product, Tiling::panels);
 
     if (threadIdx.x < Tiling::multipliers)
-        multiply_tiles(p, tiles, start);
+        multiply_tiles<Tiling>(p, tiles, start);
     else if (threadIdx.x < Tiling::multipliers + GATHERERS)
-        gather_inputs(p, tiles, start);
+        gather_inputs<Tiling>(p.product, tiles, start, p.loaded_rows, count_input_tiles(p));
     else if (threadIdx.x % WARP == 0)
-        stream_weights(p, tiles, start);
+        stream_weights<Tiling>(p, tiles, start);
 }
 
 template <typename Tiling>
@@ -145,7 +92,8 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_grouped_produc
     cudaError_t error = allow_shared_bytes(multiply_groups<Tiling>, RING_BYTES + RING_SLACK);
     if (error != cudaSuccess)
         return error;
-    int n_blocks = ISB_MIN(bound_tiles<Tiling>(*product), queue->n_multiprocessors);
+    int n_blocks =
+        ISB_MIN(bound_tiles(*product, Tiling::rows, Tiling::panels), queue->n_multiprocessors);
     return launch(queue, multiply_groups<Tiling>,
                   {dim3(n_blocks), Tiling::multipliers + GATHERERS + WARP,
                    p.n_stages * stage_bytes + RING_SLACK},

@@ -7,10 +7,6 @@
 #include "backend/cuda/product/ring.cuh"
 #include "backend/cuda/shared/launch.cuh"
 
-/* So many input rows go through all the weights before the next do, to stay in the L2 cache.
- * Other orders of the tiles, and other L2 policies, are no faster. */
-constexpr int SWEEP_ROWS = 2048;
-
 struct problem {
     CUtensorMap inputs;
     CUtensorMap weights;
@@ -74,8 +70,8 @@ template <typename Tiling> __device__ void load_inputs(const problem &p, cursor<
     prefetch_map(&p.inputs);
     wait_for_earlier_kernels();
     fill_stages(p, start, [&](const cursor<Tiling> &at, origin from, int tile) {
-        barrier_arrive_expecting(at.filled(), at.input_bytes);
-        copy_box(at.inputs(), &p.inputs, from.row, 0, tile, at.filled(), EVICT_NORMAL);
+        barrier_arrive_expecting(at.filled(), at.input_bytes());
+        copy_box(at.start(), &p.inputs, from.row, 0, tile, at.filled(), EVICT_NORMAL);
     });
 }
 
@@ -123,7 +119,6 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_product *produ
     const isb_matrix_shape &shape = product->matrix.shape;
     cuuint64_t n_tiles = shape.n_inputs / ISB_TILE_INPUTS;
     cuuint64_t n_panels = ISB_CEIL_DIV(shape.n_rows, ISB_PANEL_ROWS);
-    cuuint64_t row_bytes = product->input_stride * sizeof(bf16);
 
     problem p = {};
     p.product = *product;
@@ -136,10 +131,8 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_product *produ
     /* The scan can then start beside this product, and so can the product after it. */
     p.n_stages -= Tiling::swapped && queue->has_scans;
 
-    if (!encode_map(queue, &p.inputs, product->input,
-                    {ISB_TILE_INPUTS, cuuint64_t(product->n_rows), 1, n_tiles},
-                    {row_bytes, row_bytes * product->n_rows, TILE_ROW_BYTES},
-                    {ISB_TILE_INPUTS, cuuint32_t(p.loaded_rows), 1, Tiling::depth}) ||
+    if (!map_inputs(queue, &p.inputs, product->input, product->input_stride, product->n_rows,
+                    shape.n_inputs, p.loaded_rows, Tiling::depth) ||
         !map_weights<Tiling>(queue, &p.weights, product->matrix.data, n_panels, n_tiles))
         return cudaErrorInvalidValue;
 

@@ -2,67 +2,121 @@
  * epilogue.cuh. */
 #include "backend/cuda/product/groups.cuh"
 
-/* Four warps down the rows, and WARPS_ACROSS across the panels. */
-template <int WARP_STRIPS, int WARP_PANELS, int WARPS_ACROSS, int STAGES> struct tiling {
+/* The warps that multiply lie DOWN the rows and ACROSS the panels. Where they are too few to hide
+ * each other's delays, LOADER_WARPS more do the loading. */
+template <int DOWN, int WARP_STRIPS, int ACROSS, int WARP_PANELS, int DEPTH, int STAGES,
+          int LOADER_WARPS = 0>
+struct tiling {
+    static constexpr int down = DOWN;
     static constexpr int strips = WARP_STRIPS; /* of 16 rows, in a warp */
     static constexpr int warp_panels = WARP_PANELS;
+    static constexpr int depth = DEPTH; /* tiles of 64 inputs in a stage */
     static constexpr int stages = STAGES;
-    static constexpr int rows = 4 * 16 * WARP_STRIPS;
-    static constexpr int panels = WARP_PANELS * WARPS_ACROSS;
-    static constexpr int threads = 4 * WARPS_ACROSS * WARP;
-    static constexpr int loads = rows / (threads / 8); /* of input rows, by each thread */
+    static constexpr int rows = DOWN * 16 * WARP_STRIPS;
+    static constexpr int panels = WARP_PANELS * ACROSS;
+    static constexpr int multipliers = DOWN * ACROSS * WARP;
+    static constexpr int threads = multipliers + LOADER_WARPS * WARP;
+    static constexpr int loaders = LOADER_WARPS ? LOADER_WARPS * WARP : threads;
+    static constexpr int abreast = loaders / 8; /* rows that are loaded at once */
     static constexpr int input_bytes = rows * TILE_ROW_BYTES;
-    static constexpr int stage_bytes = input_bytes + panels * ISB_PANEL_ROWS * TILE_ROW_BYTES;
+    static constexpr int tile_bytes = input_bytes + panels * ISB_PANEL_ROWS * TILE_ROW_BYTES;
+    static constexpr int shared_bytes = STAGES * DEPTH * tile_bytes;
+    /* The most that the smallest of these GPUs gives a block. */
+    static_assert(shared_bytes <= 99 << 10);
 };
 
-/* All stay within the 99 KiB that the smallest of these GPUs gives a block; the last two, beside
- * a directory. */
-using narrow = tiling<1, 1, 1, 8>;
-using wide = tiling<2, 2, 2, 3>;
-using narrow_group = tiling<1, 1, 1, 7>;
-using wide_group = tiling<2, 1, 2, 3>;
+extern __shared__ __align__(128) char stages[];
 
 template <typename Tiling> struct block_operands {
     isb_matrix matrix;
     int first_panel;
     int n_rows;
-    const bf16 *inputs[Tiling::loads]; /* the rows that this thread loads; NULL beyond the last */
+    /* The rows that this thread loads. Beyond the last they are NULL, and their sums garbage. */
+    const bf16 *inputs[Tiling::rows / Tiling::abreast];
 
+    __device__ static bool loads()
+    {
+        return int(threadIdx.x) >= Tiling::threads - Tiling::loaders;
+    }
     __device__ static int loaded_row(int index)
     {
-        return index * (Tiling::threads / 8) + threadIdx.x / 8;
+        return index * Tiling::abreast + threadIdx.x % Tiling::loaders / 8;
     }
     __device__ static int warp_row()
     {
-        return threadIdx.x / WARP % 4 * 16 * Tiling::strips;
+        return threadIdx.x / WARP % Tiling::down * 16 * Tiling::strips;
     }
     __device__ static int warp_panel()
     {
-        return threadIdx.x / WARP / 4 * Tiling::warp_panels;
+        return threadIdx.x / WARP / Tiling::down * Tiling::warp_panels;
+    }
+    __device__ bool multiplies() const
+    {
+        return threadIdx.x < Tiling::multipliers && warp_row() < n_rows;
+    }
+    __device__ int count_tiles() const
+    {
+        return matrix.shape.n_inputs / ISB_TILE_INPUTS;
+    }
+    __device__ static uint32_t place_of(int tile)
+    {
+        return shared_address(stages) +
+               tile % (Tiling::stages * Tiling::depth) * Tiling::tile_bytes;
+    }
+
+    __device__ void load_inputs(int tile) const
+    {
+        uint32_t to = place_of(tile) + swizzled<TILE_ROW_BYTES>(loaded_row(0), threadIdx.x % 8);
+#pragma unroll
+        for (int i = 0; i < Tiling::rows / Tiling::abreast; i++)
+            if (inputs[i])
+                copy_async(to + i * Tiling::abreast * TILE_ROW_BYTES,
+                           inputs[i] + tile * ISB_TILE_INPUTS + threadIdx.x % 8 * 8);
+    }
+
+    /* A block at the edge takes the last panel again, and drops those sums. */
+    __device__ void load_weights(int tile) const
+    {
+        uint32_t to = place_of(tile) + Tiling::input_bytes +
+                      swizzled<TILE_ROW_BYTES>(loaded_row(0), threadIdx.x % 8);
+        int last_panel = (matrix.shape.n_rows - 1) / ISB_PANEL_ROWS;
+#pragma unroll
+        for (int slot = 0; slot < Tiling::panels * ISB_PANEL_ROWS; slot += Tiling::abreast) {
+            int64_t panel = min(first_panel + slot / ISB_PANEL_ROWS, last_panel);
+            const bf16 *from = static_cast<const bf16 *>(matrix.data) +
+                               panel * count_tiles() * TILE_VALUES +
+                               threadIdx.x % Tiling::loaders * 8;
+            copy_async(to + slot * TILE_ROW_BYTES,
+                       from + tile * TILE_VALUES + slot % ISB_PANEL_ROWS * ISB_TILE_INPUTS);
+        }
     }
 };
 
 template <typename Tiling>
-__device__ void load_stage(const block_operands<Tiling> &block, uint32_t stage, int tile)
+__device__ void multiply_tile(float (&sums)[Tiling::strips][16 * Tiling::warp_panels], int tile)
 {
-    const isb_matrix_shape &shape = block.matrix.shape;
-    const bf16 *weights = static_cast<const bf16 *>(block.matrix.data);
-    int chunk = threadIdx.x % 8;
+    using block = block_operands<Tiling>;
+    int lane = threadIdx.x % WARP;
+    uint32_t place = block::place_of(tile);
 #pragma unroll
-    for (int i = 0; i < Tiling::loads; i++) {
-        const bf16 *row = block.inputs[i];
-        copy_async(stage + swizzled<TILE_ROW_BYTES>(block.loaded_row(i), chunk),
-                   row ? row + tile * ISB_TILE_INPUTS + 8 * chunk : weights, row != nullptr);
-    }
+    for (int step = 0; step < ISB_TILE_INPUTS / 16; step++) {
+        uint32_t a[Tiling::strips][4];
 #pragma unroll
-    for (int i = 0; i < Tiling::panels * ISB_PANEL_ROWS; i += Tiling::threads / 8) {
-        int slot = i + threadIdx.x / 8;
-        int64_t panel = block.first_panel + slot / ISB_PANEL_ROWS;
-        bool real = panel * ISB_PANEL_ROWS < shape.n_rows;
-        int64_t at = (panel * (shape.n_inputs / ISB_TILE_INPUTS) + tile) * TILE_VALUES +
-                     slot % ISB_PANEL_ROWS * ISB_TILE_INPUTS + 8 * chunk;
-        copy_async(stage + Tiling::input_bytes + swizzled<TILE_ROW_BYTES>(slot, chunk),
-                   weights + (real ? at : 0), real);
+        for (int strip = 0; strip < Tiling::strips; strip++)
+            load_matrices(a[strip], place + swizzled<TILE_ROW_BYTES>(block::warp_row() +
+                                                                         16 * strip + lane % 16,
+                                                                     2 * step + lane / 16));
+#pragma unroll
+        for (int half = 0; half < 2 * Tiling::warp_panels; half++) {
+            uint32_t b[4];
+            load_operand_b<TILE_ROW_BYTES>(b, place + Tiling::input_bytes,
+                                           (2 * block::warp_panel() + half) * HALF_PANEL, step);
+#pragma unroll
+            for (int strip = 0; strip < Tiling::strips; strip++) {
+                multiply_add(sums[strip] + 8 * half, a[strip], b[0], b[1]);
+                multiply_add(sums[strip] + 8 * half + 4, a[strip], b[2], b[3]);
+            }
+        }
     }
 }
 
@@ -70,48 +124,35 @@ template <typename Tiling>
 __device__ void multiply_block(const block_operands<Tiling> &block,
                                float (&sums)[Tiling::strips][16 * Tiling::warp_panels])
 {
-    extern __shared__ __align__(128) char stages[];
-    int n_tiles = block.matrix.shape.n_inputs / ISB_TILE_INPUTS;
-    int lane = threadIdx.x % WARP;
-    int warp_row = block.warp_row(), warp_panel = block.warp_panel();
-
-    auto stage_of = [&](int tile) {
-        return shared_address(stages) + tile % Tiling::stages * Tiling::stage_bytes;
-    };
-    auto load = [&](int tile) {
+    constexpr int ahead = (Tiling::stages - 1) * Tiling::depth;
+    int n_tiles = block.count_tiles();
+    for (int tile = 0; tile < min(ahead, n_tiles) && block.loads(); tile++)
+        block.load_weights(tile);
+    wait_for_earlier_kernels();
+    for (int tile = 0; tile < ahead && block.loads(); tile++) {
         if (tile < n_tiles)
-            load_stage(block, stage_of(tile), tile);
-        commit_copies();
-    };
-    for (int tile = 0; tile < Tiling::stages - 1; tile++)
-        load(tile);
+            block.load_inputs(tile);
+        if ((tile + 1) % Tiling::depth == 0)
+            commit_copies();
+    }
 
-    for (int tile = 0; tile < n_tiles; tile++) {
+    for (int first = 0; first < n_tiles; first += Tiling::depth) {
         wait_for_copies<Tiling::stages - 2>();
         __syncthreads();
-        load(tile + Tiling::stages - 1);
-        if (warp_row >= block.n_rows)
-            continue;
 #pragma unroll
-        for (int step = 0; step < ISB_TILE_INPUTS / 16; step++) {
-            uint32_t a[Tiling::strips][4];
-#pragma unroll
-            for (int strip = 0; strip < Tiling::strips; strip++)
-                load_matrices(a[strip], stage_of(tile) + swizzled<TILE_ROW_BYTES>(
-                                                             warp_row + 16 * strip + lane % 16,
-                                                             2 * step + lane / 16));
-#pragma unroll
-            for (int half = 0; half < 2 * Tiling::warp_panels; half++) {
-                uint32_t b[4];
-                load_operand_b<TILE_ROW_BYTES>(b, stage_of(tile) + Tiling::input_bytes,
-                                               (2 * warp_panel + half) * HALF_PANEL, step);
-#pragma unroll
-                for (int strip = 0; strip < Tiling::strips; strip++) {
-                    multiply_add(sums[strip] + 8 * half, a[strip], b[0], b[1]);
-                    multiply_add(sums[strip] + 8 * half + 4, a[strip], b[2], b[3]);
-                }
+        for (int i = 0; i < Tiling::depth; i++) {
+            if (block.loads() && first + ahead + i < n_tiles) {
+                block.load_weights(first + ahead + i);
+                block.load_inputs(first + ahead + i);
             }
         }
+        commit_copies();
+        if (!block.multiplies())
+            continue;
+#pragma unroll
+        for (int i = 0; i < Tiling::depth; i++)
+            if (first + i < n_tiles)
+                multiply_tile<Tiling>(sums, first + i);
     }
 }
 
@@ -119,19 +160,23 @@ template <typename Tiling>
 static __global__ void __launch_bounds__(Tiling::threads) multiply(isb_product product)
 {
     let_next_kernel_start();
-    wait_for_earlier_kernels();
-    int n_row_blocks = ISB_CEIL_DIV(product.n_rows, Tiling::rows);
-    int first_row = blockIdx.x % n_row_blocks * Tiling::rows;
-    block_operands<Tiling> block = {product.matrix, int(blockIdx.x) / n_row_blocks * Tiling::panels,
+    constexpr int sweep = SWEEP_ROWS / Tiling::rows;
+    int down = ISB_CEIL_DIV(product.n_rows, Tiling::rows), across = gridDim.x / down;
+    int first_band = blockIdx.x / (sweep * across) * sweep;
+    int height = min(sweep, down - first_band), within = blockIdx.x - first_band * across;
+    int first_row = (first_band + within % height) * Tiling::rows;
+    block_operands<Tiling> block = {product.matrix, within / height * Tiling::panels,
                                     product.n_rows - first_row};
 #pragma unroll
-    for (int i = 0; i < Tiling::loads; i++) {
+    for (int i = 0; i < Tiling::rows / Tiling::abreast; i++) {
         int64_t row = first_row + block.loaded_row(i);
         if (row < product.n_rows)
             block.inputs[i] = static_cast<const bf16 *>(product.input) + row * product.input_stride;
     }
     float sums[Tiling::strips][16 * Tiling::warp_panels] = {};
     multiply_block(block, sums);
+    if (!block.multiplies())
+        return;
 #pragma unroll
     for (int strip = 0; strip < Tiling::strips; strip++)
         finish(product, sums[strip], first_row + block.warp_row() + 16 * strip,
@@ -142,21 +187,25 @@ template <typename Tiling>
 static __global__ void __launch_bounds__(Tiling::threads)
     multiply_groups(isb_grouped_product product)
 {
-    __shared__ directory<Tiling> tiles;
-    tiles.fill(product);
-    wait_for_earlier_kernels();
-    if (blockIdx.x >= tiles.count_tiles(product))
+    auto &tiles = *reinterpret_cast<directory<Tiling::rows> *>(stages);
+    tiles.fill(product, Tiling::panels);
+    if (blockIdx.x >= tiles.count_tiles()) {
+        wait_for_earlier_kernels();
         return;
-    group_tile tile = tiles.locate(product, blockIdx.x);
+    }
+    group_tile tile = tiles.locate(blockIdx.x);
+    __syncthreads(); /* the stages take the directory's place */
     block_operands<Tiling> block = {product.first_matrix, tile.panel, tile.n_rows};
     block.matrix.data =
         static_cast<bf16 *>(block.matrix.data) +
         int64_t(tile.matrix) * count_panels(product) * ISB_PANEL_ROWS * block.matrix.shape.n_inputs;
 #pragma unroll
-    for (int i = 0; i < Tiling::loads; i++)
+    for (int i = 0; i < Tiling::rows / Tiling::abreast; i++)
         block.inputs[i] = find_input(product, find_member(product, tile, block.loaded_row(i)));
     float sums[Tiling::strips][16 * Tiling::warp_panels] = {};
     multiply_block(block, sums);
+    if (!block.multiplies())
+        return;
 #pragma unroll
     for (int strip = 0; strip < Tiling::strips; strip++)
         own_members(product, tile, block.warp_row() + 16 * strip)
@@ -170,25 +219,46 @@ template <typename Tiling> static int count_blocks(const isb_product *product)
 }
 
 template <typename Tiling, typename Product>
-static cudaError_t launch_tiled(const isb_queue *queue, void (*kernel)(Product), int n_blocks,
-                                const Product *product)
+static cudaError_t launch_blocks(const isb_queue *queue, void (*kernel)(Product), int n_blocks,
+                                 const Product *product)
 {
-    constexpr int shared_bytes = Tiling::stages * Tiling::stage_bytes;
-    cudaError_t error = allow_shared_bytes(kernel, shared_bytes);
+    cudaError_t error = allow_shared_bytes(kernel, Tiling::shared_bytes);
     if (error != cudaSuccess)
         return error;
-    return launch(queue, kernel, {dim3(n_blocks), Tiling::threads, shared_bytes}, *product);
+    return launch(queue, kernel, {dim3(n_blocks), Tiling::threads, Tiling::shared_bytes}, *product);
 }
+
+template <typename Tiling>
+static cudaError_t launch_tiled(const isb_queue *queue, const isb_product *product)
+{
+    return launch_blocks<Tiling>(queue, multiply<Tiling>, count_blocks<Tiling>(product), product);
+}
+
+template <typename Tiling>
+static cudaError_t launch_tiled(const isb_queue *queue, const isb_grouped_product *product)
+{
+    return launch_blocks<Tiling>(queue, multiply_groups<Tiling>,
+                                 bound_tiles(*product, Tiling::rows, Tiling::panels), product);
+}
+
+using few_rows = tiling<1, 1, 1, 1, 2, 8, 4>;
+using narrow = tiling<4, 1, 1, 1, 2, 4, 4>;
+using middling = tiling<2, 2, 2, 2, 1, 4>;
+using wide = tiling<2, 4, 2, 2, 1, 3>;
 
 extern "C" cudaError_t isb_launch_portable_product(const isb_queue *queue,
                                                    const isb_product *product)
 {
     if (!product_forms::has(product->epilogue, product->matrix.shape))
         return cudaErrorNotSupported;
-    bool fills_gpu = 2 * count_blocks<wide>(product) >= queue->n_multiprocessors;
-    if (product->n_rows > narrow::rows && fills_gpu)
-        return launch_tiled<wide>(queue, multiply<wide>, count_blocks<wide>(product), product);
-    return launch_tiled<narrow>(queue, multiply<narrow>, count_blocks<narrow>(product), product);
+    auto fills_gpu = [&](int n_blocks) { return 3 * n_blocks >= 2 * queue->n_multiprocessors; };
+    if (product->n_rows <= few_rows::rows)
+        return launch_tiled<few_rows>(queue, product);
+    if (product->n_rows > middling::rows && fills_gpu(count_blocks<wide>(product)))
+        return launch_tiled<wide>(queue, product);
+    if (fills_gpu(count_blocks<middling>(product)))
+        return launch_tiled<middling>(queue, product);
+    return launch_tiled<narrow>(queue, product);
 }
 
 extern "C" cudaError_t isb_launch_portable_groups(const isb_queue *queue,
@@ -196,9 +266,9 @@ extern "C" cudaError_t isb_launch_portable_groups(const isb_queue *queue,
 {
     if (!grouped_forms::has(epilogue_of(*product), product->first_matrix.shape))
         return cudaErrorNotSupported;
-    if (mean_members(*product) > narrow_group::rows)
-        return launch_tiled<wide_group>(queue, multiply_groups<wide_group>,
-                                        bound_tiles<wide_group>(*product), product);
-    return launch_tiled<narrow_group>(queue, multiply_groups<narrow_group>,
-                                      bound_tiles<narrow_group>(*product), product);
+    /* Experts have few inputs, so more blocks with fewer stages keep more loads in flight. */
+    using few_members = tiling<1, 1, 1, 1, 2, 5, 2>;
+    if (product->n_rows <= few_members::rows || 2 * mean_members(*product) <= few_members::rows)
+        return launch_tiled<few_members>(queue, product);
+    return launch_tiled<middling>(queue, product);
 }

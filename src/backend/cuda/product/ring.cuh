@@ -46,20 +46,27 @@ template <int ROWS, int COLUMNS, bool PAIRED = false> struct tiling {
     }
 };
 
-/* A place in the ring. A stage is its inputs, then its weights. */
-template <typename Tiling> struct cursor {
+/* A place in a ring. */
+struct ring_cursor {
     uint32_t ring, barriers;
-    int input_bytes, n_stages;
+    int stage_bytes, n_stages;
     int stage = 0;
     uint32_t parity = 0;
 
-    __device__ uint32_t inputs() const
+    /* One warp calls this, and the block meets before the ring is used. A stage is full, and empty
+     * again, after so many arrivals. */
+    __device__ void open(int n_fillers, int n_emptiers) const
     {
-        return ring + stage * (input_bytes + Tiling::weight_bytes);
+        int own = threadIdx.x % WARP;
+        if (own < n_stages) {
+            barrier_init(barriers + 16 * own, n_fillers);
+            barrier_init(barriers + 16 * own + 8, n_emptiers);
+        }
+        publish_barriers();
     }
-    __device__ uint32_t weights() const
+    __device__ uint32_t start() const
     {
-        return inputs() + input_bytes;
+        return ring + stage * stage_bytes;
     }
     __device__ uint32_t filled() const
     {
@@ -78,6 +85,18 @@ template <typename Tiling> struct cursor {
     }
 };
 
+/* A stage is its inputs, then its weights. */
+template <typename Tiling> struct cursor : ring_cursor {
+    __device__ int input_bytes() const
+    {
+        return stage_bytes - Tiling::weight_bytes;
+    }
+    __device__ uint32_t weights() const
+    {
+        return start() + input_bytes();
+    }
+};
+
 /* The block must meet before the ring is used. A stage is full after `n_fillers` arrivals. */
 template <typename Tiling>
 __device__ cursor<Tiling> open_ring(int loaded_rows, int n_stages, int n_fillers)
@@ -86,25 +105,12 @@ __device__ cursor<Tiling> open_ring(int loaded_rows, int n_stages, int n_fillers
     __shared__ uint64_t barriers[2 * MAX_STAGES];
     /* Else each use works the addresses out anew, from a slow special register. */
     uint32_t stages = uniform(ISB_ROUND_UP(shared_address(ring), STAGE_ALIGNMENT));
-    cursor<Tiling> start = {stages, uint32_t(uniform(shared_address(barriers))),
-                            Tiling::depth * loaded_rows * TILE_ROW_BYTES, n_stages};
-    if (threadIdx.x == 0) {
-        for (cursor<Tiling> at = start; at.parity == 0; at.advance()) {
-            barrier_init(at.filled(), n_fillers);
-            barrier_init(at.emptied(), 4 * Tiling::warpgroups * Tiling::sharers);
-        }
-        publish_barriers();
-    }
+    cursor<Tiling> start = {{stages, uint32_t(uniform(shared_address(barriers))),
+                             Tiling::depth * loaded_rows * TILE_ROW_BYTES + Tiling::weight_bytes,
+                             n_stages}};
+    if (threadIdx.x < WARP)
+        start.open(n_fillers, 4 * Tiling::warpgroups * Tiling::sharers);
     return start;
-}
-
-/* As warpgroup_multiply_add of ptx_hopper.cuh, for 8 columns. */
-__device__ inline void warpgroup_multiply_add(float (&sums)[4], uint64_t a, uint64_t b)
-{
-    asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {%0, %1, %2, %3}, %4, %5, "
-                 "1, 1, 1, 0, 0;"
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-                 : "l"(a), "l"(b));
 }
 
 __device__ inline uint64_t move_operand(uint64_t operand, uint32_t n_bytes)
@@ -119,13 +125,13 @@ __device__ void run_chains(float (&sums)[N], cursor<Tiling> &at, int warp, int n
 {
     constexpr bool overlaps = Tiling::warpgroups == 1;
     uint32_t layer_bytes =
-        Tiling::swapped ? 8 * TILE_ROW_BYTES : uniform(at.input_bytes / Tiling::depth);
+        Tiling::swapped ? 8 * TILE_ROW_BYTES : uniform(at.input_bytes() / Tiling::depth);
     uint32_t held = 0;
     int tile = 0;
     /* If the loop could be skipped, the assembler would make each step wait for the last. */
     do {
         /* With addresses that are known to be uniform, steps issue back to back. */
-        uint32_t stage = uniform(at.inputs());
+        uint32_t stage = uniform(at.start());
         uint64_t inputs = describe_operand(stage + warp / 4 * 64 * TILE_ROW_BYTES);
         uint64_t weights = describe_operand(stage + Tiling::depth * layer_bytes);
         barrier_wait(at.filled(), at.parity);
@@ -188,6 +194,17 @@ __device__ void multiply_tile(float (&sums)[Tiling::n_sums], cursor<Tiling> &at,
     } else {
         run_chains<GATHERED>(sums, at, warp, n_input_tiles);
     }
+}
+
+/* A box is `depth` tiles of `box_rows` rows. */
+inline bool map_inputs(const isb_queue *queue, CUtensorMap *map, const void *data, int64_t stride,
+                       cuuint64_t n_rows, cuuint64_t n_inputs, cuuint32_t box_rows,
+                       cuuint32_t depth)
+{
+    cuuint64_t row_bytes = stride * sizeof(bf16);
+    return encode_map(queue, map, data, {ISB_TILE_INPUTS, n_rows, 1, n_inputs / ISB_TILE_INPUTS},
+                      {row_bytes, row_bytes * n_rows, TILE_ROW_BYTES},
+                      {ISB_TILE_INPUTS, box_rows, 1, depth});
 }
 
 template <typename Tiling>

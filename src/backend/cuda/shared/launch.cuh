@@ -52,7 +52,7 @@ cudaError_t launch(const isb_queue *queue, void (*kernel)(Parameters...), launch
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = queue->stream;
     config.attrs = attributes;
-    config.numAttrs = queue->hopper + (shape.cluster_blocks > 1);
+    config.numAttrs = queue->overlaps + (shape.cluster_blocks > 1);
     return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

@@ -38,6 +38,23 @@ __device__ inline float2 unpack_bf16(uint32_t pair)
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
 }
 
+/* The low f16 of a pair, or the high one. */
+__device__ inline float widen_half(uint32_t pair, int index)
+{
+    uint16_t halves[2];
+    float value;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(halves[index]));
+    return value;
+}
+
+/* Of bf16. */
+__device__ inline uint32_t multiply_pairs(uint32_t a, uint32_t b)
+{
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+    return a;
+}
+
 /* Leaves a pair's finite values as they are, and puts the largest in place of the others. */
 __device__ inline uint32_t make_finite(uint32_t pair)
 {

@@ -120,6 +120,16 @@ __device__ inline void copy_box_to_pair(uint32_t to, const CUtensorMap *map, int
         : "memory");
 }
 
+/* A multiple of 16 bytes. */
+__device__ inline void copy_bytes(uint32_t to, const void *from, int n_bytes, uint32_t barrier,
+                                  uint64_t policy)
+{
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(n_bytes), "r"(barrier), "l"(policy)
+                 : "memory");
+}
+
 /* Only to the L2 cache. */
 __device__ inline void prefetch_box(const CUtensorMap *map, int x, int y, int z, int w)
 {
@@ -215,7 +225,8 @@ template <int N> __device__ inline void warpgroup_end(float (&sums)[N])
 }
 
 // clang-format off
-#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_4 "%0, %1, %2, %3"
+#define NAMES_16 NAMES_4 ", %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_TEN(t) ", %" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6" \
                      ", %" #t "7, %" #t "8, %" #t "9"
 #define NAMES_30 NAMES_16 ", %16, %17, %18, %19" NAMES_TEN(2)
@@ -242,27 +253,29 @@ template <int N> __device__ inline void warpgroup_end(float (&sums)[N])
 
 /* sums[64][columns] += a[64][16] b[columns][16]^T, from zero unless it ADDS. Each warp holds 16
  * rows, laid out as by multiply_add for one run of 8 columns after another. The second form has `a`
- * in four registers, and b as [16][columns]. r0 to r4 name the operands after the sums. */
-#define DEFINE_WARPGROUP_MULTIPLY_ADD(columns, n_sums, r0, r1, r2, r3, r4)                       \
+ * in four registers, and b as [16][columns] if it is TURNED. r0 to r5 name the operands after the sums. */
+#define DEFINE_WARPGROUP_MULTIPLY_ADD(columns, n_sums, r0, r1, r2, r3, r4, r5)                   \
     template <bool HALF = false, bool ADDS = true>                                               \
     __device__ inline void warpgroup_multiply_add(float (&sums)[n_sums], uint64_t a, uint64_t b) \
     {                                                                                            \
         WARPGROUP_PRODUCT(columns, n_sums, "%" #r0 ", %" #r1 ", %" #r2 ", 1, 1, 0, 0;",          \
                           "l"(a), "l"(b), "n"(int(ADDS)));                                       \
     }                                                                                            \
-    template <bool HALF>                                                                         \
+    template <bool HALF, bool TURNED = true>                                                     \
     __device__ inline void warpgroup_multiply_add(float (&sums)[n_sums], const uint32_t *a,      \
                                                   uint64_t b)                                    \
     {                                                                                            \
         WARPGROUP_PRODUCT(columns, n_sums,                                                       \
-                          "{%" #r0 ", %" #r1 ", %" #r2 ", %" #r3 "}, %" #r4 ", 1, 1, 1, 1;",     \
-                          "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                   \
+                          "{%" #r0 ", %" #r1 ", %" #r2 ", %" #r3 "}, %" #r4 ", 1, 1, 1, %" #r5   \
+                          ";", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),               \
+                          "n"(int(TURNED)));                                                     \
     }
-DEFINE_WARPGROUP_MULTIPLY_ADD(32, 16, 16, 17, 18, 19, 20)
-DEFINE_WARPGROUP_MULTIPLY_ADD(64, 32, 32, 33, 34, 35, 36)
-DEFINE_WARPGROUP_MULTIPLY_ADD(128, 64, 64, 65, 66, 67, 68)
-DEFINE_WARPGROUP_MULTIPLY_ADD(192, 96, 96, 97, 98, 99, 100)
-DEFINE_WARPGROUP_MULTIPLY_ADD(256, 128, 128, 129, 130, 131, 132)
+DEFINE_WARPGROUP_MULTIPLY_ADD(8, 4, 4, 5, 6, 7, 8, 9)
+DEFINE_WARPGROUP_MULTIPLY_ADD(32, 16, 16, 17, 18, 19, 20, 21)
+DEFINE_WARPGROUP_MULTIPLY_ADD(64, 32, 32, 33, 34, 35, 36, 37)
+DEFINE_WARPGROUP_MULTIPLY_ADD(128, 64, 64, 65, 66, 67, 68, 69)
+DEFINE_WARPGROUP_MULTIPLY_ADD(192, 96, 96, 97, 98, 99, 100, 101)
+DEFINE_WARPGROUP_MULTIPLY_ADD(256, 128, 128, 129, 130, 131, 132, 133)
 // clang-format on
 
 #endif

@@ -255,6 +255,7 @@ static cudaError_t launch_width(const isb_queue *queue, const problem &p,
                                 const isb_attention &attention)
 {
     constexpr int n_bytes = sizeof(workspace<WIDTH>);
+    static_assert(n_bytes <= ISB_DECODING_SHARED_BYTES);
     cudaError_t error = allow_shared_bytes(decode<WIDTH>, n_bytes);
     if (error != cudaSuccess)
         return error;
