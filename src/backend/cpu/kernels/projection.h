@@ -28,28 +28,44 @@ KERNEL_INLINE float *locate_member(const isb_product_job *job, isb_places places
     return isb_locate_place(places, job->members[row] / n_places, job->members[row] % n_places);
 }
 
-/* The inputs for one of a strip's panels. Gates and values may need them in different forms. */
+/* Rounded inputs lie as [slice][row][block], so that a slice is one stream. This counts the blocks of
+ * the slice that begins at `first_block`. Streamed rows are one slice. */
+KERNEL_INLINE int32_t count_slice_blocks(const isb_product_job *job, int32_t first_block)
+{
+    int32_t n_left = job->inputs.n_blocks - first_block;
+    return job->inputs.n_rows <= ISB_STREAMED_ROWS ? n_left
+                                                   : ISB_MIN(n_left, ISB_INTEGER_SLICE_BLOCKS);
+}
+
+/* A row's slice, for one of a strip's panels. Gates and values may need different forms. */
 KERNEL_INLINE char *locate_rounded(const isb_product_job *job, ptrdiff_t half, ptrdiff_t row,
-                                   ptrdiff_t block)
+                                   int32_t first_block)
 {
     const isb_encoding *encodings = job->strip.encodings;
     bool shares = encodings[0] == encodings[half] ||
                   (isb_is_wide(encodings[0]) && isb_is_wide(encodings[half]));
-    size_t n_blocks = (size_t)job->inputs.n_blocks;
-    size_t n_before = shares ? 0 : (size_t)job->inputs.n_rows * n_blocks;
+    size_t n_rows = (size_t)job->inputs.n_rows;
+    size_t n_before = shares ? 0 : n_rows * (size_t)job->inputs.n_blocks;
     return job->inputs.data + n_before * isb_rounded_block_bytes(encodings[0]) +
-           (row * n_blocks + block) * isb_rounded_block_bytes(encodings[half]);
+           (first_block * n_rows + row * count_slice_blocks(job, first_block)) *
+               isb_rounded_block_bytes(encodings[half]);
 }
 
 static void round_inputs(const isb_product_job *job, ptrdiff_t row, const float *x)
 {
     isb_norm norm = job->projection->norm;
-    isb_input_row inputs = {x, norm.weight, 1, job->inputs.n_blocks};
+    isb_input_row inputs = {.inverse_rms = 1};
     if (norm.weight)
         inputs.inverse_rms = inverse_rms(x, job->projection->matrix->shape.n_inputs, norm.epsilon);
-    job->integers->round_row(job->strip.encodings[0], &inputs, locate_rounded(job, 0, row, 0));
-    if (locate_rounded(job, 1, 0, 0) != job->inputs.data)
-        job->integers->round_row(job->strip.encodings[1], &inputs, locate_rounded(job, 1, row, 0));
+    ptrdiff_t n_forms = locate_rounded(job, 1, 0, 0) == job->inputs.data ? 1 : 2;
+    for (int32_t block = 0; block < job->inputs.n_blocks; block += inputs.n_blocks) {
+        inputs.x = x + (ptrdiff_t)block * ISB_BLOCK;
+        inputs.gains = norm.weight ? norm.weight + (ptrdiff_t)block * ISB_BLOCK : NULL;
+        inputs.n_blocks = count_slice_blocks(job, block);
+        for (ptrdiff_t half = 0; half < n_forms; half++)
+            job->integers->round_row(job->strip.encodings[half], &inputs,
+                                     locate_rounded(job, half, row, block));
+    }
 }
 
 static void pack_inputs_task(const void *context, int32_t group, int32_t thread)
@@ -122,11 +138,12 @@ static void multiply_slab(const isb_product_job *job, const slab *outputs)
     }
 }
 
-/* The slab's rows times one of its panels, from a block on. */
+/* The slab's rows times one slice of one of its panels. */
 static isb_panel_product describe_panel(const isb_product_job *job, const slab *outputs,
                                         size_t panel, int32_t first_block)
 {
     int32_t first_row = outputs->first_group * GROUP_ROWS;
+    int32_t n_blocks = count_slice_blocks(job, first_block);
     size_t half = panel % 2;
     isb_encoding encoding = job->strip.encodings[half];
     size_t offset =
@@ -134,12 +151,12 @@ static isb_panel_product describe_panel(const isb_product_job *job, const slab *
     return (isb_panel_product){
         .encoding = encoding,
         .n_rows = ISB_MIN(outputs->end_group * GROUP_ROWS, job->inputs.n_rows) - first_row,
-        .n_blocks = job->inputs.n_blocks - first_block,
+        .n_blocks = n_blocks,
         .continues = first_block > 0,
         .weights = (const char *)job->projection->matrix->data + offset +
                    (first_block ? isb_panel_bytes(encoding, first_block) : 0),
         .inputs = locate_rounded(job, (ptrdiff_t)half, first_row, first_block),
-        .row_bytes = (size_t)job->inputs.n_blocks * isb_rounded_block_bytes(encoding),
+        .row_bytes = (size_t)n_blocks * isb_rounded_block_bytes(encoding),
         .sums = outputs->sums + panel / 2 * outputs->sums_stride + half * ISB_LANES,
         .n_panels = 1,
     };
@@ -152,10 +169,8 @@ static isb_panel_product panel_slice_at(const isb_product_job *job, const slab *
     int32_t n_abreast =
         job->inputs.n_rows <= FEW_ROWS ? 1 : 2 * (outputs->end_strip - outputs->first_strip);
     int32_t panel = turn / n_abreast / n_slices * n_abreast + turn % n_abreast;
-    isb_panel_product next = describe_panel(job, outputs, (size_t)panel,
-                                            turn / n_abreast % n_slices * ISB_INTEGER_SLICE_BLOCKS);
-    next.n_blocks = ISB_MIN(next.n_blocks, ISB_INTEGER_SLICE_BLOCKS);
-    return next;
+    return describe_panel(job, outputs, (size_t)panel,
+                          turn / n_abreast % n_slices * ISB_INTEGER_SLICE_BLOCKS);
 }
 
 static void multiply_panels(const isb_product_job *job, const slab *outputs)
