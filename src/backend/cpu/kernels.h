@@ -64,7 +64,7 @@ typedef struct isb_product_job {
     /* NULL, or the rows are these places of `grouped`, each row * n_places + place. */
     const int32_t *members;
     const isb_grouped_projection *grouped;
-    /* NULL, or the matrix has panels. The inputs are then rounded rows, one after another. */
+    /* NULL, or the matrix has panels. The inputs are then rounded to integers. */
     const isb_integer_kernels *integers;
     isb_strip_layout strip;
 } isb_product_job;

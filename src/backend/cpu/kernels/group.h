@@ -21,6 +21,11 @@
 #define BF16_PACKING ISB_PACK_BF16_PAIRS
 #endif
 
+/* So many rows read a matrix of floats in several streams, a block from each in turn. */
+#ifndef STREAMED_ROWS
+#define STREAMED_ROWS 0
+#endif
+
 /* For a 32 KiB L1 and an L2 of 512 KiB or more. */
 #ifndef BAND_GROUPS
 #define BAND_GROUPS (192 / GROUP_ROWS)

@@ -7,9 +7,10 @@
 
 enum {
     FEW_ROWS = 36,
-    N_STREAMS = 4,             /* in which a few rows read a quantised matrix */
-    STREAM_AHEAD_BYTES = 6144, /* how far ahead of a lone group its weights are prefetched */
-    OUTPUT_AHEAD_ROWS = 2,     /* a slab's rows are too short for the CPU to prefetch them */
+    N_STREAMS = 4,            /* in which a few rows read a matrix: a core reads several faster */
+    STREAM_AHEAD_BYTES = 896, /* how far ahead each is prefetched */
+    LONE_AHEAD_BYTES = 6144,  /* the same for a lone group that reads one stream */
+    OUTPUT_AHEAD_ROWS = 2,    /* a slab's rows are too short for the CPU to prefetch them */
 };
 
 /* The outputs whose sums a thread holds at once. */
@@ -28,8 +29,8 @@ KERNEL_INLINE float *locate_member(const isb_product_job *job, isb_places places
     return isb_locate_place(places, job->members[row] / n_places, job->members[row] % n_places);
 }
 
-/* Rounded inputs lie as [slice][row][block], so that a slice is one stream. This counts the blocks of
- * the slice that begins at `first_block`. Streamed rows are one slice. */
+/* Rounded inputs lie as [slice][row][block], so that a slice is one stream. This counts the blocks
+ * of the slice that begins at `first_block`. Streamed rows are one slice. */
 KERNEL_INLINE int32_t count_slice_blocks(const isb_product_job *job, int32_t first_block)
 {
     int32_t n_left = job->inputs.n_blocks - first_block;
@@ -131,10 +132,37 @@ static void multiply_slab(const isb_product_job *job, const slab *outputs)
             .n_blocks = now.end_block - now.first_block,
             .sums = outputs->sums + (size_t)now.strip * outputs->sums_stride,
             .continues = now.first_block > 0,
-            .ahead = lone ? now.weights + STREAM_AHEAD_BYTES : next.weights,
+            .ahead = lone ? now.weights + LONE_AHEAD_BYTES : next.weights,
         };
         multiply_groups(product, &job->inputs, outputs->first_group, outputs->end_group,
                         now.first_block);
+    }
+}
+
+/* Each stream is a run of the slab's strips. */
+static void stream_strips(const isb_product_job *job, const slab *outputs)
+{
+    const ptrdiff_t n_strips = outputs->end_strip - outputs->first_strip;
+    const ptrdiff_t n_each = ISB_CEIL_DIV(n_strips, N_STREAMS);
+    const ptrdiff_t n_blocks = job->inputs.n_blocks;
+    const size_t block_bytes = isb_block_bytes(job->packing);
+    const char *weights =
+        (const char *)job->projection->matrix->data + outputs->first_strip * n_blocks * block_bytes;
+    group_product product = {.packing = job->packing,
+                             .n_rows = job->inputs.n_rows,
+                             .n_blocks = 1,
+                             .ahead_bytes = block_bytes};
+    for (ptrdiff_t turn = 0; turn < n_each; turn++) {
+        for (ptrdiff_t block = 0; block < n_blocks; block++) {
+            product.inputs = locate_inputs(&job->inputs, 0, block);
+            product.continues = block > 0;
+            for (ptrdiff_t strip = turn; strip < n_strips; strip += n_each) {
+                product.weights = weights + (strip * n_blocks + block) * block_bytes;
+                product.ahead = product.weights + STREAM_AHEAD_BYTES;
+                product.sums = outputs->sums + strip * outputs->sums_stride;
+                multiply_group(&product);
+            }
+        }
     }
 }
 
@@ -190,8 +218,8 @@ static void multiply_panels(const isb_product_job *job, const slab *outputs)
         job->integers->end();
 }
 
-/* Each stream is a run of the slab's strips. */
-static void stream_slab(const isb_product_job *job, const slab *outputs)
+/* In the streams of stream_strips. */
+static void stream_panels(const isb_product_job *job, const slab *outputs)
 {
     int32_t n_strips = outputs->end_strip - outputs->first_strip;
     int32_t n_each = ISB_CEIL_DIV(n_strips, N_STREAMS);
@@ -275,7 +303,7 @@ static void multiply_task(const void *context, int32_t task, int32_t thread)
     int32_t first_strip = isb_share_start(all_strips, job->n_ranges, range);
     int32_t n_strips = isb_share_start(all_strips, job->n_ranges, range + 1) - first_strip;
     /* So few rows leave room for the sums of longer streams. */
-    bool streams = job->integers && job->inputs.n_rows <= ISB_STREAMED_ROWS;
+    bool streams = job->inputs.n_rows <= (job->integers ? ISB_STREAMED_ROWS : STREAMED_ROWS);
     int32_t n_slabs = ISB_CEIL_DIV(n_strips, SLAB_STRIPS * (streams ? N_STREAMS : 1));
     _Static_assert(N_STREAMS * (ISB_TILE_ROWS + 1) <= BAND_GROUPS * GROUP_ROWS, "they do not fit");
 
@@ -284,12 +312,10 @@ static void multiply_task(const void *context, int32_t task, int32_t thread)
     for (int32_t i = 0; i < n_slabs; i++) {
         next.first_strip = first_strip + isb_share_start(n_strips, n_slabs, i);
         next.end_strip = first_strip + isb_share_start(n_strips, n_slabs, i + 1);
-        if (streams)
-            stream_slab(job, &next);
-        else if (job->integers)
-            multiply_panels(job, &next);
+        if (job->integers)
+            (streams ? stream_panels : multiply_panels)(job, &next);
         else
-            multiply_slab(job, &next);
+            (streams ? stream_strips : multiply_slab)(job, &next);
         for (ptrdiff_t row = 0; row < n_rows; row++)
             finish_row(job, &next, first_row + row, next.sums + row * ISB_STRIP);
     }
