@@ -132,22 +132,28 @@ class Contest:
         speeds = [[workload.timed_tokens / t for t in times] for times in seconds]
         return make_row(workload, speeds, seconds, compare(seconds[0], yardstick))
 
-    def start(self, workload: Workload) -> list[str]:
-        """From files that the system has in memory. Neither engine reads a tokenizer."""
+    def start(self, workload: Workload) -> list[list[str]]:
+        """Each turn is two starts. Only the second is sure to find its files in memory, and free
+        pages that a virtual machine's host has not taken back. Neither engine reads a tokenizer."""
         bare = self.peers["F16"].path.parent / "bare"
         bare.mkdir()
         for path in (self.folder / "config.json", *self.folder.glob("*.safetensors")):
             (bare / path.name).symlink_to(path.resolve())
-        ours, f16, bf16, quantised = take_turns(
-            self.rounds,
-            partial(isobatch_runner.time_from_start, bare, workload, self.threads),
-            *(
-                partial(llama_runner.time_from_start, peer.path, workload, self.threads)
-                for peer in self.peers.values()
-            ),
-        )
-        seconds = [ours, min(f16, bf16, key=statistics.median), quantised]
-        return make_row(workload, [[1000 * t for t in times] for times in seconds], seconds, "")
+        starts = [partial(isobatch_runner.time_from_start, bare, workload, self.threads)]
+        starts += [
+            partial(llama_runner.time_from_start, peer.path, workload, self.threads)
+            for peer in self.peers.values()
+        ]
+        times = take_turns(self.rounds, *(start for start in starts for _ in range(2)))
+        rows = []
+        for name, (ours, f16, bf16, quantised) in (
+            (workload.name, times[1::2]),
+            ("the start before that one", times[::2]),
+        ):
+            seconds = [ours, min(f16, bf16, key=statistics.median), quantised]
+            figures = [[1000 * t for t in each] for each in seconds]
+            rows.append(make_row(replace(workload, name=name), figures, seconds, ""))
+        return rows
 
 
 def make_row(
@@ -191,7 +197,8 @@ def compare(model: Path, arguments: argparse.Namespace, work_folder: Path) -> No
     rows = []
     for name in arguments.workloads:
         note(workloads[name].name)
-        rows.append((contest.start if name == "start" else contest.run)(workloads[name]))
+        workload = workloads[name]
+        rows += contest.start(workload) if name == "start" else [contest.run(workload)]
 
     weights = "" if has_weights else " (random weights)"
     print(f"{model}{weights}, {arguments.threads} threads, {arguments.rounds} rounds")

@@ -15,6 +15,7 @@ import argparse
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import checkpoints
@@ -28,7 +29,7 @@ from cpu import describe_memory, take_turns
 from report import note, print_table, ratios, spread
 from workloads import Workload, make_workloads
 
-WORKLOADS = ["prefill", "decode", "ragged"]
+WORKLOADS = ["prefill", "decode", "ragged", "start"]
 # Long samples of a small model end in loops, where no engine errs.
 SCORED_TEXTS, SCORED_TOKENS = 32, 48
 TYPES = ["Q8_0", "Q4_K_M"]
@@ -62,6 +63,17 @@ def race(
     return row
 
 
+def race_to_start(path: Path, workload: Workload, arguments: argparse.Namespace) -> list[str]:
+    """The second of two starts, as in cpu.py."""
+    ours, peer = (
+        partial(runner.time_from_start, path, workload, arguments.threads)
+        for runner in (isobatch_runner, llama_runner)
+    )
+    seconds = take_turns(arguments.rounds, ours, ours, peer, peer)[1::2]
+    both = [spread([1000 * t for t in times], 0) for times in seconds]
+    return [workload.name, *both, spread(ratios(seconds[1], seconds[0]), 2, "x")]
+
+
 def describe_errors(ours: isobatch_runner.Model, peer: llama_runner.Model, threads: int) -> str:
     """On texts that the model samples, against f32 on the dequantised weights."""
     workload = Workload("scoring", [[0]], [SCORED_TOKENS])
@@ -85,13 +97,18 @@ def describe_errors(ours: isobatch_runner.Model, peer: llama_runner.Model, threa
 def compare(path: Path, arguments: argparse.Namespace) -> None:
     ours = isobatch_runner.Model(path)
     workloads = make_workloads(ours.info.vocab_size)
-    largest = workloads[arguments.workloads[-1]]
+    largest = max((workloads[name] for name in arguments.workloads), key=lambda w: len(w.prompts))
     memory = ""
     if not arguments.brief:
         memory = describe_memory(ours, largest, arguments.threads, path.stat().st_size)
     features = llama_runner.start()
     peer = llama_runner.Model(path)
-    rows = [race(ours, peer, workloads[name], arguments) for name in arguments.workloads]
+    rows = [
+        race_to_start(path, workloads[name], arguments)
+        if name == "start"
+        else race(ours, peer, workloads[name], arguments)
+        for name in arguments.workloads
+    ]
     print(f"{path.name}, {arguments.threads} threads, {arguments.rounds} rounds")
     print(f"isobatch: {ours.info.device_name.decode()}\nllama.cpp: {features}\n")
     print_table([["Tokens a second", "isobatch", "llama.cpp", "Speed"], *rows])
