@@ -1,5 +1,5 @@
-/* Where each encoding keeps the fields of an isb_block. Shared with CUDA code; the host's calls go
- * through isb_block_read. */
+/* Where each encoding keeps the fields of an isb_block. This is for CUDA code and hot loops; others
+ * call isb_block_read. */
 #ifndef ISB_BASE_BLOCK_FIELDS_H
 #define ISB_BASE_BLOCK_FIELDS_H
 
@@ -31,6 +31,18 @@ ISB_INLINE __attribute__((always_inline)) void isb_spread_fields(uint8_t *__rest
     }
 }
 
+/* Bit i of the 32 is code i's. A product copies each of eight bits into a byte of its own. */
+ISB_INLINE void isb_spread_fifth_bits(uint8_t *__restrict codes, const uint8_t *__restrict bits)
+{
+    for (size_t i = 0; i < 4; i++) {
+        uint64_t own_bits = bits[i] * 0x0101010101010101U & 0x8040201008040201U;
+        uint64_t eight;
+        memcpy(&eight, codes + 8 * i, sizeof eight);
+        eight |= (own_bits + 0x7F7F7F7F7F7F7F7FU) >> 3 & 0x1010101010101010U;
+        memcpy(codes + 8 * i, &eight, sizeof eight);
+    }
+}
+
 ISB_INLINE void isb_read_small(isb_encoding encoding, const uint8_t *__restrict bytes,
                                isb_block *__restrict block)
 {
@@ -50,7 +62,7 @@ ISB_INLINE void isb_read_small(isb_encoding encoding, const uint8_t *__restrict 
     }
     isb_spread_fields(block->codes, 32, 0, bytes + (has_fifth_bits ? 4 : 0), 16, 4);
     if (has_fifth_bits)
-        isb_spread_fields(block->codes, 32, 4, bytes, 1, 1);
+        isb_spread_fifth_bits(block->codes, bytes);
 }
 
 ISB_INLINE void isb_read_q2_k(const uint8_t *bytes, isb_block *block)

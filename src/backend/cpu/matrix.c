@@ -197,10 +197,13 @@ static size_t write_half_strip(const packed_row *to, int32_t n_rows, isb_element
         if (to[lane].start != to->start + 4 * lane)
             return 0;
     size_t n_whole = n_inputs / ISB_BLOCK * ISB_BLOCK;
-    for (size_t k = 0; k < n_whole; k += 8) {
-        char *lines = to->start + 2 * isb_input_index(ISB_PACK_BF16_PAIRS, k);
+    /* A line is read whole, since rows often lie so far apart that they evict each other. */
+    for (size_t block = 0; block < n_whole; block += ISB_BLOCK) {
+        char *lines = to->start + 2 * isb_input_index(ISB_PACK_BF16_PAIRS, block);
         for (size_t lane = 0; lane < ISB_LANES; lane += 4)
-            turn_pairs(lines + 4 * lane, rows + 2 * (lane * n_inputs + k), 2 * n_inputs);
+            for (size_t k = 0; k < ISB_BLOCK; k += 8)
+                turn_pairs(lines + k / 2 * ISB_LINE_BYTES + 4 * lane,
+                           rows + 2 * (lane * n_inputs + block + k), 2 * n_inputs);
     }
     return n_whole;
 }

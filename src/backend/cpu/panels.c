@@ -1,5 +1,7 @@
 #include "backend/cpu/panels.h"
 
+#include "base/block_fields.h"
+
 /* A word is one row's share of a line: the codes of 4 inputs. */
 typedef uint32_t word __attribute__((aligned(1), may_alias));
 
@@ -17,7 +19,7 @@ ISB_FOLDED void put_fields(char *lines, const uint8_t *codes, int32_t first_bit,
         *(word *)(lines + (first_bit + line) * ISB_LINE_BYTES) = words[line];
 }
 
-static void put_codes(char *lines, const uint8_t *codes, const isb_panel_layout *at)
+ISB_FOLDED void put_codes(char *lines, const uint8_t *codes, const isb_panel_layout *at)
 {
     if (at->low_bits == 8)
         put_fields(lines, codes, 0, 8);
@@ -40,20 +42,20 @@ static uint32_t take_field(const char *lines, int32_t first_bit, int32_t n_bits,
     return (*(const word *)(lines + field.offset) >> field.shift & mask) << first_bit;
 }
 
-static size_t count_groups(const isb_panel_layout *at)
+ISB_FOLDED size_t count_groups(const isb_panel_layout *at)
 {
     return (at->codes - at->mins) / ISB_LANES;
 }
 
-void isb_panel_write(isb_encoding encoding, char *panel, size_t lane, const void *row,
-                     int32_t n_inputs)
+ISB_FOLDED void write_row(isb_encoding encoding, char *panel, size_t lane, const void *row,
+                          int32_t n_inputs)
 {
     const isb_panel_layout at = isb_lay_out_panel(encoding);
     const isb_encoding_info info = isb_describe_encoding(encoding);
     const bool has_mins = isb_describe_blocks(encoding).has_mins;
     isb_block block = {0};
     for (size_t i = 0; i < (size_t)n_inputs / info.block_values; i++, panel += at.end) {
-        isb_block_read(encoding, (const char *)row + i * info.block_bytes, &block);
+        isb_read_fields(encoding, (const uint8_t *)row + i * info.block_bytes, &block);
         if (encoding == ISB_ENCODING_MXFP4)
             panel[lane] = (char)block.factor;
         else if (encoding == ISB_ENCODING_NVFP4_128)
@@ -73,6 +75,17 @@ void isb_panel_write(isb_encoding encoding, char *panel, size_t lane, const void
             put_codes(panel + at.codes + j * at.block_bytes + lane * sizeof(word),
                       block.codes + j * ISB_BLOCK, &at);
     }
+}
+
+/* Loading spends most of its time here, so each encoding gets code of its own. */
+__attribute__((flatten)) void isb_panel_write(isb_encoding encoding, char *panel, size_t lane,
+                                              const void *row, int32_t n_inputs)
+{
+#define WRITE_CASE(encoding)                             \
+    case encoding:                                       \
+        write_row(encoding, panel, lane, row, n_inputs); \
+        break
+    ISB_SWITCH_ENCODING(encoding, WRITE_CASE)
 }
 
 void isb_panel_read(isb_encoding encoding, const char *panel, size_t lane, float *values,

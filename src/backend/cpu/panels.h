@@ -22,6 +22,28 @@ enum {
     ISB_BLOCK_STEPS = ISB_BLOCK / ISB_STEP_INPUTS,
 };
 
+/* Turns the encoding into a constant. */
+#define ISB_SWITCH_ENCODING(encoding, CASE) \
+    switch (encoding) {                     \
+        CASE(ISB_ENCODING_Q8_0);            \
+        CASE(ISB_ENCODING_Q4_0);            \
+        CASE(ISB_ENCODING_Q4_1);            \
+        CASE(ISB_ENCODING_Q5_0);            \
+        CASE(ISB_ENCODING_Q5_1);            \
+        CASE(ISB_ENCODING_Q2_K);            \
+        CASE(ISB_ENCODING_Q3_K);            \
+        CASE(ISB_ENCODING_Q4_K);            \
+        CASE(ISB_ENCODING_Q5_K);            \
+        CASE(ISB_ENCODING_Q6_K);            \
+        CASE(ISB_ENCODING_IQ4_NL);          \
+        CASE(ISB_ENCODING_IQ4_XS);          \
+        CASE(ISB_ENCODING_MXFP4);           \
+        CASE(ISB_ENCODING_UINT4_128);       \
+        CASE(ISB_ENCODING_NVFP4_128);       \
+    default:                                \
+        __builtin_unreachable();            \
+    }
+
 /* Offsets in a superblock. */
 typedef struct isb_panel_layout {
     size_t min_factors, scales, mins, codes, end;

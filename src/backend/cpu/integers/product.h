@@ -199,7 +199,7 @@ static void stream(const isb_panel_product *product)
     case encoding:                         \
         stream_panels(*product, encoding); \
         break
-    SWITCH_ENCODING(product->encoding, STREAM_CASE)
+    ISB_SWITCH_ENCODING(product->encoding, STREAM_CASE)
 }
 
 #define INTEGER_TABLE                                                  \

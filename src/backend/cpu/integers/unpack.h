@@ -6,28 +6,6 @@
 
 #include "backend/cpu/integers/weights.h"
 
-/* Turns the encoding into a constant. */
-#define SWITCH_ENCODING(encoding, CASE) \
-    switch (encoding) {                 \
-        CASE(ISB_ENCODING_Q8_0);        \
-        CASE(ISB_ENCODING_Q4_0);        \
-        CASE(ISB_ENCODING_Q4_1);        \
-        CASE(ISB_ENCODING_Q5_0);        \
-        CASE(ISB_ENCODING_Q5_1);        \
-        CASE(ISB_ENCODING_Q2_K);        \
-        CASE(ISB_ENCODING_Q3_K);        \
-        CASE(ISB_ENCODING_Q4_K);        \
-        CASE(ISB_ENCODING_Q5_K);        \
-        CASE(ISB_ENCODING_Q6_K);        \
-        CASE(ISB_ENCODING_IQ4_NL);      \
-        CASE(ISB_ENCODING_IQ4_XS);      \
-        CASE(ISB_ENCODING_MXFP4);       \
-        CASE(ISB_ENCODING_UINT4_128);   \
-        CASE(ISB_ENCODING_NVFP4_128);   \
-    default:                            \
-        __builtin_unreachable();        \
-    }
-
 /* Every pass over the blocks fetches an equal share of the next weights. */
 typedef struct prefetcher {
     const char *next;
@@ -70,7 +48,7 @@ KERNEL_INLINE prefetcher unpack_slice(const isb_panel_product *product, unpacked
 #define UNPACK_CASE(encoding) \
     case encoding:            \
         return unpack_panel(product, encoding, to)
-    SWITCH_ENCODING(product->encoding, UNPACK_CASE)
+    ISB_SWITCH_ENCODING(product->encoding, UNPACK_CASE)
 }
 
 #endif
