@@ -109,9 +109,9 @@ static void every_instruction_set_sums_in_the_stated_order(void **state)
 {
     (void)state;
     EACH_ENCODING (encoding) {
-        product_spec spec = {31, 35, 768, .form = PRODUCT_STORE_F32};
+        product_spec spec = {47, 35, 768, .form = PRODUCT_STORE_F32};
         product_case c = quantised_make(spec, encoding, encoding);
-        float expected[31 * 35];
+        float expected[47 * 35];
         for (int32_t i = 0; i < spec.n_rows * spec.n_outputs; i++) {
             const float *x = c.inputs + (ptrdiff_t)i / spec.n_outputs * spec.n_inputs;
             isb_encoded_rows row = quantised_row(&c, i % spec.n_outputs);
@@ -157,7 +157,7 @@ static const struct {
 static void neighbours_padding_threads_and_instruction_sets_change_nothing(void **state)
 {
     (void)state;
-    static const int32_t counts[] = {1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 32, 36, 37};
+    static const int32_t counts[] = {1, 2, 3, 4, 7, 8, 9, 17, 31, 32, 36, 37};
     uint64_t seed = 1;
     for (size_t i = 0; i < ISB_COUNT(mixtures); i++) {
         product_spec spec = mixtures[i].spec;

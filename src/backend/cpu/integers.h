@@ -73,6 +73,9 @@ typedef struct isb_integer_kernels {
     /* If set, a thread calls these before and after its calls of `multiply`. */
     void (*begin)(void);
     void (*end)(void);
+    /* If it is above ISB_STREAMED_ROWS, there is no `stream`. */
+    int32_t min_rows;
+    const struct isb_integer_kernels *for_fewer_rows;
 } isb_integer_kernels;
 
 extern const isb_integer_kernels isb_integers_scalar;

@@ -65,7 +65,8 @@ static isb_product_job plan_product(const isb_cpu_runner *runner, const isb_proj
         .scratch = runner->thread_scratch,
     };
     if (isb_cpu_has_panels(device, shape)) {
-        job.integers = ((const isb_cpu_device *)device)->integers;
+        const isb_integer_kernels *best = ((const isb_cpu_device *)device)->integers;
+        job.integers = n_rows < best->min_rows ? best->for_fewer_rows : best;
         job.strip = isb_lay_out_strip(shape);
     }
     job.n_ranges = count_ranges(&job, blocking, n_groups, n_threads);

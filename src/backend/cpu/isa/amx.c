@@ -8,8 +8,8 @@
 
 #define GROUP_ROWS 32
 #define INPUT_BYTES 2
-/* For a 48 KiB L1 and a 2 MiB L2. */
-#define BAND_GROUPS 16
+/* For a 48 KiB L1 and a 2 MiB L2, which two threads may share. */
+#define BAND_GROUPS 8
 #define SLAB_STRIPS 12
 #define SLICE_BLOCKS 16
 #define HAS_TILES
