@@ -7,20 +7,22 @@ The first runs a real model on real tasks. The second needs only each config.jso
 that checks four drafts against a plain one, and sweeps the batch size. Its weights are random, so
 its text is made repetitive, or not, by the tokens that are allowed.
 
-The two settings take turns, each on a new engine. Times are from the first token to the last.
+Each round has a new engine for each setting, and is timed from the first token to the last. On a
+CPU they take turns every few tokens, so that both meet the same noise.
 """
 
 import argparse
 import ctypes
+import math
 import random
 import statistics
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import checkout  # noqa: F401
-from report import print_table, ratios, spread
+from report import print_table, spread
 from workloads import TEMPERATURE, TOP_K, TOP_P
 
 from isobatch import CompletionOutput, _structs
@@ -57,6 +59,7 @@ TOPICS = "a lighthouse", "two rivals", "a lost key", "the sea", "a robot", "wint
 GREEDY: dict[str, Any] = {"temperature": 0}
 SAMPLED: dict[str, Any] = {"temperature": TEMPERATURE, "top_k": TOP_K, "top_p": TOP_P}
 PROMPT_TOKENS, NEW_TOKENS = 128, 48
+TURN_TOKENS = 4
 
 
 def chat(text: str, start: str = "", **settings: Any) -> dict[str, Any]:
@@ -89,13 +92,6 @@ TASKS = {
 }
 
 
-class Run(NamedTuple):
-    seconds: float
-    outputs: list[tuple[list[int], list[float]]]
-    n_steps: int
-    stats: Any
-
-
 def open_model(name: str, device: str, random_weights: bool) -> Model:
     options = model_options(device, "auto", random_weights, {}, 0)
     return Model(name, None, options, lambda *progress: True)
@@ -114,48 +110,70 @@ def read(model: Model, asked: Iterable[dict[str, Any]]) -> list[Request]:
     ]
 
 
-def run(engine: Engine, requests: Sequence[Request]) -> Run:
-    order = Order(requests, streamed=False)
-    engine.submit(order)
-    n_prompt_tokens = engine.stats.n_computed_tokens + engine.stats.n_prefix_hit_tokens
-    n_prompt_tokens += sum(len(request.prompt) for request in requests)
-    while engine.stats.n_computed_tokens + engine.stats.n_prefix_hit_tokens < n_prompt_tokens:
+class Run:
+    """Requests on an engine. The clock starts once their prompts are done."""
+
+    def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
+        self.engine, self.order = engine, Order(requests, streamed=False)
+        end = self._count_read() + sum(len(request.prompt) for request in requests)
+        engine.submit(self.order)
         engine.step()
-    n_earlier_steps, start = engine.stats.n_steps, time.perf_counter()
-    while engine.busy:
-        engine.step()
-    seconds = time.perf_counter() - start
-    outcomes = dict(order.outbox.get() for _ in requests)
-    outputs = []
-    for _, outcome in sorted(outcomes.items()):
-        if not isinstance(outcome, CompletionOutput):
-            raise outcome
-        outputs.append((outcome.token_ids, outcome.logprobs))
-    return Run(seconds, outputs, engine.stats.n_steps - n_earlier_steps, engine.stats)
+        while self._count_read() < end:
+            engine.step()
+        self.seconds, self.n_steps = 0.0, 0
+        self._goal: float = engine.stats.n_generated_tokens
+
+    def _count_read(self) -> int:
+        return int(self.engine.stats.n_computed_tokens + self.engine.stats.n_prefix_hit_tokens)
+
+    def advance(self, n_tokens: float = math.inf) -> None:
+        """By so many tokens for each sequence."""
+        self._goal += n_tokens * len(self.order.requests)
+        start = time.perf_counter()
+        while self.engine.busy and (
+            self._goal == math.inf or self.engine.stats.n_generated_tokens < self._goal
+        ):
+            self.engine.step()
+            self.n_steps += 1
+        self.seconds += time.perf_counter() - start
+
+    def finish(self) -> list[tuple[list[int], list[float]]]:
+        self.advance()
+        outputs = []
+        for _, outcome in sorted(self.order.outbox.get() for _ in self.order.requests):
+            if not isinstance(outcome, CompletionOutput):
+                raise outcome
+            outputs.append((outcome.token_ids, outcome.logprobs))
+        return outputs
 
 
-def compare(
-    model: Model, draft: Model | None, asked: Sequence[Request], rounds: int, warms: bool
-) -> list[str]:
-    """`warms` first runs each engine on the same work, so that a GPU has its graphs."""
+def compare(model: Model, draft: Model | None, asked: Sequence[Request], rounds: int) -> list[str]:
     n_tokens = sum(len(one.prompt) + one.settings.max_tokens + 64 for one in asked)
-    runs: dict[int, list[Run]] = {SPECULATE_OFF: [], SPECULATE_AUTO: []}
-    for turn in range(rounds):
-        for mode in sorted(runs, reverse=turn % 2 == 0):
-            engine = create_engine(model, mode, n_tokens, draft)
-            runs[mode] += [run(engine, asked) for _ in range(1 + warms)][-1:]
+    on_gpu = model.info.device != b"cpu"
+    rates, speeds, steps, n_drafted, n_accepted = [], [], [], 0, 0
+    for _ in range(rounds):
+        modes = SPECULATE_OFF, SPECULATE_AUTO
+        engines = [create_engine(model, mode, n_tokens, draft) for mode in modes]
+        for engine in engines if on_gpu else []:
+            Run(engine, asked).finish()  # captures the graphs
+        off, auto = (Run(engine, asked) for engine in engines)
+        while not on_gpu and off.engine.busy:
+            off.advance(TURN_TOKENS)
+            auto.advance(TURN_TOKENS)
+        outputs = off.finish()
+        if auto.finish() != outputs:
+            raise SystemExit("speculation changed a result")
+        rates.append(sum(len(ids) - 1 for ids, _ in outputs) / off.seconds)
+        speeds.append(off.seconds / auto.seconds)
+        steps.append(auto.n_steps / off.n_steps)
+        n_drafted += auto.engine.stats.n_drafted_tokens
+        n_accepted += auto.engine.stats.n_accepted_tokens
+        for engine in engines:
             engine.close()
-    off, auto = runs.values()
-    if any(one.outputs != off[0].outputs for one in auto):
-        raise SystemExit("speculation changed a result")
-    n_timed = sum(len(ids) - 1 for ids, _ in off[0].outputs)
-    speeds = ratios([one.seconds for one in off], [one.seconds for one in auto])
-    n_drafted = sum(one.stats.n_drafted_tokens for one in auto)
-    n_accepted = sum(one.stats.n_accepted_tokens for one in auto)
     return [
-        f"{n_timed / statistics.median(one.seconds for one in off):,.0f}",
+        f"{statistics.median(rates):,.0f}",
         spread(speeds, 2, "x"),
-        f"{statistics.median(one.n_steps for one in auto):.0f} of {off[0].n_steps}",
+        f"{statistics.median(steps):.0%}",
         f"{n_accepted / n_drafted:.0%}" if n_drafted else "no drafts",
     ]
 
@@ -170,7 +188,7 @@ def time_tasks(flags: argparse.Namespace) -> None:
         model = open_model(name, flags.device, False)
         for task in flags.only or TASKS:
             asked = read(model, TASKS[task])
-            rows.append([Path(name).name, task, *compare(model, draft, asked, flags.rounds, False)])
+            rows.append([Path(name).name, task, *compare(model, draft, asked, flags.rounds)])
     print_table(rows)
 
 
@@ -187,10 +205,11 @@ def time_checking(model: Model) -> list[str]:
     milliseconds = []
     for mode in SPECULATE_OFF, SPECULATE_ALWAYS:
         engine = create_engine(model, mode, 1024)
-        *_, last = (run(engine, asked) for _ in range(2))
+        Run(engine, asked).finish()
+        last = Run(engine, asked)
+        ((ids, _),) = last.finish()
         engine.close()
         milliseconds.append(1e3 * last.seconds / last.n_steps)
-        ids = last.outputs[0][0]
         drafts = (ctypes.c_int32 * len(ids))(*ids)
         asked[0].settings.drafts = _structs.TokenList(ctypes.addressof(drafts), len(ids))
     plain, checking = milliseconds
@@ -207,7 +226,7 @@ def time_shapes(flags: argparse.Namespace) -> None:
             for n_allowed in flags.allowed:
                 allowed = list(range(100, 100 + n_allowed)) or None
                 asked = made_up(model, n_seqs, allowed_token_ids=allowed)
-                figures = compare(model, None, asked, flags.rounds, True)
+                figures = compare(model, None, asked, flags.rounds)
                 sweep.append([Path(name).name, str(n_seqs), str(n_allowed or "all"), *figures])
         del model, asked
     print_table(steps)
@@ -224,12 +243,11 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--random-weights", action="store_true", help="the default on a GPU")
     parser.add_argument("--only", nargs="+", choices=TASKS, metavar="NAME")
-    parser.add_argument("--sequences", nargs="+", type=int, default=[1, 8, 32, 128])
-    parser.add_argument("--allowed", nargs="+", type=int, default=[0, 4, 1], help="0 is all")
-    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--sequences", nargs="+", type=int, default=[1, 16, 64])
+    parser.add_argument("--allowed", nargs="+", type=int, default=[0, 4], help="0 is all")
+    parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     is_random = flags.random_weights or flags.device != "cpu"
-    flags.rounds = flags.rounds or (1 if is_random else 3)
     (time_shapes if is_random else time_tasks)(flags)
 
 

@@ -610,7 +610,7 @@ typedef struct isb_engine isb_engine;
 
 /* A step may also run drafts, which are guesses at a sequence's next tokens, and so give it
  * several. They come from a draft model, or from the text of the sequence and its sibling samples:
- * those of one group, salt, seed and prompt that were submitted in a row. */
+ * those of one group, salt, seed and prompt that were submitted in a row, with rising indices. */
 typedef enum isb_speculate {
     ISB_SPECULATE_AUTO, /* where that saves time, by the clock: the number of steps then varies */
     ISB_SPECULATE_OFF,

@@ -188,6 +188,8 @@ static void only_siblings_lend_their_text(void **state)
     isb_request sibling = first;
     sibling.sample_index = 1;
     assert_true(count_accepted(model, first, sibling) >= 10);
+    isb_request last_of_another_request = sibling;
+    assert_int_equal(count_accepted(model, last_of_another_request, first), 0);
     for (size_t difference = 0; difference < 4; difference++) {
         isb_request stranger = sibling;
         stranger.cache_salt = (isb_string){"s", difference == 0};
@@ -228,7 +230,6 @@ int main(void)
         test_on(right_and_wrong_drafts_change_nothing, "llama"),
         test_on(right_and_wrong_drafts_change_nothing, "gpt_oss"),
         test_on(right_and_wrong_drafts_change_nothing, "nemotron_h"),
-#ifndef __SANITIZE_ADDRESS__ /* these would only slow it */
         test_on(right_and_wrong_drafts_change_nothing, "mistral"),
         test_on(right_and_wrong_drafts_change_nothing, "mamba2"),
         test_on(right_and_wrong_drafts_change_nothing, "qwen3_5_text"),
@@ -238,7 +239,6 @@ int main(void)
         test_on(a_model_accepts_all_of_its_own_drafts, "mamba2"),
         test_on(a_bad_draft_model_changes_nothing, "vocab_size=1000"),
         test_on(a_bad_draft_model_changes_nothing, "max_position_embeddings=64"),
-#endif
         test_on(a_model_accepts_all_of_its_own_drafts, "nemotron_h"),
         test_on(a_bad_draft_model_changes_nothing, "vocab_size=100"),
         cmocka_unit_test(no_page_with_a_wrong_draft_is_remembered),

@@ -9,7 +9,7 @@
 typedef struct isb_offer {
     isb_drafts drafts;
     float entry_cost; /* of taking any */
-    float patience;   /* by how many steps the others' drafts may still hold it up */
+    float patience;   /* by how many steps the others' drafts may hold it up; may be negative */
 
     int32_t n_chosen;
     int32_t n_tried; /* this and the next are scratch */

@@ -21,8 +21,10 @@ enum {
 #define DRAFTER_ODDS_KEPT 0.98F
 /* A batch ends with its slowest sequence. So unless others wait for a place, drafts may hold up a
  * sequence by only this part of its steps, and by a little at its start. */
-#define PATIENCE_A_STEP 0.015F
+#define PATIENCE_A_STEP 0.01F
 #define FIRST_PATIENCE 0.3F
+/* If it has been held up for longer, further drafts must promise to win back this part of that. */
+#define DEBT_DUE_A_STEP 0.125F
 
 isb_status isb_speculation_init(isb_speculation *own, const isb_model *model,
                                 isb_engine_options *options, const isb_forward *forward,
@@ -49,12 +51,14 @@ void isb_speculation_release(isb_speculation *own)
     free(own->looked_up);
 }
 
-static bool are_siblings(const isb_sequence *a, const isb_sequence *b)
+/* A request's samples come with rising indices, so its first never joins an earlier request's. */
+static bool is_next_sample(const isb_sequence *later, const isb_sequence *earlier)
 {
-    size_t n_tokens = a->result.n_prompt_tokens;
-    return a->job.salt == b->job.salt && a->result.seed == b->result.seed &&
-           a->sample_index != b->sample_index && b->result.n_prompt_tokens == n_tokens &&
-           memcmp(a->tokens, b->tokens, n_tokens * sizeof *a->tokens) == 0;
+    size_t n_tokens = later->result.n_prompt_tokens;
+    return later->job.salt == earlier->job.salt && later->result.seed == earlier->result.seed &&
+           later->sample_index > earlier->sample_index &&
+           earlier->result.n_prompt_tokens == n_tokens &&
+           memcmp(later->tokens, earlier->tokens, n_tokens * sizeof *later->tokens) == 0;
 }
 
 void isb_speculation_admit(const isb_speculation *own, isb_sequence *sequence)
@@ -66,7 +70,7 @@ void isb_speculation_admit(const isb_speculation *own, isb_sequence *sequence)
     if (!before)
         before = TAILQ_LAST(&sequence->job.group->running, isb_job_queue);
     const isb_sequence *other = (const isb_sequence *)before;
-    bool shares = other && other->lookup.corpus && are_siblings(sequence, other);
+    bool shares = other && other->lookup.corpus && is_next_sample(sequence, other);
     isb_lookup_init(&sequence->lookup, shares ? &other->lookup : NULL);
     sequence->patience = FIRST_PATIENCE;
 }
@@ -146,8 +150,10 @@ static isb_status draft_always(isb_speculation *own, isb_flight *flight, isb_err
 static float patience_of(const isb_speculation *own, const isb_flight *flight,
                          const isb_piece *piece)
 {
-    return own->jobs->n_jobs > (size_t)flight->n_pieces ? INFINITY
-                                                        : ISB_MAX(sequence_of(piece)->patience, 0);
+    float left = sequence_of(piece)->patience;
+    if (own->jobs->n_jobs > (size_t)flight->n_pieces)
+        return INFINITY;
+    return left < 0 ? left * DEBT_DUE_A_STEP : left;
 }
 
 static isb_choice choose_looked_up(isb_speculation *own, const isb_flight *flight,
