@@ -15,10 +15,11 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import checkpoints
 import gguf
@@ -33,6 +34,8 @@ from workloads import Workload, make_workloads
 SETTLING_SECONDS = 0.1  # for the last engine's threads to stop spinning
 MAX_LOGPROB_GAP = 0.25  # on average, between two engines that run the same model
 TITLES = ["Tokens a second", "isobatch", "llama.cpp", "Speed", "Its Q8_0", "Also"]
+
+Result = TypeVar("Result")
 
 
 def describe_memory(
@@ -57,6 +60,17 @@ def describe_memory(
 def describe_share(rates: list[float], limits: list[float], unit: str) -> str:
     percents = [100 * share for share in ratios(rates, limits)]
     return f"{spread(percents, 0, '%')} of {statistics.median(limits) / 1e9:.0f} {unit}"
+
+
+def apart(call: Callable[[], Result]) -> Callable[[], Result]:
+    """Runs it on a thread of its own. llama.cpp shapes a thread's AMX tiles only once, and would
+    crash on a thread that has since run isobatch."""
+
+    def run() -> Result:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(call).result()
+
+    return run
 
 
 def take_turns(rounds: int, *contestants: Callable[[], float]) -> list[list[float]]:
@@ -125,8 +139,9 @@ class Contest:
         llama_settings.time_briefly(self.peers["Q8_0"], workload, self.threads)  # warms it up
         measure, compare = self.choose_yardstick(workload)
         ours = isobatch_runner.Runner(self.ours, workload, self.threads)
-        ours.run()
-        yardstick, *seconds = take_turns(self.rounds, measure, ours.run, peer.run, quantised.run)
+        run_ours = apart(ours.run)
+        run_ours()
+        yardstick, *seconds = take_turns(self.rounds, measure, run_ours, peer.run, quantised.run)
         for runner in (ours, peer, quantised):
             runner.close()
         speeds = [[workload.timed_tokens / t for t in times] for times in seconds]
@@ -139,7 +154,7 @@ class Contest:
         bare.mkdir()
         for path in (self.folder / "config.json", *self.folder.glob("*.safetensors")):
             (bare / path.name).symlink_to(path.resolve())
-        starts = [partial(isobatch_runner.time_from_start, bare, workload, self.threads)]
+        starts = [apart(partial(isobatch_runner.time_from_start, bare, workload, self.threads))]
         starts += [
             partial(llama_runner.time_from_start, peer.path, workload, self.threads)
             for peer in self.peers.values()

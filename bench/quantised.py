@@ -25,7 +25,7 @@ import llama_runner
 import llama_settings
 import numpy as np
 import random_blocks
-from cpu import describe_memory, take_turns
+from cpu import apart, describe_memory, take_turns
 from report import note, print_table, ratios, spread
 from workloads import Workload, make_workloads
 
@@ -50,9 +50,9 @@ def race(
         fastest.close()
         fastest = llama_runner.Runner(fastest.setting, workload, threads)
     runner = isobatch_runner.Runner(ours, rehearsal, threads)
-    runner.run()  # the peer has had its trials
+    apart(runner.run)()  # the peer has had its trials
     runner.workload = workload
-    seconds = take_turns(arguments.rounds, runner.run, fastest.run)
+    seconds = take_turns(arguments.rounds, apart(runner.run), fastest.run)
     runner.close()
     fastest.close()
     speeds = [[workload.timed_tokens / t for t in times] for times in seconds]
@@ -69,7 +69,7 @@ def race_to_start(path: Path, workload: Workload, arguments: argparse.Namespace)
         partial(runner.time_from_start, path, workload, arguments.threads)
         for runner in (isobatch_runner, llama_runner)
     )
-    seconds = take_turns(arguments.rounds, ours, ours, peer, peer)[1::2]
+    seconds = take_turns(arguments.rounds, apart(ours), apart(ours), peer, peer)[1::2]
     both = [spread([1000 * t for t in times], 0) for times in seconds]
     return [workload.name, *both, spread(ratios(seconds[1], seconds[0]), 2, "x")]
 
@@ -114,7 +114,7 @@ def compare(path: Path, arguments: argparse.Namespace) -> None:
     print_table([["Tokens a second", "isobatch", "llama.cpp", "Speed"], *rows])
     print(f"\n{memory}", flush=True)
     if arguments.errors:
-        print(describe_errors(ours, peer, arguments.threads))
+        print(apart(partial(describe_errors, ours, peer, arguments.threads))())
     print(flush=True)
 
 
