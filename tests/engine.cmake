@@ -17,6 +17,7 @@ isb_add_test(same/windows.c test_engines)
 isb_add_test(same/shared_scores.c test_engines)
 isb_add_test(same/schedules.c test_engines)
 isb_add_test(same/drafts.c test_engines)
+isb_add_test(same/overlap.c test_engines)
 isb_add_test(unit/drafts.c isb_engine)
 
 # The same schedules must catch a back end whose sums depend on the batch.

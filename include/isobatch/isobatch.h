@@ -661,7 +661,10 @@ ISB_API bool isb_engine_busy(const isb_engine *engine);
 
 /* Runs the model once, over as many tokens of as many requests as the limits allow. A request that
  * goes wrong fails alone, in its result. The call itself fails only if the device does, and then
- * every request in the engine fails with it. */
+ * every request in the engine fails with it.
+ *
+ * A GPU may be running the next step when this returns. A request that is submitted then starts in
+ * the step after that. */
 ISB_API isb_status isb_engine_step(isb_engine *engine, isb_error *err);
 
 /* Gives, one per call and then NULL, the requests that gained tokens or finished in the last
@@ -707,6 +710,8 @@ typedef struct isb_engine_stats {
     /* Since the engine was created: the drafts that steps ran, and those that were right. */
     uint64_t n_drafted_tokens;
     uint64_t n_accepted_tokens;
+
+    uint64_t n_overlapped_steps; /* GPU only: launched before the one before them had ended */
 } isb_engine_stats;
 
 /* Lives as long as the engine, and is brought up to date by each call of this function. */

@@ -50,6 +50,7 @@ typedef struct isb_device {
     int32_t max_step_tokens;
     int32_t max_logit_rows;
     int32_t balanced_rows; /* about so many take as long to multiply as the weights to read */
+    bool runs_ahead;       /* it works while the host does, so it pays to keep a step queued */
     bool commits_lazily;   /* allocated memory costs nothing until it is written */
 } isb_device;
 
@@ -229,7 +230,8 @@ struct isb_backend {
     /* Its outcomes are not there until it is collected, and it must last until then. */
     void (*sample)(isb_runner *runner, const isb_sampling *sampling);
 
-    /* These two wait for all earlier work. `sampling` is NULL, or the last that was sampled. */
+    /* These two wait for all earlier work. `sampling` is NULL, or the last that was sampled: then
+     * a step that was launched after it may still be running. */
     isb_status (*collect)(isb_runner *runner, const isb_sampling *sampling, isb_error *err);
     isb_status (*download)(isb_runner *runner, void *to, const void *from, size_t n_bytes,
                            isb_error *err);

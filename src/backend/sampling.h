@@ -81,6 +81,18 @@ typedef struct isb_sampling {
     isb_token_value *top;
 } isb_sampling;
 
+/* In a step, this plus i stands for the token that row i of the runner's last sampling chose. So
+ * the step can be launched before that is collected. */
+#define ISB_SAMPLED_TOKENS ISB_MAX_VOCAB
+
+/* A row that chose nothing has ended its sequence, and any token will do. */
+ISB_INLINE int32_t isb_step_token(int32_t token, const isb_token_value *chosen)
+{
+    if (token >= ISB_SAMPLED_TOKENS)
+        token = chosen[token - ISB_SAMPLED_TOKENS].token;
+    return token < 0 ? 0 : token;
+}
+
 ISB_INLINE float isb_adjust(float logit, const isb_adjustment *adjustment)
 {
     float penalized = logit < 0 ? logit * adjustment->penalty : logit / adjustment->penalty;

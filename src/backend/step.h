@@ -42,6 +42,7 @@ typedef struct isb_step {
     /* As page_tables, for attention with a window; NULL: the same. A page that no token of the step
      * sees may be -1. */
     const int32_t *const *window_tables;
+    bool has_sampled_tokens; /* some of its tokens are as isb_step_token takes them */
 } isb_step;
 
 static inline const int32_t *isb_page_table(const isb_step *step, isb_page_kind kind, int32_t seq)

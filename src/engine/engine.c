@@ -16,7 +16,10 @@ struct isb_engine {
     isb_forward *forward;
     isb_jobs jobs;
     isb_footprint footprint;
-    isb_flight flight;
+    /* The step that is run next, and the one after it. Between steps, the first has pieces only if
+     * it has been launched, and the second has none. */
+    isb_flight flights[2], *flight, *next;
+    size_t n_scoring; /* sequences with scores_prompt that have not been reported as finished */
     isb_speculation speculation;
     uint64_t last_id;
     uint64_t n_changes, n_sleeps; /* the model's, as last seen and when the engine was created */
@@ -61,8 +64,10 @@ static isb_status fill_engine(isb_engine *engine, isb_error *err)
         .cache_tokens = (int64_t)size.n_pages * limits.page_tokens,
         .state_slots = size.n_slots,
     };
-    return isb_flight_init(&engine->flight, engine->forward, cache, &engine->jobs.pool, options,
-                           model->info.vocab_size, err);
+    for (size_t i = 0; i < (limits.runs_ahead ? 2 : 1); i++)
+        ISB_TRY(isb_flight_init(&engine->flights[i], engine->forward, cache, &engine->jobs.pool,
+                                options, model->info.vocab_size, err));
+    return ISB_OK;
 }
 
 isb_status isb_engine_create(const isb_model *model, const isb_engine_options *options,
@@ -79,6 +84,8 @@ isb_status isb_engine_create(const isb_model *model, const isb_engine_options *o
     engine->n_changes = model->n_changes;
     engine->n_sleeps = model->n_sleeps;
     engine->options = chosen;
+    engine->flight = &engine->flights[0];
+    engine->next = &engine->flights[1];
     TAILQ_INIT(&engine->leaving);
     TAILQ_INIT(&engine->jobs.groups);
 
@@ -111,6 +118,7 @@ static void destroy_queue(struct isb_job_queue *queue)
 
 static void make_leave(isb_engine *engine, isb_job *job, isb_finish finish)
 {
+    isb_flight_drop(engine->flight, job);
     isb_jobs_remove(&engine->jobs, job);
     ((isb_sequence *)job)->leaves_as = finish;
     TAILQ_INSERT_TAIL(&engine->leaving, job, link);
@@ -128,7 +136,8 @@ void isb_engine_destroy(isb_engine *engine)
     isb_pages_release(&engine->jobs.pool);
     isb_windows_release(&engine->jobs.windows);
     isb_slots_release(&engine->jobs.slots);
-    isb_flight_release(&engine->flight);
+    for (size_t i = 0; i < ISB_COUNT(engine->flights); i++)
+        isb_flight_release(&engine->flights[i]);
     isb_forward_destroy(engine->forward);
     free(engine);
 }
@@ -172,6 +181,7 @@ isb_status isb_engine_submit(isb_engine *engine, const isb_request *request, uin
         isb_sequence_destroy(sequence);
         return isb_fail_memory(err);
     }
+    engine->n_scoring += sequence->scores_prompt;
     engine->last_id++;
     if (id)
         *id = engine->last_id;
@@ -203,6 +213,7 @@ bool isb_engine_busy(const isb_engine *engine)
 static void report(isb_engine *engine, isb_sequence *sequence)
 {
     sequence->result.n_cached_tokens = (size_t)sequence->job.n_cached;
+    engine->n_scoring -= sequence->scores_prompt && sequence->result.finish != ISB_UNFINISHED;
     sequence->next_news = NULL;
     *engine->news_end = sequence;
     engine->news_end = &sequence->next_news;
@@ -228,18 +239,37 @@ static void report_leavers(isb_engine *engine)
 }
 
 /* Gives whether there is anything to run. */
-static bool plan(isb_engine *engine, isb_flight *flight)
+static bool plan(isb_engine *engine, isb_flight *flight, bool is_ahead)
 {
     isb_footprint_limit(&engine->footprint);
+    flight->is_ahead = is_ahead;
     flight->n_pieces = isb_plan_step(&engine->jobs, !engine->options.no_prefix_cache,
                                      &engine->stats, flight->pieces);
-    if (flight->n_pieces == 0 && engine->jobs.n_jobs > 0) {
+    if (flight->n_pieces == 0 && engine->jobs.n_jobs > 0 && !is_ahead) {
         isb_error cause;
         isb_error_set(&cause, ISB_NO_MEMORY, "too little memory is free to cache %d tokens",
                       isb_jobs_first(&engine->jobs)->n_tokens);
         fail_first(engine, &cause);
     }
     return flight->n_pieces > 0;
+}
+
+/* Launches the next step while the last one's tokens are still being drawn, on the guess that none
+ * of them is a stop. Its own sampling is described only once they are known, so penalties and rules
+ * need nothing special.
+ *
+ * A job may leave a step that runs ahead. One that scores may not: others may count on its scores,
+ * and the device may be writing to its caller's memory. */
+static isb_status run_ahead(isb_engine *engine, isb_error *err)
+{
+    if (!isb_forward_describe(engine->forward).runs_ahead || engine->n_scoring > 0 ||
+        engine->speculation.wants_next || !isb_flight_is_sampled_at_once(engine->flight))
+        return ISB_OK;
+    isb_flight_await_tokens(engine->flight);
+    isb_status status =
+        plan(engine, engine->next, true) ? isb_flight_launch(engine->next, err) : ISB_OK;
+    isb_flight_stop_awaiting(engine->flight);
+    return status;
 }
 
 static void commit(isb_engine *engine, isb_flight *flight)
@@ -255,31 +285,43 @@ static void commit(isb_engine *engine, isb_flight *flight)
         n_decoding += (size_t)piece->start >= sequence->result.n_prompt_tokens;
         engine->stats.n_generated_tokens += (uint64_t)sequence->n_new_tokens;
         sequence->n_new_tokens = 0;
-        if (finished)
+        if (finished) {
+            isb_flight_drop(engine->next, piece->job);
             isb_jobs_remove(&engine->jobs, piece->job);
+        }
         if (finished || (sampled && !sequence->final_only))
             report(engine, sequence);
     }
     const isb_step *step = &flight->step;
     engine->stats.n_steps++;
+    engine->stats.n_overlapped_steps += flight->is_ahead;
     engine->stats.n_padding_tokens += (uint64_t)(step->n_rows - step->cu_seqlens[step->n_seqs]);
     engine->stats.n_mixed_steps += n_decoding > 0 && n_decoding < flight->n_pieces;
 }
 
 static isb_status run_step(isb_engine *engine, isb_error *err)
 {
-    isb_flight *flight = &engine->flight;
-    if (!plan(engine, flight))
+    isb_flight *flight = engine->flight;
+    if (flight->n_pieces > 0) {
+        isb_speculation_review(&engine->speculation, flight);
+    } else if (plan(engine, flight, false)) {
+        ISB_TRY(isb_speculation_draft(&engine->speculation, flight, err));
+        ISB_TRY(isb_flight_launch(flight, err));
+    } else {
         return ISB_OK;
-    ISB_TRY(isb_speculation_draft(&engine->speculation, flight, err));
-    isb_status status = isb_flight_launch(flight, err);
-    if (status == ISB_OK)
-        status = isb_flight_collect(flight, err);
-    if (status == ISB_OK)
-        commit(engine, flight);
-    else
-        isb_speculation_abandon(&engine->speculation, flight);
-    return status;
+    }
+    ISB_TRY(isb_flight_sample(flight, err));
+    ISB_TRY(run_ahead(engine, err));
+    ISB_TRY(isb_flight_collect(flight, err));
+    commit(engine, flight);
+    flight->n_pieces = 0;
+    if (engine->next->n_pieces == 0)
+        return ISB_OK;
+    engine->flight = engine->next;
+    engine->next = flight;
+    for (int32_t i = 0; !engine->options.no_prefix_cache && i < engine->flight->n_pieces; i++)
+        isb_remember_pages(&engine->jobs, engine->flight->pieces[i].job);
+    return ISB_OK;
 }
 
 isb_status isb_engine_step(isb_engine *engine, isb_error *err)
@@ -290,6 +332,8 @@ isb_status isb_engine_step(isb_engine *engine, isb_error *err)
     isb_error cause;
     isb_status status = run_step(engine, &cause);
     if (status != ISB_OK) {
+        isb_speculation_abandon(&engine->speculation, engine->flight);
+        engine->flight->n_pieces = engine->next->n_pieces = 0;
         while (engine->jobs.n_jobs > 0)
             fail_first(engine, &cause);
         /* The step's pages were remembered before they were written. Snapshots are found only

@@ -99,13 +99,19 @@ static void pack_step(isb_flight *flight)
 {
     int32_t n_tokens = 0;
     flight->step.n_kept = 0;
+    flight->step.has_sampled_tokens = false;
     for (int32_t i = 0; i < flight->n_pieces; i++) {
-        const isb_piece *piece = &flight->pieces[i];
+        isb_piece *piece = &flight->pieces[i];
+        piece->first_row = n_tokens;
         int32_t n_rows = piece->n_tokens + piece->n_drafts;
         memcpy(flight->tokens + n_tokens, piece->job->tokens + piece->start,
                (size_t)n_rows * sizeof *flight->tokens);
         keep_piece(flight, piece, n_tokens);
         n_tokens += n_rows;
+        if (piece->job->awaited_token && piece->start + n_rows == piece->job->n_tokens) {
+            flight->tokens[n_tokens - 1] = piece->job->awaited_token;
+            flight->step.has_sampled_tokens = true;
+        }
         flight->cu_seqlens[i + 1] = n_tokens;
         flight->start_positions[i] = piece->start;
         flight->page_tables[i] = piece->job->pages;
@@ -200,10 +206,11 @@ static isb_status add_row(isb_flight *flight, int32_t seq, int32_t index, isb_er
         ISB_TRY(isb_flight_collect(flight, err));
         isb_flight_commit(flight);
         flight->n_rows = flight->first_row = 0;
+        flight->is_first_batch = false;
     }
     isb_piece *piece = &flight->pieces[seq];
     flight->owners[flight->n_rows] = (isb_row_owner){piece, piece->start + index, 0};
-    flight->step_rows[flight->n_rows++] = flight->cu_seqlens[seq] + index;
+    flight->step_rows[flight->n_rows++] = piece->first_row + index;
     return ISB_OK;
 }
 
@@ -244,9 +251,8 @@ static void start_masks(isb_flight *flight)
 isb_status isb_flight_launch(isb_flight *flight, isb_error *err)
 {
     const isb_piece *end = flight->pieces + flight->n_pieces;
-    flight->n_rows = flight->first_row = 0;
-    flight->sampling.n_rows = flight->sampling.n_adjustments = 0;
-    start_masks(flight);
+    if (!flight->is_ahead)
+        start_masks(flight);
     pack_step(flight);
     for (const isb_piece *piece = flight->pieces; piece < end; piece++)
         if (piece->restore_from != ISB_NO_SLOT)
@@ -261,8 +267,55 @@ isb_status isb_flight_launch(isb_flight *flight, isb_error *err)
     for (const isb_piece *piece = flight->pieces; piece < end; piece++)
         if (piece->save_to != ISB_NO_SLOT)
             isb_cache_copy_slot(flight->cache, piece->save_to, piece->job->slot);
+    return ISB_OK;
+}
+
+void isb_flight_drop(isb_flight *flight, const isb_job *job)
+{
+    int32_t n_kept = 0;
+    for (int32_t i = 0; i < flight->n_pieces; i++)
+        if (flight->pieces[i].job != job)
+            flight->pieces[n_kept++] = flight->pieces[i];
+    flight->n_pieces = n_kept;
+}
+
+isb_status isb_flight_sample(isb_flight *flight, isb_error *err)
+{
+    if (flight->is_ahead) {
+        start_masks(flight);
+        isb_maskers_finish(flight->maskers);
+    }
+    flight->n_rows = flight->first_row = 0;
+    flight->sampling.n_rows = flight->sampling.n_adjustments = 0;
+    flight->is_first_batch = true;
     ISB_TRY(add_rows(flight, err));
     return flight->n_rows > 0 ? launch_batch(flight, err) : ISB_OK;
+}
+
+bool isb_flight_is_sampled_at_once(const isb_flight *flight)
+{
+    return flight->is_first_batch && flight->n_rows > 0 &&
+           flight->sampling.n_rows == flight->n_rows;
+}
+
+void isb_flight_await_tokens(const isb_flight *flight)
+{
+    for (int32_t row = 0; row < flight->n_rows; row++) {
+        isb_sequence *sequence = sequence_of(&flight->owners[row]);
+        if (isb_sequence_may_go_on(sequence)) {
+            sequence->job.awaited_token = ISB_SAMPLED_TOKENS + row;
+            sequence->job.n_tokens++;
+        }
+    }
+}
+
+void isb_flight_stop_awaiting(const isb_flight *flight)
+{
+    for (int32_t row = 0; row < flight->n_rows; row++) {
+        isb_job *job = flight->owners[row].piece->job;
+        job->n_tokens -= job->awaited_token != 0;
+        job->awaited_token = 0;
+    }
 }
 
 isb_status isb_flight_collect(isb_flight *flight, isb_error *err)

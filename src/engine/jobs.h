@@ -25,6 +25,10 @@ typedef struct isb_job {
     int32_t first_logit; /* the first position whose logits are still wanted; below n_tokens */
     int32_t *pages;      /* room for all its tokens */
 
+    /* 0, or while a step is planned ahead: what stands for its last token, which is still being
+     * drawn. See isb_step_token. */
+    int32_t awaited_token;
+
     isb_window_table window; /* the owner gives it `pages` */
     isb_job_scoring scoring;
 

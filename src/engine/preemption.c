@@ -28,7 +28,7 @@ static void grow(isb_jobs *jobs, isb_job *job)
         if (jobs->n_running > 1 || !isb_pages_stretch(&jobs->pool, n_needed))
             isb_jobs_preempt(jobs, choose_for_growth(jobs));
     /* A window takes its other pages as the step is planned, and its piece is cut if they lack. */
-    int32_t n_next = job->n_computed + 1;
+    int32_t n_next = ISB_MIN(job->n_computed + 1, job->n_tokens);
     isb_page_pool *windows = &jobs->windows.pool;
     while (job->running && isb_windows_reach(&jobs->windows, &job->window, n_next) < n_next)
         if (jobs->n_running > 1 || !isb_pages_stretch(windows, windows->n_held + 1))

@@ -150,10 +150,11 @@ static int32_t next_snapshot(const isb_job *job)
     return 0;
 }
 
-static void remember_pages(isb_jobs *jobs, isb_job *job)
+void isb_remember_pages(isb_jobs *jobs, isb_job *job)
 {
     int32_t page_tokens = jobs->pool.page_tokens;
-    while (job->n_prefix_pages < job->n_computed / page_tokens) {
+    int32_t n_known = ISB_MIN(job->n_computed, job->n_tokens - (job->awaited_token != 0));
+    while (job->n_prefix_pages < n_known / page_tokens) {
         int32_t index = job->n_prefix_pages++;
         const int32_t *tokens = job->tokens + (ptrdiff_t)index * page_tokens;
         int32_t known =
@@ -184,7 +185,7 @@ static void extend(plan *step, isb_piece *piece)
 
     /* Remembered at once, so that requests of one step share their common start. */
     if (step->prefix_cache)
-        remember_pages(jobs, job);
+        isb_remember_pages(jobs, job);
 
     if (job->n_computed == snapshot_at && isb_slots_find(&jobs->slots, job->prefix) == ISB_NO_SLOT)
         piece->save_to = isb_slots_reserve_snapshot(&jobs->slots, job->prefix);
@@ -198,6 +199,9 @@ static isb_piece *next_piece(plan *step, isb_group_queue *group)
     if (step->n_pieces == step->stats->max_batch)
         return NULL;
     int32_t snapshot = ISB_NO_SLOT;
+    /* When planning ahead, a job may have nothing left but to get its last token. */
+    while (group->next_job && group->next_job->n_computed == group->next_job->n_tokens)
+        group->next_job = TAILQ_NEXT(group->next_job, link);
     isb_job *job = group->next_job;
     if (job) {
         group->next_job = TAILQ_NEXT(job, link);
@@ -317,5 +321,5 @@ void isb_settle_drafts(isb_jobs *jobs, bool prefix_cache, isb_engine_stats *stat
     isb_jobs_fit_pages(jobs, job, ISB_MIN(job->n_tokens, job->n_pages * jobs->pool.page_tokens));
     isb_windows_trim(&jobs->windows, &job->window, job->n_tokens);
     if (prefix_cache)
-        remember_pages(jobs, job);
+        isb_remember_pages(jobs, job);
 }

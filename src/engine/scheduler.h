@@ -20,6 +20,7 @@ typedef struct isb_piece {
     int32_t n_tokens;
     /* Slots to copy the job's state from before the step, in the pieces' order, and to after it. */
     int32_t restore_from, save_to;
+    int32_t first_row; /* in the step, once that is packed */
 
     int32_t n_drafts;   /* run after those tokens */
     int32_t n_standing; /* of them, those that have not been found wrong */
@@ -32,6 +33,10 @@ typedef struct isb_piece {
  */
 int32_t isb_plan_step(isb_jobs *jobs, bool prefix_cache, isb_engine_stats *stats,
                       isb_piece *pieces);
+
+/* Offers the job's full pages to the prefix cache, as far as they are planned and their tokens are
+ * known. */
+void isb_remember_pages(isb_jobs *jobs, isb_job *job);
 
 /* For a piece that ends its job's tokens. A recurrent state can only go back to the piece's start,
  * so there a piece that fills a page gets no drafts: others may come to share that page. */

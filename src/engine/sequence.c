@@ -148,6 +148,7 @@ static isb_status fill_sequence(isb_sequence *sequence, const isb_request *reque
         sequence->history = extend_history(sequence->history, request->prompt[i]);
     }
     sequence->final_only = request->final_only;
+    sequence->scores_prompt = request->score_from > 0 || request->prompt_logits;
     sequence->prompt_logits = request->prompt_logits;
     sequence->records = request->records;
     sequence->first_record_row = request->first_record_row;
@@ -198,6 +199,12 @@ isb_token_list isb_sequence_completion(const isb_sequence *sequence, int32_t pos
 {
     return (isb_token_list){sequence->tokens + sequence->completion_from,
                             (size_t)(position + 1 - sequence->completion_from)};
+}
+
+bool isb_sequence_may_go_on(const isb_sequence *sequence)
+{
+    size_t n_tokens = sequence->result.n_tokens + 1;
+    return n_tokens < (size_t)sequence->max_length && n_tokens <= (size_t)sequence->cache_tokens;
 }
 
 uint64_t isb_sequence_random(const isb_sequence *sequence, int32_t position)

@@ -17,6 +17,7 @@ typedef struct isb_sequence {
     struct isb_sequence *next_news;
     int32_t n_new_tokens; /* from the step being run */
     bool final_only;
+    bool scores_prompt;   /* it reports on positions of its prompt, or fills the caller's memory */
     isb_finish leaves_as; /* how the next step will end it, if it left the scheduler early */
     isb_result result;    /* points at the arrays below */
     isb_error error;
@@ -64,6 +65,9 @@ void isb_sequence_destroy(isb_sequence *sequence);
 
 /* The generated tokens up to and including the one at `position`. */
 isb_token_list isb_sequence_completion(const isb_sequence *sequence, int32_t position);
+
+/* Whether it will need another step after its next token, unless that is a stop. */
+bool isb_sequence_may_go_on(const isb_sequence *sequence);
 
 /* The random number behind the token after `position`, which is its last token's or a draft's. */
 uint64_t isb_sequence_random(const isb_sequence *sequence, int32_t position);

@@ -17,6 +17,7 @@ struct isb_forward {
     isb_network_needs needs;
     isb_runner *runner;
     isb_cache cache;
+    uint64_t n_launches;
 
     /* One allocation on the device holds all that follows, in this order. */
     void *workspace;
@@ -139,6 +140,8 @@ isb_forward_info isb_forward_describe(const isb_forward *forward)
         .max_adjustments = forward->needs.limits.max_adjustments,
         .balanced_rows = forward->device->balanced_rows,
         .commits_lazily = forward->device->commits_lazily,
+        .runs_ahead = forward->device->runs_ahead,
+        .n_launches = forward->n_launches,
         .n_graph_replays = forward->runner->n_graph_replays,
         .n_shared_keys = forward->runner->n_shared_keys,
     };
@@ -228,6 +231,7 @@ isb_status isb_forward_launch(isb_forward *forward, const isb_step *step, bool p
 {
     const isb_backend *ops = forward->device->ops;
     forward->pass.step = step;
+    forward->n_launches++;
     if (poison) {
         char *buffers = (char *)forward->pass.residual;
         ops->poison(forward->runner, buffers, (size_t)((char *)forward->logits - buffers));

@@ -30,7 +30,8 @@ typedef struct isb_forward_info {
     int32_t max_adjustments; /* in one call of isb_forward_sample */
     int32_t balanced_rows;   /* as in isb_device */
     bool commits_lazily;     /* the cache costs no memory until it is written */
-    uint64_t n_graph_replays;
+    bool runs_ahead;         /* as in isb_device */
+    uint64_t n_launches, n_graph_replays;
     uint64_t n_shared_keys;
 } isb_forward_info;
 
@@ -60,7 +61,7 @@ isb_status isb_forward_read_logits(isb_forward *forward, int32_t row, float *out
  * it is collected. */
 void isb_forward_sample(isb_forward *forward, int32_t first_row, isb_sampling *sampling);
 
-/* Waits for all work, and fills in the outcomes of `sampling` unless that is NULL. */
+/* Waits for `sampling` and fills in its outcomes. With NULL, waits for all work. */
 isb_status isb_forward_collect(isb_forward *forward, const isb_sampling *sampling, isb_error *err);
 
 #endif

@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "engine/preemption.h"
+#include "model/model.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -24,10 +25,12 @@ static int close_model(void **state)
     return 0;
 }
 
-/* These tests count steps, and drafts would make that count depend on the clock. */
+/* These tests count the scheduler's steps. Drafts would make that count depend on the clock, and a
+ * GPU that runs ahead would add the step that it has begun. */
 static isb_engine *create_plain(const isb_model *model, isb_engine_options options)
 {
     options.speculate = ISB_SPECULATE_OFF;
+    model->device->runs_ahead = false;
     return create_engine(model, options);
 }
 

@@ -190,7 +190,8 @@ static void embed_row(const void *context, int32_t row, int32_t thread)
 {
     (void)thread;
     const embed_job *job = context;
-    isb_cpu_matrix_read(job->runner->base.device, job->table, job->runner->step.tokens[row],
+    int32_t token = isb_step_token(job->runner->step.tokens[row], job->runner->chosen);
+    isb_cpu_matrix_read(job->runner->base.device, job->table, token,
                         job->output + (size_t)row * (size_t)job->table->shape.n_inputs);
 }
 
@@ -292,6 +293,7 @@ void isb_cpu_sample(isb_runner *base, const isb_sampling *sampling)
         .n_tasks = ISB_MIN(sampling->n_rows, runner->n_sampling_pieces),
         .scratch = runner->sampling_scratch,
     };
+    runner->chosen = sampling->chosen;
     isb_pool_revive(runner->pool);
     isb_pool_run(runner->pool, isb_cpu_kernels(base->device)->sample, &job, job.n_tasks);
 }

@@ -21,7 +21,8 @@ typedef struct isb_cpu_runner {
     int32_t n_tokens; /* the step's rows without the padding at their end */
     int32_t n_sequences;
     int32_t n_sequence_rows;
-    uint64_t n_step_shared_keys; /* the step's part of base.n_shared_keys */
+    uint64_t n_step_shared_keys;   /* the step's part of base.n_shared_keys */
+    const isb_token_value *chosen; /* of the last sampling */
 
     /* Everything below lies in this one block. */
     void *memory;

@@ -91,6 +91,9 @@ cudaError_t isb_launch_widen_slabs(const isb_queue *queue, const isb_matrix *to,
 cudaError_t isb_launch_hash(const isb_queue *queue, const isb_hash_job *job,
                             uint64_t *accumulators);
 
+cudaError_t isb_launch_sampled_tokens(const isb_queue *queue, isb_cuda_step *step, int32_t n_rows,
+                                      const isb_token_value *chosen);
+
 /* Loads one kernel, compiling its PTX if need be, and gives the architecture that it was written
  * for, such as 80. */
 cudaError_t isb_load_first_kernel(int32_t *architecture);

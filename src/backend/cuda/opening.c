@@ -134,6 +134,10 @@ static isb_status describe_gpu(isb_cuda_device *gpu, int32_t index, isb_error *e
     if (kernels && *kernels && strcmp(kernels, "portable") != 0)
         return isb_fail(err, ISB_INVALID, "ISOBATCH_CUDA_KERNELS is \"%s\", not \"portable\"",
                         kernels);
+    const char *overlap = getenv("ISOBATCH_CUDA_OVERLAP");
+    if (overlap && *overlap && strcmp(overlap, "off") != 0)
+        return isb_fail(err, ISB_INVALID, "ISOBATCH_CUDA_OVERLAP is \"%s\", not \"off\"", overlap);
+    base->runs_ahead = !(overlap && *overlap);
     gpu->queue.stream = cudaStreamPerThread;
     base->own_bytes = properties.totalGlobalMem;
     gpu->queue.n_multiprocessors = properties.multiProcessorCount;

@@ -49,7 +49,14 @@ static void synchronize(cuda_runner *runner)
 {
     cudaError_t error = cudaStreamSynchronize(runner->queue.stream);
     THEN(runner, error);
-    runner->step_in_use = runner->picked_rows_in_use = runner->sample_rows_in_use = false;
+    runner->picked_rows_in_use = runner->sample_rows_in_use = false;
+}
+
+/* At once if it was never recorded. */
+static void wait_for(cuda_runner *runner, cudaEvent_t event)
+{
+    cudaError_t error = cudaEventSynchronize(event);
+    THEN(runner, error);
 }
 
 static void allocate_scratch(cuda_runner *runner)
@@ -90,6 +97,8 @@ isb_status isb_cuda_runner_create(const isb_device *device, const isb_runner_lim
     runner->queue.stream = NULL;
     runner->queue.has_scans = limits->max_state_width > 0;
     THEN(runner, cudaStreamCreateWithFlags(&runner->queue.stream, cudaStreamNonBlocking));
+    THEN(runner, cudaEventCreateWithFlags(&runner->step_copied, cudaEventDisableTiming));
+    THEN(runner, cudaEventCreateWithFlags(&runner->sampled, cudaEventDisableTiming));
     allocate_scratch(runner);
     isb_status status = leave_and_report(runner, err);
     if (status == ISB_OK)
@@ -123,6 +132,10 @@ void isb_cuda_runner_destroy(isb_runner *base)
     void *pinned[] = {runner->staged_step, runner->picked_rows, runner->sample_rows,
                       runner->adjustments, runner->chosen,      runner->top,
                       runner->masks};
+    if (runner->step_copied)
+        (void)cudaEventDestroy(runner->step_copied);
+    if (runner->sampled)
+        (void)cudaEventDestroy(runner->sampled);
     isb_attention_scratch_destroy(&runner->attention);
     for (size_t i = 0; i < ISB_COUNT(on_device); i++)
         (void)cudaFree(on_device[i]);
@@ -198,9 +211,7 @@ isb_status isb_cuda_run_step(isb_runner *base, const isb_step *step, isb_forward
                              void *context, isb_error *err)
 {
     cuda_runner *runner = enter(base);
-    if (runner->step_in_use)
-        synchronize(runner);
-    runner->step_in_use = true;
+    wait_for(runner, runner->step_copied);
     isb_bucket bucket = isb_cuda_bucket_of(step, &runner->limits, &runner->queue);
     isb_written_step written =
         isb_cuda_step_write(runner->staged_step, step, bucket, &runner->limits, &runner->queue);
@@ -209,6 +220,10 @@ isb_status isb_cuda_run_step(isb_runner *base, const isb_step *step, isb_forward
     base->n_shared_keys += written.n_shared_keys;
     THEN(runner, cudaMemcpyAsync(runner->step, runner->staged_step, written.n_bytes,
                                  cudaMemcpyHostToDevice, runner->queue.stream));
+    THEN(runner, cudaEventRecord(runner->step_copied, runner->queue.stream));
+    if (step->has_sampled_tokens)
+        THEN(runner, isb_launch_sampled_tokens(&runner->queue, runner->step, bucket.n_rows,
+                                               runner->chosen));
     if (bucket.n_rows > ISB_MOST_RECORDED_ROWS || step->n_kept > 0)
         forward(context);
     else
@@ -464,6 +479,7 @@ void isb_cuda_sample(isb_runner *base, const isb_sampling *sampling)
                            runner->top};
     THEN(runner, isb_launch_sample(&runner->queue, &pinned, runner->limits.vocab_size,
                                    runner->saved_logits));
+    THEN(runner, cudaEventRecord(runner->sampled, runner->queue.stream));
     leave(runner);
 }
 
@@ -481,9 +497,14 @@ static void copy_outcomes(const cuda_runner *runner, const isb_sampling *samplin
 isb_status isb_cuda_collect(isb_runner *base, const isb_sampling *sampling, isb_error *err)
 {
     cuda_runner *runner = enter(base);
-    synchronize(runner);
-    if (sampling)
+    /* After a failure the event may not have been recorded. */
+    if (sampling && runner->error == cudaSuccess) {
+        wait_for(runner, runner->sampled);
+        runner->picked_rows_in_use = runner->sample_rows_in_use = false;
         copy_outcomes(runner, sampling);
+    } else {
+        synchronize(runner);
+    }
     return leave_and_report(runner, err);
 }
 

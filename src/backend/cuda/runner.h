@@ -30,7 +30,8 @@ typedef struct isb_cuda_runner {
     isb_token_value *chosen;
     isb_token_value *top;
     /* Queued work may still read these, so they must not be refilled without waiting. */
-    bool step_in_use, picked_rows_in_use, sample_rows_in_use;
+    bool picked_rows_in_use, sample_rows_in_use;
+    cudaEvent_t step_copied, sampled; /* of the last of each */
 } isb_cuda_runner;
 
 extern const isb_public_ops isb_cuda_public_ops;

@@ -14,6 +14,8 @@ enum {
 };
 
 #define LEAST_CHANCE 0.08F
+/* Drafts need the last token, so the device waits for the host before them. */
+#define LEAST_SPEED_TO_WAIT_FOR 1.15F
 #define USUAL_DRAFTER_ODDS 0.7F
 #define DRAFTER_ODDS_WEIGHT 8
 /* A draft model that failed is tried again after some thousands of steps. */
@@ -201,6 +203,7 @@ static isb_choice choose_modelled(isb_speculation *own, const isb_flight *flight
 
 static isb_status run_drafter(isb_speculation *own, isb_flight *flight, isb_error *err)
 {
+    double before_catching_up = seconds_now();
     int32_t depth = 0;
     for (int32_t i = 0; i < flight->n_pieces; i++) {
         isb_piece *piece = &flight->pieces[i];
@@ -212,31 +215,46 @@ static isb_status run_drafter(isb_speculation *own, isb_flight *flight, isb_erro
     ISB_TRY(isb_drafter_run(own->drafter, err));
     if (depth > 0)
         isb_costs_time_draft_step(&own->costs, flight->n_pieces, (seconds_now() - start) / depth);
+    own->start_seconds += seconds_now() - before_catching_up;
     return ISB_OK;
+}
+
+static int32_t count_rows(const isb_flight *flight)
+{
+    int32_t n_rows = 0;
+    for (int32_t i = 0; i < flight->n_pieces; i++)
+        n_rows += flight->pieces[i].n_tokens;
+    return n_rows;
 }
 
 /* Only in steps without a prompt, and whose logits are all made at once. Others have rows enough.
  */
-static isb_status draft_if_it_pays(isb_speculation *own, isb_flight *flight, int32_t n_rows,
-                                   isb_error *err)
+static isb_choice choose(isb_speculation *own, const isb_flight *flight)
 {
+    int32_t n_rows = count_rows(flight);
     int32_t n_spare = ISB_MIN(own->stats->max_step_tokens - n_rows,
                               isb_forward_describe(flight->forward).max_logit_rows - n_rows);
     own->is_timed = n_spare > 0;
     for (int32_t i = 0; own->is_timed && i < flight->n_pieces; i++)
         own->is_timed = decodes(own, &flight->pieces[i]);
     if (!own->is_timed)
-        return ISB_OK;
+        return (isb_choice){.cost = 1, .speed = 1};
 
     isb_bidding bidding = {.shape = {flight->n_pieces, n_rows, 0},
                            .n_spare_rows = isb_costs_need_plain_step(&own->costs) ? 0 : n_spare};
     isb_choice looked_up = choose_looked_up(own, flight, bidding);
     isb_choice modelled = own->drafter ? choose_modelled(own, flight, bidding) : looked_up;
     own->is_modelled = modelled.speed > looked_up.speed;
-    own->cost = own->is_modelled ? modelled.cost : looked_up.cost;
-    if (own->is_modelled)
+    return own->is_modelled ? modelled : looked_up;
+}
+
+static isb_status draft_if_it_pays(isb_speculation *own, isb_flight *flight, isb_error *err)
+{
+    isb_choice chosen = choose(own, flight);
+    own->cost = chosen.cost;
+    if (chosen.n_drafts > 0 && own->is_modelled)
         return run_drafter(own, flight, err);
-    for (int32_t i = 0; looked_up.n_drafts > 0 && i < flight->n_pieces; i++)
+    for (int32_t i = 0; chosen.n_drafts > 0 && i < flight->n_pieces; i++)
         write_drafts(&flight->pieces[i], own->looked_up[i].drafts.tokens,
                      own->looked_up[i].n_chosen);
     return ISB_OK;
@@ -246,31 +264,39 @@ isb_status isb_speculation_draft(isb_speculation *own, isb_flight *flight, isb_e
 {
     if (own->mode == ISB_SPECULATE_OFF)
         return ISB_OK;
-    isb_piece *end = flight->pieces + flight->n_pieces;
-    int32_t n_rows = 0;
-    for (const isb_piece *piece = flight->pieces; piece < end; piece++)
-        n_rows += piece->n_tokens;
+    own->wants_next = own->mode == ISB_SPECULATE_ALWAYS;
     ISB_TRY(own->mode == ISB_SPECULATE_ALWAYS ? draft_always(own, flight, err)
-                                              : draft_if_it_pays(own, flight, n_rows, err));
-    for (isb_piece *piece = flight->pieces; piece < end; piece++) {
-        isb_add_drafts(own->jobs, piece,
-                       ISB_MIN(piece->n_drafts, own->stats->max_step_tokens - n_rows));
-        n_rows += piece->n_drafts;
+                                              : draft_if_it_pays(own, flight, err));
+    int32_t n_spare = own->stats->max_step_tokens - count_rows(flight);
+    for (isb_piece *piece = flight->pieces; piece < flight->pieces + flight->n_pieces; piece++) {
+        isb_add_drafts(own->jobs, piece, ISB_MIN(piece->n_drafts, n_spare));
+        n_spare -= piece->n_drafts;
+        own->wants_next |= piece->n_drafts > 0;
     }
-    own->n_graph_replays = isb_forward_describe(flight->forward).n_graph_replays;
-    own->start_seconds = seconds_now();
     return ISB_OK;
+}
+
+void isb_speculation_review(isb_speculation *own, const isb_flight *flight)
+{
+    own->cost = 1;
+    if (own->mode == ISB_SPECULATE_AUTO)
+        own->wants_next = choose(own, flight).speed > LEAST_SPEED_TO_WAIT_FOR;
 }
 
 static void time_step(isb_speculation *own, const isb_flight *flight)
 {
-    isb_step_shape shape = {flight->n_pieces, flight->cu_seqlens[flight->n_pieces], 0};
+    const isb_step *step = &flight->step;
+    isb_step_shape shape = {step->n_seqs, step->cu_seqlens[step->n_seqs], 0};
     for (int32_t i = 0; i < flight->n_pieces; i++)
         shape.n_state_copies += flight->pieces[i].backup != ISB_NO_SLOT;
     /* Capturing a graph takes longer than a step, but only once. */
-    uint64_t n_replays = isb_forward_describe(flight->forward).n_graph_replays;
-    if (n_replays == 0 || n_replays > own->n_graph_replays)
-        isb_costs_time_step(&own->costs, shape, seconds_now() - own->start_seconds);
+    isb_forward_info counts = isb_forward_describe(flight->forward);
+    uint64_t n_unreplayed = counts.n_launches - counts.n_graph_replays;
+    double now = seconds_now();
+    if (own->is_timed && (counts.n_graph_replays == 0 || n_unreplayed == own->n_unreplayed))
+        isb_costs_time_step(&own->costs, shape, now - own->start_seconds);
+    own->start_seconds = now;
+    own->n_unreplayed = n_unreplayed;
     isb_average_add(&own->drafter_odds, DRAFTER_ODDS_KEPT_A_STEP, 0, 0);
 }
 
@@ -291,8 +317,7 @@ static void learn(isb_speculation *own, const isb_piece *piece)
 
 void isb_speculation_settle(isb_speculation *own, const isb_flight *flight)
 {
-    if (own->is_timed)
-        time_step(own, flight);
+    time_step(own, flight);
     for (const isb_piece *piece = flight->pieces; piece < flight->pieces + flight->n_pieces;
          piece++) {
         if (own->is_timed)

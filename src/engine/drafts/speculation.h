@@ -21,9 +21,12 @@ typedef struct isb_speculation {
 
     /* Of the step in flight. */
     bool is_timed, is_modelled;
+    bool wants_next; /* drafts are likely to pay in the next step, so that must not run ahead */
     float cost;
+    /* A step's time runs from the end of the last, since the next may be launched before its own.
+     */
     double start_seconds;
-    uint64_t n_graph_replays;
+    uint64_t n_unreplayed;
 } isb_speculation;
 
 /* Call it before the engine's cache is sized. Keeps `jobs` and `stats`. Release it whether or not
@@ -38,6 +41,9 @@ void isb_speculation_admit(const isb_speculation *own, isb_sequence *sequence);
 
 /* Adds drafts to a step that has been planned. */
 isb_status isb_speculation_draft(isb_speculation *own, isb_flight *flight, isb_error *err);
+
+/* In its place, for a step that was launched ahead and so has none. */
+void isb_speculation_review(isb_speculation *own, const isb_flight *flight);
 
 /* Once the step is committed: keeps what the right drafts computed, and drops the rest. */
 void isb_speculation_settle(isb_speculation *own, const isb_flight *flight);
