@@ -156,8 +156,11 @@ def compare(model: Model, draft: Model | None, asked: Sequence[Request], rounds:
         engines = [create_engine(model, mode, n_tokens, draft) for mode in modes]
         for engine in engines if on_gpu else []:
             Run(engine, asked).finish()  # captures the graphs
-        off, auto = (Run(engine, asked) for engine in engines)
-        while not on_gpu and off.engine.busy:
+        off = Run(engines[0], asked)
+        if on_gpu:  # it runs ahead, so a run that paused would get a step for nothing
+            off.advance()
+        auto = Run(engines[1], asked)
+        while off.engine.busy:
             off.advance(TURN_TOKENS)
             auto.advance(TURN_TOKENS)
         outputs = off.finish()

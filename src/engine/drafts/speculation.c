@@ -264,6 +264,8 @@ isb_status isb_speculation_draft(isb_speculation *own, isb_flight *flight, isb_e
 {
     if (own->mode == ISB_SPECULATE_OFF)
         return ISB_OK;
+    if (!isb_forward_describe(flight->forward).runs_ahead)
+        own->start_seconds = seconds_now();
     own->wants_next = own->mode == ISB_SPECULATE_ALWAYS;
     ISB_TRY(own->mode == ISB_SPECULATE_ALWAYS ? draft_always(own, flight, err)
                                               : draft_if_it_pays(own, flight, err));

@@ -23,8 +23,7 @@ typedef struct isb_speculation {
     bool is_timed, is_modelled;
     bool wants_next; /* drafts are likely to pay in the next step, so that must not run ahead */
     float cost;
-    /* A step's time runs from the end of the last, since the next may be launched before its own.
-     */
+    /* Where steps overlap, each one's time runs from the end of the last. */
     double start_seconds;
     uint64_t n_unreplayed;
 } isb_speculation;
