@@ -4,6 +4,7 @@ project(isobatch VERSION 0.1.0 LANGUAGES C
 
 option(ISB_TESTS "Build the tests" OFF)
 option(ISB_CUDA "Build the CUDA back end if nvcc is found" ON)
+option(ISB_BLACKWELL "Build machine code for Blackwell GPUs if nvcc can" ON)
 option(ISB_WERROR "Treat warnings as errors" OFF)
 option(ISB_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 

@@ -10,6 +10,9 @@ endif()
 
 # GPUs that have no machine code here compile the PTX of sm_80 when they first load it.
 set(portable "-gencode=arch=compute_80,code=[sm_80,compute_80]")
+if(ISB_BLACKWELL AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND portable -gencode=arch=compute_100,code=sm_100 -gencode=arch=compute_120,code=sm_120)
+endif()
 set(hopper "-gencode=arch=compute_90a,code=sm_90a")
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.c)
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS *.cu)

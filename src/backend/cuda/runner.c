@@ -390,16 +390,15 @@ void isb_cuda_attend(isb_runner *base, const isb_attention *attention)
 {
     cuda_runner *runner = (cuda_runner *)base;
     isb_attention_problem problem = describe_attention(runner, attention);
-    if (runner->batch.decodes && problem.shape.group <= ISB_MAX_DECODED_GROUP &&
-        attention->window == 0 && attention->soft_cap == 0 && attention->heads.width <= 128 &&
-        !attention->sinks && !attention->only_reads) {
-        THEN(runner, isb_launch_decoding_attention(&runner->queue, &problem, attention));
-        return;
-    }
     int32_t n_rows = runner->batch.n_rows;
-    if (!attention->only_reads)
-        THEN(runner, isb_launch_append(&runner->queue, runner->step, n_rows, attention));
-    THEN(runner, isb_launch_attention(&runner->queue, &problem));
+    if (runner->batch.decodes && !attention->only_reads &&
+        isb_has_decoding_kernel(&runner->queue, &problem.shape)) {
+        THEN(runner, isb_launch_decoding_attention(&runner->queue, &problem, attention));
+    } else {
+        if (!attention->only_reads)
+            THEN(runner, isb_launch_append(&runner->queue, runner->step, n_rows, attention));
+        THEN(runner, isb_launch_attention(&runner->queue, &problem));
+    }
     if (attention->sinks)
         THEN(runner, isb_launch_sinks(&runner->queue, runner->step, n_rows, attention));
 }
@@ -410,7 +409,9 @@ void isb_cuda_attend_latent(isb_runner *base, const isb_latent_attention *latent
     THEN(runner,
          isb_launch_append_latent(&runner->queue, runner->step, runner->batch.n_rows, latent));
     isb_attention_problem problem = describe_attention(runner, &latent->attention);
-    THEN(runner, isb_launch_attention(&runner->queue, &problem));
+    THEN(runner, runner->batch.decodes && isb_has_latent_decoding_kernel(&runner->queue)
+                     ? isb_launch_latent_decoding(&runner->queue, &problem)
+                     : isb_launch_attention(&runner->queue, &problem));
 }
 
 void isb_cuda_convolve(isb_runner *base, const isb_conv *conv)

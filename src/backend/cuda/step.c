@@ -69,26 +69,30 @@ static bool fills_a_shared_page(const isb_step *step, int32_t seq)
     return false;
 }
 
-static bool fits_decoding_kernel(const isb_step *step, const isb_heads *heads,
-                                 const isb_queue *queue)
+static bool fits_decoding_kernel(const isb_step *step, const isb_view *view, const isb_queue *queue)
 {
-    int64_t n_jobs = 0;
+    isb_attention_shape shape = isb_attention_shape_of(&view->heads);
+    int64_t n_segments = 0;
     for (int32_t seq = 0; seq < step->n_seqs; seq++) {
-        n_jobs += (int64_t)heads->n_kv *
-                  ISB_CEIL_DIV(end_position(step, seq), ISB_SEGMENT_KEYS(heads->width));
-        if (n_jobs > queue->n_multiprocessors || fills_a_shared_page(step, seq))
-            return false;
+        int32_t end = end_position(step, seq);
+        int32_t first = view->window ? ISB_MAX(end - view->window, 0) : 0;
+        n_segments += ISB_CEIL_DIV(end, shape.segment_keys) - first / shape.segment_keys;
     }
-    return true;
+    int64_t jobs_each = view->heads.latent_width
+                            ? ISB_LATENT_DECODING_PARTS * ISB_CEIL_DIV(shape.group, ISB_TEAM_ROWS)
+                            : shape.n_kv;
+    return n_segments * jobs_each <= queue->n_multiprocessors;
 }
 
 static bool decodes(const isb_step *step, const isb_runner_limits *limits, const isb_queue *queue)
 {
-    if (queue->max_shared_bytes < ISB_DECODING_SHARED_BYTES ||
-        step->cu_seqlens[step->n_seqs] != step->n_seqs)
+    if (step->cu_seqlens[step->n_seqs] != step->n_seqs)
         return false;
     for (const isb_view *view = limits->views; view < limits->views + limits->n_views; view++)
-        if (view->window == 0 && !fits_decoding_kernel(step, &view->heads, queue))
+        if (!fits_decoding_kernel(step, view, queue))
+            return false;
+    for (int32_t seq = 0; seq < step->n_seqs && limits->n_views > 0; seq++)
+        if (fills_a_shared_page(step, seq))
             return false;
     return true;
 }
@@ -192,7 +196,7 @@ isb_written_step isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, i
         isb_task_writer writer = {.queue = queue,
                                   .shape = isb_attention_shape_of(&view->heads),
                                   .tasks = tasks,
-                                  .splits_all = bucket.decodes && view->window == 0};
+                                  .splits_all = bucket.decodes};
         int64_t n_shared = isb_tasks_add_readers(&writer, &out->attention[i],
                                                  readers[isb_page_kind_of(view->window)],
                                                  step->n_seqs, view->window);

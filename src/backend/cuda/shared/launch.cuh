@@ -44,7 +44,7 @@ cudaError_t launch(const isb_queue *queue, void (*kernel)(Parameters...), launch
 
     cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                          {cudaLaunchAttributeClusterDimension}};
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[0].val.programmaticStreamSerializationAllowed = queue->overlaps;
     attributes[1].val.clusterDim = {shape.cluster_blocks, 1, 1};
     cudaLaunchConfig_t config = {};
     config.gridDim = shape.grid;
@@ -52,7 +52,7 @@ cudaError_t launch(const isb_queue *queue, void (*kernel)(Parameters...), launch
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = queue->stream;
     config.attrs = attributes;
-    config.numAttrs = queue->overlaps + (shape.cluster_blocks > 1);
+    config.numAttrs = shape.cluster_blocks > 1 ? 2 : queue->overlaps;
     return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

@@ -48,11 +48,16 @@ __device__ inline float widen_half(uint32_t pair, int index)
     return value;
 }
 
-/* Of bf16. */
+/* a * b + c, of bf16, rounded once. */
+__device__ inline uint32_t fuse_pairs(uint32_t a, uint32_t b, uint32_t c)
+{
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
 __device__ inline uint32_t multiply_pairs(uint32_t a, uint32_t b)
 {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
-    return a;
+    return fuse_pairs(a, b, 0x80008000);
 }
 
 /* Leaves a pair's finite values as they are, and puts the largest in place of the others. */

@@ -36,6 +36,21 @@ __device__ inline void barrier_wait(uint32_t barrier, uint32_t parity)
                  : "memory");
 }
 
+__device__ inline void barrier_wait_both(uint32_t first, uint32_t first_parity, uint32_t second,
+                                         uint32_t second_parity)
+{
+    asm volatile("{\n"
+                 ".reg .pred done, too;\n"
+                 "again:\n"
+                 "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                 "mbarrier.try_wait.parity.shared::cta.b64 too, [%2], %3;\n"
+                 "and.pred done, done, too;\n"
+                 "@!done bra again;\n"
+                 "}" ::"r"(first),
+                 "r"(first_parity), "r"(second), "r"(second_parity)
+                 : "memory");
+}
+
 __device__ inline void barrier_arrive_expecting(uint32_t barrier, uint32_t n_bytes)
 {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
