@@ -274,6 +274,39 @@ static void so_have_experts_that_the_device_rounded(void **state)
     rig_close(&rig);
 }
 
+/* Races between the loading and the summing warps show only while the GPU is full. */
+static void a_full_gpu_gives_the_same_sums_every_time(void **state)
+{
+    (void)state;
+    enum {
+        N_INPUTS = 1152,
+        N_ROWS = 2048,
+        N_ROUNDS = 6
+    };
+    static const isb_encoding encodings[] = {ISB_ENCODING_Q8_0, ISB_ENCODING_Q4_0};
+    static const int32_t counts[] = {N_ROWS, 256, 128, 64, 32, 8};
+    test_rig rig = rig_open(NULL, ISB_BF16, 0);
+    product_case c = product_make((product_spec){N_ROWS, 16384, N_INPUTS, .form = PRODUCT_STORE});
+    for (size_t i = 0; i < ISB_COUNT(encodings); i++) {
+        c.shape.encoding = encodings[i];
+        isb_matrix matrix = allocate_matrix(&rig, c.shape);
+        isb_matrix widened = allocate_matrix(&rig, in_bf16(c.shape));
+        RIG_OK(rig.ops->matrix_randomize(rig.device, &matrix, i, 0.1F, &err));
+        write_values(&rig, &widened, round_on_host(c.shape, i, 0.1F));
+        float *expected = product_run(&rig, &c, &widened, 0, N_ROWS, 0);
+        for (size_t turn = 0; turn < N_ROUNDS * ISB_COUNT(counts); turn++) {
+            int32_t n_rows = counts[turn % ISB_COUNT(counts)];
+            float *actual = product_run(&rig, &c, &matrix, 0, n_rows, 0);
+            if (!same_bits(expected, actual, (size_t)n_rows, (size_t)c.spec.n_outputs))
+                fail_msg("%s, %d rows", isb_describe_encoding(encodings[i]).name, n_rows);
+            free(actual);
+        }
+        free(expected);
+    }
+    product_free(&c);
+    rig_close(&rig);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -282,6 +315,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(so_has_fp8_before_and_after_the_device_widens_it),
         cmocka_unit_test(a_row_is_looked_up_as_it_is_widened),
         cmocka_unit_test(so_have_experts_that_the_device_rounded),
+        cmocka_unit_test(a_full_gpu_gives_the_same_sums_every_time),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

@@ -34,8 +34,9 @@ template <int ROWS, int PANELS> struct __align__(16) turned_sums
     int members[ROWS]; /* as find_member gives them */
 
     /* Takes the rows of one pass from a warp's sums for two slabs, laid out as by multiply_add for
-     * one run of 8 rows after another. The second slab goes APART places after the first. */
-    template <int APART, int N>
+     * one run of 8 rows after another. If a warp has only one, the empty sums go to a spare panel:
+     * were they unused, the assembler would make each wgmma wait for the last. */
+    template <int SLABS, int N>
     __device__ void take(const float(&own)[N], int pass, int first_slab, int lane)
     {
         float *first = &sums[lane % 4 * 2][first_slab * SLAB_ROWS + lane / 4];
@@ -46,7 +47,8 @@ template <int ROWS, int PANELS> struct __align__(16) turned_sums
                 continue;
 #pragma unroll
             for (int i = 0; i < ROWS / 2; i++)
-                first[(i / 4 * 8 + i % 2) * stride + i % 4 / 2 * APART * SLAB_ROWS] =
+                first[(i / 4 * 8 + i % 2) * stride +
+                      i % 4 / 2 * (SLABS > 1 ? SLAB_ROWS : ISB_PANEL_ROWS)] =
                     own[each * ROWS / 2 + i];
         }
     }

@@ -3,30 +3,34 @@
  *
  * Each block is persistent. One warp streams slabs into a ring through the copy engine (TMA), and
  * never waits for the kernel before. The inputs have a ring of their own. Each team widens its
- * weights in registers, while the tensor cores multiply those that it widened before. */
+ * weights in registers, while the tensor cores multiply those that it widened before.
+ *
+ * All the encodings share a kernel, which chooses its inner loop for each tile. */
 #include "backend/cuda/product/gather.cuh"
 #include "backend/cuda/slabs/epilogue.cuh"
-#include "backend/cuda/slabs/widen.cuh"
+#include "backend/cuda/slabs/warp_chains.cuh"
 
 constexpr int RINGS_BYTES = 198 << 10;
-/* So that a scan can start beside a small product. */
-constexpr int RINGS_BYTES_BESIDE_SCANS = 156 << 10;
+/* A narrow tile of few rows waits for its chain. Loading further ahead only delays the small
+ * kernels before it, and leaves no room for a scan. */
+constexpr int NARROW_RINGS_BYTES = 120 << 10;
 constexpr int MAX_SLAB_STAGES = 32;
 constexpr int MAX_INPUT_STAGES = 6;
 
 /* A team takes 64 outputs. A THIN one takes 32, and leaves half of each step empty. No chain is
  * ever split, so that is how a matrix with few outputs gets a warp on every scheduler. */
 template <int ROWS, int MAX_TEAMS, bool THIN = false> struct slab_tiling {
+    /* With 8 rows, mma.sync is faster than wgmma. */
+    static constexpr bool by_warps = ROWS == 8;
     static constexpr int rows = ROWS;
     static constexpr int max_teams = MAX_TEAMS;
     static constexpr int slabs = THIN ? 1 : 2; /* of a warp; and a team has as many panels */
     static constexpr int chunks = THIN || ROWS == 8 ? 2 : 1; /* in a stage of weights */
     static constexpr int tiles = chunks * CHUNK_INPUTS / ISB_TILE_INPUTS;
-    static constexpr int buffers = THIN ? 4 : 2;        /* tiles that are widened or multiplied */
     static constexpr bool is_widest = ROWS == 256;      /* it cannot gather */
     static constexpr int depth = is_widest ? 1 : tiles; /* tiles in a stage of inputs */
-    static constexpr int input_stages = is_widest ? 5 : ROWS == 128 ? 4 : MAX_INPUT_STAGES;
-    static constexpr int turned_rows = ISB_MIN(ROWS, 64 / MAX_TEAMS);
+    static constexpr int input_stages = ROWS >= 128 ? 4 : MAX_INPUT_STAGES;
+    static constexpr int turned_rows = ISB_MIN(ROWS, MAX_TEAMS > 2 ? 16 : 32);
 };
 
 struct slab_problem {
@@ -91,55 +95,68 @@ __device__ void load_inputs(const slab_problem &p, const tile_list<Tiling> &tile
     }
 }
 
-/* What is made from this is not moved out of the loop over tiles, where the addresses for every
- * encoding and every epilogue would each hold a register. */
-__device__ inline int fresh_thread_index()
-{
-    int index;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-    return index;
-}
+/* A load from shared memory may still be waiting when a later arrival at a barrier has counted, and
+ * the copy engine would then overwrite what it is to read. So both inner loops give a stage back
+ * only once they have multiplied all that they loaded from it. */
+
+/* For run_warp_chains. */
+struct ring_feed {
+    ring_cursor &weights, &inputs;
+    uint32_t finished[2] = {};
+
+    __device__ slab_stage take(bool real) const
+    {
+        if (real)
+            barrier_wait_both(weights.filled(), weights.parity, inputs.filled(), inputs.parity);
+        return {inputs.start(), weights.start()};
+    }
+    __device__ void advance()
+    {
+        finished[0] = weights.emptied();
+        finished[1] = inputs.emptied();
+        weights.advance();
+        inputs.advance();
+    }
+    __device__ void release() const
+    {
+        warp_arrive(finished[0]);
+        warp_arrive(finished[1]);
+    }
+};
 
 /* Gives a thread its operands, a tile of 64 inputs at a time. */
 template <isb_encoding ENCODING, typename Tiling> struct widener {
     static constexpr int slab_bytes = form_of(ENCODING).bytes();
-    /* Two slabs at a time: of one chunk, or of two. */
-    static constexpr int held_tiles = 4 / Tiling::slabs;
-    lane_weights<ENCODING> own[2];
+    lane_weights<ENCODING> own[2]; /* a stage: two slabs of one chunk, or one of each of two */
+    static_assert(Tiling::chunks * Tiling::slabs == 2);
     int lane, offset;
 
     __device__ widener()
     {
-        int thread = fresh_thread_index(), slab = thread / WARP * Tiling::slabs;
+        int thread = fresh_thread_index();
         lane = thread % WARP;
-        offset =
-            (slab / PANEL_SLABS * Tiling::chunks * PANEL_SLABS + slab % PANEL_SLABS) * slab_bytes;
+        offset = count_earlier_slabs<Tiling>(thread) * slab_bytes;
     }
 
     /* `tile` counts in the stage. If that is not `real`, the operands are garbage. */
-    __device__ __forceinline__ void widen(uint32_t (&operands)[16], ring_cursor &at, int tile,
+    __device__ __forceinline__ void widen(uint32_t (&operands)[16], const ring_cursor &at, int tile,
                                           bool real = true)
     {
         if (tile == 0 && real)
             barrier_wait(at.filled(), at.parity);
-        if (tile % held_tiles == 0) {
-            const char *stage = static_cast<char *>(__cvta_shared_to_generic(at.start() + offset));
+        if (tile == 0) {
+            const char *stage = in_shared(at.start() + offset);
 #pragma unroll
             for (int i = 0; i < 2; i++) {
-                int chunk = tile / 2 + i / Tiling::slabs;
+                int chunk = i / Tiling::slabs;
                 own[i].load(stage + (chunk * PANEL_SLABS + i % Tiling::slabs) * slab_bytes, lane);
-            }
-            if (tile + held_tiles == Tiling::tiles && real) {
-                warp_arrive(at.emptied());
-                at.advance();
             }
         }
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             int step = i / 2, half = i % 2;
-            uint2 pairs = half < Tiling::slabs
-                              ? own[tile % held_tiles / 2 + half].widen(tile % 2 * 4 + step)
-                              : uint2{};
+            uint2 pairs =
+                half < Tiling::slabs ? own[tile / 2 + half].widen(tile % 2 * 4 + step) : uint2{};
             operands[4 * step + half] = pairs.x;
             operands[4 * step + half + 2] = pairs.y;
         }
@@ -152,10 +169,10 @@ template <isb_encoding ENCODING, typename Tiling>
 __device__ __forceinline__ void run_chains(float (&sums)[Tiling::rows / 2], const slab_problem &p,
                                            ring_cursor &weights, ring_cursor &inputs)
 {
-    uint32_t layer_bytes = Tiling::rows == 8 ? 8 * TILE_ROW_BYTES : p.loaded_rows * TILE_ROW_BYTES;
+    uint32_t layer_bytes = p.loaded_rows * TILE_ROW_BYTES;
     int n_left = count_input_tiles<Tiling>(p);
     widener<ENCODING, Tiling> source;
-    uint32_t operands[Tiling::buffers][16];
+    uint32_t operands[Tiling::tiles][16];
     source.widen(operands[0], weights, 0);
     /* If the loop could be skipped, the assembler would make each step wait for the last. */
     do {
@@ -171,20 +188,24 @@ __device__ __forceinline__ void run_chains(float (&sums)[Tiling::rows / 2], cons
                     publish_copies();
             }
             uint64_t x = move_operand(describe_operand(0), inputs.start());
-            pin(operands[tile % Tiling::buffers]);
+            pin(operands[tile]);
             warpgroup_begin(sums);
 #pragma unroll
             for (int step = 0; step < 4; step++)
                 warpgroup_multiply_add<false, false>(
-                    sums, operands[tile % Tiling::buffers] + 4 * step,
+                    sums, operands[tile] + 4 * step,
                     move_operand(x, tile % Tiling::depth * layer_bytes + step * 32));
             warpgroup_commit();
-            if (tile + 1 >= Tiling::buffers)
-                warpgroup_wait<Tiling::buffers - 1>(sums);
+            if (tile + 1 == Tiling::tiles)
+                warpgroup_wait<Tiling::tiles - 1>(sums);
             if (tile > 0 && tile % Tiling::depth == 0)
                 warp_arrive(earlier);
             int next = (tile + 1) % Tiling::tiles;
-            source.widen(operands[next % Tiling::buffers], weights, next, next > 0 || n_left > 0);
+            if (next == 0) {
+                warp_arrive(weights.emptied());
+                weights.advance();
+            }
+            source.widen(operands[next], weights, next, next > 0 || n_left > 0);
         }
         pin(operands[0]);
         warpgroup_wait<0>(sums);
@@ -206,9 +227,15 @@ __device__ __forceinline__ void multiply_tiles(const slab_problem &p,
         group_tile tile = tiles.locate(index);
         /* A busy memory is slow to answer, so this is fetched early. */
         int member = Tiling::is_widest ? 0 : find_member(groups, tile, threadIdx.x % WARPGROUP);
-        float sums[Tiling::rows / 2] = {};
+        float sums[1][Tiling::rows / 2] = {};
         choose_encoding(groups.first_matrix.shape.encoding, [&](auto chosen) {
-            run_chains<chosen.value, Tiling>(sums, p, weights, inputs);
+            ring_feed feed = {weights, inputs};
+            if constexpr (Tiling::by_warps)
+                run_warp_chains<chosen.value, Tiling>(sums, feed,
+                                                      count_input_tiles<Tiling>(p) / Tiling::tiles,
+                                                      Tiling::rows * TILE_ROW_BYTES);
+            else
+                run_chains<chosen.value, Tiling>(sums[0], p, weights, inputs);
         });
 
         wait_for_earlier_kernels();
@@ -219,10 +246,8 @@ __device__ __forceinline__ void multiply_tiles(const slab_problem &p,
         for (int pass = n_borrowed / pass_rows; pass * pass_rows < n_borrowed + tile.n_rows;
              pass++) {
             meet_at<WARPGROUP>(1 + team);
-            /* A thin team's empty sums go to a spare panel. Were they unused, the assembler would
-             * make each step wait for the last. */
-            turned.template take<Tiling::slabs == 2 ? 1 : PANEL_SLABS>(
-                sums, pass, thread / WARP * Tiling::slabs, thread % WARP);
+            turned.template take<Tiling::slabs>(sums[0], pass, thread / WARP * Tiling::slabs,
+                                                thread % WARP);
             int row = pass * pass_rows + thread - n_borrowed;
             if (p.product.is_dense && thread < pass_rows)
                 turned.members[thread] = row < 0 ? -1 : find_member(groups, tile, row);
@@ -290,7 +315,7 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_slab_product *
     p.loaded_rows = ISB_MIN(ISB_ROUND_UP(groups.n_rows, 8), Tiling::rows);
     p.chunk_bytes = PANEL_SLABS * form_of(shape.encoding).bytes();
     p.weight_policy = groups.n_rows <= Tiling::rows ? EVICT_FIRST : EVICT_NORMAL;
-    int n_bytes = Tiling::rows == 8 && queue->has_scans ? RINGS_BYTES_BESIDE_SCANS : RINGS_BYTES;
+    int n_bytes = Tiling::rows == 8 && n_panels <= 4 ? NARROW_RINGS_BYTES : RINGS_BYTES;
     int input_bytes = Tiling::input_stages * Tiling::depth * p.loaded_rows * TILE_ROW_BYTES;
     int stage_bytes = n_panels * Tiling::chunks * p.chunk_bytes;
     p.n_weight_stages = ISB_MIN((n_bytes - input_bytes) / stage_bytes, MAX_SLAB_STAGES);
@@ -316,32 +341,34 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_slab_product *
 struct slab_candidate {
     int rows, team_panels, max_teams;
     cudaError_t (*launch)(const isb_queue *, const isb_slab_product *, int n_teams);
+    int step_nanoseconds, more_per_team; /* on an H100 with Q4_0 */
 
-    template <typename Tiling> static constexpr slab_candidate of()
+    template <typename Tiling> static constexpr slab_candidate of(int nanoseconds, int more)
     {
-        return {Tiling::rows, Tiling::slabs, Tiling::max_teams, launch_tiled<Tiling>};
+        return {Tiling::rows,         Tiling::slabs, Tiling::max_teams,
+                launch_tiled<Tiling>, nanoseconds,   more};
     }
 
-    /* Cycles of an H100 for a step of all the tiles. */
-    float estimate(const isb_queue *queue, const isb_slab_product &product, int n_teams) const
+    /* In nanoseconds, were the memory no limit. */
+    int64_t estimate(const isb_queue *queue, const isb_grouped_product &product, int n_teams) const
     {
-        const isb_grouped_product &groups = product.groups;
-        int n_panels = n_teams * team_panels;
-        int n_tiles = expect_bands(groups, rows) * ISB_CEIL_DIV(count_panels(groups), n_panels);
-        float weight_bytes = n_panels * form_of(groups.first_matrix.shape.encoding).bytes() / 2.0F;
-        float input_bytes = 32.0F * ISB_MIN(groups.n_rows, rows);
-        float widening = 15.0F * team_panels, multiplying = rows / 2.0F;
-        float busy = n_teams * (fmaxf(widening, multiplying) + fminf(widening, multiplying) / 4);
-        float cycles = fmaxf(busy + 10.0F / n_teams, (weight_bytes + input_bytes) / 32);
-        return ISB_CEIL_DIV(n_tiles, queue->n_multiprocessors) * (cycles + 2);
+        int64_t n_tiles = int64_t(expect_bands(product, rows)) *
+                          ISB_CEIL_DIV(count_panels(product), n_teams * team_panels);
+        int n_steps = product.first_matrix.shape.n_inputs / 16;
+        int epilogue = 800 + 12 * rows;
+        return ISB_CEIL_DIV(n_tiles, queue->n_multiprocessors) *
+               (n_steps * (step_nanoseconds + more_per_team * (n_teams - 1)) + epilogue);
     }
 };
 
 static const slab_candidate candidates[] = {
-    slab_candidate::of<slab_tiling<8, 2, true>>(),  slab_candidate::of<slab_tiling<8, 4>>(),
-    slab_candidate::of<slab_tiling<32, 2, true>>(), slab_candidate::of<slab_tiling<32, 4>>(),
-    slab_candidate::of<slab_tiling<64, 2>>(),       slab_candidate::of<slab_tiling<128, 2>>(),
-    slab_candidate::of<slab_tiling<256, 2>>(),
+    slab_candidate::of<slab_tiling<8, 2, true>>(23, 10),
+    slab_candidate::of<slab_tiling<8, 4>>(34, 18),
+    slab_candidate::of<slab_tiling<32, 2, true>>(27, 16),
+    slab_candidate::of<slab_tiling<32, 4>>(41, 23),
+    slab_candidate::of<slab_tiling<64, 2>>(45, 29),
+    slab_candidate::of<slab_tiling<128, 2>>(57, 40),
+    slab_candidate::of<slab_tiling<256, 2>>(157, 0),
 };
 
 extern "C" cudaError_t isb_launch_hopper_slabs(const isb_queue *queue,
@@ -351,11 +378,11 @@ extern "C" cudaError_t isb_launch_hopper_slabs(const isb_queue *queue,
         return cudaErrorNotSupported;
     const slab_candidate *best = candidates;
     int best_teams = 1;
-    float least = INFINITY;
+    int64_t least = INT64_MAX;
     for (const slab_candidate &other : candidates) {
         bool is_widest = other.rows == 256;
         for (int n_teams = is_widest ? 2 : 1; n_teams <= other.max_teams; n_teams++) {
-            float estimate = other.estimate(queue, *product, n_teams);
+            int64_t estimate = other.estimate(queue, product->groups, n_teams);
             if (estimate < least && (product->is_dense || !is_widest))
                 best = &other, best_teams = n_teams, least = estimate;
         }

@@ -24,6 +24,12 @@ __device__ inline uint32_t look_up_levels(uint32_t nibbles)
                        __byte_perm(table[2], table[3], nibbles), 0x3210 | (nibbles >> 1 & 0x4444));
 }
 
+/* A pair of bf16 that each hold the value's leading bits. */
+__device__ inline uint32_t both_truncated(float value)
+{
+    return __byte_perm(__float_as_uint(value), 0, 0x3232);
+}
+
 /* One of a word's four codes, over 256. */
 __device__ inline float widen_e4m3(uint32_t word, int index)
 {
@@ -102,9 +108,6 @@ template <isb_encoding ENCODING> struct lane_weights {
                 return {scale * unit, widen_half(scales[2 + group / 2], group % 2) * shrink};
             else
                 return {scale * unit, scale * (form.zero * shrink)};
-        } else if constexpr (form.scales == WITH_ZERO) {
-            float scale = widen_half(scales[0], 0);
-            return {scale * unit, scale * shrink * widen_half(scales[0], 1)};
         } else {
             float factor = widen_half(scales[0], 0);
             uint32_t byte = scale_byte(4 + group);
@@ -153,6 +156,27 @@ template <isb_encoding ENCODING> struct lane_weights {
         }
     }
 
+    /* Two weights at once, and still rounded once: a level has so few bits that its product with
+     * what bf16 drops of the scale is exact. */
+    __device__ uint2 widen_in_pairs(int step) const
+    {
+        constexpr slab_form form = form_of(ENCODING);
+        constexpr float shrink = two_to_the(-SHRINKING), unit = two_to_the(133 - SHRINKING);
+        int group = step / 2;
+        float scale = widen_half(scales[0], 0), zero = widen_half(scales[0], 1);
+        if constexpr (form.scales == HALVES)
+            scale = widen_half(scales[group / 2], group % 2), zero = form.zero;
+        uint32_t leading = both_truncated(scale);
+        uint32_t rest = both_truncated(scale - unpack_bf16(__float_as_uint(scale)).y);
+        auto pair = [&](uint32_t word) {
+            uint32_t codes = word >> group / 2 * 8 & 0x000F000F << group % 2 * 4;
+            uint32_t levels = fuse_pairs(codes, both_truncated(group % 2 ? unit / 16 : unit),
+                                         both_truncated(-zero * shrink));
+            return fuse_pairs(levels, leading, multiply_pairs(levels, rest));
+        };
+        return {pair(low[step % 2 * 2]), pair(low[step % 2 * 2 + 1])};
+    }
+
     /* The lane's two pairs of a step. Steps that share a group share its arithmetic once inlined.
      */
     __device__ __forceinline__ uint2 widen(int step) const
@@ -164,6 +188,8 @@ template <isb_encoding ENCODING> struct lane_weights {
             float scale = __uint_as_float(scales[0]) * 256;
             auto value = [&](int i) { return widen_e4m3(low[step], i) * scale; };
             return pack_bf16({value(0), value(1), value(2), value(3)});
+        } else if constexpr (form.is_nibbles() && !form.has_mins) {
+            return widen_in_pairs(step);
         } else {
             return pack_bf16(widen_levels(step, step * 16 / form.group_values));
         }
