@@ -60,9 +60,9 @@ static void neighbours_slicing_pages_and_nan_change_nothing(void **state)
 static void long_sequences_decode_as_they_prefill(void **state)
 {
     (void)state;
-    static const isb_heads heads[] = {{3, 1, 64, 0, 0},  {2, 2, 128, 0, 0}, {8, 2, 128, 0, 0},
-                                      {7, 1, 128, 0, 0}, {16, 2, 64, 0, 0}, {16, 1, 576, 512, 0},
-                                      {16, 2, 512, 0, 0}};
+    static const isb_heads heads[] = {{3, 1, 64, 0, 0},   {2, 2, 128, 0, 0},  {8, 2, 128, 0, 0},
+                                      {7, 1, 128, 0, 0},  {16, 2, 64, 0, 0},  {16, 1, 576, 512, 0},
+                                      {16, 2, 512, 0, 0}, {24, 2, 128, 0, 0}, {20, 1, 576, 512, 0}};
     test_rig rig = rig_open(NULL, ISB_BF16, 2);
     for (size_t i = 0; i < (rig_is_cpu() ? 1 : ISB_COUNT(heads)); i++)
         check_schedules(&rig, (attention_spec){heads[i], i % 2, true, {1570, 40, 513}});

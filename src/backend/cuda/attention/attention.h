@@ -31,8 +31,7 @@ enum {
     ISB_STASH_FLOATS = 2 * ISB_TEAM_ROWS * 256, /* for each multiprocessor */
     /* A token's mask has four words for this many keys: one for each lane that holds its scores. */
     ISB_MASK_KEYS = 128,
-    ISB_MAX_DECODED_GROUP = 8,
-    ISB_DECODING_SHARED_BYTES = 148 << 10, /* an A100 has that, and an RTX card does not */
+    ISB_LATENT_DECODING_PARTS = 2, /* thread blocks that share a task */
 };
 
 typedef struct isb_attention_shape {
@@ -130,9 +129,13 @@ isb_status isb_cuda_measure_attention(const isb_device *device, const isb_view *
 isb_attention_problem isb_step_attention(const isb_task_list *list, const isb_attention *attention,
                                          const isb_attention_scratch *scratch);
 
-/* Gives the bits of isb_launch_append and then isb_launch_attention, for a step that decodes (see
- * isb_bucket). There is no latent, window, soft cap or sink, heads are 64 or 128 wide, and a group
- * is ISB_MAX_DECODED_GROUP at most. */
+/* The decode kernels are for a step that decodes (see isb_bucket), on a GPU that has them. */
+bool isb_has_decoding_kernel(const isb_queue *queue, const isb_attention_shape *shape);
+bool isb_has_latent_decoding_kernel(const isb_queue *queue);
+/* Gives the bits of isb_launch_attention. */
+cudaError_t isb_launch_latent_decoding(const isb_queue *queue,
+                                       const isb_attention_problem *problem);
+/* Gives those of isb_launch_append and then isb_launch_attention. */
 cudaError_t isb_launch_decoding_attention(const isb_queue *queue,
                                           const isb_attention_problem *problem,
                                           const isb_attention *attention);

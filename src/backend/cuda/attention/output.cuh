@@ -75,15 +75,15 @@ template <bool HALF, int COLUMNS, bool JOINT> struct job_output {
                                                                      sums.whole[lower].total};
     }
 
-    __device__ bool arrives_last() const
+    template <int THREADS> __device__ bool arrives_last() const
     {
         uint32_t *arrivals =
             p.scratch.counters + 1 + first_column / ISB_PART_COLUMNS +
             (work.task.first_partial * p.shape.n_kv + work.kv_head) * ISB_MAX_VALUE_PARTS;
         uint32_t last = work.task.n_segments - 1;
-        meet_at<TEAM>(barrier);
-        return any_at<TEAM>(barrier,
-                            threadIdx.x % TEAM == 0 && count_arrival(arrivals, last) == last);
+        meet_at<THREADS>(barrier);
+        return any_at<THREADS>(barrier,
+                               threadIdx.x % THREADS == 0 && count_arrival(arrivals, last) == last);
     }
 
     /* A thread folds QUADS runs of four columns, `hop` apart, and has the loads of several segments
@@ -130,13 +130,13 @@ template <bool HALF, int COLUMNS, bool JOINT> struct job_output {
             store_lse(row, whole);
     }
 
-    __device__ void fold_if_last() const
+    template <int THREADS = TEAM> __device__ void fold_if_last() const
     {
-        if (!uniform(arrives_last()))
+        if (!uniform(arrives_last<THREADS>()))
             return;
         int hop = n_columns / QUADS;
 #pragma unroll 1
-        for (int at = threadIdx.x % TEAM * 4; at < work.task.n_rows * hop; at += 4 * TEAM)
+        for (int at = threadIdx.x % THREADS * 4; at < work.task.n_rows * hop; at += 4 * THREADS)
             fold_partials(at / hop, first_column + at % hop, hop);
     }
 

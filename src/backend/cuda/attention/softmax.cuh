@@ -1,5 +1,5 @@
 /* The arithmetic that the attention kernels share, for prefill and decode alike.
- * decoding.cu repeats the weighing: change both together.
+ * decoding.cuh repeats the weighing: change both together.
  *
  * Order:   an online softmax runs over the blocks of one segment; both are counted from key 0. Each
  *          segment starts afresh, and segments are folded together in order. Both products are
