@@ -174,12 +174,24 @@ static const candidate candidates[] = {
     {256, 256, 41, launch_tiled<tiling<128, 256, true>>, 2},
 };
 
+/* In a model about 1,024 wide, a layer's products in wider tiles leave room for its attention to
+ * start loading early. Qwen3-0.6B then decodes 15% faster; wider and narrower models lose 1 to 4%.
+ */
+static bool spares_multiprocessors(const isb_matrix_shape &shape)
+{
+    int64_t n_weights = int64_t(shape.n_rows) * shape.n_inputs;
+    return ISB_MIN(shape.n_rows, shape.n_inputs) <= 1024 && n_weights >= 2 << 20 &&
+           n_weights <= 7 << 20;
+}
+
 extern "C" cudaError_t isb_launch_hopper_product(const isb_queue *queue, const isb_product *product)
 {
     if (!product_forms::has(product->epilogue, product->matrix.shape))
         return cudaErrorNotSupported;
     if (product->n_rows <= 8)
-        return launch_tiled<tiling<8, 32>>(queue, product);
+        return spares_multiprocessors(product->matrix.shape)
+                   ? launch_tiled<tiling<8, 64>>(queue, product)
+                   : launch_tiled<tiling<8, 32>>(queue, product);
     const candidate *best = candidates;
     for (const candidate &other : candidates)
         if (other.rows - 64 < product->n_rows &&

@@ -30,9 +30,9 @@ extern __shared__ __align__(128) char stages[];
 template <typename Tiling> struct block_operands {
     isb_matrix matrix;
     int first_panel;
-    int n_rows;
     /* The rows that this thread loads. Beyond the last they are NULL, and their sums garbage. */
     const bf16 *inputs[Tiling::rows / Tiling::abreast];
+    const bf16 *panels[Tiling::panels];
 
     __device__ static bool loads()
     {
@@ -50,114 +50,175 @@ template <typename Tiling> struct block_operands {
     {
         return threadIdx.x / WARP / Tiling::down * Tiling::warp_panels;
     }
-    __device__ bool multiplies() const
-    {
-        return threadIdx.x < Tiling::multipliers && warp_row() < n_rows;
-    }
     __device__ int count_tiles() const
     {
         return matrix.shape.n_inputs / ISB_TILE_INPUTS;
     }
-    __device__ static uint32_t place_of(int tile)
+    __device__ int count_stages() const
     {
-        return shared_address(stages) +
-               tile % (Tiling::stages * Tiling::depth) * Tiling::tile_bytes;
+        return ISB_CEIL_DIV(count_tiles(), Tiling::depth);
+    }
+    __device__ static uint32_t place_of(int slot)
+    {
+        return shared_address(stages) + slot * Tiling::depth * Tiling::tile_bytes;
     }
 
-    __device__ void load_inputs(int tile) const
+    /* Tiles past the last are loaded as zeros, which leave a sum as it is. */
+    __device__ void load_inputs(int slot, int stage) const
     {
-        uint32_t to = place_of(tile) + swizzled<TILE_ROW_BYTES>(loaded_row(0), threadIdx.x % 8);
+        uint32_t to = place_of(slot) + swizzled<TILE_ROW_BYTES>(loaded_row(0), threadIdx.x % 8);
+#pragma unroll
+        for (int own = 0; own < Tiling::depth; own++, to += Tiling::tile_bytes) {
+            int tile = stage * Tiling::depth + own;
+            bool real = tile < count_tiles();
+#pragma unroll
+            for (int i = 0; i < Tiling::rows / Tiling::abreast; i++)
+                if (inputs[i])
+                    copy_async(to + i * Tiling::abreast * TILE_ROW_BYTES,
+                               inputs[i] + (real ? tile : 0) * ISB_TILE_INPUTS, real);
+        }
+    }
+
+    __device__ void load_weights(int slot, int stage) const
+    {
+        uint32_t to = place_of(slot) + Tiling::input_bytes +
+                      swizzled<TILE_ROW_BYTES>(loaded_row(0), threadIdx.x % 8);
+#pragma unroll
+        for (int own = 0; own < Tiling::depth; own++, to += Tiling::tile_bytes) {
+            int tile = stage * Tiling::depth + own;
+            bool real = tile < count_tiles();
+#pragma unroll
+            for (int row = 0; row < Tiling::panels * ISB_PANEL_ROWS; row += Tiling::abreast)
+                copy_async(to + row * TILE_ROW_BYTES,
+                           panels[row / ISB_PANEL_ROWS] + (real ? tile : 0) * TILE_VALUES +
+                               row % ISB_PANEL_ROWS * ISB_TILE_INPUTS,
+                           real);
+        }
+    }
+
+    /* Each takes a place in the row's or the panel's first tile. A block at the edge takes the last
+     * panel again, and drops those sums. */
+    __device__ void aim_loads()
+    {
 #pragma unroll
         for (int i = 0; i < Tiling::rows / Tiling::abreast; i++)
-            if (inputs[i])
-                copy_async(to + i * Tiling::abreast * TILE_ROW_BYTES,
-                           inputs[i] + tile * ISB_TILE_INPUTS + threadIdx.x % 8 * 8);
+            inputs[i] = inputs[i] ? inputs[i] + threadIdx.x % 8 * 8 : nullptr;
+#pragma unroll
+        for (int i = 0; i < Tiling::panels; i++) {
+            int64_t panel = min(first_panel + i, (matrix.shape.n_rows - 1) / ISB_PANEL_ROWS);
+            panels[i] = static_cast<const bf16 *>(matrix.data) +
+                        panel * count_tiles() * TILE_VALUES + threadIdx.x % Tiling::loaders * 8;
+        }
     }
 
-    /* A block at the edge takes the last panel again, and drops those sums. */
-    __device__ void load_weights(int tile) const
+    /* Weights do not depend on the kernel before. */
+    __device__ void start_loads()
     {
-        uint32_t to = place_of(tile) + Tiling::input_bytes +
-                      swizzled<TILE_ROW_BYTES>(loaded_row(0), threadIdx.x % 8);
-        int last_panel = (matrix.shape.n_rows - 1) / ISB_PANEL_ROWS;
+        aim_loads();
+#pragma unroll 1
+        for (int stage = 0; stage < Tiling::stages; stage++)
+            load_weights(stage, stage);
+        wait_for_earlier_kernels();
+#pragma unroll 1
+        for (int stage = 0; stage < Tiling::stages; stage++) {
+            load_inputs(stage, stage);
+            commit_copies();
+        }
+        wait_for_copies<Tiling::stages - 1>();
+    }
+
+    /* The block meets when `stage` has been read and the next has come. */
+    template <bool LOADS> __device__ int pass_stage(int slot, int stage) const
+    {
+        if constexpr (LOADS)
+            wait_for_copies<Tiling::stages - 2>();
+        meet();
+        if constexpr (LOADS) {
+            load_weights(slot, stage + Tiling::stages);
+            load_inputs(slot, stage + Tiling::stages);
+            commit_copies();
+        }
+        return slot + 1 < Tiling::stages ? slot + 1 : 0;
+    }
+};
+
+/* A warp's operands for one step. */
+template <typename Tiling> struct fragments {
+    uint32_t a[Tiling::strips][4], b[2 * Tiling::warp_panels][4];
+
+    __device__ void load(uint32_t stage, int step)
+    {
+        using block = block_operands<Tiling>;
+        int lane = threadIdx.x % WARP;
+        uint32_t tile = stage + step / 4 * Tiling::tile_bytes;
 #pragma unroll
-        for (int slot = 0; slot < Tiling::panels * ISB_PANEL_ROWS; slot += Tiling::abreast) {
-            int64_t panel = min(first_panel + slot / ISB_PANEL_ROWS, last_panel);
-            const bf16 *from = static_cast<const bf16 *>(matrix.data) +
-                               panel * count_tiles() * TILE_VALUES +
-                               threadIdx.x % Tiling::loaders * 8;
-            copy_async(to + slot * TILE_ROW_BYTES,
-                       from + tile * TILE_VALUES + slot % ISB_PANEL_ROWS * ISB_TILE_INPUTS);
+        for (int strip = 0; strip < Tiling::strips; strip++)
+            load_matrices(a[strip],
+                          tile + (block::warp_row() + 16 * strip) * TILE_ROW_BYTES +
+                              swizzled<TILE_ROW_BYTES>(lane % 16, step % 4 * 2 + lane / 16));
+#pragma unroll
+        for (int half = 0; half < 2 * Tiling::warp_panels; half++)
+            load_operand_b<TILE_ROW_BYTES>(b[half],
+                                           tile + Tiling::input_bytes +
+                                               (2 * block::warp_panel() + half) * HALF_PANEL *
+                                                   TILE_ROW_BYTES,
+                                           0, step % 4);
+    }
+
+    __device__ void multiply(float (&sums)[Tiling::strips][16 * Tiling::warp_panels]) const
+    {
+#pragma unroll
+        for (int half = 0; half < 2 * Tiling::warp_panels; half++) {
+#pragma unroll
+            for (int strip = 0; strip < Tiling::strips; strip++) {
+                multiply_add(sums[strip] + 8 * half, a[strip], b[half][0], b[half][1]);
+                multiply_add(sums[strip] + 8 * half + 4, a[strip], b[half][2], b[half][3]);
+            }
         }
     }
 };
 
+/* Returns whether the warp has sums. Its operands are loaded some steps ahead, across stages too.
+ */
 template <typename Tiling>
-__device__ void multiply_tile(float (&sums)[Tiling::strips][16 * Tiling::warp_panels], int tile)
-{
-    using block = block_operands<Tiling>;
-    int lane = threadIdx.x % WARP;
-    uint32_t place = block::place_of(tile);
-#pragma unroll
-    for (int step = 0; step < ISB_TILE_INPUTS / 16; step++) {
-        uint32_t a[Tiling::strips][4];
-#pragma unroll
-        for (int strip = 0; strip < Tiling::strips; strip++)
-            load_matrices(a[strip], place + swizzled<TILE_ROW_BYTES>(block::warp_row() +
-                                                                         16 * strip + lane % 16,
-                                                                     2 * step + lane / 16));
-#pragma unroll
-        for (int half = 0; half < 2 * Tiling::warp_panels; half++) {
-            uint32_t b[4];
-            load_operand_b<TILE_ROW_BYTES>(b, place + Tiling::input_bytes,
-                                           (2 * block::warp_panel() + half) * HALF_PANEL, step);
-#pragma unroll
-            for (int strip = 0; strip < Tiling::strips; strip++) {
-                multiply_add(sums[strip] + 8 * half, a[strip], b[0], b[1]);
-                multiply_add(sums[strip] + 8 * half + 4, a[strip], b[2], b[3]);
-            }
-        }
-    }
-}
-
-template <typename Tiling>
-__device__ void multiply_block(const block_operands<Tiling> &block,
+__device__ bool multiply_block(block_operands<Tiling> &block,
                                float (&sums)[Tiling::strips][16 * Tiling::warp_panels])
 {
-    constexpr int ahead = (Tiling::stages - 1) * Tiling::depth;
-    int n_tiles = block.count_tiles();
-    for (int tile = 0; tile < min(ahead, n_tiles) && block.loads(); tile++)
-        block.load_weights(tile);
-    wait_for_earlier_kernels();
-    for (int tile = 0; tile < ahead && block.loads(); tile++) {
-        if (tile < n_tiles)
-            block.load_inputs(tile);
-        if ((tile + 1) % Tiling::depth == 0)
-            commit_copies();
+    constexpr bool all_load = Tiling::loaders == Tiling::threads;
+    constexpr int n_steps = Tiling::depth * ISB_TILE_INPUTS / 16;
+    constexpr int held = Tiling::strips * Tiling::warp_panels > 2 ? 2 : 4;
+    if (block.loads())
+        block.start_loads();
+    meet();
+    int slot = 0;
+    if (!all_load && block.loads()) {
+        for (int stage = 0; stage < block.count_stages(); stage++)
+            slot = block.template pass_stage<true>(slot, stage);
+        wait_for_copies<0>();
+        return false;
     }
-
-    for (int first = 0; first < n_tiles; first += Tiling::depth) {
-        wait_for_copies<Tiling::stages - 2>();
-        __syncthreads();
+    fragments<Tiling> operands[held];
 #pragma unroll
-        for (int i = 0; i < Tiling::depth; i++) {
-            if (block.loads() && first + ahead + i < n_tiles) {
-                block.load_weights(first + ahead + i);
-                block.load_inputs(first + ahead + i);
-            }
+    for (int step = 0; step < held - 1; step++)
+        operands[step].load(block.place_of(0), step);
+#pragma unroll 1
+    for (int stage = 0; stage < block.count_stages(); stage++) {
+#pragma unroll
+        for (int step = 0; step < n_steps; step++) {
+            int later = step + held - 1;
+            if (later == n_steps)
+                slot = block.template pass_stage<all_load>(slot, stage);
+            operands[later % held].load(block.place_of(slot), later % n_steps);
+            operands[step % held].multiply(sums);
         }
-        commit_copies();
-        if (!block.multiplies())
-            continue;
-#pragma unroll
-        for (int i = 0; i < Tiling::depth; i++)
-            if (first + i < n_tiles)
-                multiply_tile<Tiling>(sums, first + i);
     }
+    wait_for_copies<0>();
+    wait_for_earlier_kernels();
+    return true;
 }
 
 template <typename Tiling>
-static __global__ void __launch_bounds__(Tiling::threads) multiply(isb_product product)
+static __global__ void __launch_bounds__(Tiling::threads, 2) multiply(isb_product product)
 {
     let_next_kernel_start();
     constexpr int sweep = SWEEP_ROWS / Tiling::rows;
@@ -165,8 +226,7 @@ static __global__ void __launch_bounds__(Tiling::threads) multiply(isb_product p
     int first_band = blockIdx.x / (sweep * across) * sweep;
     int height = min(sweep, down - first_band), within = blockIdx.x - first_band * across;
     int first_row = (first_band + within % height) * Tiling::rows;
-    block_operands<Tiling> block = {product.matrix, within / height * Tiling::panels,
-                                    product.n_rows - first_row};
+    block_operands<Tiling> block = {product.matrix, within / height * Tiling::panels};
 #pragma unroll
     for (int i = 0; i < Tiling::rows / Tiling::abreast; i++) {
         int64_t row = first_row + block.loaded_row(i);
@@ -174,8 +234,7 @@ static __global__ void __launch_bounds__(Tiling::threads) multiply(isb_product p
             block.inputs[i] = static_cast<const bf16 *>(product.input) + row * product.input_stride;
     }
     float sums[Tiling::strips][16 * Tiling::warp_panels] = {};
-    multiply_block(block, sums);
-    if (!block.multiplies())
+    if (!multiply_block(block, sums))
         return;
 #pragma unroll
     for (int strip = 0; strip < Tiling::strips; strip++)
@@ -184,7 +243,7 @@ static __global__ void __launch_bounds__(Tiling::threads) multiply(isb_product p
 }
 
 template <typename Tiling>
-static __global__ void __launch_bounds__(Tiling::threads)
+static __global__ void __launch_bounds__(Tiling::threads, 2)
     multiply_groups(isb_grouped_product product)
 {
     auto &tiles = *reinterpret_cast<directory<Tiling::rows> *>(stages);
@@ -195,7 +254,7 @@ static __global__ void __launch_bounds__(Tiling::threads)
     }
     group_tile tile = tiles.locate(blockIdx.x);
     __syncthreads(); /* the stages take the directory's place */
-    block_operands<Tiling> block = {product.first_matrix, tile.panel, tile.n_rows};
+    block_operands<Tiling> block = {product.first_matrix, tile.panel};
     block.matrix.data =
         static_cast<bf16 *>(block.matrix.data) +
         int64_t(tile.matrix) * count_panels(product) * ISB_PANEL_ROWS * block.matrix.shape.n_inputs;
@@ -203,8 +262,7 @@ static __global__ void __launch_bounds__(Tiling::threads)
     for (int i = 0; i < Tiling::rows / Tiling::abreast; i++)
         block.inputs[i] = find_input(product, find_member(product, tile, block.loaded_row(i)));
     float sums[Tiling::strips][16 * Tiling::warp_panels] = {};
-    multiply_block(block, sums);
-    if (!block.multiplies())
+    if (!multiply_block(block, sums))
         return;
 #pragma unroll
     for (int strip = 0; strip < Tiling::strips; strip++)
@@ -241,8 +299,9 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_grouped_produc
                                  bound_tiles(*product, Tiling::rows, Tiling::panels), product);
 }
 
-using few_rows = tiling<1, 1, 1, 1, 2, 8, 4>;
-using narrow = tiling<4, 1, 1, 1, 2, 4, 4>;
+using few_rows = tiling<1, 1, 1, 1, 4, 4, 2>;
+using some_rows = tiling<2, 1, 1, 1, 2, 6, 2>;
+using narrow = tiling<2, 2, 1, 1, 2, 4, 4>;
 using middling = tiling<2, 2, 2, 2, 1, 4>;
 using wide = tiling<2, 4, 2, 2, 1, 3>;
 
@@ -258,6 +317,8 @@ extern "C" cudaError_t isb_launch_portable_product(const isb_queue *queue,
         return launch_tiled<wide>(queue, product);
     if (fills_gpu(count_blocks<middling>(product)))
         return launch_tiled<middling>(queue, product);
+    if (product->n_rows <= some_rows::rows)
+        return launch_tiled<some_rows>(queue, product);
     return launch_tiled<narrow>(queue, product);
 }
 
