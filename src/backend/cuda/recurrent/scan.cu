@@ -11,6 +11,10 @@ constexpr int STATIC_BYTES = 8 << 10;
 constexpr int PIPELINED_THREADS = 12 * WARP;
 constexpr int LOADING_THREADS = 3 * WARP;
 constexpr int MAX_PIPELINED_WIDTH = 80; /* which leaves three mixers */
+constexpr int MOST_REGISTERS = 168;
+/* Enough for a token that ends no chunk. A large batch then has twice the blocks at work, which is
+ * worth the spills of one token in 32. */
+constexpr int DECODING_REGISTERS = 96;
 constexpr int COMPACT_STAGES = 2;
 constexpr int PIPELINED_STAGES = 4;
 
@@ -49,7 +53,7 @@ template <int STATE_WIDTH, bool ADVANCES> __device__ static void run_compact(con
         feed.mix(chunk, shared_address(stage(chunk)), chunk_factors[chunk % 2], m[0]);
         keep.begin(chunk, shared_address(stage(chunk)), chunk_factors[chunk % 2], own);
         __syncthreads();
-        own.finish(chunk, m[0]);
+        own.finish<!ADVANCES>(chunk, m[0]);
     }
     keep.store_state();
     feed.store_pending(stage(walk.n_tokens() / CHUNK));
@@ -141,8 +145,8 @@ __device__ static void clear_padding(const isb_cuda_batch &batch, const isb_scan
     }
 }
 
-template <int STATE_WIDTH, bool PIPELINED>
-static __global__ void __maxnreg__(168)
+template <int STATE_WIDTH, bool PIPELINED, int REGISTERS = MOST_REGISTERS>
+static __global__ void __maxnreg__(REGISTERS)
     scan_heads(const __grid_constant__ isb_cuda_batch batch, const __grid_constant__ isb_scan scan)
 {
     let_next_kernel_start();
@@ -187,7 +191,11 @@ static cudaError_t launch_width(const isb_queue *queue, const isb_cuda_batch *ba
     bool pipelined = batch->n_rows > PIPELINED_STAGES * CHUNK * batch->n_seqs &&
                      batch->n_seqs * scan->n_heads <= 2 * queue->n_multiprocessors &&
                      scan->head_width <= MAX_PIPELINED_WIDTH && pipelined_bytes <= room;
-    auto kernel = pipelined ? scan_heads<STATE_WIDTH, true> : scan_heads<STATE_WIDTH, false>;
+    bool decodes_many = batch->n_rows <= batch->n_seqs &&
+                        batch->n_seqs * scan->n_heads > 4 * queue->n_multiprocessors;
+    auto kernel = pipelined      ? scan_heads<STATE_WIDTH, true>
+                  : decodes_many ? scan_heads<STATE_WIDTH, false, DECODING_REGISTERS>
+                                 : scan_heads<STATE_WIDTH, false>;
     cudaError_t error = allow_shared_bytes(kernel, room);
     if (error != cudaSuccess)
         return error;

@@ -62,6 +62,10 @@ struct chunk_span {
     {
         return token >= first && token < end;
     }
+    __device__ bool has_any(int token, int n_tokens) const
+    {
+        return token + n_tokens > first && token < end;
+    }
 };
 
 struct head_walk {

@@ -50,7 +50,8 @@ struct finisher {
         }
     }
 
-    __device__ void finish(int chunk, const m_tile &m)
+    /* With FEW tokens, most of the chunk has no output. */
+    template <bool FEW = false> __device__ void finish(int chunk, const m_tile &m)
     {
         uint32_t m_rows = shared_address(m.bytes) + offset_by_columns(M_ROW_BYTES);
 #pragma unroll
@@ -65,7 +66,7 @@ struct finisher {
                 multiply_add(y[t] + 4, finite, block[2], block[3]);
             }
         }
-        write_outputs(walk.span(chunk));
+        write_outputs<FEW>(walk.span(chunk));
     }
 
     /* Four consecutive outputs of token 8 * `quarter` + lane / 4. */
@@ -87,7 +88,7 @@ struct finisher {
         return pack_bf16(value.x * silu(z.x), value.y * silu(z.y));
     }
 
-    __device__ void write_outputs(chunk_span at) const
+    template <bool FEW> __device__ void write_outputs(chunk_span at) const
     {
         const isb_scan &scan = walk.scan;
         int lane = threadIdx.x % WARP;
@@ -95,7 +96,7 @@ struct finisher {
         uint2 outputs[CHUNK / 8];
 #pragma unroll
         for (int i = 0; i < CHUNK / 8; i++)
-            outputs[i] = four_outputs(i);
+            outputs[i] = !FEW || at.has_any(8 * i, 8) ? four_outputs(i) : uint2{};
         if (scan.z.data) {
 #pragma unroll
             for (int i = 0; i < CHUNK / 8; i++) {

@@ -79,16 +79,16 @@ template <int STATE_WIDTH, bool ADVANCES> struct keeper {
         for (int i = 0; i < 16; i++)
             y[i / 8][i % 8] = 0;
 #pragma unroll
-        for (int step = 0; step < STEPS; step++) {
-            uint32_t rounded[4];
+        for (int i = 0; i < 2 * STEPS; i++) {
+            /* A few tokens skip the half that they are not in. */
+            int step = ADVANCES ? i / 2 : i % STEPS, half = ADVANCES ? i % 2 : i / STEPS;
+            if (!ADVANCES && !walk.span(0).has_any(16 * half, 16))
+                continue;
+            uint32_t rounded[4], c[4];
             round_state(step, rounded);
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                uint32_t c[4];
-                load_matrices(c, c_rows + 16 * half * ROW_BYTES + 32 * step);
-                multiply_add(y[half], rounded, c[0], c[1]);
-                multiply_add(y[half] + 4, rounded, c[2], c[3]);
-            }
+            load_matrices(c, c_rows + 16 * half * ROW_BYTES + 32 * step);
+            multiply_add(y[half], rounded, c[0], c[1]);
+            multiply_add(y[half] + 4, rounded, c[2], c[3]);
         }
         /* Adding +0 leaves no -0, which the zeros of M could change. */
 #pragma unroll
