@@ -187,10 +187,7 @@ class LLM:
                     self._draft = worker.run_alone(
                         lambda: Model(draft_model, None, drafting, report)
                     )
-            most = kv_cache_memory_bytes or _keywords.cache_bytes(
-                self._model, gpu_memory_utilization, self._draft
-            )
-            fill(self._limits, max_cache_bytes=most)
+            self._cache_bytes, self._gpu_share = kv_cache_memory_bytes, gpu_memory_utilization
             self.wake_up()
         except BaseException:
             self.close()
@@ -459,13 +456,18 @@ class LLM:
         if tags is not None and not set(tags) <= {"weights", "kv_cache"}:
             raise ValueError(f'tags is {tags}, and may hold "weights" and "kv_cache"')
         model, worker, limits, length = self._model, self._worker, self._limits, self._max_length
-        draft = self._draft
+        draft, cache_bytes, share = self._draft, self._cache_bytes, self._gpu_share
 
         def take_back() -> None:
             call("model_wake", model.pointer)
             if draft:
                 call("model_wake", draft.pointer)
             if not worker.engine and (tags is None or "kv_cache" in tags):
+                # An update may have widened the weights.
+                fill(
+                    limits,
+                    max_cache_bytes=cache_bytes or _keywords.cache_bytes(model, share, draft),
+                )
                 worker.engine = Engine(model, limits, length, draft)
 
         worker.run_alone(take_back)

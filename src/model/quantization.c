@@ -36,6 +36,7 @@ static int32_t read_bits(const isb_config *config, const char *key)
 
 static void allow_blocks(isb_quantization *out, isb_encoding encoding)
 {
+    /* A CPU widens FP8, so every other encoding may take less. */
     if (out->smallest == ISB_NO_ENCODING || isb_describe_encoding(encoding).block_bytes <
                                                 isb_describe_encoding(out->smallest).block_bytes)
         out->smallest = encoding;
@@ -74,6 +75,7 @@ static void read_fp8(const isb_config *scheme, isb_quantization *out)
 {
     const json_t *sizes = json_object_get(scheme->json, "weight_block_size");
     isb_config_only(scheme, "fmt", "\"e4m3\"");
+    allow_blocks(out, ISB_ENCODING_FP8_128);
     if (!sizes)
         out->packed.packer = ISB_PACKED_BY_ROW;
     else if (json_is_null(sizes)) /* each matrix is one block */
@@ -85,6 +87,7 @@ static void read_fp8(const isb_config *scheme, isb_quantization *out)
 static void read_fbgemm(const isb_config *scheme, isb_quantization *out)
 {
     (void)scheme;
+    allow_blocks(out, ISB_ENCODING_FP8_128);
     out->packed.packer = ISB_PACKED_BY_ROW;
 }
 
@@ -166,8 +169,8 @@ static void read_group(const isb_config *group, isb_quantization *out)
         read_block_structure(&weights, &out->packed);
     if (has_value(&weights, "type", "float")) {
         isb_config_only(&weights, "symmetric", "true");
-        if (bits == 4) /* NVFP4 is no smaller */
-            allow_blocks(out, ISB_ENCODING_MXFP4);
+        /* NVFP4 is no smaller. */
+        allow_blocks(out, bits == 4 ? ISB_ENCODING_MXFP4 : ISB_ENCODING_FP8_128);
         return;
     }
     allow_integers(out, bits);
@@ -205,6 +208,8 @@ static void read_algorithm(const isb_config *settings, isb_quantization *out)
     if (has_value(settings, "quant_algo", "NVFP4") ||
         has_value(settings, "quant_algo", "W4A16_NVFP4"))
         allow_blocks(out, ISB_ENCODING_MXFP4); /* NVFP4 is no smaller */
+    else
+        allow_blocks(out, ISB_ENCODING_FP8_128);
 }
 
 static void read_modelopt(const isb_config *scheme, isb_quantization *out)

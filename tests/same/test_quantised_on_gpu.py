@@ -82,3 +82,27 @@ def test_an_update_widens_fp8_and_changes_only_what_it_names(source, tmp_path):
         wide.update_weights(new)
         assert scores(narrow) == scores(wide) != before
         assert narrow._model.info.weight_bytes == wide._model.info.weight_bytes
+
+
+@pytest.mark.parametrize("name", ["fp8", "fbgemm", "fp8-channel"])
+def test_fp8_is_sized_as_fp8_before_its_files_are_there(isobatch, source, tmp_path, name):
+    packed, _ = made_packed.write(source, tmp_path, FORMATS[name][0])
+    (packed / "model.safetensors").unlink()
+    sizes = dict(hidden_size=16384, intermediate_size=65536, num_attention_heads=128)
+    sizes |= dict(num_key_value_heads=128, head_dim=128, num_hidden_layers=100, layer_types=None)
+    tiny_models.edit_json(packed / "config.json", **sizes)
+    error = isobatch.run("verify", "--model", packed, "--device", DEVICE, status=1).stderr
+    assert "the weights need 44" in error  # 429 billion, of 8.25 bits
+
+
+def test_the_cache_gives_way_to_widened_weights_after_a_sleep(source, tmp_path):
+    packed, plain = made_packed.write(source, tmp_path, FORMATS["fp8"][0])
+    with open_llm(packed, gpu_memory_utilization=0.01) as llm:
+        share = llm._model.info.weight_bytes + llm._limits.max_cache_bytes
+        narrow_bytes = llm._model.info.weight_bytes
+        llm.sleep()
+        llm.wake_up(["weights"])
+        llm.update_weights(plain)
+        llm.wake_up()
+        assert llm._model.info.weight_bytes > narrow_bytes
+        assert llm._model.info.weight_bytes + llm._limits.max_cache_bytes == share

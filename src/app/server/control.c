@@ -105,7 +105,12 @@ static isb_status wake(workers *team, const order *given, isb_error *err)
         status = isb_model_wake(source->draft_model, err);
     if (status != ISB_OK || team->calls.engine || !given->wakes_cache)
         return status;
-    return isb_engine_create(source->model, source->limits, &team->calls.engine, err);
+    /* An update may have widened the weights. */
+    isb_engine_options limits = *source->limits;
+    int64_t left = source->share_bytes - (int64_t)isb_model_describe(source->model)->weight_bytes;
+    if (source->share_bytes > 0)
+        limits.max_cache_bytes = left > 0 ? left : 1;
+    return isb_engine_create(source->model, &limits, &team->calls.engine, err);
 }
 
 static isb_status update_weights(workers *team, const order *given, letters *outgoing,

@@ -23,6 +23,7 @@ typedef struct engine_source {
     isb_model *model, *draft_model;
     const isb_model_options *loading;
     const isb_engine_options *limits;
+    int64_t share_bytes; /* 0, or what the model's weights and its cache may take together */
 } engine_source;
 
 typedef struct workers {

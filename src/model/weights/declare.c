@@ -185,8 +185,11 @@ void isb_weights_assume(isb_weights *weights, isb_encoding encoding)
 {
     for (isb_weight *weight = weights->first; weight; weight = weight->next)
         if (isb_weight_is_matrix(weight) && fits_blocks(weight, encoding))
-            for (int32_t part = 0; part < weight->n_parts; part++)
-                weight->parts[part].encoding = encoding;
+            for (int32_t part = 0; part < weight->n_parts; part++) {
+                weight->parts[part].is_fp8 = encoding == ISB_ENCODING_FP8_128;
+                weight->parts[part].encoding =
+                    weight->parts[part].is_fp8 ? ISB_ENCODING_BF16 : encoding;
+            }
     choose_encodings(weights);
 }
 
