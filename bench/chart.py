@@ -20,6 +20,7 @@ class Bar(NamedTuple):
     label: str
     landmarks: tuple[str, ...]  # texts of the page that lead to its row, in order
     row: str  # how the row begins
+    column: int = 0  # among the row's ratios
 
 
 def cpu_bars(heading: str) -> list[Bar]:
@@ -38,6 +39,16 @@ PANELS = {
         for size in ("SmolLM2-360M", "Qwen3-0.6B")
         for model in (f"{size}, Q8_0", f"{size}, Q4_K_M")
         for short, row in ROWS[:3]
+    ],
+    "16 cores, AMX and VNNI\nagainst llama.cpp on its files": [
+        Bar(f"¼ of 8B, {recipe}, {short}", (f"| *A quarter of 8B, {recipe}",), row)
+        for recipe, n_rows in (("Q8_0", 3), ("Q4_K_M", 2))
+        for short, row in ROWS[:n_rows]
+    ],
+    "An H200, Llama-3.1-8B quantised\nagainst our bf16": [
+        Bar(f"{scheme}, {row}", ("## GPU, quantised",), f"{row} ", column)
+        for column, scheme in enumerate(("q8_0", "fp8", "q4_0", "mxfp4"))
+        for row in ("prefill of 16 × 512", "decode of 1", "decode of 32")
     ],
     "An H100, against PyTorch\nor the library named": [
         *(
@@ -58,17 +69,18 @@ PANELS = {
 
 
 def read_speed(page: str, bar: Bar) -> list[float]:
-    """The row's first ratio: its median, least and most."""
+    """The bar's ratio: its median, least and most."""
     for landmark in (*bar.landmarks, f"\n| {bar.row}"):
         page = page[page.index(landmark) + 1 :]
     row = page.partition("\n")[0]
-    return [float(text) for text in re.findall(r"([\d.]+)× \(([\d.]+)–([\d.]+)\)", row)[0]]
+    ratio = re.findall(r"([\d.]+)× \(([\d.]+)–([\d.]+)\)", row)[bar.column]
+    return [float(text) for text in ratio]
 
 
 def main() -> None:
     page = (DOCS / "benchmarks.md").read_text()
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "isobatch", "font.size": 9})
-    figure, panels = plt.subplots(2, 2, figsize=(11, 7.5), layout="constrained")
+    figure, panels = plt.subplots(3, 2, figsize=(11, 10), layout="constrained")
     for axes, (title, bars) in zip(panels.flat, PANELS.items(), strict=True):
         for place, bar in enumerate(bars):
             speed, least, most = read_speed(page, bar)
