@@ -105,11 +105,8 @@ static bool set_up(running *run, const options *flags, isb_error *err)
     request_context requests = run->loaded.requests;
     requests.date = flags->job.date;
     own->model = describe_served(flags->job.served_name, requests);
-    int64_t cache_bytes = run->loaded.engine.max_cache_bytes;
-    bool is_share = cache_bytes != flags->job.engine.max_cache_bytes;
     engine_source source = {run->loaded.model, run->loaded.draft_model, &flags->job.loading,
-                            &run->loaded.engine,
-                            is_share ? cache_bytes + (int64_t)run->loaded.info->weight_bytes : 0};
+                            &run->loaded.engine, run->loaded.share_bytes};
     return start_workers(&own->team, source, (uint64_t)serving->max_queue, err) &&
            watch_events(run, err);
 }

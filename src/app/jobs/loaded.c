@@ -156,8 +156,10 @@ static bool fit_limits(loaded_model *loaded, const job_options *flags, isb_error
     if (allowed > 0 && left < 1)
         return fail(err, "--gpu-memory-utilization allows %.1f GB, and the weights take %.1f GB",
                     allowed / 1e9, taken / 1e9);
-    if (allowed > 0 && !loaded->engine.max_cache_bytes)
+    if (allowed > 0 && !loaded->engine.max_cache_bytes) {
         loaded->engine.max_cache_bytes = (int64_t)left;
+        loaded->share_bytes = (int64_t)left + (int64_t)info->weight_bytes;
+    }
     return true;
 }
 

@@ -14,6 +14,7 @@ typedef struct loaded_model {
     isb_tokenizer *tokenizer; /* only for tokenize */
     const isb_model_info *info;
     isb_engine_options engine; /* the flags', with the bounds that depend on the model */
+    int64_t share_bytes;       /* 0, or what the GPU's share leaves for `model` and its cache */
     double load_seconds;       /* without any download */
     char date[32];
     request_context requests;
