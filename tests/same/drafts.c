@@ -32,10 +32,7 @@ static void make_requests(const isb_model *model)
     uint64_t stream = 5;
     for (size_t i = 0; i < N_REQUESTS; i++) {
         random_tokens(&stream, work.prompts[i], MAX_PROMPT);
-        work.requests[i] = plain_request(model, work.prompts[i], lengths[i], NEW_TOKENS);
-        work.requests[i].seed = (int64_t)i;
-        work.requests[i].temperature = i % 3 ? 0.9F : 0;
-        work.requests[i].top_logprobs = (int32_t)i % (MAX_TOP + 1);
+        work.requests[i] = varied_request(model, work.prompts[i], lengths[i], NEW_TOKENS, i);
     }
     work.requests[1].top_p = 0.8F;
     work.requests[2].repetition_penalty = 1.3F;

@@ -55,10 +55,7 @@ static void make_requests(const isb_model *model)
     for (size_t i = 0; i < N_REQUESTS; i++) {
         uint64_t stream = i / 2;
         random_tokens(&stream, work.prompts[i], MAX_PROMPT);
-        work.requests[i] = plain_request(model, work.prompts[i], lengths[i], NEW_TOKENS);
-        work.requests[i].seed = (int64_t)i;
-        work.requests[i].temperature = i % 3 ? 0.9F : 0;
-        work.requests[i].top_logprobs = (int32_t)i % (MAX_TOP + 1);
+        work.requests[i] = varied_request(model, work.prompts[i], lengths[i], NEW_TOKENS, i);
     }
     work.requests[1].frequency_penalty = 0.4F;
     work.requests[1].processed_logprobs = true;

@@ -123,6 +123,16 @@ isb_request plain_request(const isb_model *model, const int32_t *prompt, size_t 
     return request;
 }
 
+isb_request varied_request(const isb_model *model, const int32_t *prompt, size_t n_prompt_tokens,
+                           int32_t max_tokens, size_t index)
+{
+    isb_request request = plain_request(model, prompt, n_prompt_tokens, max_tokens);
+    request.seed = (int64_t)index;
+    request.temperature = index % 3 ? 0.9F : 0;
+    request.top_logprobs = (int32_t)index % (MAX_TOP + 1);
+    return request;
+}
+
 uint64_t submit(isb_engine *engine, isb_request request, outcome *out)
 {
     assert_true(request.top_logprobs <= MAX_TOP);

@@ -35,6 +35,9 @@ typedef struct outcome {
 /* Greedy, with digests. */
 isb_request plain_request(const isb_model *model, const int32_t *prompt, size_t n_prompt_tokens,
                           int32_t max_tokens);
+/* The same, but `index` gives its seed, its temperature and how many top tokens it lists. */
+isb_request varied_request(const isb_model *model, const int32_t *prompt, size_t n_prompt_tokens,
+                           int32_t max_tokens, size_t index);
 
 /* Clears `out`, which the steps below fill when the request finishes. */
 uint64_t submit(isb_engine *engine, isb_request request, outcome *out);
