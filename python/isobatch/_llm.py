@@ -80,9 +80,8 @@ class LLM:
     get. Others of vLLM's keywords are accepted where they ask for nothing.
     """
 
-    _is_given_its_weights = (
-        False  # its random ones then only stand in, and a draft model's are real
-    )
+    # If so, its random ones only stand in, and a draft model's are real.
+    _is_given_its_weights = False
 
     def __init__(
         self,
