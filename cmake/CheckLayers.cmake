@@ -21,7 +21,7 @@ set(rules
     "answers base/buffer.h json"
     "requests json answers"
     "app/base json requests"
-    "app/openai base/utf8.h json answers requests app/base"
+    "app/openai base/(names|utf8).h json answers requests app/base"
     "app/jobs json answers requests app/(base|openai)"
     "app/server json answers requests app/(base|openai)"
     "app/cli base/buffer.h json answers requests app")

@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/names.h"
 #include "formats/fp8.h"
 #include "formats/json.h"
 #include "formats/merge.h"
@@ -68,16 +69,11 @@ static isb_status add_shards(isb_checkpoint *checkpoint, const isb_checkpoint_la
     return ISB_OK;
 }
 
-static bool ends_with(const char *text, const char *end)
-{
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
-
 isb_status isb_checkpoint_name_layout(const char *name, isb_checkpoint_layout *out, isb_error *err)
 {
-    *out = (isb_checkpoint_layout){name, ends_with(name, ".safetensors.index.json"),
+    *out = (isb_checkpoint_layout){name, isb_ends_with(name, ".safetensors.index.json"),
                                    isb_safetensors_list};
-    if ((!out->is_index && !ends_with(name, ".safetensors")) || !isb_path_stays_inside(name))
+    if ((!out->is_index && !isb_ends_with(name, ".safetensors")) || !isb_path_stays_inside(name))
         return isb_fail(err, ISB_DAMAGED,
                         "config.json: " ISB_WEIGHTS_KEY
                         " \"%s\" is no safetensors file or index in the model's folder",

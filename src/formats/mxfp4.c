@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/names.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -21,10 +22,8 @@ enum {
 /* The length of its name without the ending, or 0. */
 static size_t find_stem(const isb_tensor *tensor, const char *ending)
 {
-    size_t length = strlen(tensor->name);
-    bool has_it = strcmp(tensor->type_name, "U8") == 0 && length > strlen(ending) &&
-                  strcmp(tensor->name + length - strlen(ending), ending) == 0;
-    return has_it ? length - strlen(ending) : 0;
+    bool has_it = strcmp(tensor->type_name, "U8") == 0 && isb_ends_with(tensor->name, ending);
+    return has_it ? strlen(tensor->name) - strlen(ending) : 0;
 }
 
 static bool fit_together(const isb_tensor *blocks, const isb_tensor *scales)

@@ -1,6 +1,7 @@
 #include "formats/spelling.h"
 
 #include "base/memory.h"
+#include "base/names.h"
 #include "formats/mxfp4.h"
 
 #include <stdio.h>
@@ -11,20 +12,11 @@ enum {
     MAX_PIECES = 1 << 20,
 };
 
-static const char *after(const char *text, const char *start)
-{
-    return strncmp(text, start, strlen(start)) == 0 ? text + strlen(start) : text;
-}
-
-static bool ends_with(const char *text, const char *end)
-{
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
-
 /* Wrappers nest these two in any order. */
 static const char *skip_wrappers(const char *name)
 {
-    for (const char *rest; (rest = after(after(name, "model."), "language_model.")) != name;)
+    for (const char *rest;
+         (rest = isb_skip_prefix(isb_skip_prefix(name, "model."), "language_model.")) != name;)
         name = rest;
     return name;
 }
@@ -37,7 +29,7 @@ bool isb_is_beside_text(const char *name)
     };
     name = skip_wrappers(name);
     for (size_t i = 0; i < ISB_COUNT(parts); i++)
-        if (after(name, parts[i]) != name)
+        if (isb_skip_prefix(name, parts[i]) != name)
             return true;
     return false;
 }
@@ -49,11 +41,11 @@ isb_tensor_name isb_respell(const isb_tensor_spelling *spelling, const char *nam
     const char *inner = skip_wrappers(name);
     bool is_wrapped = wrapper && wrapper < inner;
     (void)snprintf(out.text, sizeof out.text, "%s%s",
-                   is_wrapped && after(inner, "lm_head.") == inner ? "model." : "",
+                   is_wrapped && isb_skip_prefix(inner, "lm_head.") == inner ? "model." : "",
                    is_wrapped ? inner : name);
     for (const char *const *pair = spelling->renames; pair && *pair; pair += 2) {
         isb_tensor_name old = out;
-        const char *part = after(pair[0], "^");
+        const char *part = isb_skip_prefix(pair[0], "^");
         const char *at = strstr(old.text, part);
         if (at && (part == pair[0] || at == old.text))
             (void)snprintf(out.text, sizeof out.text, "%.*s%s%s", (int)(at - old.text), old.text,
@@ -66,14 +58,15 @@ static bool is_stack(const isb_tensor *tensor, const char *name)
 {
     return tensor->n_dims == 3 && tensor->encoding != ISB_NO_ENCODING && tensor->dims[0] > 0 &&
            tensor->dims[0] <= MAX_STACKED &&
-           (ends_with(name, ".experts.gate_up_proj") || ends_with(name, ".experts.gate_proj") ||
-            ends_with(name, ".experts.up_proj") || ends_with(name, ".experts.down_proj"));
+           (isb_ends_with(name, ".experts.gate_up_proj") ||
+            isb_ends_with(name, ".experts.gate_proj") || isb_ends_with(name, ".experts.up_proj") ||
+            isb_ends_with(name, ".experts.down_proj"));
 }
 
 static size_t count_halves(const isb_tensor_spelling *spelling, const isb_tensor *stack,
                            const char *name)
 {
-    bool has_two = ends_with(name, ".gate_up_proj") && !spelling->interleaves_gates;
+    bool has_two = isb_ends_with(name, ".gate_up_proj") && !spelling->interleaves_gates;
     return has_two && stack->dims[1] % 2 == 0 ? 2 : 1;
 }
 
@@ -88,7 +81,7 @@ size_t isb_count_pieces(const isb_tensor_spelling *spelling, const isb_tensor *w
 static bool is_transposed(const isb_tensor_spelling *spelling, const char *name)
 {
     for (const char *const *ending = spelling->transposed; ending && *ending; ending++)
-        if (ends_with(name, *ending))
+        if (isb_ends_with(name, *ending))
             return true;
     return false;
 }

@@ -1,6 +1,7 @@
 #include "text/tokenizer_config.h"
 
 #include "base/memory.h"
+#include "base/names.h"
 
 #include <string.h>
 
@@ -99,13 +100,6 @@ static isb_status read_class(isb_tokenizer_config *config, const char *folder, i
     return ISB_OK;
 }
 
-static bool names_a_token(const char *key)
-{
-    static const char suffix[] = "_token";
-    size_t length = strlen(key);
-    return length >= strlen(suffix) && strcmp(key + length - strlen(suffix), suffix) == 0;
-}
-
 static bool name_standard_tokens(json_t *named, const json_t *from)
 {
     for (size_t i = 0; i < ISB_N_STANDARD_TOKENS; i++) {
@@ -137,7 +131,7 @@ static bool name_other_tokens(json_t *named, json_t *from, bool (*counts)(const 
     json_t *value = NULL;
     json_object_foreach(from, key, value)
     {
-        if (names_a_token(key) && !isb_is_standard_token_name(key) && counts(value) &&
+        if (isb_ends_with(key, "_token") && !isb_is_standard_token_name(key) && counts(value) &&
             json_object_set(named, key, value) != 0)
             return false;
     }
@@ -174,7 +168,8 @@ static bool name_model_specific_tokens(json_t *named, json_t *settings, const js
     bool is_dropped = json_object_size(extra) > 0;
     json_object_foreach(settings, key, value)
     {
-        is_dropped |= names_a_token(key) && !isb_is_standard_token_name(key) && is_string(value);
+        is_dropped |=
+            isb_ends_with(key, "_token") && !isb_is_standard_token_name(key) && is_string(value);
     }
     json_t *tokens = json_object_get(settings, "model_specific_special_tokens");
     return is_dropped || !json_is_object(tokens) || json_object_update(named, tokens) == 0;

@@ -1,6 +1,7 @@
 /* /v1/responses asks for a chat, in a body of another shape. Nothing is stored, so the input holds
  * the whole conversation. */
 #include "app/openai/openai.h"
+#include "base/names.h"
 
 enum {
     MAX_INPUT_ITEMS = 16384,
@@ -212,13 +213,6 @@ static bool read_max_tokens(json_t *most, json_t *chat, refusal *why)
            set(chat, "max_tokens", json_incref(most), why);
 }
 
-static bool is_among(const char *name, const char *const *names)
-{
-    while (*names && strcmp(*names, name) != 0)
-        names++;
-    return *names != NULL;
-}
-
 static bool read_parameter(const char *name, json_t *value, json_t *chat, refusal *why)
 {
     static const struct {
@@ -245,14 +239,14 @@ static bool read_parameter(const char *name, json_t *value, json_t *chat, refusa
     for (size_t i = 0; i < COUNT(neutral); i++)
         if (strcmp(name, neutral[i].name) == 0)
             return check_setting(&neutral[i], value, &why->cause) || refuse_for_cause(why, name);
-    if (is_among(name, (const char *[]){"previous_response_id", "conversation", NULL}))
+    if (isb_is_among(name, (const char *[]){"previous_response_id", "conversation", NULL}))
         return refuse(why, name,
                       "%s is not supported, since nothing is stored: send the earlier input and "
                       "output items in input",
                       name);
-    if (is_among(name, only_of_chats))
+    if (isb_is_among(name, only_of_chats))
         return refuse(why, name, "the parameter %s is not supported", name);
-    return is_among(name, (const char *[]){"input", "instructions", NULL}) ||
+    return isb_is_among(name, (const char *[]){"input", "instructions", NULL}) ||
            set(chat, name, json_incref(value), why);
 }
 

@@ -1,12 +1,6 @@
 /* vLLM's /inference/v1/generate asks for a completion of token ids, in a body of another shape. */
 #include "app/openai/openai.h"
-
-static bool is_one_of(const char *name, const char *const *names)
-{
-    while (*names && strcmp(*names, name) != 0)
-        names++;
-    return *names != NULL;
-}
+#include "base/names.h"
 
 static bool copy_member(json_t *flat, const char *name, json_t *value, refusal *why)
 {
@@ -29,7 +23,7 @@ static bool flatten(json_t *body, json_t *flat, refusal *why)
         return refuse(why, "request_id", "request_id must be a string");
     for (void *item = json_object_iter(params); item; item = json_object_iter_next(params, item)) {
         const char *name = json_object_iter_key(item);
-        if (is_one_of(name, (const char *[]){"prompt", "echo", NULL}))
+        if (isb_is_among(name, (const char *[]){"prompt", "echo", NULL}))
             return refuse(why, name, "the parameter %s is not supported", name);
         if (!copy_member(flat, name, json_object_iter_value(item), why))
             return false;
@@ -39,9 +33,9 @@ static bool flatten(json_t *body, json_t *flat, refusal *why)
         json_t *value = isb_json_member(body, name);
         bool is_neutral =
             strcmp(name, "priority") == 0 && json_is_number(value) && json_number_value(value) == 0;
-        if (!value || is_neutral || is_one_of(name, read))
+        if (!value || is_neutral || isb_is_among(name, read))
             continue;
-        if (!is_one_of(name, copied))
+        if (!isb_is_among(name, copied))
             return refuse(why, name, "the parameter %s is not supported", name);
         if (!copy_member(flat, name, value, why))
             return false;

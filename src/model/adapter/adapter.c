@@ -1,6 +1,7 @@
 #include "model/adapter/adapter.h"
 
 #include "base/memory.h"
+#include "base/names.h"
 #include "formats/merge.h"
 
 #include <inttypes.h>
@@ -52,20 +53,10 @@ ISB_PRINTF(1) static name spell(const char *format, ...)
     return out;
 }
 
-static bool ends_with(const char *text, const char *end)
-{
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
-
-static const char *after(const char *text, const char *start)
-{
-    return strncmp(text, start, strlen(start)) == 0 ? text + strlen(start) : text;
-}
-
 /* The name in transformers, without what PEFT puts in front and in between. */
 static name unwrap(const char *text)
 {
-    name plain = spell("%s", after(text, "base_model.model."));
+    name plain = spell("%s", isb_skip_prefix(text, "base_model.model."));
     for (char *at; (at = strstr(plain.text, WRAPPED));)
         memmove(at, at + strlen(WRAPPED), strlen(at + strlen(WRAPPED)) + 1);
     return plain;
@@ -74,9 +65,9 @@ static name unwrap(const char *text)
 static tensor_role role_of(const isb_tensor *tensor)
 {
     for (size_t i = 0; i < ISB_COUNT(a_endings); i++) {
-        if (ends_with(tensor->name, a_endings[i]))
+        if (isb_ends_with(tensor->name, a_endings[i]))
             return (tensor_role)(LINEAR_A + i);
-        if (ends_with(tensor->name, b_endings[i]))
+        if (isb_ends_with(tensor->name, b_endings[i]))
             return FACTOR_B;
     }
     return strstr(tensor->name, WRAPPED) ? BASE_LAYER : WHOLE;
@@ -87,7 +78,7 @@ static isb_tensor *find_weight(const merging *job, const char *wanted)
 {
     isb_tensor_name respelled = isb_respell(job->adapter->spelling, wanted);
     wanted = respelled.text;
-    const char *inner = after(after(wanted, "model."), "backbone.");
+    const char *inner = isb_skip_prefix(isb_skip_prefix(wanted, "model."), "backbone.");
     const isb_tensor *found = isb_checkpoint_find(job->model, wanted);
     if (!found && inner != wanted)
         found = isb_checkpoint_find(job->model, spell("backbone.%s", inner).text);
@@ -273,7 +264,7 @@ static isb_status add_factors(const merging *job, factors *pair, const char *mod
     const isb_lora_settings *settings = job->adapter->settings;
     ISB_TRY(read_floats(pair->a, &pair->a_values, err));
     ISB_TRY(read_floats(pair->b, &pair->b_values, err));
-    if (ends_with(module, ".experts"))
+    if (isb_ends_with(module, ".experts"))
         return add_experts(job, pair, module, err);
     name weight = spell("%s.weight", module);
     const char *key = isb_lora_targets(settings, weight.text) ? weight.text : module;
@@ -286,7 +277,7 @@ static isb_status add_factors(const merging *job, factors *pair, const char *mod
 static isb_status take_factor(const merging *job, const isb_tensor *own, isb_error *err)
 {
     bool is_b = role_of(own) == FACTOR_B;
-    size_t kind = ends_with(own->name, (is_b ? b_endings : a_endings)[0]) ? 0 : 1;
+    size_t kind = isb_ends_with(own->name, (is_b ? b_endings : a_endings)[0]) ? 0 : 1;
     name stem = spell("%.*s", (int)(strlen(own->name) - strlen(a_endings[kind])), own->name);
     name other = spell("%s%s", stem.text, (is_b ? a_endings : b_endings)[kind]);
     factors pair = {.a = own, .b = isb_checkpoint_find(job->own, other.text), .n_experts = 1};
