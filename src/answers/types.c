@@ -47,7 +47,8 @@ static unsigned union_of(const json_t *list, unsigned (*type_of)(const json_t *)
     return types;
 }
 
-const json_t *follow_reference(const json_t *schema, const json_t *root)
+/* What a $ref of the form "#/a/b" names in `root`; NULL if `schema` has none such. */
+static const json_t *follow_reference(const json_t *schema, const json_t *root)
 {
     const char *path = json_string_value(json_object_get(schema, "$ref"));
     if (!path || *path++ != '#')
@@ -83,20 +84,15 @@ static unsigned gather_types(const json_t *schema, const json_t *root, int *n_vi
     return json_is_true(json_object_get(schema, "nullable")) ? types | TYPE_NULL : types;
 }
 
-unsigned types_of_schema(const json_t *schema, const json_t *root)
-{
-    int n_visits = 0;
-    unsigned types = gather_types(schema, root, &n_visits);
-    return types ? types : ANY_TYPE;
-}
-
 unsigned types_of_argument(const json_t *parameters, const char *key)
 {
     const json_t *object = follow_reference(parameters, parameters);
     object = object ? object : parameters;
     const json_t *schema = json_object_get(json_object_get(object, "properties"), key);
-    return types_of_schema(schema ? schema : json_object_get(object, "additionalProperties"),
-                           parameters);
+    schema = schema ? schema : json_object_get(object, "additionalProperties");
+    int n_visits = 0;
+    unsigned types = gather_types(schema, parameters, &n_visits);
+    return types ? types : ANY_TYPE;
 }
 
 bool may_retype(const isb_buffer *arguments, argument_value value)

@@ -15,11 +15,7 @@ enum {
     ANY_TYPE = 63,
 };
 
-/* What a $ref of the form "#/a/b" names in `root`; NULL if `schema` has none such. */
-const json_t *follow_reference(const json_t *schema, const json_t *root);
-
-/* The types that `schema`, a part of `root`, may allow. */
-unsigned types_of_schema(const json_t *schema, const json_t *root);
+/* The types that a tool's schema may allow for one of its arguments. */
 unsigned types_of_argument(const json_t *parameters, const char *key);
 
 /* `is_bare` says that the model had no way to mark a string as one. */

@@ -153,13 +153,8 @@ static isb_status open_layout(const char *folder, const isb_checkpoint_layout *l
     return status;
 }
 
-isb_status isb_checkpoint_open(const char *folder, isb_checkpoint **out, isb_error *err)
-{
-    return isb_checkpoint_open_named(folder, NULL, out, err);
-}
-
-isb_status isb_checkpoint_open_named(const char *folder, const char *named, isb_checkpoint **out,
-                                     isb_error *err)
+isb_status isb_checkpoint_open(const char *folder, const char *named, isb_checkpoint **out,
+                               isb_error *err)
 {
     *out = NULL;
     isb_checkpoint_layout layout;

@@ -62,11 +62,9 @@ isb_status isb_checkpoint_name_layout(const char *name, isb_checkpoint_layout *o
 #define ISB_ADAPTER_FILE "adapter_config.json"
 extern const isb_checkpoint_layout isb_adapter_layouts[];
 
-/* Reads and checks the headers alone. */
-isb_status isb_checkpoint_open(const char *folder, isb_checkpoint **out, isb_error *err);
-/* `named` is the value of ISB_WEIGHTS_KEY, or NULL. */
-isb_status isb_checkpoint_open_named(const char *folder, const char *named, isb_checkpoint **out,
-                                     isb_error *err);
+/* Reads and checks the headers alone. `named` is the value of ISB_WEIGHTS_KEY, or NULL. */
+isb_status isb_checkpoint_open(const char *folder, const char *named, isb_checkpoint **out,
+                               isb_error *err);
 isb_status isb_checkpoint_open_adapter(const char *folder, isb_checkpoint **out, isb_error *err);
 void isb_checkpoint_destroy(isb_checkpoint *checkpoint);
 

@@ -125,7 +125,7 @@ static isb_status apply_adapter(opening *from, isb_error *err)
 static isb_status open_files(opening *from, const isb_tensor_spelling *spelling, const char *named,
                              isb_error *err)
 {
-    ISB_TRY(isb_checkpoint_open_named(from->config.folder, named, &from->checkpoint, err));
+    ISB_TRY(isb_checkpoint_open(from->config.folder, named, &from->checkpoint, err));
     ISB_TRY(isb_quantization_apply(&from->stored, from->checkpoint, err));
     return isb_checkpoint_respell(from->checkpoint, spelling, err);
 }

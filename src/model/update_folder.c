@@ -135,7 +135,7 @@ static isb_status read_folder(const isb_model *model, folder_update *job, isb_er
                         folder);
     ISB_TRY(check_config(model, job, err));
     const char *named = json_string_value(isb_json_member(job->config.json, ISB_WEIGHTS_KEY));
-    ISB_TRY(isb_checkpoint_open_named(folder, named, &job->checkpoint, err));
+    ISB_TRY(isb_checkpoint_open(folder, named, &job->checkpoint, err));
     ISB_TRY(isb_checkpoint_respell(job->checkpoint, &model->network.weights.spelling, err));
     size_t n_tensors = job->checkpoint->n_tensors;
     job->tensors = calloc(n_tensors + 1, sizeof *job->tensors);

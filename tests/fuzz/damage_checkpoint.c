@@ -36,7 +36,7 @@ static void print_outcome(const char *folder, off_t offset)
 {
     isb_error err;
     isb_checkpoint *checkpoint = NULL;
-    if (isb_checkpoint_open(folder, &checkpoint, &err) != ISB_OK) {
+    if (isb_checkpoint_open(folder, NULL, &checkpoint, &err) != ISB_OK) {
         for (char *newline; (newline = strchr(err.message, '\n'));)
             *newline = ' ';
         printf("%jd refused %s\n", (intmax_t)offset, err.message);

@@ -90,7 +90,7 @@ static void check_blocks_of(int block_rows, int block_columns)
     int n_across = ISB_CEIL_DIV(COLUMNS, block_columns);
     write_shards("w_scale_inv", "F32", ISB_CEIL_DIV(ROWS, block_rows), n_across);
     isb_checkpoint *checkpoint = NULL;
-    assert_ok(isb_checkpoint_open(folder, &checkpoint, &err));
+    assert_ok(isb_checkpoint_open(folder, NULL, &checkpoint, &err));
     assert_ok(isb_checkpoint_widen_fp8(checkpoint, block_rows, block_columns, &err));
     const isb_tensor *tensor = isb_checkpoint_find(checkpoint, "w");
     assert_int_equal(checkpoint->n_tensors, 1);
@@ -139,7 +139,7 @@ static void rows_of_whole_blocks_are_read_as_they_are_stored(void **state)
         write_shard("b", "w_scale_inv", "F32", 2, n_across, factors,
                     2 * sizeof(float) * (size_t)n_across);
         isb_checkpoint *checkpoint = NULL;
-        assert_ok(isb_checkpoint_open(folder, &checkpoint, &err));
+        assert_ok(isb_checkpoint_open(folder, NULL, &checkpoint, &err));
         assert_ok(isb_checkpoint_widen_fp8(checkpoint, 128, block_columns, &err));
         const isb_tensor *tensor = isb_checkpoint_find(checkpoint, "w");
         bool is_fp8 = isb_tensor_is_fp8(tensor);
@@ -161,7 +161,7 @@ static void rows_of_whole_blocks_are_read_as_they_are_stored(void **state)
 static void check_refused(int64_t block, isb_status status, const char *words)
 {
     isb_checkpoint *checkpoint = NULL;
-    assert_ok(isb_checkpoint_open(folder, &checkpoint, &err));
+    assert_ok(isb_checkpoint_open(folder, NULL, &checkpoint, &err));
     assert_refused(isb_checkpoint_widen_fp8(checkpoint, block, block, &err), status, words);
     isb_checkpoint_destroy(checkpoint);
 }

@@ -27,7 +27,7 @@ int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes)
     isb_lora_settings *settings = NULL;
     isb_checkpoint *model = NULL;
     if (accepted(isb_lora_settings_read(scratch_folder(), &settings, &err), &err) &&
-        accepted(isb_checkpoint_open(scratch_folder(), &model, &err), &err)) {
+        accepted(isb_checkpoint_open(scratch_folder(), NULL, &model, &err), &err)) {
         isb_adapter adapter = {scratch_folder(), settings, "embed.weight",
                                &(isb_tensor_spelling){0}, n_bytes % 2};
         if (accepted(isb_adapter_apply(&adapter, model, &err), &err))

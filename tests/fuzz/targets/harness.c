@@ -81,7 +81,7 @@ void exercise_checkpoint(void)
 {
     isb_error err = {ISB_OK, ""};
     isb_checkpoint *checkpoint = NULL;
-    if (!accepted(isb_checkpoint_open(scratch_folder(), &checkpoint, &err), &err))
+    if (!accepted(isb_checkpoint_open(scratch_folder(), NULL, &checkpoint, &err), &err))
         return;
     read_tensors(checkpoint);
     isb_tensor_spelling spelling = {.transposed = (const char *const[]){"down_proj", NULL}};

@@ -24,7 +24,7 @@ static void unpack(const isb_config *config, bool keeps_fp32)
     isb_checkpoint *checkpoint = NULL;
     isb_quantization stored = isb_quantization_read(config, keeps_fp32);
     if (accepted(config->fault->status, config->fault) &&
-        accepted(isb_checkpoint_open(scratch_folder(), &checkpoint, &err), &err) &&
+        accepted(isb_checkpoint_open(scratch_folder(), NULL, &checkpoint, &err), &err) &&
         accepted(isb_quantization_apply(&stored, checkpoint, &err), &err) &&
         accepted(isb_checkpoint_respell(checkpoint, &(isb_tensor_spelling){0}, &err), &err))
         read_tensors(checkpoint);
