@@ -104,8 +104,8 @@ void isb_cpu_attend_by_plan(isb_runner *base, const void *plan,
 {
     isb_cpu_runner *runner = (isb_cpu_runner *)base;
     const isb_kernels *kernels = isb_cpu_kernels(base->device);
-    if (buffers->element != ISB_BF16 && kernels->tensor.for_floats)
-        kernels = kernels->tensor.for_floats;
+    if (buffers->element != ISB_BF16 && kernels->public_ops.for_floats)
+        kernels = kernels->public_ops.for_floats;
     isb_plan_job job = {plan, buffers, 0, runner->thread_scratch};
     assert(job.plan->offsets.end <= job.scratch.bytes_each);
 
@@ -116,7 +116,7 @@ void isb_cpu_attend_by_plan(isb_runner *base, const void *plan,
     for (int64_t n_left = ends->first_tile; n_left > 0;) {
         int32_t n_tiles = (int32_t)ISB_MIN(n_left, INT32_MAX / options->n_kv_heads);
         job.last_tile = n_left - 1;
-        isb_pool_run(runner->pool, kernels->tensor.attend, &job, n_tiles * options->n_kv_heads);
+        isb_pool_run(runner->pool, kernels->public_ops.attend, &job, n_tiles * options->n_kv_heads);
         n_left -= n_tiles;
     }
 }

@@ -181,7 +181,7 @@ typedef struct isb_kernels {
     isb_row_fn *gated_norm; /* given an isb_gated_norm */
     isb_row_fn *convert;    /* given an isb_conversion */
     isb_task_fn *sample;
-    isb_public_kernels tensor;
+    isb_public_kernels public_ops;
 } isb_kernels;
 
 extern const isb_kernels isb_kernels_scalar;

@@ -70,7 +70,7 @@ static void log_softmax_task(const void *context, int32_t row, int32_t thread)
     const isb_cpu_runner *runner = job->runner;
     if (bsearch(&row, runner->sequences, (size_t)runner->n_sequences, sizeof(isb_extent),
                 compare_with_extent))
-        isb_cpu_kernels(runner->base.device)->tensor.log_softmax(job->softmax, row);
+        isb_cpu_kernels(runner->base.device)->public_ops.log_softmax(job->softmax, row);
 }
 
 static void log_softmax(isb_runner *base, const isb_log_softmax *softmax)

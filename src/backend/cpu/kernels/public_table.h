@@ -11,7 +11,7 @@
 #define FLOAT_KERNELS NULL
 #endif
 
-#define TENSOR_KERNEL_TABLE                                                                     \
+#define PUBLIC_KERNEL_TABLE                                                                     \
     {                                                                                           \
         .for_floats = FLOAT_KERNELS, .attend = attend_tile_task, .log_softmax = log_softmax_row \
     }

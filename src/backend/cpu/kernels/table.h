@@ -23,7 +23,7 @@
         .delta = delta_task, .gated_norm = gated_norm_row, .convert = convert_row,                \
         .sample = sample_task, .route = route_task, .join = join_task, .end_pass = end_pass_task, \
         .map = map_task, .arrange = arrange_task, .bias_experts = bias_experts_task,              \
-        .tensor = TENSOR_KERNEL_TABLE,                                                            \
+        .public_ops = PUBLIC_KERNEL_TABLE,                                                        \
     }
 
 #endif
