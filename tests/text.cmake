@@ -1,5 +1,6 @@
 isb_add_test(unit/text.c isb_text)
 isb_add_test(unit/answers.c isb_answers)
+isb_add_test(unit/mailbox.c isb_app_server)
 
 # The command line over a back end whose sums depend on the batch, which `verify` must catch.
 add_executable(isobatch_faulty ${PROJECT_SOURCE_DIR}/src/app/cli/main.c)
@@ -12,7 +13,6 @@ target_link_libraries(isobatch_faulty PRIVATE split_sums isb_requests isb_engine
 # Driven by fuzz/test_pytorch_damage.py.
 add_executable(damage_checkpoint fuzz/damage_checkpoint.c)
 target_link_libraries(damage_checkpoint PRIVATE isb_formats PkgConfig::xxhash)
-isb_add_test(unit/mailbox.c isb_app_server)
 
 # Driven by fuzz/test_allocations.py.
 add_executable(fail_allocations fuzz/fail_allocations.c)

@@ -27,12 +27,6 @@ static int open_model(void **state)
     return 0;
 }
 
-static int close_model(void **state)
-{
-    isb_model_destroy(*state);
-    return 0;
-}
-
 static void run_waiting(const isb_model *model, isb_request request, outcome *out)
 {
     model->device->runs_ahead = false;

@@ -4,7 +4,7 @@
 #include "base/memory.h"
 
 static int32_t prompt[MODEL_CONTEXT];
-static outcome got[4], alone;
+static outcome got[4];
 
 static int open_model(void **state)
 {
@@ -12,21 +12,6 @@ static int open_model(void **state)
     random_tokens(&stream, prompt, MODEL_CONTEXT);
     *state = open_random_model(*state, "bf16", NULL, NULL);
     return 0;
-}
-
-static int close_model(void **state)
-{
-    isb_model_destroy(*state);
-    return 0;
-}
-
-static void assert_as_alone(const isb_model *model, const outcome *out)
-{
-    run_alone(model,
-              plain_request(model, out->token_ids, out->first_reported, (int32_t)out->n_reported),
-              &alone);
-    assert_int_equal(out->finish, ISB_LENGTH);
-    assert_same_outcome(out, &alone, 0);
 }
 
 static void a_reused_slot_starts_from_zero(void **state)

@@ -100,6 +100,12 @@ isb_model *open_random_model(const char *family, const char *dtype, const char *
     return model;
 }
 
+int close_model(void **state)
+{
+    isb_model_destroy(*state);
+    return 0;
+}
+
 isb_engine *create_engine(const isb_model *model, isb_engine_options options)
 {
     options.size = sizeof options;
@@ -213,6 +219,16 @@ void assert_same_outcome(const outcome *got, const outcome *expected, uint64_t t
         assert_int_equal(got->finish, expected->finish);
         assert_int_equal(got->n_reported, expected->n_reported);
     }
+}
+
+void assert_as_alone(const isb_model *model, const outcome *got)
+{
+    static outcome alone;
+    run_alone(model,
+              plain_request(model, got->token_ids, got->first_reported, (int32_t)got->n_reported),
+              &alone);
+    assert_int_equal(got->finish, ISB_LENGTH);
+    assert_same_outcome(got, &alone, 0);
 }
 
 int32_t random_below(uint64_t *stream, int32_t limit)

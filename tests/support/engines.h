@@ -18,6 +18,9 @@ isb_model *open_random_model(const char *family, const char *dtype, const char *
 isb_status try_random_model(const char *family, const char *dtype, const char *override,
                             const char *generation_config, isb_model **out, isb_error *err);
 
+/* cmocka's teardown, where the state is a model. */
+int close_model(void **state);
+
 isb_engine *create_engine(const isb_model *model, isb_engine_options options);
 
 /* A finished result, copied out of its engine. */
@@ -49,6 +52,9 @@ void run_alone(const isb_model *model, isb_request request, outcome *out);
 
 /* Compares bits. A cancelled `got` need only be a start of `expected`. */
 void assert_same_outcome(const outcome *got, const outcome *expected, uint64_t test_seed);
+
+/* `got` is of a plain_request that ran to its length. */
+void assert_as_alone(const isb_model *model, const outcome *got);
 
 /* Below `limit`, from a seeded stream. */
 int32_t random_below(uint64_t *stream, int32_t limit);

@@ -16,17 +16,9 @@ static outcome first, second, third;
 
 static int open_model(void **state)
 {
-    (void)state;
     uint64_t stream = 7;
     random_tokens(&stream, prompt, MODEL_CONTEXT + 1);
-    model = open_random_model("llama", "bf16", NULL, NULL);
-    return 0;
-}
-
-static int close_model(void **state)
-{
-    (void)state;
-    isb_model_destroy(model);
+    *state = model = open_random_model("llama", "bf16", NULL, NULL);
     return 0;
 }
 

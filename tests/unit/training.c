@@ -18,20 +18,12 @@ static const isb_named_tensor norm = {.size = sizeof norm,
 
 static int open_model(void **state)
 {
-    (void)state;
     uint64_t stream = 7;
     random_tokens(&stream, prompt, 200);
-    model = open_random_model("llama", "bf16", NULL, NULL);
+    *state = model = open_random_model("llama", "bf16", NULL, NULL);
     hidden_size = model->network.hidden_size;
     for (int64_t i = 0; i < hidden_size; i++)
         gains[i] = 2;
-    return 0;
-}
-
-static int close_model(void **state)
-{
-    (void)state;
-    isb_model_destroy(model);
     return 0;
 }
 

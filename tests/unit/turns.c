@@ -19,12 +19,6 @@ static int open_model(void **state)
     return 0;
 }
 
-static int close_model(void **state)
-{
-    isb_model_destroy(*state);
-    return 0;
-}
-
 /* These tests count the scheduler's steps. Drafts would make that count depend on the clock, and a
  * GPU that runs ahead would add the step that it has begun. */
 static isb_engine *create_plain(const isb_model *model, isb_engine_options options)

@@ -1,28 +1,16 @@
 /* The input is adapter_config.json and the safetensors headers of a model and of its adapter, each
  * ending in a NUL. Their data is zeros. */
 #include "model/adapter/adapter.h"
-#include "base/buffer.h"
 #include "harness.h"
-
-#include <stdlib.h>
-
-static void write_tensors(const char *name, isb_string header)
-{
-    static const char data[1024];
-    isb_buffer file = {0};
-    isb_buffer_append(&file, &(uint64_t){header.n_bytes}, sizeof(uint64_t));
-    isb_buffer_append(&file, header.text, header.n_bytes);
-    isb_buffer_append(&file, data, sizeof data);
-    write_file(name, (isb_string){file.bytes, file.n_bytes});
-    free(file.bytes);
-}
 
 int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes)
 {
+    static const char zeros[1024];
+    const isb_string values = {zeros, sizeof zeros};
     isb_string rest = {data, n_bytes};
     write_file(ISB_ADAPTER_FILE, take_field(&rest));
-    write_tensors("model.safetensors", take_field(&rest));
-    write_tensors("adapter_model.safetensors", take_field(&rest));
+    write_safetensors("model.safetensors", take_field(&rest), values);
+    write_safetensors("adapter_model.safetensors", take_field(&rest), values);
     isb_error err;
     isb_lora_settings *settings = NULL;
     isb_checkpoint *model = NULL;

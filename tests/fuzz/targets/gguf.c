@@ -19,6 +19,6 @@ int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes)
     }
     json_decref(config);
     isb_checkpoint_destroy(checkpoint);
-    exercise_tokenizer_at(path, string_of("It's 12  fishes <|end|> e\xCC\x81"));
+    exercise_tokenizer_at(path, isb_string_of("It's 12  fishes <|end|> e\xCC\x81"));
     return 0;
 }

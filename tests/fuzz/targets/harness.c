@@ -1,5 +1,6 @@
 #include "harness.h"
 
+#include "base/buffer.h"
 #include "base/file.h"
 #include "base/utf8.h"
 #include "formats/fp8.h"
@@ -47,9 +48,14 @@ const char *write_file(const char *name, isb_string content)
     return path.text;
 }
 
-isb_string string_of(const char *text)
+void write_safetensors(const char *name, isb_string header, isb_string data)
 {
-    return (isb_string){text, strlen(text)};
+    isb_buffer file = {0};
+    isb_buffer_append(&file, &(uint64_t){header.n_bytes}, sizeof(uint64_t));
+    isb_buffer_append(&file, header.text, header.n_bytes);
+    isb_buffer_append(&file, data.text, data.n_bytes);
+    write_file(name, (isb_string){file.bytes, file.n_bytes});
+    free(file.bytes);
 }
 
 static bool is_utf8(const char *text, size_t n_bytes)
@@ -122,7 +128,7 @@ isb_tokenizer *open_with_template(isb_string source)
         " \"merges\": [\"a b\"]},"
         " \"pre_tokenizer\": {\"type\": \"ByteLevel\", \"use_regex\": false},"
         " \"added_tokens\": [{\"id\": 3, \"content\": \"<|end|>\", \"special\": true}]}";
-    write_file("tokenizer.json", string_of(vocabulary));
+    write_file("tokenizer.json", isb_string_of(vocabulary));
     write_file("chat_template.jinja", source);
     isb_tokenizer *tokenizer = NULL;
     require(isb_tokenizer_open(scratch_folder(), &tokenizer, NULL) == ISB_OK);

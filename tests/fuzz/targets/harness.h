@@ -2,6 +2,8 @@
 #ifndef ISB_TESTS_FUZZ_HARNESS_H
 #define ISB_TESTS_FUZZ_HARNESS_H
 
+#include "json/json.h"
+
 #include <isobatch/isobatch.h>
 
 int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes);
@@ -18,7 +20,7 @@ const char *scratch_folder(void);
 
 /* Into that folder. Gives the path, which lasts until the next call. */
 const char *write_file(const char *name, isb_string content);
-isb_string string_of(const char *text);
+void write_safetensors(const char *name, isb_string header, isb_string data);
 
 /* Whether `status` is ISB_OK. A refusal must say why, in UTF-8. */
 bool accepted(isb_status status, const isb_error *err);

@@ -1,22 +1,8 @@
 /* The input is config.json and a safetensors header, each ending in a NUL, and then the
  * tensors' data. */
-#include "base/buffer.h"
 #include "formats/spelling.h"
 #include "harness.h"
 #include "model/quantization.h"
-
-#include <stdlib.h>
-
-static void write_tensors(isb_string rest)
-{
-    isb_string header = take_field(&rest);
-    isb_buffer file = {0};
-    isb_buffer_append(&file, &(uint64_t){header.n_bytes}, sizeof(uint64_t));
-    isb_buffer_append(&file, header.text, header.n_bytes);
-    isb_buffer_append(&file, rest.text, rest.n_bytes);
-    write_file("model.safetensors", (isb_string){file.bytes, file.n_bytes});
-    free(file.bytes);
-}
 
 static void unpack(const isb_config *config, bool keeps_fp32)
 {
@@ -35,7 +21,8 @@ int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes)
 {
     isb_string rest = {data, n_bytes};
     write_file("config.json", take_field(&rest));
-    write_tensors(rest);
+    isb_string header = take_field(&rest);
+    write_safetensors("model.safetensors", header, rest);
     isb_error fault = {ISB_OK, ""};
     isb_config config = {.folder = scratch_folder(), .file = "config.json", .fault = &fault};
     if (accepted(isb_json_read(config.folder, config.file, &config.json, &fault), &fault)) {

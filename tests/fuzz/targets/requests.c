@@ -76,7 +76,7 @@ int LLVMFuzzerTestOneInput(const char *data, size_t n_bytes)
 {
     static request_context context = {.date = "2031-02-03", .takes_completion = true};
     if (!context.tokenizer) {
-        context.tokenizer = open_with_template(string_of("{{ messages | tojson }}{{ tools }}"));
+        context.tokenizer = open_with_template(isb_string_of("{{ messages | tojson }}{{ tools }}"));
         context.defaults = json_object();
     }
     context.chat = n_bytes % 2;

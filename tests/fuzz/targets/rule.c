@@ -29,7 +29,7 @@ static const isb_token_index *open_index(void)
     sprintf(end,
             "}}, \"pre_tokenizer\": {\"type\": \"ByteLevel\", \"use_regex\": false},"
             " \"added_tokens\": [{\"id\": 256, \"content\": \"<|end|>\", \"special\": true}]}");
-    write_file("tokenizer.json", string_of(text));
+    write_file("tokenizer.json", isb_string_of(text));
     require(isb_tokenizer_open(scratch_folder(), &tokenizer, NULL) == ISB_OK &&
             isb_token_index_create(tokenizer, N_TOKENS, &index, NULL) == ISB_OK);
     return index;
