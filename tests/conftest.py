@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# Tests start their servers as the benchmarks do, with served.py.
+sys.path.append(str(ROOT / "bench"))
 # A sanitizer's report must not pass for the status 1 that a test expects.
 for sanitizer in ("ASAN", "UBSAN"):
     os.environ.setdefault(f"{sanitizer}_OPTIONS", "exitcode=99")
@@ -75,8 +78,7 @@ def chat_model(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("chat_model")
     tiny_models.write_model(folder, "llama3", vocab_size=320)
-    template = "{% for message in messages %}<|start|>{{ message.content }}<|end|>{% endfor %}"
-    return made_tokenizers.save(folder, template=template, vocab_size=259)
+    return made_tokenizers.save(folder, template=made_tokenizers.TEMPLATE, vocab_size=259)
 
 
 @pytest.fixture(scope="session")
@@ -87,8 +89,7 @@ def gguf_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gguf_model")
     sizes = dict(vocab_size=320, hidden_size=256, intermediate_size=64, num_hidden_layers=1)
     tiny_models.write_model(folder, "llama3", tiny_models.ROUND, num_attention_heads=2, **sizes)
-    template = "{% for message in messages %}<|start|>{{ message.content }}<|end|>{% endfor %}"
-    made_tokenizers.save(folder, template=template, vocab_size=300)
+    made_tokenizers.save(folder, template=made_tokenizers.TEMPLATE, vocab_size=300)
     return folder, *made_gguf.describe_chat_model(folder, ("Q8_0", "Q4_K"))
 
 

@@ -2,13 +2,12 @@
 
 import json
 import struct
-import sys
 import urllib.request
-from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
+from served import Server
 
 from support import made_gguf
 from support.jobs import Job
@@ -59,9 +58,6 @@ def test_verify_passes(isobatch, write):
 
 
 def test_the_server_gives_the_commands_answer(isobatch, write, chat):
-    sys.path.append(str(Path(__file__).parents[2] / "bench"))
-    from served import Server
-
     with Server(isobatch.path, "--model", write(), "--threads", 1) as server:
         url, body = f"{server.url}/v1/chat/completions", json.dumps(CHAT).encode()
         request = urllib.request.Request(url, body, {"Content-Type": "application/json"})

@@ -190,7 +190,7 @@ def test_a_redirected_output_that_is_deleted_is_reported(isobatch, chat_model, t
 
 
 @pytest.mark.heavy
-def test_answers_behind_a_long_one_are_bounded_in_bytes(isobatch, chat_model, tmp_path):
+def test_answers_behind_a_long_one_are_bounded_in_bytes(isobatch, chat_model):
     long = {"prompt_token_ids": [1], "max_tokens": 500, "ignore_eos": True}
     wide = {"id": "x" * (1 << 20), "prompt_token_ids": [1], "max_tokens": 1, "n": 400}
     command = [isobatch.path, "generate", "--model", chat_model, "--threads=1", "--max-batch=8"]

@@ -6,14 +6,10 @@ import pytest
 
 from support import made_tokenizers, tiny_models
 from support.adapters import write_adapter
-from support.mock_hub import MODEL, MockHub
+from support.mock_hub import MODEL, MockHub, files_of
 
 ADAPTER = "owner/adapter"
 PROMPT = ["--prompt", "Hi", "--max-tokens", "3", "--seed", "0", "--json"]
-
-
-def read_files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +23,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture
 def hub(folders, tmp_path, monkeypatch):
-    base, adapter = map(read_files, folders)
+    base, adapter = map(files_of, folders)
     with MockHub(base) as server:
         server.replace_real_hub(monkeypatch, tmp_path)
         server.others[ADAPTER] = adapter

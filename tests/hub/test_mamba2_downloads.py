@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support import accuracy, made_tokenizers, pytorch_files, tiny_models
-from support.mock_hub import MockHub
+from support.mock_hub import MockHub, files_of
 
 MAMBA2 = "state-spaces/mamba2-2.7b"
 LENDER = "EleutherAI/gpt-neox-20b"
@@ -15,10 +15,6 @@ N_TOKENS = 277
 TEXT = "My cat wrote all this CUDA code for a new language model and"
 SAMPLING = ["--topp", 0.9, "--temperature", 0.7, "--repetition-penalty", 1.2]
 IDS = {"prompt_token_ids": [9, 8, 7], "seed": 1, "max_tokens": 9}
-
-
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.fixture(scope="module")

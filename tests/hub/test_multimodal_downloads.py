@@ -3,7 +3,7 @@
 import json
 
 from support import tiny_models
-from support.mock_hub import MockHub
+from support.mock_hub import MockHub, files_of
 
 NAME = "someone/multimodal"
 IDS = {"prompt_token_ids": [9, 8, 7], "seed": 1, "max_tokens": 9}
@@ -17,7 +17,7 @@ def test_shards_of_only_vision_stay_on_the_hub(isobatch, tmp_path, monkeypatch):
     needed = {shard for name, shard in shards.items() if "language_model" in name}
     assert needed < set(shards.values())
     with MockHub({}) as hub:
-        hub.others = {NAME: {path.name: path.read_bytes() for path in folder.iterdir()}}
+        hub.others = {NAME: files_of(folder)}
         hub.replace_real_hub(monkeypatch, tmp_path / "home")
         expected = isobatch.answer("generate", folder, [IDS])
         assert isobatch.answer("generate", NAME, [IDS]) == expected

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support import made_tiktoken, made_tokenizers
-from support.mock_hub import MODEL, MockHub
+from support.mock_hub import MODEL, MockHub, files_of
 
 
 @pytest.mark.parametrize("has_json", [False, True])
@@ -17,7 +17,7 @@ def test_only_the_vocabulary_in_use_is_fetched(isobatch, tmp_path, monkeypatch, 
     if has_json:
         made_tokenizers.save(folder, vocab_size=259)
         expected = made_tokenizers.load(folder).encode("fish!").ids
-    files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"config.json": b"{}"}
+    files = files_of(folder) | {"config.json": b"{}"}
 
     names = ["--model", MODEL] if flag == "--model" else ["--model", folder, "--tokenizer", MODEL]
     with MockHub(files) as hub:

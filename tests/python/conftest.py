@@ -15,8 +15,7 @@ def text_model(tmp_path_factory):
     """A tiny random model that any device runs, with a tokenizer and a chat template."""
     folder = tmp_path_factory.mktemp("text_model")
     tiny_models.write_model(folder, "llama3", tiny_models.ROUND, vocab_size=259, eos_token_id=257)
-    template = "{% for message in messages %}<|start|>{{ message.content }}<|end|>{% endfor %}"
-    return made_tokenizers.save(folder, template=template, vocab_size=259)
+    return made_tokenizers.save(folder, template=made_tokenizers.TEMPLATE, vocab_size=259)
 
 
 @pytest.fixture(scope="session")

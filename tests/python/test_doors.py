@@ -4,21 +4,17 @@ import contextlib
 import json
 import random
 import shutil
-import sys
 import time
-from pathlib import Path
 
 import pyarrow
 import pytest
+from served import Server, events
 from transformers import AutoTokenizer
 
 from isobatch import SamplingParams
 from support import made_tokenizers, tiny_models
-from support.llms import open_llm
-from support.recurrent import DEVICE
-
-sys.path.append(str(Path(__file__).parents[2] / "bench"))
-from served import Server, events
+from support.device import DEVICE
+from support.llms import open_llm, saying
 
 FLAGS = ("--device", DEVICE, "--cache-tokens", 4096)
 DATE = "2031-02-03"
@@ -220,9 +216,7 @@ def test_max_tokens_none_runs_to_the_end_of_the_context(llm):
 
 
 def scripted(ids):
-    """Settings under which a model says these tokens, in order."""
-    biases = {token: 1000 - 50 * rank for rank, token in enumerate(ids)}
-    return dict(logit_bias=biases, presence_penalty=2000, max_tokens=len(ids), ignore_eos=True)
+    return saying(ids) | dict(max_tokens=len(ids), ignore_eos=True)
 
 
 @pytest.mark.parametrize(
@@ -273,7 +267,7 @@ def test_keys_that_ask_for_nothing_are_answered(isobatch, model, server):
     assert [chunk["usage"] for chunk in chunks] == [None] * len(chunks)
 
 
-def test_a_result_says_which_date_its_template_was_given(model, llm, server):
+def test_a_result_says_which_date_its_template_was_given(llm, server):
     chat = {"messages": [MESSAGES[0][0]], "chat_template_kwargs": {"dated": True}}
     days = {time.strftime("%Y-%m-%d")}
     answer = server.ask("/v1/chat/completions", chat | {"max_tokens": 1})[1]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from isobatch import SamplingParams
+from support.device import DEVICE
 from support.llms import open_llm
 from support.policies import (
     gradients,
@@ -16,7 +17,6 @@ from support.policies import (
     scatter,
     worst_error,
 )
-from support.recurrent import DEVICE
 from support.tiny_models import LATER_VARIANTS, ROUND, load_reference, write_model
 
 PARAMS = SamplingParams(seed=0, max_tokens=4, ignore_eos=True)

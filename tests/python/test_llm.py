@@ -18,8 +18,8 @@ import torch
 import isobatch as package
 from isobatch import LLM, SamplingParams, _library, _structs
 from isobatch.ops import _structs as ops_structs
+from support.device import DEVICE
 from support.llms import open_llm
-from support.recurrent import DEVICE
 
 FLAGS = ("--device", DEVICE, "--cache-tokens", 4096)
 SEEDED = SamplingParams(seed=3, max_tokens=20, ignore_eos=True)

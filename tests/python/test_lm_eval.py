@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from isobatch import SamplingParams
+from support.device import DEVICE
 from support.llms import open_llm
-from support.recurrent import DEVICE
 
 DOCS = [
     {"question": "Count: " + "one two " * n, "choices": ["three", "a", "four five"], "label": n % 3}

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 from support import made_tokenizers, tiny_models
-from support.llms import open_llm
+from support.llms import open_llm, saying
 
 CONTEXT = 48
 TEMPLATE = """{% for message in messages %}
@@ -165,17 +165,16 @@ def test_a_multimodal_model_has_the_length_of_its_text_part(tmp_path, stated):
     assert ours.max_length == resolve_max_length(AutoConfig.from_pretrained(tmp_path))
 
 
-def saying(model, words):
+def task_saying(model, words):
     """A task's keys under which the model says these tokens, none twice."""
     ids = model.tok_encode(words, add_special_tokens=False)
-    biases = {token: 1000 - 50 * rank for rank, token in enumerate(ids)}
-    return dict(logit_bias=biases, presence_penalty=2000, max_gen_toks=len(ids))
+    return saying(ids) | dict(max_gen_toks=len(ids))
 
 
 @pytest.mark.parametrize("end", ["/", "<|start|>"])
 def test_thinking_is_left_out_and_a_tasks_stops_do_not_end_it(open_pair, end):
     ours, _ = open_pair(think_end_token=end)
-    keys = saying(ours, f"a\nb{end}cd.e") | {"until": ["\n", "."]}
+    keys = task_saying(ours, f"a\nb{end}cd.e") | {"until": ["\n", "."]}
     assert ask(ours, "generate_until", [("x", keys)]) == ["cd"]
 
 
@@ -183,6 +182,6 @@ def test_a_tasks_end_tokens_add_to_the_models_unless_it_ignores_those(open_pair)
     ours, _ = open_pair()
     own_end = ours.llm.detokenize([6])
     (last,) = ours.tok_encode("d", add_special_tokens=False)
-    keys = saying(ours, f"a{own_end}b<|end|>cde") | {"stop_token_ids": [last]}
+    keys = task_saying(ours, f"a{own_end}b<|end|>cde") | {"stop_token_ids": [last]}
     answers = ask(ours, "generate_until", [("x", keys), ("x", keys | {"ignore_eos": True})])
     assert answers == [f"a{own_end}", f"a{own_end}bcd"]

@@ -10,15 +10,8 @@ from torch.nn.functional import silu, softplus
 from isobatch.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
 from isobatch.mamba_ssm import Mamba2, mamba_chunk_scan_combined, selective_state_update
 from support.attention import captured, either_way, noise, run_eagerly_or_from_a_graph, starts
-from support.recurrent import (
-    DEVICE,
-    MixerKernel,
-    assert_same_bits,
-    convolve,
-    ints,
-    recur,
-    relative_error,
-)
+from support.device import DEVICE
+from support.recurrent import MixerKernel, assert_same_bits, convolve, ints, recur, relative_error
 
 TOLERANCE = 4e-3
 MIXER_TOLERANCE = 1e-2

@@ -13,8 +13,9 @@ import torch
 
 from isobatch import ops
 from support.attention import attend, captured, needs_gpu, noise, positions, starts
+from support.device import DEVICE, ON_GPU
 from support.llms import open_llm
-from support.recurrent import DEVICE, ON_GPU, assert_same_bits, gated_norm, ints, relative_error
+from support.recurrent import assert_same_bits, gated_norm, ints, relative_error
 
 BF16_TOLERANCE = 4e-3
 PAGE = 16

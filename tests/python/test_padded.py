@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+from support.device import DEVICE, ON_GPU
 from support.llms import FAMILIES, open_llm
-from support.recurrent import DEVICE, ON_GPU, assert_same_bits
+from support.recurrent import assert_same_bits
 from support.tiny_models import load_reference
 
 # The pad id, 0, is also a real token.

@@ -12,6 +12,7 @@ import transformers
 from isobatch import SamplingParams
 from isobatch.training import Policy, _head
 from support import tiny_models
+from support.device import DEVICE
 from support.llms import FAMILIES, open_llm
 from support.policies import (
     gradients,
@@ -22,7 +23,6 @@ from support.policies import (
     scatter,
     worst_error,
 )
-from support.recurrent import DEVICE
 
 TRAINED = [family for family in FAMILIES if not family.startswith("ouro")]
 needs_f32 = pytest.mark.skipif(DEVICE != "cpu", reason="only the CPU has f32")

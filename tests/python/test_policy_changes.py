@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support import tiny_models
+from support.device import DEVICE
 from support.policies import (
     gradients,
     open_policy,
@@ -15,7 +16,6 @@ from support.policies import (
     scatter,
     worst_error,
 )
-from support.recurrent import DEVICE
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_other_adapters_in_the_backward_pass_are_refused(model, batch):
             second.sum().backward()
 
 
-def test_a_block_that_is_removed_later_is_refused(model, batch):
+def test_a_block_that_is_removed_later_is_refused(model):
     with open_policy(model) as policy:
         del model.model.layers[-1]
         with pytest.raises(RuntimeError, match="make a new Policy"):
@@ -99,7 +99,7 @@ def test_a_change_during_sleep_arrives(model, batch, level):
         assert torch.equal(found, fresh.logprobs(*batch))
 
 
-def test_a_dropped_policy_is_freed_without_the_collector(model, batch):
+def test_a_dropped_policy_is_freed_without_the_collector(model):
     gc.disable()
     try:
         policy = open_policy(model)

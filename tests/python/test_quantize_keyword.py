@@ -1,22 +1,16 @@
 """LLM(quantize=...), with updates and sleep."""
 
-import os
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from isobatch import LLM, SamplingParams
+from isobatch import LLM
 from isobatch.training import Policy
+from support.device import DEVICE
+from support.llms import outcome
 from support.tiny_models import ROUND, load_reference, write_model
-
-DEVICE = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
-
-
-def outcome(llm):
-    sample = llm.generate([[3, 4, 5]], SamplingParams(seed=1, max_tokens=4))[0]
-    return llm.fingerprint, sample.token_ids, sample.logprobs
 
 
 @pytest.mark.parametrize(

@@ -3,31 +3,26 @@
 import json
 import pickle
 import random
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from served import Server, events
 
 from isobatch import SamplingParams
 from support import made_tokenizers, tiny_models
-from support.llms import open_llm
-from support.recurrent import DEVICE
-
-sys.path.append(str(Path(__file__).parents[2] / "bench"))
-from served import Server, events
+from support.device import DEVICE
+from support.llms import open_llm, saying
 
 FLAGS = ("--device", DEVICE, "--cache-tokens", 4096)
-TEMPLATE = "{% for message in messages %}<|start|>{{ message.content }}<|end|>{% endfor %}"
 MESSAGES = [{"role": "user", "content": "the fish"}]
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keys")
-    made_tokenizers.save(folder, template=TEMPLATE, vocab_size=600)
+    made_tokenizers.save(folder, template=made_tokenizers.TEMPLATE, vocab_size=600)
     size = made_tokenizers.load(folder).get_vocab_size()
     end = made_tokenizers.load(folder).token_to_id("<|end|>")
     tiny_models.write_model(folder, "llama3", tiny_models.ROUND, vocab_size=size, eos_token_id=end)
@@ -116,12 +111,6 @@ def test_bans_do_not_depend_on_neighbours(llm):
     assert together[::16] == [llm.generate([5], params)[0] for params in each[::16]]
 
 
-def saying(ids):
-    """Settings under which a model says these tokens, in order."""
-    biases = {token: 1000 - 50 * rank for rank, token in enumerate(ids)}
-    return dict(logit_bias=biases, presence_penalty=2000, max_tokens=len(ids))
-
-
 SHOWN, KEPT = dict(skip_special_tokens=False), dict(include_stop_str_in_output=True)
 
 
@@ -151,7 +140,7 @@ def test_the_text_ends_as_in_vllm(llm, server, tokenizer, keys, text, n_tokens, 
     if "stop_token_ids" in keys:
         keys = keys | {"stop_token_ids": encode(tokenizer, reason)}
         (reason,) = keys["stop_token_ids"]
-    keys = keys | saying(ids)
+    keys = keys | saying(ids) | dict(max_tokens=len(ids))
     (result,) = llm.generate("x", SamplingParams(**keys))
     assert (result.text, result.token_ids, result.stop_reason) == (text, ids[:n_tokens], reason)
     pieces = list(llm.stream("x", SamplingParams(**keys)))

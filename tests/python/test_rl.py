@@ -12,8 +12,8 @@ import torch
 
 from isobatch import SamplingParams
 from support.attention import needs_gpu
+from support.device import DEVICE
 from support.llms import FAMILIES, open_llm
-from support.recurrent import DEVICE
 from support.tiny_models import ROUND, VARIANTS, load_reference, write_model
 
 # Long enough for the prefix cache, and for a snapshot of a recurrent state.

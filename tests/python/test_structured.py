@@ -3,19 +3,15 @@
 import copy
 import json
 import re
-import sys
-from pathlib import Path
 
 import openai
 import pytest
+from served import Server
 
 from isobatch import SamplingParams, StructuredOutputsParams
 from support import made_pieces, made_tokenizers, rules, tiny_models
+from support.device import DEVICE
 from support.llms import open_llm
-from support.recurrent import DEVICE
-
-sys.path.append(str(Path(__file__).parents[2] / "bench"))
-from served import Server
 
 FLAGS = ("--device", DEVICE, "--cache-tokens", 4096)
 TEMPLATE = (

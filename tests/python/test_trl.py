@@ -5,7 +5,7 @@ import re
 import pytest
 
 from support import tiny_models
-from support.recurrent import DEVICE
+from support.device import DEVICE
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
 

@@ -3,15 +3,11 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from isobatch import LLM, SamplingParams
+from isobatch import LLM
 from support import tiny_models
+from support.llms import outcome
 
 FAMILIES = {model_type: name for name, (model_type, *_) in tiny_models.VARIANTS.items()}
-
-
-def outcome(llm):
-    sample = llm.generate([[3, 4, 5]], SamplingParams(seed=1, max_tokens=4))[0]
-    return llm.fingerprint, sample.token_ids, sample.logprobs
 
 
 @pytest.mark.filterwarnings("ignore:running without a tokenizer", "ignore:the override of")

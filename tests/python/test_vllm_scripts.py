@@ -10,8 +10,8 @@ import types
 import pytest
 
 from isobatch import LLM, SamplingParams, TokensPrompt, _keywords
+from support.device import DEVICE
 from support.llms import open_llm
-from support.recurrent import DEVICE
 
 SHORT = SamplingParams(max_tokens=8, ignore_eos=True)
 SEEDED = dataclasses.replace(SHORT, seed=3)

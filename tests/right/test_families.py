@@ -1,6 +1,5 @@
 """Small random models of every family against transformers."""
 
-import os
 import shutil
 
 import pytest
@@ -8,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support import accuracy, choices
+from support.device import DEVICE
 from support.tiny_models import (
     LLAMA3_ROPE,
     ODD,
@@ -19,7 +19,6 @@ from support.tiny_models import (
     write_model,
 )
 
-DEVICE = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
 TEXTS = accuracy.random_texts(ODD["vocab_size"])
 CHOOSING = ("qwen3-moe", "qwen3-moe-mixed", "deepseek-v3", "moonlight", "ouro-gated")
 CHOOSING += (

@@ -52,8 +52,8 @@ def rewrite(folder, change):
     save_file(new, folder / "model.safetensors")
 
 
-def with_keys(remove=(), **keys):
-    return lambda folder: edit_json(folder / "config.json", remove, **keys)
+def with_keys(**keys):
+    return lambda folder: edit_json(folder / "config.json", **keys)
 
 
 def with_tensors(pattern, change):

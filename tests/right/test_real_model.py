@@ -1,6 +1,5 @@
 """SmolLM2-135M-Instruct, GPT-2 and Pythia against transformers."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -8,6 +7,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from support import accuracy
+from support.device import DEVICE
 
 PASSAGES = [
     "The capital of France is",
@@ -33,8 +33,7 @@ def test_64_greedy_tokens_are_equal(isobatch, real_model, texts, index):
 
 
 def test_bf16_errs_no_more_than_transformers(isobatch, real_model, texts):
-    device = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
-    accuracy.assert_bf16_no_worse_than_transformers(isobatch, real_model, texts, device)
+    accuracy.assert_bf16_no_worse_than_transformers(isobatch, real_model, texts, DEVICE)
 
 
 @pytest.mark.slow
@@ -47,5 +46,4 @@ def test_another_real_model_matches_transformers(isobatch, name):
     texts = AutoTokenizer.from_pretrained(folder)(PASSAGES[:2]).input_ids
     accuracy.assert_f32_matches(isobatch, folder, texts)
     accuracy.assert_greedy_tokens_match(isobatch, folder, texts[1], n_tokens=16)
-    device = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
-    accuracy.assert_bf16_no_worse_than_transformers(isobatch, folder, texts, device)
+    accuracy.assert_bf16_no_worse_than_transformers(isobatch, folder, texts, DEVICE)

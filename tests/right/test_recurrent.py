@@ -3,9 +3,8 @@
 import pytest
 import torch
 
+from support.device import DEVICE, ON_GPU
 from support.recurrent import (
-    DEVICE,
-    ON_GPU,
     ConvKernel,
     DeltaKernel,
     MixerKernel,

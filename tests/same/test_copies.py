@@ -9,11 +9,12 @@ import random
 
 import pytest
 
+from support.device import DEVICE
 from support.tiny_models import ROUND, write_model
 
 pytestmark = pytest.mark.heavy
 
-DEVICE = ("--device", os.environ.get("ISOBATCH_TEST_DEVICE", "cpu"))
+ON_DEVICE = ("--device", DEVICE)
 LIMITS = [
     (),
     ("--max-batch", 7, "--no-prefix-cache"),
@@ -38,7 +39,7 @@ def test_a_thousand_copies_give_one_completion(isobatch, model, sampler):
     rng = random.Random(0)
     prompt = rng.choices(range(1000), k=20)
     copy = {"id": "copy", "prompt_token_ids": prompt, "max_tokens": 16, **sampler}
-    flags = (*DEVICE, "--digest", "--ignore-eos")
+    flags = (*ON_DEVICE, "--digest", "--ignore-eos")
     (alone,) = isobatch.answer("generate", model, [copy], *flags)
 
     completions = []
@@ -69,7 +70,7 @@ def assert_scores_equal(isobatch, model, requests, results):
         for request, result in zip(requests, results, strict=True)
     ]
     for scored, result in zip(
-        isobatch.answer("score", model, texts, *DEVICE), results, strict=True
+        isobatch.answer("score", model, texts, *ON_DEVICE), results, strict=True
     ):
         completion = scored["logprobs"][scored["prompt_tokens"] :]
         assert json.dumps(completion) == json.dumps(result["logprobs"])

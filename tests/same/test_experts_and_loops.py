@@ -1,6 +1,5 @@
 """Whole models with experts, a latent or passes, on the device $ISOBATCH_TEST_DEVICE."""
 
-import os
 import shutil
 
 import pytest
@@ -8,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support import accuracy, made_tokenizers
+from support.device import DEVICE
 from support.tiny_models import ODD, ROUND, edit_json, write_model
 
-DEVICE = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
 SIZES = ODD if DEVICE == "cpu" else ROUND
 
 

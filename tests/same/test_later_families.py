@@ -1,12 +1,10 @@
 """verify on each of the later families, on the device $ISOBATCH_TEST_DEVICE."""
 
-import os
-
 import pytest
 
+from support.device import DEVICE
 from support.tiny_models import LATER_VARIANTS, ODD, ROUND, write_model
 
-DEVICE = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
 # Between them these use every operation. The others are slow only together.
 QUICK = (
     "gemma4-shared",

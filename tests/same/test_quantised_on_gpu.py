@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from support import made_gguf, made_packed, tiny_models
+from support.device import DEVICE
 from support.llms import open_llm
 from support.packed_formats import FORMATS, SIZES
-from support.recurrent import DEVICE
 
 pytestmark = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 

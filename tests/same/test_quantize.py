@@ -1,6 +1,5 @@
 """--quantize, against the gguf package's and PyTorch's own rounding, on $ISOBATCH_TEST_DEVICE."""
 
-import os
 import shutil
 
 import gguf
@@ -9,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support import accuracy
+from support.device import DEVICE
 from support.tiny_models import LATER_VARIANTS, ODD, ROUND, VARIANTS, write_model
 
-DEVICE = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
 TEXTS = accuracy.random_texts(ROUND["vocab_size"], [40])
 
 

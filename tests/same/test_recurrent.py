@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from isobatch.ops import Batch
+from support.device import DEVICE, ON_GPU
 from support.recurrent import (
-    DEVICE,
-    ON_GPU,
     MixerKernel,
     ScanKernel,
     assert_same_bits,

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from support.recurrent import DEVICE, ON_GPU
+from support.device import DEVICE, ON_GPU
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 

@@ -158,8 +158,7 @@ def write_source(folder):
     """A chat model to pack, as small as can be."""
     sizes = dict(vocab_size=320, hidden_size=64, intermediate_size=128, num_hidden_layers=1)
     write_model(folder, "llama3", ROUND, num_attention_heads=2, **sizes)
-    template = "{% for message in messages %}<|start|>{{ message.content }}<|end|>{% endfor %}"
-    return made_tokenizers.save(folder, template=template, vocab_size=259)
+    return made_tokenizers.save(folder, template=made_tokenizers.TEMPLATE, vocab_size=259)
 
 
 def rewrite(folder, change):

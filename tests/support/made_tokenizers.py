@@ -17,6 +17,7 @@ from tokenizers import (
 )
 from tokenizers import pre_tokenizers as pre
 
+TEMPLATE = "{% for message in messages %}<|start|>{{ message.content }}<|end|>{% endfor %}"
 CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 SYMBOLS = r"| ?[^\s\p{L}\p{N}]+[\r\n]*"

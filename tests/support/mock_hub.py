@@ -12,6 +12,10 @@ MODEL = "owner/model"
 PAGE_ENTRIES = 4
 
 
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
 def describe(name, data):
     oid = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
     entry = {"type": "file", "path": name, "size": len(data), "oid": oid}

@@ -6,7 +6,7 @@ import torch
 
 from isobatch import SamplingParams
 from isobatch.training import Policy
-from support.recurrent import DEVICE
+from support.device import DEVICE
 
 
 def open_policy(model, **options):

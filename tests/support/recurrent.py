@@ -4,16 +4,13 @@ A kernel's input is one matrix with a row a token, so that its parts are strided
 """
 
 import itertools
-import os
 
 import pytest
 import torch
 import torch.nn.functional as functional
 
 from isobatch import ops
-
-DEVICE = os.environ.get("ISOBATCH_TEST_DEVICE", "cpu")
-ON_GPU = DEVICE != "cpu"
+from support.device import DEVICE, ON_GPU
 
 
 def ints(values):

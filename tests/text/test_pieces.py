@@ -2,20 +2,13 @@
 
 import json
 import random
-from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from support import made_pieces as made
-from support import tiny_models
-
-PUBLISHED = Path(__file__).resolve().parents[3] / "shared/published"
-
-
-def load(folder):
-    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+from support import made_tokenizers, tiny_models
+from support.published import PUBLISHED
 
 
 def tokenize(isobatch, folder, texts):
@@ -34,7 +27,7 @@ def assert_as_transformers(isobatch, folder, texts):
 @pytest.mark.parametrize("adds_bos", [True, False])
 def test_random_text_gets_the_same_ids_and_comes_back_alike(isobatch, tmp_path, layout, adds_bos):
     edit = None if adds_bos else lambda file: file.pop("post_processor")
-    reference = load(made.save(tmp_path, layout, edit))
+    reference = made_tokenizers.load(made.save(tmp_path, layout, edit))
     texts = made.random_texts(1, 1000)
     for text, got in zip(texts, tokenize(isobatch, tmp_path, texts), strict=True):
         ids = reference.encode(text).ids
@@ -70,7 +63,7 @@ def test_a_published_tokenizer_gives_transformers_ids(isobatch, name):
 
 
 def test_a_completion_keeps_its_first_space_and_joins_its_bytes(isobatch, tmp_path):
-    reference = load(made.save(tmp_path, "llama2"))
+    reference = made_tokenizers.load(made.save(tmp_path, "llama2"))
     tiny_models.write_model(tmp_path, "llama3", vocab_size=reference.get_vocab_size())
     space, euro = reference.token_to_id(made.MARK), [3 + byte for byte in "\u20ac".encode()]
     rng = random.Random(0)
