@@ -55,7 +55,7 @@ def refuse_unless(name: str, value: object, *neutral: object) -> None:
 
 def check_quantization(model: Model, name: str | None) -> None:
     """vLLM's name for how the weights are stored, which may end in that of a kernel."""
-    stored = model.config.get("quantization_config", {}).get("quant_method")
+    stored = (model.config.get("quantization_config") or {}).get("quant_method")
     if os.path.isfile(model.folder or ""):
         stored = "gguf"
     if name is not None and name.removesuffix("_marlin").removesuffix("_fp4") != stored:

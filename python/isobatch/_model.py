@@ -100,6 +100,7 @@ class Model:
         self._tokenizer = c_void_p(function("model_tokenizer", c_void_p)(self.pointer))
         if self.info.notice:
             self.notices.append(self.info.notice.decode(errors="replace"))
+        # An override of None stays: to generate_padded it means "off", not "the default".
         self.config = self._read_config() | dict(overrides or {})
         self.settings = self._read_settings()
         if options.no_sampling_defaults:

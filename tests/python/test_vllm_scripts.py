@@ -12,6 +12,7 @@ import pytest
 from isobatch import LLM, SamplingParams, TokensPrompt, _keywords
 from support.device import DEVICE
 from support.llms import open_llm
+from support.tiny_models import edit_json
 
 SHORT = SamplingParams(max_tokens=8, ignore_eos=True)
 SEEDED = dataclasses.replace(SHORT, seed=3)
@@ -58,6 +59,14 @@ def test_the_usual_keywords_change_no_result(text_model, llm):
 def test_what_cannot_be_done_is_refused_by_name(text_model, keywords, kind):
     with pytest.raises(kind, match=next(iter(keywords))):
         open_llm(text_model, **keywords)
+
+
+def test_an_override_may_take_away_the_quantization_config(llm, text_model, tmp_path):
+    folder = shutil.copytree(text_model, tmp_path / "model")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    with open_llm(folder, hf_overrides={"quantization_config": None}) as plain:
+        (result,) = plain.generate("Hello", SEEDED)
+    assert result.logprobs == llm.generate("Hello", SEEDED)[0].logprobs
 
 
 def test_a_revision_joins_a_hub_id():
