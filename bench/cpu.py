@@ -13,7 +13,6 @@ import os
 import resource
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -28,10 +27,9 @@ import llama_runner
 import llama_settings
 from cpu_limits import Bandwidth, product_rate
 from families import read_family
-from report import note, print_table, ratios, spread
+from report import note, print_table, ratios, spread, take_turns
 from workloads import Workload, make_workloads
 
-SETTLING_SECONDS = 0.1  # for the last engine's threads to stop spinning
 MAX_LOGPROB_GAP = 0.25  # on average, between two engines that run the same model
 TITLES = ["Tokens a second", "isobatch", "llama.cpp", "Speed", "Its Q8_0", "Also"]
 
@@ -71,15 +69,6 @@ def apart(call: Callable[[], Result]) -> Callable[[], Result]:
             return thread.submit(call).result()
 
     return run
-
-
-def take_turns(rounds: int, *contestants: Callable[[], float]) -> list[list[float]]:
-    results: list[list[float]] = [[] for _ in contestants]
-    for _ in range(rounds):
-        for contestant, figures in zip(contestants, results, strict=True):
-            time.sleep(SETTLING_SECONDS)
-            figures.append(contestant())
-    return results
 
 
 @dataclass

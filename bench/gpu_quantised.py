@@ -15,15 +15,15 @@ from pathlib import Path
 
 import isobatch_runner
 import torch
+from gpu import PROMPTS
 from graph_timer import Timer
-from report import print_table, ratios, spread
+from report import print_table, ratios, spread, take_turns
 from workloads import make_even_workload
 
 SCHEMES = ["q8_0", "fp8", "q4_0", "mxfp4"]
 DECODED = [1, 32]
 SWEPT = [1, 8, 16, 32, 64, 128, 256]
 CONTEXT = 128
-PROMPTS = (16, 512)
 STEPS = 16
 GROUP = 128
 LAYERS = 4  # more than the L2 cache holds
@@ -62,9 +62,8 @@ def clock_products(
     return lambda: (share * layers.microseconds() + head.microseconds()) / 1e3
 
 
-def take_turns(clocks: dict[str, Clock], rounds: int) -> list[list[str]]:
-    turns = [[clock() for clock in clocks.values()] for _ in range(1 + rounds)][1:]
-    times = list(zip(*turns, strict=True))
+def race(clocks: dict[str, Clock], rounds: int) -> list[list[str]]:
+    times = [own[1:] for own in take_turns(1 + rounds, *clocks.values())]
     return [
         [name, spread(own, 2), spread(ratios(times[0], own), 2, "x")]
         for name, own in zip(clocks, times, strict=True)
@@ -94,7 +93,7 @@ def time_job(
     n_rows = n_seqs * n_tokens if prefills else n_seqs
     clocks["PyTorch's FP8 products"] = clock_products(make_fp8, config, n_seqs, n_rows)
     clocks["PyTorch's int4 products"] = clock_products(make_int4, config, n_seqs, n_rows)
-    rows = take_turns(clocks, rounds)
+    rows = race(clocks, rounds)
     for runner in runners:
         runner.close()
     return [[f"{'prefill' if prefills else 'decode'}, {workload.name}", *row] for row in rows]

@@ -25,8 +25,8 @@ import llama_runner
 import llama_settings
 import numpy as np
 import random_blocks
-from cpu import apart, describe_memory, take_turns
-from report import note, print_table, ratios, spread
+from cpu import apart, describe_memory
+from report import note, print_table, ratios, spread, take_turns
 from workloads import Workload, make_workloads
 
 WORKLOADS = ["prefill", "decode", "ragged", "start"]

@@ -1,12 +1,24 @@
-"""Figures with their spread, in Markdown tables."""
+"""Figures taken in turns, with their spread, in Markdown tables."""
 
 import statistics
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+
+SETTLING_SECONDS = 0.1  # for the last engine's threads to stop spinning
 
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def take_turns(rounds: int, *contestants: Callable[[], float]) -> list[list[float]]:
+    results: list[list[float]] = [[] for _ in contestants]
+    for _ in range(rounds):
+        for contestant, figures in zip(contestants, results, strict=True):
+            time.sleep(SETTLING_SECONDS)
+            figures.append(contestant())
+    return results
 
 
 def spread(values: Sequence[float], digits: int, unit: str = "") -> str:

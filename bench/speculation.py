@@ -1,7 +1,7 @@
 """Times speculative decoding against `speculate="off"`, and checks that the results are equal.
 
     python bench/speculation.py [--model M] [--draft-model M] [--only NAME...]
-    python bench/speculation.py --device cuda --model SHAPE_FOLDER...
+    python bench/speculation.py --device cuda --model SHAPE_FOLDER... [--draft-model SHAPE]
 
 The first runs a real model on real tasks. The second needs only each config.json. It times a step
 that checks four drafts against a plain one, and sweeps the batch size. Its weights are random, so
@@ -147,22 +147,31 @@ class Run:
         return outputs
 
 
+def race(
+    engines: list[Engine], asked: Sequence[Request], on_gpu: bool, backwards: bool
+) -> list[Run]:
+    """A GPU slows as it warms, so neither engine is always the last."""
+    runs = {}
+    for engine in engines[::-1] if backwards else engines:
+        runs[engine] = Run(engine, asked)
+        if on_gpu:  # it runs ahead, so a run that paused would get a step for nothing
+            runs[engine].advance()
+    while engines[0].busy:
+        for run in runs.values():
+            run.advance(TURN_TOKENS)
+    return [runs[engine] for engine in engines]
+
+
 def compare(model: Model, draft: Model | None, asked: Sequence[Request], rounds: int) -> list[str]:
     n_tokens = sum(len(one.prompt) + one.settings.max_tokens + 64 for one in asked)
     on_gpu = model.info.device != b"cpu"
     rates, speeds, steps, n_drafted, n_accepted = [], [], [], 0, 0
-    for _ in range(rounds):
+    for turn in range(rounds):
         modes = SPECULATE_OFF, SPECULATE_AUTO
         engines = [create_engine(model, mode, n_tokens, draft) for mode in modes]
         for engine in engines if on_gpu else []:
             Run(engine, asked).finish()  # captures the graphs
-        off = Run(engines[0], asked)
-        if on_gpu:  # it runs ahead, so a run that paused would get a step for nothing
-            off.advance()
-        auto = Run(engines[1], asked)
-        while off.engine.busy:
-            off.advance(TURN_TOKENS)
-            auto.advance(TURN_TOKENS)
+        off, auto = race(engines, asked, on_gpu, backwards=turn % 2 == 1)
         outputs = off.finish()
         if auto.finish() != outputs:
             raise SystemExit("speculation changed a result")
@@ -222,6 +231,7 @@ def time_checking(model: Model) -> list[str]:
 def time_shapes(flags: argparse.Namespace) -> None:
     steps = [["Shape", "Plain step, ms", "With 4 drafts", "Time"]]
     sweep = [["Shape", "Sequences", "Tokens allowed", *COLUMNS]]
+    draft = open_model(flags.draft_model, flags.device, True) if flags.draft_model else None
     for name in flags.model:
         model = open_model(name, flags.device, True)
         steps.append([Path(name).name, *time_checking(model)])
@@ -229,7 +239,7 @@ def time_shapes(flags: argparse.Namespace) -> None:
             for n_allowed in flags.allowed:
                 allowed = list(range(100, 100 + n_allowed)) or None
                 asked = made_up(model, n_seqs, allowed_token_ids=allowed)
-                figures = compare(model, None, asked, flags.rounds)
+                figures = compare(model, draft, asked, flags.rounds)
                 sweep.append([Path(name).name, str(n_seqs), str(n_allowed or "all"), *figures])
         del model, asked
     print_table(steps)
@@ -248,7 +258,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=TASKS, metavar="NAME")
     parser.add_argument("--sequences", nargs="+", type=int, default=[1, 16, 64])
     parser.add_argument("--allowed", nargs="+", type=int, default=[0, 4], help="0 is all")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=4)
     flags = parser.parse_args()
     is_random = flags.random_weights or flags.device != "cpu"
     (time_shapes if is_random else time_tasks)(flags)

@@ -6,9 +6,9 @@ It runs `isobatch generate --overwrite` under strace, which stops the job only f
 Put FILE on the disk that you want to measure.
 """
 
+import argparse
 import re
 import subprocess
-import sys
 import tempfile
 import time
 
@@ -18,7 +18,15 @@ from isobatch._library import native_folder
 
 
 def main() -> None:
-    job = [str(native_folder() / "isobatch"), "generate", "--overwrite", "--quiet", *sys.argv[1:]]
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--output", required=True)
+    own, others = parser.parse_known_args()
+    job = [str(native_folder() / "isobatch"), "generate", "--overwrite", "--quiet"]
+    job += ["--output", own.output, *others]
     with tempfile.NamedTemporaryFile("r") as log:
         tracer = ["strace", "-f", "--seccomp-bpf", "-T", "-e", "fsync,fdatasync", "-o", log.name]
         start = time.monotonic()
