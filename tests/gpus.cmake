@@ -15,10 +15,10 @@ isb_wrap_cuda(failing_gpu ${get_properties} cudaGetDeviceCount cudaDriverGetVers
 isb_wrap_cuda(lesser_gpu ${get_properties} cudaDeviceGetAttribute cudaMemPoolCreate
               cudaFuncSetAttribute)
 
-# The tests that hold a GPU's digests, run as other GPUs would run them. Only with a GPU:
-# ctest -C gpu -L other_gpus.
+# The tests that hold a GPU's digests, and two that reach other attention kernels with fewer
+# multiprocessors, run as other GPUs would run them. Only with a GPU: ctest -C gpu -L other_gpus.
 function(isb_test_as gpu)
-    foreach(program same_schedules same_ops_digests)
+    foreach(program same_schedules same_ops_digests same_views same_windows)
         add_test(NAME ${program}_${gpu} COMMAND ${program} CONFIGURATIONS gpu)
         set_tests_properties(${program}_${gpu} PROPERTIES LABELS other_gpus
             ENVIRONMENT "ISOBATCH_TEST_DEVICE=cuda;${ARGN}"

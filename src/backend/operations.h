@@ -94,7 +94,7 @@ typedef struct isb_projection {
     const isb_matrix *matrix;
     const float *bias; /* device, one per row of the matrix; or NULL */
     isb_epilogue epilogue;
-    void *output;
+    void *output; /* apart from the input */
     /* Values from one row to the next; 0 if rows are dense. What lies between rows is left alone,
      * so several matrices can fill one row. Off the host, rows start at multiples of 16 bytes;
      * with ISB_STORE_F32 only the first output row must. */

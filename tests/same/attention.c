@@ -73,6 +73,27 @@ static void long_sequences_decode_as_they_prefill(void **state)
     rig_close(&rig);
 }
 
+/* More segments than a GPU has multiprocessors. The last case has so many that its shorter
+ * sequences are not split. Some sequences pass the end of a block or of a segment. */
+static void many_sequences_decode_as_they_prefill(void **state)
+{
+    (void)state;
+    if (rig_is_cpu())
+        skip();
+    static const isb_heads heads[] = {
+        {32, 8, 128, 0, 0}, {72, 6, 128, 0, 0}, {16, 8, 256, 0, 512}, {64, 64, 64, 0, 0}};
+    test_rig rig = rig_open(NULL, ISB_BF16, 0);
+    for (size_t i = 0; i < ISB_COUNT(heads); i++) {
+        attention_case c = attention_make(
+            (attention_spec){heads[i], i % 2, true, {2600, 515, 130, 1027, 7, 600, 2050, 1700}});
+        float *expected = attention_run(&rig, &c, alone);
+        expect_same(&rig, &c, expected, (attention_schedule){.n_decoded = 6, .poisoned = true});
+        free(expected);
+        attention_free(&c);
+    }
+    rig_close(&rig);
+}
+
 static void huge_scores_decode_as_they_prefill(void **state)
 {
     (void)state;
@@ -183,11 +204,12 @@ static void a_latent_that_is_not_finite_spoils_no_earlier_token(void **state)
     attention_free(&c);
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(neighbours_slicing_pages_and_nan_change_nothing),
         cmocka_unit_test(long_sequences_decode_as_they_prefill),
+        cmocka_unit_test(many_sequences_decode_as_they_prefill),
         cmocka_unit_test(huge_scores_decode_as_they_prefill),
         cmocka_unit_test(pages_past_4_gib_work_like_the_first),
         cmocka_unit_test(a_sequence_may_read_a_page_in_the_step_that_fills_it),
@@ -195,5 +217,7 @@ int main(void)
         cmocka_unit_test(a_token_that_is_not_finite_spoils_no_earlier_one),
         cmocka_unit_test(a_latent_that_is_not_finite_spoils_no_earlier_token),
     };
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

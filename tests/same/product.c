@@ -53,6 +53,8 @@ static void neighbours_and_nan_padding_change_nothing(void **state)
                                                  form != PRODUCT_ADD_F32, form == PRODUCT_STORE});
         check_stretches(&rig,
                         (product_spec){130, 259, 64, ISB_BF16, PRODUCT_STORE_F32, true, false});
+        /* A GPU norms these in three ways, by the number of rows. */
+        check_stretches(&rig, (product_spec){600, 64, 1856, ISB_BF16, PRODUCT_STORE, true, false});
         rig_close(&rig);
     }
 }

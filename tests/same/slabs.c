@@ -99,6 +99,8 @@ static void so_has_every_epilogue_tiling_and_mixture(void **state)
          ISB_ENCODING_Q6_K,
          ISB_ENCODING_Q6_K},
         {{60, 20000, 320, .form = PRODUCT_RELU2}, ISB_ENCODING_MXFP4, ISB_ENCODING_MXFP4},
+        {{60, 6000, 1088, .form = PRODUCT_STORE, true}, ISB_ENCODING_Q5_1, ISB_ENCODING_Q5_1},
+        {{9, 36000, 320, .form = PRODUCT_STORE_F32, true}, ISB_ENCODING_Q4_0, ISB_ENCODING_Q4_0},
         {{300, 72, 16384, .form = PRODUCT_STORE}, ISB_ENCODING_Q8_0, ISB_ENCODING_Q8_0},
         {{60, 216, 512, .form = PRODUCT_STORE, true, true}, ISB_ENCODING_Q4_K, ISB_ENCODING_Q6_K},
         {{60, 216, 512, .form = PRODUCT_ADD_F32}, ISB_ENCODING_F16, ISB_ENCODING_Q5_0},
@@ -274,36 +276,45 @@ static void so_have_experts_that_the_device_rounded(void **state)
     rig_close(&rig);
 }
 
+static void compare_repeatedly(test_rig *rig, product_spec spec, isb_encoding encoding)
+{
+    enum {
+        N_ROUNDS = 6
+    };
+    const int32_t counts[] = {spec.n_rows, 1024, 512, 256, 128, 64, 32, 8};
+    product_case c = product_make(spec);
+    c.shape.encoding = encoding;
+    isb_matrix matrix = allocate_matrix(rig, c.shape);
+    isb_matrix widened = allocate_matrix(rig, in_bf16(c.shape));
+    RIG_OK(rig->ops->matrix_randomize(rig->device, &matrix, 1, 0.1F, &err));
+    write_values(rig, &widened, round_on_host(c.shape, 1, 0.1F));
+    float *expected = product_run(rig, &c, &widened, 0, spec.n_rows, 0);
+    for (size_t turn = 0; turn < N_ROUNDS * ISB_COUNT(counts); turn++) {
+        int32_t n_rows = counts[turn % ISB_COUNT(counts)];
+        float *actual = product_run(rig, &c, &matrix, 0, n_rows, 0);
+        if (!same_bits(expected, actual, (size_t)n_rows, (size_t)spec.n_outputs))
+            fail_msg("%s, %d rows", isb_describe_encoding(encoding).name, n_rows);
+        free(actual);
+    }
+    free(expected);
+    product_free(&c);
+    rig_rewind(rig, 0);
+}
+
 /* Races between the loading and the summing warps show only while the GPU is full. */
 static void a_full_gpu_gives_the_same_sums_every_time(void **state)
 {
     (void)state;
-    enum {
-        N_INPUTS = 1152,
-        N_ROWS = 2048,
-        N_ROUNDS = 6
+    static const product_spec specs[] = {
+        /* One team's many additions to memory hold up the other's loads from a stage. */
+        {3600, 8192, 1024, .form = PRODUCT_ADD_F32},
+        {3600, 6912, 1152, .form = PRODUCT_SWIGLU},
     };
-    static const isb_encoding encodings[] = {ISB_ENCODING_Q8_0, ISB_ENCODING_Q4_0};
-    static const int32_t counts[] = {N_ROWS, 256, 128, 64, 32, 8};
     test_rig rig = rig_open(NULL, ISB_BF16, 0);
-    product_case c = product_make((product_spec){N_ROWS, 16384, N_INPUTS, .form = PRODUCT_STORE});
-    for (size_t i = 0; i < ISB_COUNT(encodings); i++) {
-        c.shape.encoding = encodings[i];
-        isb_matrix matrix = allocate_matrix(&rig, c.shape);
-        isb_matrix widened = allocate_matrix(&rig, in_bf16(c.shape));
-        RIG_OK(rig.ops->matrix_randomize(rig.device, &matrix, i, 0.1F, &err));
-        write_values(&rig, &widened, round_on_host(c.shape, i, 0.1F));
-        float *expected = product_run(&rig, &c, &widened, 0, N_ROWS, 0);
-        for (size_t turn = 0; turn < N_ROUNDS * ISB_COUNT(counts); turn++) {
-            int32_t n_rows = counts[turn % ISB_COUNT(counts)];
-            float *actual = product_run(&rig, &c, &matrix, 0, n_rows, 0);
-            if (!same_bits(expected, actual, (size_t)n_rows, (size_t)c.spec.n_outputs))
-                fail_msg("%s, %d rows", isb_describe_encoding(encodings[i]).name, n_rows);
-            free(actual);
-        }
-        free(expected);
+    for (size_t i = 0; i < ISB_COUNT(specs); i++) {
+        compare_repeatedly(&rig, specs[i], ISB_ENCODING_Q8_0);
+        compare_repeatedly(&rig, specs[i], ISB_ENCODING_Q4_0);
     }
-    product_free(&c);
     rig_close(&rig);
 }
 

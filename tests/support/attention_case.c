@@ -152,7 +152,8 @@ static planned_step plan_step(const attention_case *c, attention_schedule *sched
         if (schedule->seed)
             n_tokens =
                 random_below(&schedule->seed, 3) ? random_below(&schedule->seed, n_tokens) : 1;
-        n_tokens = ISB_MIN(n_tokens, c->spec.lengths[seq] - n_done[seq]);
+        int32_t n_left = c->spec.lengths[seq] - n_done[seq];
+        n_tokens = ISB_MIN(n_tokens, ISB_MAX(n_left - schedule->n_decoded, n_left > 0));
         if (n_tokens == 0 || (seq == 1 && n_done[0] < schedule->n_shared))
             continue;
         int32_t slot = plan.n_seqs++;

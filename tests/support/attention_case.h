@@ -37,6 +37,7 @@ typedef struct attention_case {
 /* All zero: one step with every sequence whole, in pages that count up from 0. */
 typedef struct attention_schedule {
     int32_t max_chunk;  /* the most tokens that a sequence adds in a step */
+    int32_t n_decoded;  /* so many of each sequence's last tokens come one at a time */
     int32_t n_padding;  /* rows of NaN */
     int32_t first_page; /* of those in use */
     /* Whole pages of tokens that sequence 1 takes from sequence 0, and has no outputs for. It joins

@@ -16,6 +16,7 @@ enum {
     /* A packed matrix is panels of 32 rows, each a run of [32][64] tiles: see layout.cuh. */
     ISB_PANEL_ROWS = 32,
     ISB_TILE_INPUTS = 64,
+    ISB_RELAY_ROWS = 8, /* on Hopper, the relay runs products of up to this many */
     ISB_PAGE_TOKENS = 64,
     ISB_COUNT_STRIDE = 32, /* a cache line, so that atomics on different counts do not queue */
     /* This fixes the order of the scan's sums: changing it changes bits. */
@@ -30,7 +31,6 @@ typedef struct isb_queue {
     bool hopper;              /* use wgmma and the copy engine (TMA) */
     bool
         overlaps; /* a kernel may start before the last has ended (programmatic dependent launch) */
-    bool has_scans; /* so a product leaves some shared memory for a scan beside it */
     __typeof__(cuTensorMapEncodeTiled) *encode_tensor_map;
 } isb_queue;
 
@@ -65,8 +65,7 @@ typedef struct isb_cuda_batch {
     const int32_t *resumes;
     /* The arrays, and the slots that they name, were complete before the step's first kernel. */
     bool is_step;
-    bool decodes; /* see isb_bucket */
-    bool shares;  /* likewise */
+    bool decodes, holds_keys, shares; /* see isb_bucket */
 } isb_cuda_batch;
 
 /* ---- Launchers ------------------------------------------------------------------------------- */
@@ -133,10 +132,14 @@ typedef struct isb_product {
     isb_epilogue epilogue;
     void *output;
     int64_t input_stride, output_stride; /* never 0 */
+    isb_norm norm; /* with a weight, the input is fp32 and is normed first: see isb_relay_norms */
 } isb_product;
-/* These two give the same bits. */
+/* These three give the same bits. Only the relay takes a quantised matrix or a norm. */
 cudaError_t isb_launch_portable_product(const isb_queue *queue, const isb_product *product);
 cudaError_t isb_launch_hopper_product(const isb_queue *queue, const isb_product *product);
+cudaError_t isb_launch_relay(const isb_queue *queue, const isb_product *product);
+/* Whether the relay will run this product, and can norm its input. */
+bool isb_relay_norms(const isb_queue *queue, const isb_product *product);
 
 /* A routing's `routes`: the places that go to each matrix, in no fixed order, as no sum depends on
  * it. */

@@ -75,6 +75,8 @@ static cudaError_t launch_slabs(const isb_queue *queue, isb_slab_product product
 
 static cudaError_t launch_piece(const isb_queue *queue, const isb_product *product)
 {
+    if (queue->hopper && product->n_rows <= ISB_RELAY_ROWS)
+        return isb_launch_relay(queue, product);
     if (!isb_is_quantised(product->matrix.shape.encoding))
         return queue->hopper ? isb_launch_hopper_product(queue, product)
                              : isb_launch_portable_product(queue, product);

@@ -95,7 +95,6 @@ isb_status isb_cuda_runner_create(const isb_device *device, const isb_runner_lim
     runner->limits = *limits;
     runner->queue = isb_cuda_enter(device)->queue;
     runner->queue.stream = NULL;
-    runner->queue.has_scans = limits->max_state_width > 0;
     THEN(runner, cudaStreamCreateWithFlags(&runner->queue.stream, cudaStreamNonBlocking));
     THEN(runner, cudaEventCreateWithFlags(&runner->step_copied, cudaEventDisableTiming));
     THEN(runner, cudaEventCreateWithFlags(&runner->sampled, cudaEventDisableTiming));
@@ -178,7 +177,7 @@ static void capture(cuda_runner *runner, cudaGraphExec_t *out, isb_forward_fn fo
 static bool is_same_bucket(isb_bucket a, isb_bucket b)
 {
     return a.n_rows == b.n_rows && a.n_seqs == b.n_seqs && a.decodes == b.decodes &&
-           a.shares == b.shares;
+           a.holds_keys == b.holds_keys && a.shares == b.shares;
 }
 
 static void replay(cuda_runner *runner, isb_bucket bucket, isb_forward_fn forward, void *context)
@@ -318,7 +317,9 @@ void isb_cuda_project(isb_runner *base, const isb_projection *projection)
         picked_rows = memcpy(runner->picked_rows, projection->picked_rows,
                              (size_t)product.n_rows * sizeof *picked_rows);
     }
-    if (projection->norm.weight)
+    if (projection->norm.weight && !picked_rows && isb_relay_norms(&runner->queue, &product))
+        product.norm = projection->norm;
+    else if (projection->norm.weight)
         THEN(runner, isb_launch_norm(&runner->queue, projection->input, product.input_stride,
                                      picked_rows, product.n_rows, product.matrix.shape.n_inputs,
                                      projection->norm, runner->normed));
@@ -326,7 +327,7 @@ void isb_cuda_project(isb_runner *base, const isb_projection *projection)
         THEN(runner,
              isb_launch_pick(&runner->queue, projection->input, product.input_stride, picked_rows,
                              product.n_rows, product.matrix.shape.n_inputs, runner->normed));
-    if (projection->norm.weight || picked_rows) {
+    if ((projection->norm.weight || picked_rows) && !product.norm.weight) {
         product.input = runner->normed;
         product.input_stride = product.matrix.shape.n_inputs;
     }
@@ -391,9 +392,12 @@ void isb_cuda_attend(isb_runner *base, const isb_attention *attention)
     cuda_runner *runner = (cuda_runner *)base;
     isb_attention_problem problem = describe_attention(runner, attention);
     int32_t n_rows = runner->batch.n_rows;
-    if (runner->batch.decodes && !attention->only_reads &&
+    bool fuses = runner->batch.decodes && !runner->batch.shares && !attention->only_reads;
+    if (fuses && runner->batch.holds_keys &&
         isb_has_decoding_kernel(&runner->queue, &problem.shape)) {
         THEN(runner, isb_launch_decoding_attention(&runner->queue, &problem, attention));
+    } else if (fuses && isb_has_streaming_kernel(&runner->queue, &problem.shape)) {
+        THEN(runner, isb_launch_streaming_attention(&runner->queue, &problem, attention));
     } else {
         if (!attention->only_reads)
             THEN(runner, isb_launch_append(&runner->queue, runner->step, n_rows, attention));
@@ -409,7 +413,7 @@ void isb_cuda_attend_latent(isb_runner *base, const isb_latent_attention *latent
     THEN(runner,
          isb_launch_append_latent(&runner->queue, runner->step, runner->batch.n_rows, latent));
     isb_attention_problem problem = describe_attention(runner, &latent->attention);
-    THEN(runner, runner->batch.decodes && isb_has_latent_decoding_kernel(&runner->queue)
+    THEN(runner, runner->batch.holds_keys && isb_has_latent_decoding_kernel(&runner->queue)
                      ? isb_launch_latent_decoding(&runner->queue, &problem)
                      : isb_launch_attention(&runner->queue, &problem));
 }

@@ -37,6 +37,7 @@ isb_cuda_batch isb_cuda_step_batch(const isb_cuda_step *step, isb_bucket bucket)
                             .n_seqs = bucket.n_seqs,
                             .is_step = true,
                             .decodes = bucket.decodes,
+                            .holds_keys = bucket.holds_keys,
                             .shares = bucket.shares};
     batch.starts = (const int32_t *)((const isb_cuda_row *)(step + 1) + bucket.n_rows);
     batch.ends = batch.starts + 1;
@@ -84,13 +85,19 @@ static bool fits_decoding_kernel(const isb_step *step, const isb_view *view, con
     return n_segments * jobs_each <= queue->n_multiprocessors;
 }
 
-static bool decodes(const isb_step *step, const isb_runner_limits *limits, const isb_queue *queue)
+static bool holds_keys(const isb_step *step, const isb_runner_limits *limits,
+                       const isb_queue *queue)
 {
-    if (step->cu_seqlens[step->n_seqs] != step->n_seqs)
-        return false;
     for (const isb_view *view = limits->views; view < limits->views + limits->n_views; view++)
         if (!fits_decoding_kernel(step, view, queue))
             return false;
+    return true;
+}
+
+static bool decodes(const isb_step *step, const isb_runner_limits *limits)
+{
+    if (step->cu_seqlens[step->n_seqs] != step->n_seqs)
+        return false;
     for (int32_t seq = 0; seq < step->n_seqs && limits->n_views > 0; seq++)
         if (fills_a_shared_page(step, seq))
             return false;
@@ -101,7 +108,7 @@ isb_bucket isb_cuda_bucket_of(const isb_step *step, const isb_runner_limits *lim
                               const isb_queue *queue)
 {
     if (step->n_rows > ISB_MOST_RECORDED_ROWS)
-        return (isb_bucket){step->n_rows, step->n_seqs, false, false};
+        return (isb_bucket){step->n_rows, step->n_seqs, .decodes = false};
     int32_t unit = step->n_rows == 1 ? 1 : FEW_ROWS;
     while (unit < step->n_rows && unit < ROW_STEP)
         unit *= 2;
@@ -109,8 +116,10 @@ isb_bucket isb_cuda_bucket_of(const isb_step *step, const isb_runner_limits *lim
     int32_t n_seqs = step->slots ? 1 : n_rows;
     while (n_seqs < step->n_seqs)
         n_seqs *= 2;
-    return (isb_bucket){n_rows, ISB_MIN(n_seqs, limits->max_seqs), decodes(step, limits, queue),
-                        false};
+    isb_bucket bucket = {n_rows, ISB_MIN(n_seqs, limits->max_seqs),
+                         .decodes = decodes(step, limits)};
+    bucket.holds_keys = bucket.decodes && holds_keys(step, limits, queue);
+    return bucket;
 }
 
 static void write_rows(isb_cuda_row *rows, const isb_cuda_batch *batch, const isb_step *step,
@@ -196,10 +205,12 @@ isb_written_step isb_cuda_step_write(isb_cuda_step *out, const isb_step *step, i
         isb_task_writer writer = {.queue = queue,
                                   .shape = isb_attention_shape_of(&view->heads),
                                   .tasks = tasks,
-                                  .splits_all = bucket.decodes};
+                                  .splits_all = bucket.holds_keys};
         int64_t n_shared = isb_tasks_add_readers(&writer, &out->attention[i],
                                                  readers[isb_page_kind_of(view->window)],
                                                  step->n_seqs, view->window);
+        writer.streams =
+            bucket.decodes && n_shared == 0 && isb_has_streaming_kernel(queue, &writer.shape);
         isb_tasks_finish(&writer, &out->attention[i]);
         written.n_shared_keys = ISB_MAX(written.n_shared_keys, (uint64_t)n_shared);
         tasks = writer.tasks + writer.n_tasks;

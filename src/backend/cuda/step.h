@@ -14,9 +14,10 @@ size_t isb_cuda_step_capacity(const isb_runner_limits *limits);
 typedef struct isb_bucket {
     int32_t n_rows;
     int32_t n_seqs; /* those beyond the step's own are empty */
-    /* Each sequence has one token. Also, none reads a page that another fills, and in each view
-     * there is a multiprocessor for each thread block of a decode kernel. */
-    bool decodes;
+    bool decodes;   /* each sequence has one token, and none reads a page that another fills */
+    /* It decodes, and in each view there is a multiprocessor for each thread block of decoding.cu
+     * or decoding_latent.cu. */
+    bool holds_keys;
     bool shares; /* it has joint tasks, which is known once it is written */
 } isb_bucket;
 

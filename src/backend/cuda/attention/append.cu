@@ -6,21 +6,24 @@ constexpr int THREADS = 128;
 
 template <int WIDTH>
 static __global__ void __launch_bounds__(THREADS)
-    append_heads(const isb_cuda_step *step, const __grid_constant__ isb_attention attention)
+    append_heads(const isb_cuda_step *step, int n_rows,
+                 const __grid_constant__ isb_attention attention)
 {
     let_next_kernel_start();
-    isb_cuda_row row = rows_of(step)[blockIdx.x];
-    int wanted = (blockIdx.y * THREADS + threadIdx.x) / share<WIDTH>::LANES;
-    new_head<WIDTH> head(attention,
-                         min(wanted, attention.heads.n_query + attention.heads.n_kv - 1));
+    unsigned n_heads = attention.heads.n_query + attention.heads.n_kv;
+    unsigned wanted =
+        blockIdx.x * (THREADS / share<WIDTH>::LANES) + threadIdx.x / share<WIDTH>::LANES;
+    int index = min(wanted / n_heads, n_rows - 1);
+    isb_cuda_row row = rows_of(step)[index];
+    new_head<WIDTH> head(attention, wanted % n_heads);
     wait_for_earlier_kernels();
-    if (row.token < 0)
-        return;
 
-    head.read(blockIdx.x);
+    head.read(index);
+    if (row.token < 0 || wanted / n_heads >= n_rows)
+        return;
     if (head.is_query)
-        head.rotated.store(head.source(blockIdx.x));
-    else if (head.index == wanted)
+        head.rotated.store(head.source(index));
+    else
         head.append(attention.window ? row.window_page : row.page, row.position);
 }
 
@@ -28,11 +31,11 @@ extern "C" cudaError_t isb_launch_append(const isb_queue *queue, const isb_cuda_
                                          int32_t n_rows, const isb_attention *attention)
 {
     const isb_heads &heads = attention->heads;
-    int n_threads = (heads.n_query + heads.n_kv) * (heads.width / 16);
+    int64_t n_threads = int64_t(n_rows) * (heads.n_query + heads.n_kv) * (heads.width / 16);
     auto kernel = heads.width == 64    ? append_heads<64>
                   : heads.width == 128 ? append_heads<128>
                   : heads.width == 256 ? append_heads<256>
                                        : append_heads<512>;
-    return launch(queue, kernel, {dim3(n_rows, ISB_CEIL_DIV(n_threads, THREADS)), THREADS}, step,
+    return launch(queue, kernel, {dim3(ISB_CEIL_DIV(n_threads, THREADS)), THREADS}, step, n_rows,
                   *attention);
 }

@@ -32,6 +32,7 @@ enum {
     /* A token's mask has four words for this many keys: one for each lane that holds its scores. */
     ISB_MASK_KEYS = 128,
     ISB_LATENT_DECODING_PARTS = 2, /* thread blocks that share a task */
+    ISB_STREAMING_TEAMS = 3,       /* on a multiprocessor, at most */
 };
 
 typedef struct isb_attention_shape {
@@ -131,14 +132,18 @@ isb_attention_problem isb_step_attention(const isb_task_list *list, const isb_at
 
 /* The decode kernels are for a step that decodes (see isb_bucket), on a GPU that has them. */
 bool isb_has_decoding_kernel(const isb_queue *queue, const isb_attention_shape *shape);
+bool isb_has_streaming_kernel(const isb_queue *queue, const isb_attention_shape *shape);
 bool isb_has_latent_decoding_kernel(const isb_queue *queue);
 /* Gives the bits of isb_launch_attention. */
 cudaError_t isb_launch_latent_decoding(const isb_queue *queue,
                                        const isb_attention_problem *problem);
-/* Gives those of isb_launch_append and then isb_launch_attention. */
+/* These two give those of isb_launch_append and then isb_launch_attention. */
 cudaError_t isb_launch_decoding_attention(const isb_queue *queue,
                                           const isb_attention_problem *problem,
                                           const isb_attention *attention);
+cudaError_t isb_launch_streaming_attention(const isb_queue *queue,
+                                           const isb_attention_problem *problem,
+                                           const isb_attention *attention);
 
 #ifdef __cplusplus
 }

@@ -26,17 +26,9 @@ template <int WIDTH, int HALVES> struct decoder {
     own_keys<WARP> own = own_keys<WARP>(work.task);
     bool has_keys = warp < own.n_blocks * BLOCK_WARPS;
 
-    /* The warp's rows of the tile. The new token's is left alone, and hidden ones are zeros. */
     __device__ void copy_rows(const bf16 *from) const
     {
-        constexpr int CHUNKS = WIDTH / 8;
-#pragma unroll 4
-        for (int at = lane; at < WARP * CHUNKS; at += WARP) {
-            int key = warp * WARP + at / CHUNKS;
-            if (key != own.newest)
-                copy_async(shared_address(shared.tile) + swizzled<ROW_BYTES>(key, at % CHUNKS),
-                           from + 8 * at, own.is_cached(key));
-        }
+        own.template copy_rows<WIDTH>(shared_address(shared.tile), from, warp);
         commit_copies();
     }
 
@@ -177,34 +169,21 @@ static cudaError_t launch_shaped(const isb_queue *queue, const problem &p,
                   p, attention);
 }
 
-struct decoding_kernel {
-    int width, max_group, shared_bytes;
-    cudaError_t (*launch)(const isb_queue *, const problem &, const isb_attention &);
-
-    template <int WIDTH, int HALVES> static constexpr decoding_kernel of()
-    {
-        return {WIDTH, 8 * HALVES, sizeof(workspace<WIDTH, HALVES>), launch_shaped<WIDTH, HALVES>};
-    }
-};
-
-static const decoding_kernel *find_kernel(const isb_queue *queue, const isb_attention_shape &shape)
+template <int WIDTH, int HALVES> static constexpr decoding_kernel describe()
 {
-    static const decoding_kernel kernels[] = {
-        decoding_kernel::of<64, 1>(), decoding_kernel::of<128, 1>(), decoding_kernel::of<128, 2>()};
-    for (const decoding_kernel &kernel : kernels)
-        if (kernel.width == shape.key_width && kernel.max_group >= shape.group &&
-            kernel.shared_bytes <= queue->max_shared_bytes)
-            return &kernel;
-    return nullptr;
+    return {WIDTH, 8 * HALVES, sizeof(workspace<WIDTH, HALVES>), launch_shaped<WIDTH, HALVES>};
 }
+
+static const decoding_kernel kernels[] = {describe<64, 1>(), describe<128, 1>(),
+                                          describe<128, 2>()};
 
 extern "C" bool isb_has_decoding_kernel(const isb_queue *queue, const isb_attention_shape *shape)
 {
-    return find_kernel(queue, *shape) != nullptr;
+    return find_kernel(kernels, queue, *shape) != nullptr;
 }
 
 extern "C" cudaError_t isb_launch_decoding_attention(const isb_queue *queue, const problem *p,
                                                      const isb_attention *attention)
 {
-    return find_kernel(queue, p->shape)->launch(queue, *p, *attention);
+    return find_kernel(kernels, queue, p->shape)->launch(queue, *p, *attention);
 }

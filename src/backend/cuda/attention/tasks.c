@@ -177,6 +177,8 @@ void isb_tasks_finish(isb_task_writer *writer, isb_task_list *list)
     for (int32_t i = 0; i < writer->n_tasks; i++)
         n_loaded += count_keys(&writer->tasks[i]);
     int64_t fair_share = n_loaded / writer->queue->n_multiprocessors * shape->n_kv;
+    if (writer->streams)
+        fair_share /= ISB_STREAMING_TEAMS;
     split_tasks(writer, writer->splits_all ? 0 : fair_share / 2);
     qsort(writer->tasks, (size_t)writer->n_tasks, sizeof *writer->tasks, longest_first);
 

@@ -27,6 +27,7 @@ typedef struct isb_task_writer {
     int32_t n_tasks;
     int64_t n_keys;
     bool splits_all; /* so that no task has more than one segment */
+    bool streams;    /* the streaming kernel will run them */
 } isb_task_writer;
 
 /* The words of one token's mask. */

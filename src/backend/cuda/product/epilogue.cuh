@@ -90,6 +90,18 @@ __device__ inline float4 biased(const isb_product &product, float4 y, int column
     return {y.x + bias[0], y.y + bias[1], y.z + bias[2], y.w + bias[3]};
 }
 
+template <typename Form>
+__device__ inline void write_output(const isb_product &product, int64_t at, float y)
+{
+    float *wide = static_cast<float *>(product.output) + at;
+    if constexpr (Form::store == ISB_ADD_F32)
+        asm volatile("red.global.add.f32 [%0], %1;" ::"l"(wide), "f"(y) : "memory");
+    else if constexpr (Form::store == ISB_STORE)
+        static_cast<bf16 *>(product.output)[at] = to_bf16(y);
+    else
+        *wide = y;
+}
+
 template <typename Form, bool PLAIN>
 __device__ inline void write_outputs(const isb_product &product, int64_t start, int column,
                                      float4 y)

@@ -70,6 +70,14 @@ template <int ROWS> struct directory {
         if (product.follows_routing)
             wait_for_earlier_kernels();
         let_next_kernel_start();
+        if (product.projection.n_matrices == 1 && !product.projection.routes) {
+            if (threadIdx.x == 0) {
+                n_members[0] = product.n_rows;
+                end_band[0] = ISB_CEIL_DIV(product.n_rows, ROWS);
+            }
+            return __syncthreads();
+        }
+#pragma unroll 1
         for (int i = threadIdx.x; i < product.projection.n_matrices; i += blockDim.x)
             n_members[i] = product.projection.routes
                                ? __ldcg(product.routes.counts + i * ISB_COUNT_STRIDE)
@@ -85,6 +93,7 @@ template <int ROWS> struct directory {
         int share = ISB_CEIL_DIV(n_matrices, WARP);
         int first = threadIdx.x * share, end = min(first + share, n_matrices);
         int own = 0;
+#pragma unroll 1
         for (int i = first; i < end; i++)
             own += ISB_CEIL_DIV(n_members[i], ROWS);
         int total = own;
@@ -94,6 +103,7 @@ template <int ROWS> struct directory {
             total += threadIdx.x >= stride ? earlier : 0;
         }
         total -= own;
+#pragma unroll 1
         for (int i = first; i < end; i++)
             end_band[i] = total += ISB_CEIL_DIV(n_members[i], ROWS);
     }

@@ -22,13 +22,20 @@ template <typename Tiling>
 __device__ void stream_weights(const grouped_problem &p, const directory<Tiling::rows> &tiles,
                                cursor<Tiling> at)
 {
+    /* One row's experts are over too soon to gain from it. */
+    throttle requests = {at.of_weights(), p.product.n_rows > 1
+                                              ? IN_FLIGHT_BYTES / Tiling::weight_bytes
+                                              : MAX_STAGES};
     for (int index = blockIdx.x; index < tiles.count_tiles(); index += gridDim.x) {
         group_tile tile = tiles.locate(index);
         int panel = tile.matrix * count_panels(p.product) + tile.panel;
         for (int k = 0; k < count_input_tiles(p); k += Tiling::depth, at.advance()) {
             barrier_wait(at.emptied(), at.parity ^ 1);
-            barrier_arrive_expecting(at.filled(), Tiling::weight_bytes);
-            copy_box(at.weights(), &p.weights, 0, panel, k, at.filled(), p.weight_policy);
+            if constexpr (Tiling::is_throttled)
+                requests.wait();
+            uint32_t filled = at.of_weights().filled();
+            barrier_arrive_expecting(filled, Tiling::weight_bytes);
+            copy_box(at.weights(), &p.weights, 0, panel, k, filled, p.weight_policy);
         }
     }
 }
@@ -61,7 +68,7 @@ static __global__ void __launch_bounds__(Tiling::multipliers + GATHERERS + WARP,
     multiply_groups(const __grid_constant__ grouped_problem p)
 {
     __shared__ directory<Tiling::rows> tiles;
-    cursor<Tiling> start = open_ring<Tiling>(p.loaded_rows, p.n_stages, 1 + GATHERERS);
+    cursor<Tiling> start = open_ring<Tiling>(p.loaded_rows, p.n_stages, GATHERERS);
     if (threadIdx.x == Tiling::multipliers + GATHERERS)
         prefetch_map(&p.weights);
     tiles.fill(p.product, Tiling::panels);

@@ -53,15 +53,19 @@ __device__ void fill_stages(const problem &p, cursor<Tiling> at, Load load)
 
 template <typename Tiling> __device__ void load_weights(const problem &p, cursor<Tiling> start)
 {
+    throttle requests = {start.of_weights(), IN_FLIGHT_BYTES / Tiling::weight_bytes};
     fill_stages(p, start, [&](const cursor<Tiling> &at, origin from, int tile) {
-        barrier_arrive_expecting(at.filled(), Tiling::weight_bytes);
+        if constexpr (Tiling::is_throttled)
+            requests.wait();
+        uint32_t filled = at.of_weights().filled();
+        barrier_arrive_expecting(filled, Tiling::weight_bytes);
         int part = blockIdx.x % Tiling::sharers;
         uint32_t to = at.weights() + part * (Tiling::weight_bytes / Tiling::sharers);
         int panel = from.panel + part * (Tiling::panels / Tiling::sharers);
         if constexpr (Tiling::sharers > 1)
-            copy_box_to_pair(to, &p.weights, 0, panel, tile, at.filled(), p.weight_policy);
+            copy_box_to_pair(to, &p.weights, 0, panel, tile, filled, p.weight_policy);
         else
-            copy_box(to, &p.weights, 0, panel, tile, at.filled(), p.weight_policy);
+            copy_box(to, &p.weights, 0, panel, tile, filled, p.weight_policy);
     });
 }
 
@@ -85,8 +89,7 @@ template <typename Tiling> __device__ void run_multiplier(const problem &p, curs
         float sums[Tiling::n_sums] = {};
         multiply_tile<false>(sums, at, warp, n_tiles);
         origin from = locate<Tiling>(p, index);
-        finish(p.product, sums, from.row + Tiling::warp_row(warp),
-               from.panel + Tiling::warp_panel(warp), from.first_own_row);
+        finish(p.product, sums, from.row + 16 * warp, from.panel, from.first_own_row);
     }
 }
 
@@ -95,7 +98,7 @@ static __global__ void __launch_bounds__(Tiling::multipliers + 2 * WARP, 1)
     multiply(const __grid_constant__ problem p)
 {
     let_next_kernel_start();
-    cursor<Tiling> start = open_ring<Tiling>(p.loaded_rows, p.n_stages, 2);
+    cursor<Tiling> start = open_ring<Tiling>(p.loaded_rows, p.n_stages, 1);
     __syncthreads();
     if constexpr (Tiling::sharers > 1)
         meet_in_cluster();
@@ -128,8 +131,6 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_product *produ
     p.weight_policy = p.blocks_down == 1 ? EVICT_FIRST : EVICT_NORMAL;
     int stage_bytes = Tiling::depth * p.loaded_rows * TILE_ROW_BYTES + Tiling::weight_bytes;
     p.n_stages = ISB_MIN(RING_BYTES / stage_bytes, MAX_STAGES);
-    /* The scan can then start beside this product, and so can the product after it. */
-    p.n_stages -= Tiling::swapped && queue->has_scans;
 
     if (!map_inputs(queue, &p.inputs, product->input, product->input_stride, product->n_rows,
                     shape.n_inputs, p.loaded_rows, Tiling::depth) ||
@@ -141,10 +142,6 @@ static cudaError_t launch_tiled(const isb_queue *queue, const isb_product *produ
         return error;
     int n_blocks = ISB_MIN(p.blocks_down * p.blocks_across,
                            queue->n_multiprocessors / Tiling::sharers * Tiling::sharers);
-    /* Use the fewest blocks that finish in as many rounds. The next kernel can then start early on
-     * the multiprocessors that are left. */
-    if (Tiling::swapped)
-        n_blocks = ISB_CEIL_DIV(p.blocks_across, ISB_CEIL_DIV(p.blocks_across, n_blocks));
     return launch(queue, multiply<Tiling>,
                   {dim3(n_blocks), Tiling::multipliers + 2 * WARP,
                    p.n_stages * stage_bytes + RING_SLACK, Tiling::sharers},
@@ -174,24 +171,10 @@ static const candidate candidates[] = {
     {256, 256, 41, launch_tiled<tiling<128, 256, true>>, 2},
 };
 
-/* In a model about 1,024 wide, a layer's products in wider tiles leave room for its attention to
- * start loading early. Qwen3-0.6B then decodes 15% faster; wider and narrower models lose 1 to 4%.
- */
-static bool spares_multiprocessors(const isb_matrix_shape &shape)
-{
-    int64_t n_weights = int64_t(shape.n_rows) * shape.n_inputs;
-    return ISB_MIN(shape.n_rows, shape.n_inputs) <= 1024 && n_weights >= 2 << 20 &&
-           n_weights <= 7 << 20;
-}
-
 extern "C" cudaError_t isb_launch_hopper_product(const isb_queue *queue, const isb_product *product)
 {
     if (!product_forms::has(product->epilogue, product->matrix.shape))
         return cudaErrorNotSupported;
-    if (product->n_rows <= 8)
-        return spares_multiprocessors(product->matrix.shape)
-                   ? launch_tiled<tiling<8, 64>>(queue, product)
-                   : launch_tiled<tiling<8, 32>>(queue, product);
     const candidate *best = candidates;
     for (const candidate &other : candidates)
         if (other.rows - 64 < product->n_rows &&

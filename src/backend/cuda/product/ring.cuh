@@ -9,6 +9,7 @@
 #include "base/memory.h"
 
 constexpr int MAX_STAGES = 16;
+constexpr int OPENED_TOGETHER = 8; /* there must be barriers for a multiple of this many stages */
 constexpr int STAGE_ALIGNMENT = 1024;
 /* Over half of a multiprocessor's memory on purpose. With two products on one, their blocks spread
  * unevenly, and decoding Llama-3.1-8B on an H100 takes 14% longer. */
@@ -16,8 +17,8 @@ constexpr int RING_BYTES = 200 << 10;
 /* For aligning the ring, and for the unused half of a swapped step to read. */
 constexpr int RING_SLACK = STAGE_ALIGNMENT + 2 * TILE_VALUES;
 
-/* With 8 rows the operands change places: the weights are the 64 rows of each step, and the inputs
- * its 8 columns. That gives the same bits, and a faster chain.
+/* With a grouped product's 8 rows the operands change places: the weights are the 64 rows of each
+ * step, and the inputs its 8 columns. That gives the same bits, and a faster chain.
  *
  * PAIRED blocks lie one above the other in a cluster, and each loads half of the weights for both.
  * That saves power, which is what limits a large product. */
@@ -25,6 +26,8 @@ template <int ROWS, int COLUMNS, bool PAIRED = false> struct tiling {
     static constexpr int sharers = PAIRED ? 2 : 1;
     static constexpr bool swapped = ROWS == 8;
     static constexpr int warpgroups = ISB_CEIL_DIV(ROWS, 64);
+    /* It mostly streams weights, which then have barriers of their own. */
+    static constexpr bool is_throttled = ROWS <= 64;
     static constexpr int rows = ROWS;
     static constexpr int columns = COLUMNS;
     static constexpr int panels = COLUMNS / ISB_PANEL_ROWS;
@@ -57,11 +60,16 @@ struct ring_cursor {
      * again, after so many arrivals. */
     __device__ void open(int n_fillers, int n_emptiers) const
     {
-        int own = threadIdx.x % WARP;
-        if (own < n_stages) {
-            barrier_init(barriers + 16 * own, n_fillers);
-            barrier_init(barriers + 16 * own + 8, n_emptiers);
-        }
+        /* Lanes would take turns at this, at some 50 cycles each. */
+        if (threadIdx.x % WARP > 0)
+            return;
+#pragma unroll 1
+        for (int first = 0; first < n_stages; first += OPENED_TOGETHER)
+#pragma unroll
+            for (int i = 0; i < OPENED_TOGETHER; i++) {
+                barrier_init(barriers + 16 * (first + i), n_fillers);
+                barrier_init(barriers + 16 * (first + i) + 8, n_emptiers);
+            }
         publish_barriers();
     }
     __device__ uint32_t start() const
@@ -83,6 +91,38 @@ struct ring_cursor {
             parity ^= 1;
         }
     }
+    /* By no more than the whole ring. */
+    __device__ void skip(int count)
+    {
+        if ((stage += count) >= n_stages) {
+            stage -= n_stages;
+            parity ^= 1;
+        }
+    }
+};
+
+/* Enough to keep the memory busy. Further requests only queue, and the small loads that a step is
+ * waiting for queue behind them. */
+constexpr int IN_FLIGHT_BYTES = 48 << 10;
+
+/* Keeps a loader within some stages of the oldest one that has not landed. */
+struct throttle {
+    ring_cursor oldest;
+    int n_free;
+
+    __device__ throttle(ring_cursor start, int n_stages)
+        : oldest(start), n_free(min(n_stages, start.n_stages))
+    {
+    }
+    __device__ void wait()
+    {
+        if (n_free > 0) {
+            n_free--;
+            return;
+        }
+        barrier_wait(oldest.filled(), oldest.parity);
+        oldest.advance();
+    }
 };
 
 /* A stage is its inputs, then its weights. */
@@ -95,21 +135,31 @@ template <typename Tiling> struct cursor : ring_cursor {
     {
         return start() + input_bytes();
     }
+    /* Its `filled` is the weights' barrier. */
+    __device__ ring_cursor of_weights() const
+    {
+        ring_cursor own = *this;
+        own.barriers += Tiling::is_throttled ? 16 * MAX_STAGES : 0;
+        return own;
+    }
 };
 
-/* The block must meet before the ring is used. A stage is full after `n_fillers` arrivals. */
+/* The block must meet before the ring is used. A stage's inputs have come after `n_fillers`
+ * arrivals, and its weights after one. */
 template <typename Tiling>
 __device__ cursor<Tiling> open_ring(int loaded_rows, int n_stages, int n_fillers)
 {
     extern __shared__ char ring[];
-    __shared__ uint64_t barriers[2 * MAX_STAGES];
+    __shared__ uint64_t barriers[(Tiling::is_throttled ? 4 : 2) * MAX_STAGES];
     /* Else each use works the addresses out anew, from a slow special register. */
     uint32_t stages = uniform(ISB_ROUND_UP(shared_address(ring), STAGE_ALIGNMENT));
     cursor<Tiling> start = {{stages, uint32_t(uniform(shared_address(barriers))),
                              Tiling::depth * loaded_rows * TILE_ROW_BYTES + Tiling::weight_bytes,
                              n_stages}};
     if (threadIdx.x < WARP)
-        start.open(n_fillers, 4 * Tiling::warpgroups * Tiling::sharers);
+        start.open(n_fillers + !Tiling::is_throttled, 4 * Tiling::warpgroups * Tiling::sharers);
+    else if (Tiling::is_throttled && threadIdx.x < 2 * WARP)
+        start.of_weights().open(1, 1);
     return start;
 }
 
@@ -134,7 +184,10 @@ __device__ void run_chains(float (&sums)[N], cursor<Tiling> &at, int warp, int n
         uint32_t stage = uniform(at.start());
         uint64_t inputs = describe_operand(stage + warp / 4 * 64 * TILE_ROW_BYTES);
         uint64_t weights = describe_operand(stage + Tiling::depth * layer_bytes);
-        barrier_wait(at.filled(), at.parity);
+        if constexpr (Tiling::is_throttled)
+            barrier_wait_both(at.filled(), at.parity, at.of_weights().filled(), at.parity);
+        else
+            barrier_wait(at.filled(), at.parity);
         if constexpr (GATHERED) /* and not written by the copy engine */
             publish_copies();
         warpgroup_begin(sums);

@@ -57,6 +57,11 @@ __device__ inline float add_products(float sum, float4 x, float4 y)
     return fmaf(x.w, y.w, fmaf(x.z, y.z, fmaf(x.y, y.y, fmaf(x.x, y.x, sum))));
 }
 
+__device__ inline float inverse_rms(float squares, int width, isb_norm norm)
+{
+    return 1.0F / sqrtf(squares / float(width) + norm.epsilon);
+}
+
 /* The block must meet between two calls. */
 template <typename Row> __device__ float inverse_rms(const Row &row, int width, isb_norm norm)
 {
@@ -66,7 +71,7 @@ template <typename Row> __device__ float inverse_rms(const Row &row, int width, 
         float4 x = row[at];
         sum = add_products(sum, x, x);
     }
-    return 1.0F / sqrtf(sum_block<NORM_THREADS>(sum) / float(width) + norm.epsilon);
+    return inverse_rms(sum_block<NORM_THREADS>(sum), width, norm);
 }
 
 __device__ inline float4 normed(float4 x, float scale, float4 gain)

@@ -150,6 +150,17 @@ template <int THREADS> __device__ inline void meet_at(int barrier)
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
+__device__ inline void meet_at(int barrier, int n_threads)
+{
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(n_threads) : "memory");
+}
+
+/* Counts among those that meet there, and goes on. */
+template <int THREADS> __device__ inline void arrive_at(int barrier)
+{
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
 template <int THREADS> __device__ inline bool any_at(int barrier, bool own)
 {
     uint32_t any;
@@ -180,6 +191,14 @@ template <int ROW_BYTES> __device__ inline uint32_t swizzled(int row, int chunk)
 __device__ inline void copy_async(uint32_t to, const void *from, bool real = true)
 {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(real ? 16 : 0)
+                 : "memory");
+}
+
+/* The same through the L1 cache, for what other warps of the block copy too. */
+__device__ inline void copy_async_cached(uint32_t to, const void *from, bool real)
+{
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(real ? 16 : 0)
                  : "memory");
 }

@@ -11,15 +11,6 @@ struct slab_stage {
     uint32_t inputs, weights;
 };
 
-/* What is made from this is not moved out of an outer loop, where the addresses for every encoding
- * and every epilogue would each hold a register. */
-__device__ inline int fresh_thread_index()
-{
-    int index;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-    return index;
-}
-
 /* Counts the slabs of a stage that lie before the warp's first. */
 template <typename Tiling> __device__ int count_earlier_slabs(int thread)
 {

@@ -46,6 +46,15 @@ __device__ inline uint32_t widen_e2m1(uint32_t word, int pair)
     return (word >> 4 & 0x00C000C0) | (word >> 5 & 0x01000100) | (word << 1 & 0x80008000);
 }
 
+/* What is made from this is not moved out of an outer loop, where the addresses for every encoding
+ * and every epilogue would each hold a register. */
+__device__ inline int fresh_thread_index()
+{
+    int index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    return index;
+}
+
 template <int N> __device__ inline void load_words(uint32_t *words, const char *from)
 {
     if constexpr (N == 4) {
