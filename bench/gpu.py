@@ -73,6 +73,7 @@ def time_prefill(model: isobatch_runner.Model, workload: Workload, rounds: int) 
         for _ in range(SUSTAINED_PRODUCTS):
             torch.mm(left, right.T)
 
+    multiply()  # the first call starts cuBLAS
     milliseconds, limits, share = [], [], []
     for _ in range(rounds):
         limits.append(SUSTAINED_PRODUCTS * 2 * SQUARE**3 / seconds_of(multiply) / 1e12)

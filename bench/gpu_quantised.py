@@ -11,16 +11,18 @@ import argparse
 import json
 from collections.abc import Callable
 from functools import partial
+from itertools import chain, product
 from pathlib import Path
 
 import isobatch_runner
 import torch
 from gpu import PROMPTS
 from graph_timer import Timer
-from report import print_table, ratios, spread, take_turns
+from report import note, print_table, ratios, spread, take_turns
 from workloads import make_even_workload
 
-SCHEMES = ["q8_0", "fp8", "q4_0", "mxfp4"]
+# Each peer races with bf16 and our schemes of its width. All five caches would not fit in 80 GB.
+HEATS = {"FP8": ["q8_0", "fp8"], "int4": ["q4_0", "mxfp4"]}
 DECODED = [1, 32]
 SWEPT = [1, 8, 16, 32, 64, 128, 256]
 CONTEXT = 128
@@ -56,7 +58,7 @@ def clock_products(
     shapes = [(hidden + 2 * keys, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)]
     n_layers = LAYERS if n_rows == n_seqs else 1
     products = [make(n_rows, *shape) for shape in shapes * n_layers]
-    layers = Timer(lambda: [product() for product in products][-1], 1)
+    layers = Timer(lambda: [multiply() for multiply in products][-1], 1)
     head = Timer(make(n_seqs, config["vocab_size"], hidden), 1)
     share = config["num_hidden_layers"] / n_layers
     return lambda: (share * layers.microseconds() + head.microseconds()) / 1e3
@@ -74,6 +76,7 @@ def time_job(
     models: dict[str, isobatch_runner.Model],
     config: dict[str, int],
     job: tuple[int, int],
+    peer: str,
     rounds: int,
 ) -> list[list[str]]:
     n_seqs, n_tokens = job
@@ -82,7 +85,8 @@ def time_job(
     workload = make_even_workload(config["vocab_size"], n_seqs, n_tokens, n_new)
     clocks: dict[str, Clock] = {}
     runners = []
-    for name, model in models.items():
+    for name in ("bf16", *HEATS[peer]):
+        model = models[name]
         if prefills:
             runners.append(isobatch_runner.Runner(model, workload, 0, 2 * workload.timed_tokens))
             clocks[name] = partial(lambda runner: 1e3 * runner.run(), runners[-1])
@@ -91,8 +95,8 @@ def time_job(
             runners.append(decoding.runner)
             clocks[name] = partial(lambda one: 1e3 * one.time_steps(STEPS), decoding)
     n_rows = n_seqs * n_tokens if prefills else n_seqs
-    clocks["PyTorch's FP8 products"] = clock_products(make_fp8, config, n_seqs, n_rows)
-    clocks["PyTorch's int4 products"] = clock_products(make_int4, config, n_seqs, n_rows)
+    make = make_fp8 if peer == "FP8" else make_int4
+    clocks[f"PyTorch's {peer} products"] = clock_products(make, config, n_seqs, n_rows)
     rows = race(clocks, rounds)
     for runner in runners:
         runner.close()
@@ -110,10 +114,14 @@ def main() -> None:
     config = json.loads((flags.model / "config.json").read_text())
     models = {
         scheme or "bf16": isobatch_runner.Model(flags.model, "cuda", True, quantize=scheme)
-        for scheme in (None, *SCHEMES)
+        for scheme in (None, *chain(*HEATS.values()))
     }
     jobs = [*((n_seqs, CONTEXT) for n_seqs in (SWEPT if flags.sweep else DECODED)), PROMPTS]
-    rows = [row for job in jobs for row in time_job(models, config, job, flags.rounds)]
+    rows = []
+    for job, peer in product(jobs, HEATS):
+        heat = time_job(models, config, job, peer, flags.rounds)
+        note("\n".join(map(" ".join, heat)))
+        rows += heat
     print(f"{torch.cuda.get_device_name()}, {flags.model.name}, {flags.rounds} rounds\n")
     print_table([["Job", "Weights", "ms", "Speed against bf16"], *rows])
 
