@@ -50,8 +50,10 @@ typedef struct isb_device {
     int32_t max_step_tokens;
     int32_t max_logit_rows;
     int32_t balanced_rows; /* about so many take as long to multiply as the weights to read */
-    bool runs_ahead;       /* it works while the host does, so it pays to keep a step queued */
-    bool commits_lazily;   /* allocated memory costs nothing until it is written */
+    /* What a layer's fixed cost grows by when a sequence has several rows, in bytes of reading. */
+    int32_t unfused_bytes;
+    bool runs_ahead;     /* it works while the host does, so it pays to keep a step queued */
+    bool commits_lazily; /* allocated memory costs nothing until it is written */
 } isb_device;
 
 typedef struct isb_runner {

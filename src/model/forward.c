@@ -139,6 +139,7 @@ isb_forward_info isb_forward_describe(const isb_forward *forward)
         .max_logit_rows = forward->needs.limits.max_logit_rows,
         .max_adjustments = forward->needs.limits.max_adjustments,
         .balanced_rows = forward->device->balanced_rows,
+        .unfused_bytes = forward->device->unfused_bytes,
         .commits_lazily = forward->device->commits_lazily,
         .runs_ahead = forward->device->runs_ahead,
         .n_launches = forward->n_launches,

@@ -29,6 +29,7 @@ typedef struct isb_forward_info {
     int32_t max_logit_rows;  /* in one call of isb_forward_logits */
     int32_t max_adjustments; /* in one call of isb_forward_sample */
     int32_t balanced_rows;   /* as in isb_device */
+    int32_t unfused_bytes;   /* likewise */
     bool commits_lazily;     /* the cache costs no memory until it is written */
     bool runs_ahead;         /* as in isb_device */
     uint64_t n_launches, n_graph_replays;

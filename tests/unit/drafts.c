@@ -63,7 +63,7 @@ typedef struct machine {
 static float simulate(machine given)
 {
     isb_costs costs;
-    isb_costs_init(&costs, &(isb_model_info){.step_weight_bytes = 1}, NULL, 160);
+    isb_costs_init(&costs, &(isb_model_info){.step_weight_bytes = 1}, NULL, 160, 0);
     isb_offer offers[MAX_SEQS] = {0};
     for (int32_t seq = 0; seq < given.n_seqs; seq++) {
         offers[seq].patience = given.patience;
@@ -113,6 +113,19 @@ static void one_sequences_drafts_hold_up_no_other_that_lacks_patience(void **sta
     assert_true(simulate((machine){8, 1, 0.9F, 0.05F, 0.001F, 0}) == 1);
 }
 
+/* On an H100, four drafts take 1.45 and 1.07 plain steps at these shapes. */
+static void small_models_expect_dearer_drafts_before_any_is_timed(void **state)
+{
+    (void)state;
+    const isb_model_info small = {.n_layers = 56, .step_weight_bytes = 1192000000};
+    const isb_model_info large = {.n_layers = 64, .step_weight_bytes = 15010000000};
+    isb_costs costs;
+    isb_costs_init(&costs, &small, NULL, 160, 16 << 20);
+    assert_float_equal(isb_step_cost(&costs, (isb_step_shape){1, 5, 0}), 1.45, 0.05);
+    isb_costs_init(&costs, &large, NULL, 160, 16 << 20);
+    assert_float_equal(isb_step_cost(&costs, (isb_step_shape){1, 5, 0}), 1.07, 0.02);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -120,6 +133,7 @@ int main(void)
         cmocka_unit_test(a_loop_goes_round_again),
         cmocka_unit_test(chances_follow_experience),
         cmocka_unit_test(cheap_rows_are_used),
+        cmocka_unit_test(small_models_expect_dearer_drafts_before_any_is_timed),
         cmocka_unit_test(drafts_stand_aside_where_the_clock_says_that_they_lose),
         cmocka_unit_test(one_sequences_drafts_hold_up_no_other_that_lacks_patience),
     };

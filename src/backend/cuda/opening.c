@@ -178,6 +178,7 @@ isb_status isb_cuda_library_open(const char *version, int32_t index, isb_device 
         .max_step_tokens = 8192,
         .max_logit_rows = 256,
         .balanced_rows = 160,
+        .unfused_bytes = 16 << 20,
     };
     isb_status status = describe_gpu(gpu, index, err);
     if (status == ISB_OK)

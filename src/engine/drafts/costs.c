@@ -12,8 +12,7 @@ enum {
     FADING_STEPS = 256, /* so that what once looked dear is tried again */
 };
 
-/* A step with drafts cannot use the kernels for single tokens. */
-#define FIXED_EXTRA 0.03F
+#define LEAST_FIXED_EXTRA 0.03F
 /* The experts that one more row may read, in parts of all that one token reads. */
 #define EXPERTS_A_ROW 0.4F
 #define LEAST_EXTRA 0.01F
@@ -22,15 +21,19 @@ enum {
 #define TIMINGS_KEPT 0.9F
 
 void isb_costs_init(isb_costs *costs, const isb_model_info *model, const isb_model_info *draft,
-                    int32_t balanced_rows)
+                    int32_t balanced_rows, int32_t unfused_bytes)
 {
     float step_bytes = (float)model->step_weight_bytes;
     float idle_bytes = model->n_token_experts > 0 ? (float)model->weight_bytes - step_bytes : 0;
+    /* A step with drafts cannot use the kernels for single tokens, which about doubles its layers'
+     * fixed costs. In a small model those are much of the step. */
+    float fixed_bytes = (float)model->n_layers * (float)unfused_bytes;
     *costs = (isb_costs){
         .idle_experts = ISB_MAX(idle_bytes, 0) / step_bytes,
         .state = (float)model->state_bytes_per_sequence / step_bytes,
         .draft_weights = draft ? (float)draft->step_weight_bytes / step_bytes : 0,
         .balanced_rows = (float)balanced_rows,
+        .fixed_extra = ISB_MAX(fixed_bytes / (step_bytes + fixed_bytes), LEAST_FIXED_EXTRA),
         .n_uncompared = MAX_UNCOMPARED,
     };
 }
@@ -70,7 +73,7 @@ static float plain_roofline(const isb_costs *costs, int32_t n_seqs)
 
 static float expected_extra(const isb_costs *costs, isb_step_shape shape)
 {
-    return roofline(costs, shape) / plain_roofline(costs, shape.n_seqs) - 1 + FIXED_EXTRA;
+    return roofline(costs, shape) / plain_roofline(costs, shape.n_seqs) - 1 + costs->fixed_extra;
 }
 
 float isb_step_cost(const isb_costs *costs, isb_step_shape shape)
@@ -87,7 +90,7 @@ float isb_step_cost(const isb_costs *costs, isb_step_shape shape)
 float isb_draft_step_cost(const isb_costs *costs, int32_t n_seqs)
 {
     return isb_average_of(costs->loads[load_class(n_seqs)].of_draft_step,
-                          costs->draft_weights + FIXED_EXTRA, 1);
+                          costs->draft_weights + LEAST_FIXED_EXTRA, 1);
 }
 
 float isb_catching_up_cost(const isb_costs *costs, int32_t n_seqs, int32_t n_tokens)

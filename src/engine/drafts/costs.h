@@ -30,6 +30,7 @@ typedef struct isb_costs {
     /* Bytes, in parts of the weights that one token reads. */
     float idle_experts, state, draft_weights;
     float balanced_rows;
+    float fixed_extra; /* what any drafts at all add to a step */
     isb_load_costs loads[ISB_LOAD_CLASSES];
 
     /* The plain step that others are compared with. */
@@ -41,9 +42,9 @@ typedef struct isb_costs {
     int32_t n_uncompared; /* steps with drafts since the last that could be compared */
 } isb_costs;
 
-/* `draft` is NULL without a draft model. */
+/* `draft` is NULL without a draft model. The last two are as in isb_device. */
 void isb_costs_init(isb_costs *costs, const isb_model_info *model, const isb_model_info *draft,
-                    int32_t balanced_rows);
+                    int32_t balanced_rows, int32_t unfused_bytes);
 
 /* At least 1. */
 float isb_step_cost(const isb_costs *costs, isb_step_shape shape);

@@ -38,7 +38,8 @@ isb_status isb_speculation_init(isb_speculation *own, const isb_model *model,
         return ISB_OK;
     isb_forward_info limits = isb_forward_describe(forward);
     const isb_model *draft = options->draft_model;
-    isb_costs_init(&own->costs, &model->info, draft ? &draft->info : NULL, limits.balanced_rows);
+    isb_costs_init(&own->costs, &model->info, draft ? &draft->info : NULL, limits.balanced_rows,
+                   limits.unfused_bytes);
     own->max_offers = ISB_MIN(options->max_batch, limits.max_logit_rows);
     own->looked_up = calloc(2 * (size_t)own->max_offers, sizeof(isb_offer));
     if (!own->looked_up)
