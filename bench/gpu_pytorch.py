@@ -72,7 +72,13 @@ def compare_decode(
     )
     peers = {f"decode, {n_seqs} x {context:,}": fastest_step(network, n_seqs, context - 1, 1)}
     decoding = isobatch_runner.Decoding(model, workload)
-    rows = make_rows(lambda: 1e3 * decoding.time_steps(STEPS), peers, rounds)
+
+    def milliseconds() -> float:
+        seconds = decoding.time_steps(STEPS)
+        torch.cuda.synchronize()  # the step that we run ahead must not slow the peer
+        return 1e3 * seconds
+
+    rows = make_rows(milliseconds, peers, rounds)
     decoding.close()
     return rows
 
