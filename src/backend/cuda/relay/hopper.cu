@@ -41,10 +41,11 @@ __device__ void copy_leg(const relay_problem &p, const ring_cursor &to, int pane
 }
 
 /* Leg by leg, and within that panel by panel, so each runner takes every so many. */
-template <bool QUANTISED> __device__ void stream_legs(const relay_problem &p, ring_cursor at)
+template <bool QUANTISED>
+__device__ void stream_legs(const relay_problem &p, ring_cursor at, int first_tile)
 {
     throttle requests = {at, p.n_in_flight};
-    for (int tile = blockIdx.x; tile < p.n_tiles; tile += gridDim.x) {
+    for (int tile = first_tile; tile < p.n_tiles; tile += p.n_blocks) {
 #pragma unroll 1
         for (int leg = 0; leg < p.n_legs; leg++) {
 #pragma unroll 1
@@ -65,6 +66,11 @@ static __global__ void __launch_bounds__(relay_block<QUANTISED>::max_threads, 1)
     __shared__ uint64_t barriers[2 * MAX_RING_LEGS];
     __shared__ baton batons[MAX_RUNNERS];
     let_next_kernel_start();
+    unsigned place = blockIdx.x * p.n_blocks, first_tile = place / gridDim.x;
+    if (place + p.n_blocks < (first_tile + 1) * gridDim.x) {
+        wait_for_earlier_kernels(); /* or the next block would take this multiprocessor */
+        return;
+    }
     int warp = uniform(threadIdx.x / WARP), n_runners = p.n_panels * p.team_size;
     int loader = QUANTISED ? MAX_RUNNERS : n_runners;
     ring_cursor ring = {uint32_t(uniform(ISB_ROUND_UP(shared_address(memory), STAGE_ALIGNMENT))),
@@ -79,7 +85,7 @@ static __global__ void __launch_bounds__(relay_block<QUANTISED>::max_threads, 1)
         __syncwarp();
         meet();
         if (threadIdx.x == loader * WARP)
-            stream_legs<QUANTISED>(p, ring);
+            stream_legs<QUANTISED>(p, ring, first_tile);
     } else {
         if constexpr (QUANTISED)
             grow_registers<240>();
@@ -87,7 +93,7 @@ static __global__ void __launch_bounds__(relay_block<QUANTISED>::max_threads, 1)
         char *inputs =
             memory + (ring.ring - shared_address(memory)) + ring.n_stages * ring.stage_bytes;
         ring.stage = warp;
-        runner<QUANTISED>{p, ring, inputs, batons, warp}.run();
+        runner<QUANTISED>{p, ring, inputs, batons, warp}.run(first_tile);
     }
 }
 
@@ -98,6 +104,14 @@ static bool spares_multiprocessors(const isb_queue *queue, const isb_matrix_shap
 {
     return shape.n_inputs <= (QUANTISED ? 1024 : 4096) &&
            4 * shape.n_rows > 3 * ISB_PANEL_ROWS * queue->n_multiprocessors;
+}
+
+/* A kernel that starts early gets the multiprocessors that fall free first, and those may be
+ * neighbours that share a path to the memory. A long product on few of them therefore puts idle
+ * blocks between its own. On an H200, phi-4 decodes 8% faster for it. */
+static bool spreads_out(const isb_queue *queue, int n_blocks, int64_t n_bytes)
+{
+    return n_bytes >= 90 << 20 && 100 * n_blocks <= 92 * queue->n_multiprocessors;
 }
 
 struct panel_box {
@@ -141,9 +155,11 @@ static cudaError_t launch_relay(const isb_queue *queue, const isb_product *produ
         return error;
     /* Use the fewest blocks that finish in as many rounds. The next kernel can then start early on
      * the multiprocessors that are left. */
-    int n_blocks = ISB_CEIL_DIV(p.n_tiles, ISB_CEIL_DIV(p.n_tiles, queue->n_multiprocessors));
+    p.n_blocks = ISB_CEIL_DIV(p.n_tiles, ISB_CEIL_DIV(p.n_tiles, queue->n_multiprocessors));
+    bool spreads = spreads_out(queue, p.n_blocks, int64_t(n_all) * p.n_legs * p.leg_bytes);
     return launch(queue, relay<QUANTISED>,
-                  {dim3(n_blocks), QUANTISED ? block::max_threads : (n_runners + 1) * WARP,
+                  {dim3(spreads ? queue->n_multiprocessors : p.n_blocks),
+                   QUANTISED ? block::max_threads : (n_runners + 1) * WARP,
                    STAGE_ALIGNMENT + p.n_ring_legs * p.leg_bytes + input_bytes},
                   p);
 }

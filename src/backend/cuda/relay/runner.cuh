@@ -18,6 +18,7 @@ struct relay_problem {
     int team_size;       /* the runners of a panel */
     int n_legs;          /* of a panel */
     int n_tiles;
+    int n_blocks; /* that work: see spreads_out */
     int leg_bytes, n_ring_legs, n_in_flight;
     isb_product product;
 };
@@ -79,7 +80,7 @@ template <bool QUANTISED> struct runner {
         next_inputs = inputs;
         inputs = arriving;
         int next = leg + p.team_size;
-        fetch_inputs(next >= p.n_legs && p.n_tiles > gridDim.x ? next - p.n_legs : next);
+        fetch_inputs(next >= p.n_legs && p.n_tiles > p.n_blocks ? next - p.n_legs : next);
         wait_for_copies<1>();
         __syncwarp();
         return inputs + min(lane % 8, product.n_rows - 1) * INPUT_ROW_BYTES + lane / 8 * 16;
@@ -146,7 +147,7 @@ template <bool QUANTISED> struct runner {
     }
 
     /* The team's turns run on from one tile to the next. */
-    __device__ __forceinline__ void run()
+    __device__ __forceinline__ void run(int first_tile)
     {
         int leg = warp / p.n_panels, own_panel = warp % p.n_panels;
         bool is_first = true;
@@ -158,7 +159,7 @@ template <bool QUANTISED> struct runner {
         if (!QUANTISED && product.norm.weight && 32 * threadIdx.x < product.matrix.shape.n_inputs)
             prefetch_line(product.norm.weight + 32 * threadIdx.x);
 #pragma unroll 1
-        for (int tile = blockIdx.x; tile < p.n_tiles; is_first = false) {
+        for (int tile = first_tile; tile < p.n_tiles; is_first = false) {
             barrier_wait(ring.filled(), ring.parity);
             weights.load(ring.start(), product.matrix.shape.encoding);
             warp_arrive(ring.emptied());
@@ -174,7 +175,7 @@ template <bool QUANTISED> struct runner {
             }
             if ((leg += p.team_size) >= p.n_legs) {
                 leg -= p.n_legs;
-                tile += gridDim.x;
+                tile += p.n_blocks;
             }
         }
         wait_for_copies<0>();
