@@ -41,16 +41,16 @@ PANELS = {
         for short, row in ROWS[:3]
     ],
     "16 cores, AMX and VNNI\nagainst llama.cpp on its files": [
-        Bar(f"¼ of 8B, {recipe}, {short}", (f"| *A quarter of 8B, {recipe}",), row)
-        for recipe, n_rows in (("Q8_0", 3), ("Q4_K_M", 2))
-        for short, row in ROWS[:n_rows]
+        Bar(f"{size}, {recipe}, {short}", (f"| *Llama-3.1-8B, {recipe}",), row)
+        for recipe in ("Q8_0", "Q4_K_M")
+        for size, (short, row) in zip(("8B", "8B", "¼ of 8B"), ROWS, strict=False)
     ],
     "An H200, Llama-3.1-8B quantised\nagainst our bf16": [
         Bar(f"{scheme}, {row}", ("## GPU, quantised",), f"{row} ", column)
         for column, scheme in enumerate(("q8_0", "fp8", "q4_0", "mxfp4"))
         for row in ("prefill of 16 × 512", "decode of 1", "decode of 32")
     ],
-    "An H100, against PyTorch\nor the library named": [
+    "An H100 or H200, against PyTorch\nor the library named": [
         *(
             Bar(f"{model}, {row}", ("## GPU, against PyTorch", f"| *{model}"), row)
             for model in ("Llama-3.1-8B", "mamba2-2.7b")
@@ -69,12 +69,12 @@ PANELS = {
 
 
 def read_speed(page: str, bar: Bar) -> list[float]:
-    """The bar's ratio: its median, least and most."""
+    """The bar's ratio: its median, least and most, which are equal after one round."""
     for landmark in (*bar.landmarks, f"\n| {bar.row}"):
         page = page[page.index(landmark) + 1 :]
     row = page.partition("\n")[0]
-    ratio = re.findall(r"([\d.]+)× \(([\d.]+)–([\d.]+)\)", row)[bar.column]
-    return [float(text) for text in ratio]
+    ratio = re.findall(r"([\d.]+)×(?: \(([\d.]+)–([\d.]+)\))?", row)[bar.column]
+    return [float(text or ratio[0]) for text in ratio]
 
 
 def main() -> None:
