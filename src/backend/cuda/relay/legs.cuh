@@ -45,8 +45,7 @@ template <bool QUANTISED> struct leg_weights {
             if (slab == PANEL_SLABS)
                 asm volatile("pmevent 0;");
             lane_weights<ENCODING> own;
-            own.load(static_cast<const char *>(__cvta_shared_to_generic(leg)) + slab * slab_bytes,
-                     lane);
+            own.load(in_shared(leg) + slab * slab_bytes, lane);
 #pragma unroll
             for (int step = 0; step < CHUNK_STEPS; step++) {
                 uint32_t *to = operands[slab / PANEL_SLABS * CHUNK_STEPS + step][slab / 2 % STRIPS];

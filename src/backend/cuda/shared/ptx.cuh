@@ -181,6 +181,11 @@ __device__ inline uint32_t shared_address(const void *pointer)
     return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+__device__ inline const char *in_shared(uint32_t address)
+{
+    return static_cast<const char *>(__cvta_shared_to_generic(address));
+}
+
 /* Where 16-byte chunk `chunk` of a row lies in a tile. Eight rows then touch every bank once. */
 template <int ROW_BYTES> __device__ inline uint32_t swizzled(int row, int chunk)
 {

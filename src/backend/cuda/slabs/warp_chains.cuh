@@ -18,11 +18,6 @@ template <typename Tiling> __device__ int count_earlier_slabs(int thread)
     return slab / PANEL_SLABS * Tiling::chunks * PANEL_SLABS + slab % PANEL_SLABS;
 }
 
-__device__ inline const char *in_shared(uint32_t address)
-{
-    return static_cast<const char *>(__cvta_shared_to_generic(address));
-}
-
 /* A strip is two slabs; a lone slab leaves half of its sums empty. `feed` waits for its stage by
  * `take`, moves to the next by `advance`, and gives back the one before by `release`. */
 template <isb_encoding ENCODING, typename Tiling, int STRIPS, typename Feed>
