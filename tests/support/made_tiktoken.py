@@ -19,7 +19,6 @@ PATTERN = (
 )
 # By their distance from the last rank. "<think>" is not special.
 NAMED = {0: "<|bos|>", 2: "<|start|>", 3: "<|end|>", 9: "<think>", 255: "[UNK]"}
-TEMPLATE = "{% for message in messages %}<|start|>{{ message.content }}<|end|>{% endfor %}"
 BYTES = [bytes([byte]) for byte in range(256)]
 
 
@@ -47,7 +46,7 @@ def save(folder, tokens=None):
             id: {"content": name, "special": name != "<think>"} for id, name in named.items()
         },
         "bos_token": "<|bos|>",
-        "chat_template": TEMPLATE,
+        "chat_template": made.TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     reserved = range(len(ranks), len(ranks) + 256)
