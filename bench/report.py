@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-SETTLING_SECONDS = 0.1  # for the last engine's threads to stop spinning
+SETTLING_SECONDS = 0.1  # for the last engine's threads to stop spinning, and its GPU step to end
 
 
 def note(text: str) -> None:
